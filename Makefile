@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?=
+PYTEST_ARGS ?= -n auto
+ARGS ?=
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.examples
+	$(VENV)/bin/python -m gradtx.examples.recommender $(ARGS)
+
+test: $(VENV)/.test
+	$(VENV)/bin/python -m pytest -q $(PYTEST_ARGS)
+
+lint: $(VENV)/.test $(VENV)/.lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+bench: $(VENV)/.test
+	$(VENV)/bin/python -m benchmarks.step
+
+$(VENV)/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gradtx needs Python 3.11 or newer. Name one: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.examples $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(VENV)/bin/pip
+	@echo "Installing gradtx[$*] into $(VENV)"
+	@$(VENV)/bin/pip install --quiet --editable '.[$*]' $(PINS)
+	@touch $@
