@@ -1,0 +1,139 @@
+"""Selectors: ways to name some of a tree's leaves."""
+
+import dataclasses
+import difflib
+import fnmatch
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from gradtx.paths import Leaves, Path, PyTree, join, quote, quote_all
+
+Selector: TypeAlias = Any
+"""A glob, a list of globs, a tree of booleans, or a function from parameters to such a tree."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class FrozenTree:
+    """A tree of booleans or labels, in a form that can be hashed and compared."""
+
+    structure: Any
+    leaves: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, tree: PyTree) -> "FrozenTree":
+        leaves, structure = jax.tree.flatten(tree)
+        plain = (
+            x.item() if isinstance(x, np.generic | np.ndarray | jax.Array) else x for x in leaves
+        )
+        return cls(structure, tuple(plain))
+
+    def thaw(self) -> PyTree:
+        return self.structure.unflatten(self.leaves)
+
+    def __repr__(self) -> str:
+        return repr(self.thaw())
+
+
+class FrozenMap(Mapping[Any, Any]):
+    """A dict that can be hashed. Order counts, since the first selector to match wins."""
+
+    def __init__(self, entries: Mapping[Any, Any]) -> None:
+        self._entries = dict(entries)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._entries[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mapping) and list(self.items()) == list(other.items())
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._entries)
+
+
+def freeze_selector(selector: Selector, what: str) -> Selector:
+    """Checks a selector and makes it hashable. ``what`` names the argument in errors."""
+    if isinstance(selector, str | FrozenTree):
+        return selector
+    if isinstance(selector, list | tuple) and all(isinstance(glob, str) for glob in selector):
+        return tuple(selector)
+    # Before the test for a function: an Equinox module full of booleans is callable too.
+    if selector is not None and all(map(_is_boolean, jax.tree.leaves(selector))):
+        return FrozenTree.of(selector)
+    if callable(selector):
+        return selector
+    raise TypeError(
+        f"{what} must be a glob such as '*/embedding', a list of globs, a tree of booleans or a "
+        f"function that returns one, got {selector!r}."
+    )
+
+
+def select(selector: Selector, leaves: Leaves, what: str, *, whole: bool = True) -> set[Path]:
+    """The paths that a frozen selector picks.
+
+    With ``whole=False`` the tree may lack some of the parameters, so a glob need not match.
+    """
+    if callable(selector):
+        result = selector(leaves.tree)
+        selector = freeze_selector(result, f"the result of {what}")
+        if callable(selector):
+            raise TypeError(f"{what} must return a tree of booleans, got {result!r}.")
+    if isinstance(selector, FrozenTree):
+        flags = spread(selector.thaw(), leaves, what, whole=whole)
+        return {path for path, flag in flags.items() if flag}
+    picked: set[Path] = set()
+    for glob in (selector,) if isinstance(selector, str) else selector:
+        matches = {path for path in leaves if fnmatch.fnmatchcase(join(path), glob)}
+        if whole and not matches:
+            raise ValueError(f"{what}: the glob {glob!r} matches nothing. {_advice(glob, leaves)}")
+        picked |= matches
+    return {path for path in picked if leaves[path] is not None}
+
+
+def spread(prefix: PyTree, leaves: Leaves, what: str, *, whole: bool = True) -> dict[Path, Any]:
+    """Gives each leaf the entry at or above its path in ``prefix``."""
+    entries = Leaves(prefix)
+    sources = {path: entries.covering(path) for path in leaves if leaves[path] is not None}
+    spread_out = {}
+    for path, source in sources.items():
+        if source is None:
+            raise ValueError(
+                f"{what} has no entry for {quote(path)}. It must be shaped like the parameters, "
+                f"or like their upper levels; its entries are {quote_all(entries)}."
+            )
+        spread_out[path] = entries[source]
+    if whole:
+        known = {path[:length] for path in leaves for length in range(len(path) + 1)}
+        for path in entries:
+            if path not in known and leaves.covering(path) is None:
+                raise ValueError(
+                    f"{what} has an entry {quote(path)}, which is not among the parameters: "
+                    f"{quote_all(leaves)}."
+                )
+    return spread_out
+
+
+def _is_boolean(leaf: Any) -> bool:
+    concrete = isinstance(leaf, bool | np.generic | np.ndarray | jax.Array) and not isinstance(
+        leaf, jax.core.Tracer
+    )
+    return concrete and np.ndim(leaf) == 0 and np.asarray(leaf).dtype == bool
+
+
+def _advice(glob: str, leaves: Leaves) -> str:
+    names = [join(path) for path in leaves]
+    widened = [g for g in (f"*/{glob}", f"{glob}/*") if fnmatch.filter(names, g)]
+    guesses = widened or difflib.get_close_matches(glob, names, n=1)
+    guess = f"Did you mean {guesses[0]!r}? " if guesses else ""
+    return f"{guess}The paths are {quote_all(leaves)}."

@@ -1,0 +1,1 @@
+"""Gradients and updates of some rows of a table."""

@@ -1,0 +1,37 @@
+"""Keeping XLA from copying a table that it could update in place.
+
+XLA writes rows in place only if every read of the table provably comes first. It also likes to
+repeat a gather inside each operation that uses its result, some of which the write does not wait
+for. A fence between the reads and the writes prevents both, and changes no value.
+"""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+T = TypeVar("T")
+
+# Older releases drop barriers on the CPU before they fuse.
+_CPU_KEEPS_BARRIERS = jax.__version_info__ >= (0, 12, 1)
+
+
+def fence(tree: T) -> T:
+    """The same tree, of which no array can be used until all have been computed."""
+    leaves, structure = jax.tree.flatten(tree)
+    traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
+    fenced = _fence(traced) if traced else {}
+    return jax.tree.unflatten(structure, [fenced.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+
+@jax.jit(inline=True)
+def _fence(arrays: Any) -> Any:
+    if _CPU_KEEPS_BARRIERS:
+        return lax.optimization_barrier(arrays)
+    return lax.platform_dependent(arrays, cpu=_branch, default=lax.optimization_barrier)
+
+
+def _branch(arrays: Any) -> Any:
+    always = lax.optimization_barrier(jnp.array(True))
+    return lax.cond(always, lambda x: x, lambda x: jax.tree.map(jnp.zeros_like, x), arrays)

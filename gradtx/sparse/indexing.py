@@ -1,0 +1,93 @@
+"""Row ids, and reading and writing a table through them.
+
+Past ``clean_ids``, an id is either a row of the table or ``PADDING``.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gradtx import dtypes
+
+PADDING = -1
+
+
+def id_dtype(num_rows: int) -> np.dtype:
+    if num_rows <= np.iinfo(np.int32).max:
+        return np.dtype(np.int32)
+    if jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+        raise ValueError(
+            f"a table of {num_rows:,} rows needs 64-bit ids. "
+            "Call jax.config.update('jax_enable_x64', True) first."
+        )
+    return np.dtype(np.int64)
+
+
+def in_table(ids: Any, num_rows: int) -> Any:
+    """Which ids name a row, compared in their own dtype: narrowed, 2**32 + 1 would be row 1."""
+    if num_rows == 0:
+        return ids != ids
+    last = ids.dtype.type(min(num_rows - 1, np.iinfo(ids.dtype).max))
+    return (ids >= 0) & (ids <= last)
+
+
+def is_stray(ids: Any, num_rows: int) -> Any:
+    """Which ids are neither a row nor padding."""
+    outside = ~in_table(ids, num_rows)
+    return outside & (ids != PADDING) if ids.dtype.kind == "i" else outside
+
+
+def clean_ids(ids: Array, num_rows: int) -> Array:
+    """Turns every id outside the table into padding."""
+    return jnp.where(in_table(ids, num_rows), ids.astype(id_dtype(num_rows)), PADDING)
+
+
+def per_row(vector: Array, ndim: int) -> Array:
+    """Shapes one number a row to broadcast against rows of rank ``ndim``."""
+    return vector.reshape(vector.shape + (1,) * (ndim - vector.ndim))
+
+
+def zero_padding(ids: Array, values: Array) -> Array:
+    return jnp.where(per_row(ids != PADDING, values.ndim), values, jnp.zeros((), values.dtype))
+
+
+def sum_duplicates(ids: Array, values: Array, num_rows: int) -> tuple[Array, Array]:
+    """Distinct ids in ascending order, then padding, each with the sum of its values."""
+    count = ids.shape[0]
+    size = min(count, num_rows)
+    # bfloat16 stops counting at 256, so sums are taken in float32 or wider.
+    values = values.astype(dtypes.wide(values.dtype))
+    if size == 0:
+        return ids[:0], values[:0]
+    keys = jnp.where(ids == PADDING, num_rows, ids)
+    # On the CPU, sorting the keys alone and searching them beats sorting keys with positions.
+    ordered = lax.sort(keys, is_stable=False)
+    starts = jnp.concatenate([jnp.zeros(1, bool), ordered[1:] != ordered[:-1]])
+    groups = jnp.where(ordered == num_rows, size, jnp.cumsum(starts, dtype=jnp.int32))
+    distinct = jnp.full(size, PADDING, ids.dtype).at[groups].set(ordered, mode="drop")
+    targets = groups[jnp.searchsorted(ordered, keys, method="scan_unrolled")]
+    sums = jnp.zeros((size, *values.shape[1:]), values.dtype).at[targets].add(values, mode="drop")
+    return distinct, sums
+
+
+def gather(table: Any, ids: Array) -> Array:
+    """The rows at ``ids``. Padding reads the first row."""
+    return jnp.asarray(table).at[ids].get(mode="clip", wrap_negative_indices=False)
+
+
+def scatter(table: Any, ids: Array, rows: Array) -> Array:
+    """The table with ``rows`` written at distinct ``ids``. Padding writes nothing."""
+    # Each padding entry gets an out-of-range id of its own, so that unique_indices is true.
+    ids = jnp.where(ids == PADDING, -1 - jnp.arange(ids.shape[0], dtype=ids.dtype), ids)
+    table = jnp.asarray(table)
+    return table.at[ids].set(
+        rows.astype(table.dtype), mode="drop", unique_indices=True, wrap_negative_indices=False
+    )
+
+
+def scatter_add(table: Array, ids: Array, rows: Array) -> Array:
+    """The table with ``rows`` added at ``ids``, which may repeat. Padding adds nothing."""
+    return table.at[ids].add(rows, mode="drop", wrap_negative_indices=False)
