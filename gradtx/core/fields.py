@@ -1,0 +1,167 @@
+"""Declarations of a transform's fields. Each checks its value and makes it plain and hashable."""
+
+import contextlib
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx import dtypes
+from gradtx.selectors import freeze_selector
+
+Scalar: TypeAlias = float | np.floating | jax.Array
+Schedule: TypeAlias = Callable[[Any], Any]
+ScalarOrSchedule: TypeAlias = Scalar | Schedule
+
+Check: TypeAlias = Callable[[Any, str], Any]
+"""Takes a value and the words for its place, and returns the value to keep."""
+
+REQUIRED: Any = dataclasses.MISSING
+
+
+def checked(check: Check, *, default: Any = REQUIRED, **metadata: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"check": check, **metadata})
+
+
+def hyperparameter(
+    default: Any = REQUIRED,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+    schedule: bool = False,
+) -> Any:
+    """Declares a numeric field of a ``Rule``, checked when the rule is built.
+
+    Inside ``apply`` the field is a scalar array in the precision of the leaf. Traced values are
+    accepted unchecked.
+
+    Args:
+        default: The value if none is given. With ``None`` as the default, ``None`` is allowed.
+        at_least: The least value allowed, or ``above`` to exclude it.
+        at_most: The greatest value allowed, or ``below`` to exclude it. Infinity is allowed only
+            with ``at_most=math.inf``.
+        schedule: Whether a function from the step count to a number is allowed too.
+    """
+    bounds = _Bounds(
+        low=next((x for x in (at_least, above) if x is not None), -math.inf),
+        high=next((x for x in (at_most, below) if x is not None), math.inf),
+        with_low=at_least is not None,
+        with_high=at_most is not None,
+    )
+
+    def check(value: Any, what: str) -> Any:
+        if value is None and default is None:
+            return None
+        if schedule and callable(value):
+            if isinstance(value, type):
+                raise TypeError(f"{what} is the class {value.__name__}. Call it to get a schedule.")
+            return value
+        number = as_number(value, what, "a number or a schedule" if schedule else "a number")
+        if isinstance(number, float) and number not in bounds:
+            raise ValueError(f"{what} must be {bounds}, got {number}.")
+        return number
+
+    return checked(check, default=default, live=True)
+
+
+def rate(*, default: Any = REQUIRED) -> Any:
+    """A learning rate or a weight decay."""
+    return hyperparameter(default, at_least=0, schedule=True)
+
+
+def decay_rate(*, default: Any = REQUIRED) -> Any:
+    """The decay of a running mean."""
+    return hyperparameter(default, at_least=0, below=1)
+
+
+def momentum_rate(*, default: Any = REQUIRED) -> Any:
+    """The decay of a running sum."""
+    return hyperparameter(default, at_least=0, at_most=1)
+
+
+def non_negative(*, default: Any = REQUIRED) -> Any:
+    return hyperparameter(default, at_least=0)
+
+
+def limit(*, default: Any = REQUIRED) -> Any:
+    """A bound to clip to, which infinity turns off."""
+    return hyperparameter(default, at_least=0, at_most=math.inf)
+
+
+def starting_value(*, default: Any = REQUIRED) -> Any:
+    """What a slot starts from. Only ``init`` reads it, so the state has no override for it."""
+    return checked(non_negative().metadata["check"], default=default)
+
+
+def slot_dtype(*, default: None) -> Any:
+    return checked(as_float_dtype, default=default)
+
+
+def selector(*, default: None) -> Any:
+    """The leaves that a rule acts on. It passes the others by."""
+
+    def check(value: Any, what: str) -> Any:
+        return None if value is None else freeze_selector(value, what)
+
+    return checked(check, default=default, selects=True)
+
+
+def as_number(value: Any, what: str, expected: str = "a number") -> Any:
+    """A Python float, or the value itself if it is traced."""
+    numeric = dtypes.is_kind(value, jnp.floating) or dtypes.is_kind(value, jnp.integer)
+    if isinstance(value, bool) or not (numeric or isinstance(value, numbers.Real)):
+        advice = " Write it without the quotes." if isinstance(value, str) else ""
+        raise TypeError(f"{what} must be {expected}, got {value!r}.{advice}")
+    if dtypes.shape_of(value):
+        raise ValueError(f"{what} must be {expected}, got an array of shape {value.shape}.")
+    return value if isinstance(value, jax.core.Tracer) else float(value)
+
+
+def as_float_dtype(value: Any, what: str) -> np.dtype | None:
+    if value is None:
+        return None
+    with contextlib.suppress(TypeError):
+        if jnp.issubdtype(jnp.dtype(value), jnp.inexact):
+            return jnp.dtype(value)
+    raise TypeError(f"{what} must be a float dtype such as jnp.bfloat16, got {value!r}.")
+
+
+def as_flag(value: Any, what: str) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{what} must be True or False, got {value!r}.")
+    return bool(value)
+
+
+def as_count(value: Any, what: str, expected: str = "a whole number") -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{what} must be {expected}, got {value!r}.")
+    if int(value) < 1:
+        raise ValueError(f"{what} must be at least 1, got {value}.")
+    return int(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Bounds:
+    low: float
+    high: float
+    with_low: bool
+    with_high: bool
+
+    def __contains__(self, number: float) -> bool:
+        on_edge = (self.with_low and number == self.low) or (self.with_high and number == self.high)
+        return on_edge or self.low < number < self.high
+
+    def __str__(self) -> str:
+        if math.isinf(self.high) and not math.isinf(self.low):
+            finite = "" if self.with_high else "finite and "
+            return f"{finite}{'at least' if self.with_low else 'above'} {self.low}"
+        if math.isinf(self.high):
+            return "finite"
+        return f"in {'(['[self.with_low]}{self.low}, {self.high}{')]'[self.with_high]}"

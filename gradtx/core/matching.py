@@ -1,0 +1,95 @@
+"""Checks that gradients, updates, parameters and state belong together."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+
+from gradtx import dtypes
+from gradtx.paths import Leaves, Path, quote, quote_all
+from gradtx.sparse.rows import SparseRows
+
+
+def check_paths(
+    given: Mapping[Path, Any], required: Collection[Path], known: Collection[Path], words: str
+) -> None:
+    """Every required path has an entry, or a ``None`` above it, and no entry is unknown.
+
+    ``words`` compares the two sides, as in ``"the gradients do not match the parameters"``.
+    """
+
+    def is_given(path: Path) -> bool:
+        return path in given or any(given.get(path[:n], True) is None for n in range(len(path)))
+
+    missing = [path for path in required if not is_given(path)]
+    extra = [path for path, leaf in given.items() if leaf is not None and path not in known]
+    if missing or extra:
+        raise ValueError(
+            f"{words}."
+            + (f"\n  Missing: {quote_all(missing)}. To skip a leaf, give it None." * bool(missing))
+            + (f"\n  Not expected: {quote_all(extra)}." * bool(extra))
+        )
+
+
+def check_against_params(changes: Leaves, params: Leaves, noun: str) -> None:
+    """``changes`` are gradients or updates, as ``noun`` says."""
+    for path, param in params.items():
+        if isinstance(param, SparseRows):
+            raise TypeError(
+                f"the parameter {quote(path)} is SparseRows. Are the parameters and the {noun}s "
+                "swapped?"
+            )
+    trained = [path for path, param in params.items() if dtypes.is_trainable(param)]
+    known = {path for path, param in params.items() if param is not None}
+    check_paths(changes, trained, known, f"the {noun}s do not match the parameters")
+    for path in trained:
+        change, param = changes.get(path), params[path]
+        if change is None:
+            continue
+        check_is_array(change, path, noun)
+        check_shape(change, dtypes.shape_of(param), f"the {noun} of {quote(path)}", "the parameter")
+        check_not_complex(change, param, path, noun)
+
+
+def check_is_array(change: Any, path: Path, noun: str) -> None:
+    if dtypes.dtype_of(change) is None:
+        raise TypeError(
+            f"the {noun} of {quote(path)} must be an array, SparseRows or None, got {change!r}."
+        )
+
+
+def check_not_complex(change: Any, target: Any, path: Path, noun: str) -> None:
+    if dtypes.is_kind(change, jnp.complexfloating) and dtypes.is_kind(target, jnp.floating):
+        raise TypeError(
+            f"the {noun} of {quote(path)} is complex, but the parameter is real. "
+            "Take its real part first."
+        )
+
+
+def check_shape(change: Any, shape: tuple[int, ...], what: str, against: str) -> None:
+    if dtypes.shape_of(change) == shape:
+        return
+    if isinstance(change, SparseRows):
+        raise ValueError(
+            f"{what} is SparseRows of a table of shape {change.shape}, but {against} has shape "
+            f"{shape}. num_rows must be table.shape[0], and the values must have the shape "
+            "indices.shape + table.shape[1:]."
+        )
+    raise ValueError(
+        f"{what} has shape {dtypes.shape_of(change)}, but {against} has shape {shape}."
+    )
+
+
+def check_keys(state: Any, expected: Collection[str], what: str) -> None:
+    """``state`` is a dict with exactly the keys that ``init`` gives it."""
+    if isinstance(state, Mapping) and set(state) == set(expected):
+        return
+    got = sorted(map(str, state)) if isinstance(state, Mapping) else type(state).__name__
+    raise foreign_state_error(f"{what} should hold {sorted(expected)}, got {got}")
+
+
+def foreign_state_error(fact: str) -> ValueError:
+    return ValueError(
+        f"this is the state of another optimizer, or not a state at all: {fact}.\n"
+        "  Pass what this optimizer's init(params) returned."
+    )
