@@ -1,0 +1,1 @@
+"""Transforms that are built from other transforms."""

@@ -1,0 +1,105 @@
+"""Where ``MultiSteps`` keeps one leaf's gradients between updates."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradtx import dtypes
+from gradtx.core import matching
+from gradtx.core.flow import Leaf
+from gradtx.paths import Path, quote
+from gradtx.sparse import indexing
+from gradtx.sparse.rows import SparseRows
+
+
+@dataclasses.dataclass(frozen=True)
+class Total:
+    """The mean or the sum of dense gradients so far."""
+
+    array: Array
+
+    def entries(self, path: Path) -> dict[Path, Array]:
+        return {path: self.array}
+
+    def added(self, leaf: Leaf, position: Array, keep: Any, mean: bool) -> "Total":
+        if leaf.is_sparse:
+            raise TypeError(
+                f"MultiSteps: {quote(leaf.path)} has a SparseRows gradient, and its accumulator "
+                "would be as large as the table.\n"
+                f"  Pass max_rows={{{quote(leaf.path)}: ids_per_batch}}, or put densify() first."
+            )
+        dtype = dtypes.wide(self.array.dtype, leaf.dtype)
+        old, grad = self.array.astype(dtype), 0
+        if leaf.update is not None:
+            what = f"the gradient of {quote(leaf.path)}"
+            matching.check_shape(leaf.update, old.shape, what, "its accumulator")
+            grad = leaf.update.astype(dtype)
+        new = old + (grad - old) / (position + 1) if mean else old + grad
+        return Total(jnp.where(keep, new, old).astype(self.array.dtype))
+
+    def gradient(self, leaf: Leaf, mean: bool) -> tuple[Any, Array]:
+        """What has accumulated, and whether that is anything."""
+        return self.array, jnp.any(self.array != 0)
+
+    def cleared(self, done: Array) -> "Total":
+        return Total(jnp.where(done, 0, self.array))
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """The rows of each batch so far: ids of shape ``(k, max_rows)``, and their values."""
+
+    indices: Array
+    values: Array
+
+    @classmethod
+    def empty(cls, param: Any, batches: int, max_rows: int, dtype: Any) -> "Buffer":
+        num_rows, *row_shape = dtypes.shape_of(param)
+        ids = jnp.full((batches, max_rows), indexing.PADDING, indexing.id_dtype(num_rows))
+        return cls(ids, jnp.zeros((batches, max_rows, *row_shape), dtype))
+
+    def entries(self, path: Path) -> dict[Path, Array]:
+        return {(*path, "indices"): self.indices, (*path, "values"): self.values}
+
+    def added(self, leaf: Leaf, position: Array, keep: Any, mean: bool) -> "Buffer":
+        if leaf.update is None:
+            return self
+        if not leaf.is_sparse:
+            raise TypeError(
+                f"MultiSteps: {quote(leaf.path)} is in max_rows, but its gradient is dense. "
+                "Use sparse gradients, or take it out of max_rows."
+            )
+        rows, room = leaf.update, self.indices.shape[1]
+        if rows.indices.size > room:
+            raise ValueError(
+                f"MultiSteps: the gradient of {quote(leaf.path)} has {rows.indices.size} ids, but "
+                f"max_rows allows {room} for each batch. Raise it to {rows.indices.size}."
+            )
+        shape = (rows.num_rows, *self.values.shape[2:])
+        matching.check_shape(rows, shape, f"the gradient of {quote(leaf.path)}", "its accumulator")
+        ids, values = (
+            jnp.where(keep, rows.indices, indexing.PADDING),
+            jnp.where(keep, rows.values, 0),
+        )
+        return Buffer(_put(self.indices, ids, position), _put(self.values, values, position))
+
+    def gradient(self, leaf: Leaf, mean: bool) -> tuple[Any, Array]:
+        table = leaf.param if leaf.update is None else leaf.update
+        if table is None:
+            raise ValueError(
+                f"MultiSteps needs the parameters, since the gradient of {quote(leaf.path)} is "
+                "None. Call update(grads, state, params)."
+            )
+        rows = SparseRows(self.indices, self.values, table.shape[0]).coalesce()
+        return rows / len(self.indices) if mean else rows, jnp.any(self.indices >= 0)
+
+    def cleared(self, done: Array) -> "Buffer":
+        return Buffer(
+            jnp.where(done, indexing.PADDING, self.indices), jnp.where(done, 0, self.values)
+        )
+
+
+def _put(buffer: Array, batch: Array, position: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(buffer, batch[None].astype(buffer.dtype), position, 0)

@@ -1,0 +1,1 @@
+"""Optimizers: recipes that name their stages and hold no arithmetic."""

@@ -1,0 +1,44 @@
+"""Gradient descent."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+from typing import Any
+
+from gradtx.core.fields import Scalar, ScalarOrSchedule, momentum_rate, rate, slot_dtype
+from gradtx.core.transformation import Stage
+from gradtx.optimizers.recipe import Recipe
+from gradtx.transforms.momentum import trace
+from gradtx.transforms.scale import scale_by_learning_rate
+
+
+class sgd(Recipe):
+    """Gradient descent with momentum: ``a = momentum * a + grad``, then ``param -= lr * a``.
+
+    Args:
+        learning_rate: A number or a schedule.
+        momentum: In [0, 1], or ``None`` to keep no trace.
+        nesterov: Whether the step is ``lr * (grad + momentum * a)`` (Sutskever et al., 2013).
+        accumulator_dtype: How the trace is stored. By default float32 or wider.
+        lr_in_trace: Keras's form: ``v = momentum * v - lr * grad``, then ``param += v``. The two
+            differ once the rate changes, and their traces are not interchangeable.
+        catch_up: Whether rows make up for the steps that did not touch them.
+
+    >>> tx = sgd(0.5, momentum=0.9)
+    >>> print(tx.update(2.0, tx.init(1.0))[0])
+    -1.0
+    """
+
+    learning_rate: ScalarOrSchedule = rate()
+    momentum: Scalar | None = momentum_rate(default=None)
+    nesterov: bool = False
+    accumulator_dtype: Any = slot_dtype(default=None)
+    _: KW_ONLY
+    lr_in_trace: bool = False
+    catch_up: bool = False
+
+    def stages(self) -> Sequence[Stage]:
+        descend = self.stage(scale_by_learning_rate)
+        if self.momentum is None:
+            return [descend]
+        momentum = self.stage(trace, decay=self.momentum)
+        return [descend, momentum] if self.lr_in_trace else [momentum, descend]

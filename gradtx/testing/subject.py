@@ -1,0 +1,77 @@
+"""A transformation under test, and the small problem that it is run on."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx.core.apply import apply_updates
+from gradtx.paths import PyTree
+from gradtx.sparse.rows import SparseRows
+
+ROWS = 6
+SHAPES = {"table": (ROWS, 4), "bias": (4,)}
+STEPS = 4
+
+
+def tree(seed: int, dtype: Any = jnp.float32) -> dict[str, Any]:
+    rng = np.random.default_rng(seed)
+    return {name: jnp.asarray(rng.normal(size=shape), dtype) for name, shape in SHAPES.items()}
+
+
+def gradients() -> list[dict[str, Any]]:
+    return [tree(seed) for seed in range(1, STEPS + 1)]
+
+
+def as_rows(grads: dict[str, Any]) -> dict[str, Any]:
+    """The same gradients, with the table's as shuffled, repeated and padded rows."""
+    ids = np.array([3, 0, 5, 1, -1, 4, 2, 0])
+    shares = np.array([1, 0.5, 1, 1, 7, 1, 1, 0.5], np.float32)[:, None]
+    return {**grads, "table": SparseRows(ids, np.asarray(grads["table"])[ids] * shares, ROWS)}
+
+
+def assert_close(got: PyTree, want: PyTree) -> None:
+    chex.assert_trees_all_close(got, want, rtol=2e-5, atol=2e-5)
+
+
+@dataclasses.dataclass
+class Subject:
+    tx: Any
+    extra_args: dict[str, Any]
+
+    def step(self, params: PyTree, state: Any, grads: PyTree) -> tuple[PyTree, Any]:
+        updates, state = self.tx.update(grads, state, params, **self.extra_args)
+        return apply_updates(params, updates), state
+
+    @functools.cached_property
+    def jitted(self) -> Callable[..., tuple[PyTree, Any]]:
+        return jax.jit(self.step, donate_argnums=(0, 1))
+
+    def run(self, all_grads: Sequence[PyTree], params: PyTree = None) -> tuple[PyTree, Any]:
+        params = tree(0) if params is None else params
+        state = self.tx.init(params)
+        for grads in all_grads:
+            params, state = self.jitted(params, state, grads)
+        return params, state
+
+    @functools.cached_property
+    def expected(self) -> PyTree:
+        """The parameters after the dense gradients."""
+        return self.run(gradients())[0]
+
+    @functools.cached_property
+    def refuses_rows(self) -> bool:
+        """Whether it refuses ``SparseRows``, which is allowed if it says what to do."""
+        params = tree(0)
+        try:
+            jax.eval_shape(self.step, params, self.tx.init(params), as_rows(tree(1)))
+        except TypeError as error:
+            if "densify()" in str(error) and "'table'" in str(error):
+                return True
+            raise
+        return False

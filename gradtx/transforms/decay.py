@@ -1,0 +1,37 @@
+"""Weight decay."""
+
+from dataclasses import KW_ONLY
+from typing import Any
+
+from jax import Array
+
+from gradtx.core.catch_up.plan import Idle
+from gradtx.core.engine import Step
+from gradtx.core.fields import ScalarOrSchedule, rate, selector
+from gradtx.core.rule import Rule
+from gradtx.core.slots import Arrays
+from gradtx.selectors import Selector
+
+
+class add_decayed_weights(Rule):
+    """``update = grad + weight_decay * param``.
+
+    Args:
+        weight_decay: A number or a schedule.
+        mask: A selector of the leaves to decay. By default all.
+        catch_up: Whether rows make up for the steps that did not touch them. Otherwise a row decays
+            only when it is touched.
+    """
+
+    weight_decay: ScalarOrSchedule = rate(default=0.0)
+    mask: Selector = selector(default=None)
+    _: KW_ONLY
+    catch_up: bool = False
+
+    when_idle = Idle.DECAYS
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        return grad + self.factor() * step.param, {}
+
+    def factor(self) -> Any:
+        return self.weight_decay

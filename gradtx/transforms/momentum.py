@@ -1,0 +1,72 @@
+"""Running sums and means of the update."""
+
+from dataclasses import KW_ONLY
+from typing import Any
+
+from jax import Array
+
+from gradtx.core.catch_up.gap import Gap
+from gradtx.core.catch_up.plan import Idle
+from gradtx.core.engine import Step
+from gradtx.core.fields import Scalar, decay_rate, momentum_rate, slot_dtype
+from gradtx.core.rule import Rule
+from gradtx.core.slots import Arrays, Slot, Slots
+
+
+class trace(Rule):
+    """Momentum: ``trace = decay * trace + grad``.
+
+    Args:
+        decay: The momentum, in [0, 1].
+        nesterov: Whether the update is ``decay * trace + grad`` and not the trace (Sutskever et
+            al., 2013).
+        accumulator_dtype: How the trace is stored. By default float32 or wider.
+        catch_up: Whether rows make up for the steps that did not touch them.
+    """
+
+    decay: Scalar = momentum_rate()
+    nesterov: bool = False
+    accumulator_dtype: Any = slot_dtype(default=None)
+    _: KW_ONLY
+    catch_up: bool = False
+
+    when_idle = Idle.COASTS
+
+    def slots(self) -> Slots:
+        return {"trace": Slot(dtype=self.accumulator_dtype)}
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        trace = self.decay * slots["trace"] + grad
+        update = self.decay * trace + grad if self.nesterov else trace
+        return update, {"trace": trace}
+
+    def idle(self, slots: Arrays, gap: Gap) -> Arrays:
+        return {"trace": self.power_of("decay", gap.steps) * slots["trace"]}
+
+    def drift(self, slots: Arrays, gap: Gap) -> Array:
+        total = gap.series(self.log_of("decay")).sum()
+        return (self.decay * total if self.nesterov else total) * slots["trace"]
+
+
+class ema(Rule):
+    """The running mean of the updates: ``ema = decay * ema + (1 - decay) * grad``.
+
+    To average the weights, use ``params_ema``.
+
+    Args:
+        decay: In [0, 1).
+        debias: Whether to divide the result by ``1 - decay**count``.
+        accumulator_dtype: How the mean is stored. By default float32 or wider.
+    """
+
+    decay: Scalar = decay_rate()
+    debias: bool = True
+    accumulator_dtype: Any = slot_dtype(default=None)
+
+    def slots(self) -> Slots:
+        return {"ema": Slot(dtype=self.accumulator_dtype)}
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        mean = self.decay * slots["ema"] + self.one_minus("decay") * grad
+        update = mean / self.one_minus("decay", step.count) if self.debias else mean
+        return update, {"ema": mean}

@@ -1,0 +1,65 @@
+"""FTRL, which rebuilds each weight from its accumulators."""
+
+from dataclasses import KW_ONLY
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx.core.engine import Step
+from gradtx.core.fields import (
+    Scalar,
+    ScalarOrSchedule,
+    hyperparameter,
+    non_negative,
+    rate,
+    starting_value,
+)
+from gradtx.core.rule import Rule
+from gradtx.core.slots import Arrays, Slot, Slots
+from gradtx.transforms.arithmetic import divide, square
+
+
+class ftrl(Rule):
+    """FTRL-Proximal (McMahan et al., 2013), as in TensorFlow and Keras. ``l1`` gives exact zeros.
+
+    With ``s(n) = n**-learning_rate_power / learning_rate`` and ``n`` the sum of squared gradients::
+
+        linear += grad + 2 * l2_shrinkage * param - (s(n + grad**2) - s(n)) * param
+        n += grad**2
+        param = -sign(linear) * max(|linear| - l1, 0) / (s(n) + beta / learning_rate + 2 * l2)
+
+    It is a whole optimizer, and needs ``params``. A weight's first update all but replaces its
+    initial value. While the learning rate is 0, weights stay as they are.
+
+    Args:
+        learning_rate: A number or a schedule.
+        learning_rate_power: How fast each weight's rate falls; at most 0.
+        initial_accumulator_value: What ``n`` starts from.
+        l1: The L1 penalty.
+        l2: The L2 penalty that stabilises the solution.
+        l2_shrinkage: The L2 penalty that is added to the gradient.
+        beta: Damps the first steps.
+    """
+
+    learning_rate: ScalarOrSchedule = rate()
+    _: KW_ONLY
+    learning_rate_power: Scalar = hyperparameter(-0.5, at_most=0)
+    initial_accumulator_value: Scalar = starting_value(default=0.1)
+    l1: Scalar = non_negative(default=0.0)
+    l2: Scalar = non_negative(default=0.0)
+    l2_shrinkage: Scalar = non_negative(default=0.0)
+    beta: Scalar = non_negative(default=0.0)
+
+    def slots(self) -> Slots:
+        return {"sum_of_squares": Slot(self.initial_accumulator_value, real=True), "linear": Slot()}
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        lr: Any = self.learning_rate
+        total = slots["sum_of_squares"] + square(grad)
+        old, new = (n**-self.learning_rate_power for n in (slots["sum_of_squares"], total))
+        pull = 2 * self.l2_shrinkage - divide(new - old, lr)
+        linear = slots["linear"] + grad + pull * step.param
+        excess = jnp.sign(linear) * jnp.maximum(jnp.abs(linear) - self.l1, 0)
+        param = -divide(lr * excess, new + self.beta + 2 * lr * self.l2)
+        return jnp.where(lr > 0, param - step.param, 0), {"sum_of_squares": total, "linear": linear}

@@ -1,0 +1,109 @@
+"""Stages that divide the gradient by the root of its past squares."""
+
+from dataclasses import KW_ONLY
+
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx.core.catch_up.gap import Gap
+from gradtx.core.catch_up.plan import Idle
+from gradtx.core.engine import Step
+from gradtx.core.fields import Scalar, decay_rate, non_negative, starting_value
+from gradtx.core.rule import Rule
+from gradtx.core.slots import Arrays, Slot, Slots
+from gradtx.transforms.arithmetic import divide, root, row_mean, square
+
+
+class scale_by_rms(Rule):
+    """RMSProp's scaling (Tieleman and Hinton, 2012).
+
+    ``nu = decay * nu + (1 - decay) * grad**2``, and ``update = grad / sqrt(nu + eps)``.
+
+    Args:
+        decay: In [0, 1).
+        eps: Keeps the denominator from zero.
+        initial_scale: What ``nu`` starts from.
+        eps_in_sqrt: If false, the denominator is ``sqrt(nu) + eps``.
+        bias_correction: Whether the running means are divided by ``1 - decay**count``.
+        catch_up: Whether rows make up for the steps that did not touch them.
+    """
+
+    decay: Scalar = decay_rate(default=0.9)
+    eps: Scalar = non_negative(default=1e-8)
+    initial_scale: Scalar = starting_value(default=0.0)
+    eps_in_sqrt: bool = True
+    bias_correction: bool = False
+    _: KW_ONLY
+    catch_up: bool = False
+
+    when_idle = Idle.FADES
+
+    def slots(self) -> Slots:
+        return {"nu": Slot(self.initial_scale, real=True)}
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        nu = self.decay * slots["nu"] + self.one_minus("decay") * square(grad)
+        return self._scaled(grad, self._corrected(nu, step)), {"nu": nu}
+
+    def idle(self, slots: Arrays, gap: Gap) -> Arrays:
+        return {name: self.power_of("decay", gap.steps) * mean for name, mean in slots.items()}
+
+    def _corrected(self, mean: Array, step: Step) -> Array:
+        return mean / self.one_minus("decay", step.count) if self.bias_correction else mean
+
+    def _scaled(self, grad: Array, power: Array) -> Array:
+        return divide(grad, root(power + self.eps) if self.eps_in_sqrt else root(power) + self.eps)
+
+
+class scale_by_stddev(scale_by_rms):
+    """Centered RMSProp's scaling (Graves, 2013): ``update = grad / sqrt(nu - mu**2 + eps)``.
+
+    ``mu`` is the running mean of the gradient. The arguments are those of ``scale_by_rms``.
+    """
+
+    def slots(self) -> Slots:
+        return {"mu": Slot(), **super().slots()}
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        mu = self.decay * slots["mu"] + self.one_minus("decay") * grad
+        nu = self.decay * slots["nu"] + self.one_minus("decay") * square(grad)
+        variance = self._corrected(nu, step) - square(self._corrected(mu, step))
+        # Rounding takes it below zero under a steady gradient.
+        return self._scaled(grad, jnp.maximum(variance, 0)), {"mu": mu, "nu": nu}
+
+
+class scale_by_rss(Rule):
+    """Adagrad's scaling (Duchi et al., 2011).
+
+    ``sum_of_squares += grad**2``, and ``update = grad / sqrt(sum_of_squares + eps)``. As in optax,
+    ``eps`` is under the root. A zero gradient changes nothing, so sparse and dense runs agree.
+
+    Args:
+        initial_accumulator_value: What the sum starts from.
+        eps: Keeps the denominator from zero.
+    """
+
+    initial_accumulator_value: Scalar = starting_value(default=0.1)
+    eps: Scalar = non_negative(default=1e-7)
+
+    when_idle = Idle.RESTS
+
+    def slots(self) -> Slots:
+        return {"sum_of_squares": Slot(self.initial_accumulator_value, real=True)}
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        total = slots["sum_of_squares"] + self._square(grad)
+        return divide(grad, root(total + self.eps)), {"sum_of_squares": total}
+
+    def _square(self, grad: Array) -> Array:
+        return square(grad)
+
+
+class scale_by_rowwise_rss(scale_by_rss):
+    """``scale_by_rss`` with one sum for each row, of the mean of that row's squares."""
+
+    def slots(self) -> Slots:
+        return {"sum_of_squares": Slot(self.initial_accumulator_value, real=True, per_row=True)}
+
+    def _square(self, grad: Array) -> Array:
+        return row_mean(square(grad))

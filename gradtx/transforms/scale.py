@@ -1,0 +1,66 @@
+"""Stages that multiply the update by a number."""
+
+from dataclasses import KW_ONLY
+from typing import Any
+
+from jax import Array
+
+from gradtx.core.catch_up.plan import Idle
+from gradtx.core.engine import Step
+from gradtx.core.fields import Scalar, ScalarOrSchedule, Schedule, hyperparameter, rate
+from gradtx.core.rule import Rule
+from gradtx.core.slots import Arrays
+
+
+class _Scaling(Rule):
+    when_idle = Idle.SCALES
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        return self.factor() * grad, {}
+
+
+class identity(_Scaling):
+    """Passes the update on, with duplicate rows summed and in float32 or wider."""
+
+    def factor(self) -> Any:
+        return 1.0
+
+
+class scale(_Scaling):
+    """``update = step_size * grad``, with ``step_size`` of either sign."""
+
+    step_size: Scalar = hyperparameter()
+
+    def factor(self) -> Any:
+        return self.step_size
+
+
+class scale_by_schedule(_Scaling):
+    """``update = step_size_fn(count) * grad``, where ``count`` is 0 in the first step."""
+
+    step_size_fn: Schedule = hyperparameter(schedule=True)
+
+    def factor(self) -> Any:
+        return self.step_size_fn
+
+
+class scale_by_learning_rate(_Scaling):
+    """``update = -learning_rate * grad``: the stage that turns a direction into a descent step.
+
+    Args:
+        learning_rate: A number, a schedule, or ``None`` to leave the update as it is.
+        flip_sign: Whether to negate.
+        catch_up: Asks the rest of the chain to catch up. This stage has no history, and takes part
+            in a chain that catches up whether or not it is set.
+    """
+
+    learning_rate: ScalarOrSchedule | None = rate(default=None)
+    _: KW_ONLY
+    flip_sign: bool = True
+    catch_up: bool = False
+
+    def factor(self) -> Any:
+        learning_rate: Any = self.learning_rate
+        if learning_rate is None:
+            return 1.0
+        return -learning_rate if self.flip_sign else learning_rate
