@@ -1,0 +1,1 @@
+"""Speed and quality measurements. Run each with ``python -m benchmarks.<name>``."""

@@ -1,0 +1,1 @@
+"""Programs to run with ``python -m``. They need the ``examples`` extra."""
