@@ -1,0 +1,82 @@
+import copy
+import dataclasses
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gradtx as g
+from tests.catalogue import EXAMPLES, name
+from tests.runs import assert_close, run, tree
+
+
+@pytest.mark.parametrize("tx", EXAMPLES, ids=name)
+def test_a_transform_survives_repr_pickle_and_copying(tx):
+    for twin in eval(repr(tx), vars(g)), pickle.loads(pickle.dumps(tx)), copy.deepcopy(tx):
+        assert twin == tx
+        assert hash(twin) == hash(tx)
+    assert sum(tx == other for other in EXAMPLES) == 1
+
+
+def test_a_transform_is_a_frozen_pair():
+    tx = g.adam(0.1)
+    assert isinstance(tx, g.GradientTransformation)
+    assert list(tx) == [tx.init, tx.update] == [tx[0], tx[1]]
+    assert dataclasses.replace(tx, b1=0.5) == g.adam(0.1, 0.5) != tx
+    for each in tx, g.GradientTransformation(*tx):
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            each.init = None
+
+
+def test_arrays_and_lists_become_plain_values():
+    typed = g.adamw(jnp.array(0.5), np.float64(0.25), mu_dtype="bfloat16", mask={"w": np.True_})
+    plain = g.adamw(0.5, 0.25, mu_dtype=jnp.bfloat16, mask={"w": True})
+    assert len({typed, plain}) == 1
+    assert type(typed.learning_rate) is type(typed.b1) is float
+    assert hash(g.adamw(1, mask=["a", "b"])) == hash(g.adamw(1.0, mask=("a", "b")))
+
+
+def test_traced_hyperparameters_are_accepted():
+    def final(lr, b1):
+        return run(g.adamw(lr, b1), tree(0), [tree(1), tree(2)])[0]["bias"]
+
+    swept = jax.vmap(final)(jnp.array([0.1, 0.3]), jnp.array([0.9, 0.5]))
+    assert_close(swept[1], final(0.3, 0.5))
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("adam(-0.1)", "adam: learning_rate must be finite and at least 0, got -0.1."),
+        ("sgd(float('nan'))", "sgd: learning_rate must be finite and at least 0, got nan."),
+        ("adam(0.1, b1=1)", "adam: b1 must be in [0, 1), got 1.0."),
+        ("adamw(0.1, b2=1.5)", "adamw: b2 must be in [0, 1), got 1.5."),
+        ("rmsprop(0.1, eps=-1)", "rmsprop: eps must be finite and at least 0"),
+        ("sgd(0.1, 1.5)", "sgd: momentum must be in [0, 1], got 1.5."),
+        ("sgd(0.1, True)", "sgd: momentum must be a number, got True."),
+        ("clip(-1)", "clip: max_delta must be at least 0"),
+        ("clip_by_global_norm(-1)", "max_norm must be at least 0"),
+        ("scale(float('inf'))", "scale: step_size must be finite"),
+        (
+            "adam('1e-3')",
+            "must be a number or a schedule, got '1e-3'. Write it without the quotes.",
+        ),
+        ("adam(None)", "learning_rate must be a number or a schedule, got None."),
+        ("adam(inverse_time_schedule)", "Call it to get a schedule."),
+        ("adam(0.1, b1=lambda step: 0.9)", "b1 must be a number"),
+        ("adam(np.ones(2))", "got an array of shape (2,)"),
+        ("adam(0.1, nesterov='no')", "nesterov must be True or False"),
+        ("adam(0.1, mu_dtype='int8')", "mu_dtype must be a float dtype"),
+        ("adamw(0.1, mask={'w': 1.0})", "adamw: mask must be a glob"),
+        ("inverse_time_schedule(0.1, -1)", "decay_rate must be finite and at least 0"),
+        ("chain(adam)", "chain: argument 1 must be a transformation"),
+        ("chain([identity()])", "chain(*transforms)"),
+        ("GradientTransformation(1, 2)", "takes two functions"),
+    ],
+)
+def test_a_bad_argument_is_an_error_at_once(code, message):
+    with pytest.raises((TypeError, ValueError)) as caught:
+        eval(code, {**vars(g), "np": np})
+    assert message in str(caught.value)

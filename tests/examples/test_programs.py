@@ -1,0 +1,60 @@
+import re
+
+import pytest
+
+from gradtx.examples import classifier, recommender
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+
+def figures(capsys, *flags):
+    recommender.main([*map(str, flags)])
+    return {
+        name: float(x) for name, x in re.findall(r"  (\w+ \w+) +(\S+)", capsys.readouterr().out)
+    }
+
+
+def test_the_recommender_reaches_its_target_and_draws_its_curve(capsys, tmp_path):
+    got = figures(capsys, "--plot", tmp_path / "curve.png")
+    assert got["this model"] <= 0.875 < got["biases only"] < got["mean rating"]
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_larger_table_changes_nothing_and_catch_up_follows_dense(capsys):
+    frozen, spread, caught_up, dense = (
+        figures(capsys, "--epochs", 1, *flags)["this model"]
+        for flags in ([], ["--table-rows", 50_000], ["--catch-up"], ["--dense"])
+    )
+    assert frozen == spread
+    assert abs(caught_up - dense) < abs(frozen - dense)
+
+
+@pytest.mark.parametrize("name", recommender.OPTIMIZERS)
+@pytest.mark.parametrize("flags", [[], ["--catch-up"]])
+def test_each_optimizer_can_be_chosen(name, flags):
+    args = recommender.make_parser().parse_args(["--optimizer", name, *flags])
+    tx = recommender.make_optimizer(args)
+    assert type(tx).__name__ == name
+    assert getattr(tx, "catch_up", bool(flags)) == bool(flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--table-rows", "100"], "at least 9066"),
+        (["--epochs", "0"], "at least 1"),
+        (["--learning-rate", "-1"], "learning_rate must be"),
+        (["--plot", "nowhere/curve.png"], "does not exist"),
+        (["--plot", "curve.txt"], "must end in"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_training(flags, message, capsys):
+    with pytest.raises(SystemExit):
+        recommender.main(flags)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_classifier_reaches_96_percent(dtype, capsys):
+    classifier.main(["--dtype", dtype])
+    assert float(re.search(r"accuracy (\S+)%", capsys.readouterr().out)[1]) >= 96

@@ -1,0 +1,87 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gradtx as g
+from tests.runs import assert_close, assert_equal, dense, normal, run, sparse_gradients
+
+TABLE = normal(0, 30, 3)
+GRADS = sparse_gradients(60, rows=30, ids=3)
+
+
+def numpy_average(optimizer, grads, debias):
+    """The mean of the weights that the optimizer really goes through."""
+    table, state = TABLE, optimizer.init(TABLE)
+    total = np.zeros(TABLE.shape) if debias else np.array(TABLE, float)
+    for rows in grads:
+        updates, state = optimizer.update(rows, state, table)
+        table = g.apply_updates(table, updates)
+        total = 0.9 * total + 0.1 * np.asarray(table)
+    return total / (1 - 0.9 ** len(grads)) if debias else total
+
+
+def averaged(optimizer, grads, **options):
+    tx = g.chain(optimizer, g.params_ema(0.9, **options))
+    table, state = run(tx, TABLE, grads)
+    return g.averaged_params(tx, state, table)
+
+
+@pytest.mark.parametrize("debias", [True, False])
+def test_the_average_is_exact_for_dense_steps_and_for_rows_that_stand_still(debias):
+    tx = g.sgd(0.1, 0.5)
+    assert_close(averaged(tx, dense(GRADS), debias=debias), numpy_average(tx, dense(GRADS), debias))
+    assert_close(
+        averaged(tx, GRADS, debias=debias, catch_up=True), numpy_average(tx, GRADS, debias)
+    )
+
+
+def test_for_rows_that_coast_the_error_is_less_than_one_coast():
+    # A single gradient of 1 carries a row a further lr * m / (1 - m) after its own step.
+    grads = [g.SparseRows([step], np.ones((1, 3)), 30) for step in range(30)]
+    got = averaged(g.sgd(0.1, 0.9, catch_up=True), grads, catch_up=True)
+    error = np.abs(got - numpy_average(g.sgd(0.1, 0.9), dense(grads), debias=True)).max()
+    assert error < 0.25 * 0.9
+
+
+def test_a_frozen_average_keeps_the_weights_of_rows_never_touched():
+    assert_equal(averaged(g.sgd(0.1), [g.SparseRows([0], np.ones((1, 3)), 30)])[1:], TABLE[1:])
+
+
+def test_leaves_with_no_average_come_back_as_they_are_and_dtypes_are_kept():
+    labels = {"a": "a", "b": "*"}
+    tx = g.partition(
+        {"a": g.chain(g.sgd(1.0), g.params_ema(0.5, debias=False)), "b": g.sgd(1.0)}, labels
+    )
+    params = {"a": jnp.zeros(1, jnp.bfloat16), "b": jnp.zeros(1)}
+    params, state = run(tx, params, [{"a": jnp.ones(1), "b": jnp.ones(1)}])
+    got = g.averaged_params(tx, state, params)
+    assert (got["a"].item(), got["a"].dtype, got["b"].item()) == (-0.5, jnp.bfloat16, -1)
+
+
+def test_moving_average_takes_trees_and_its_first_debiased_step_is_the_value():
+    value = {"a": normal(0, 3), "b": [normal(1, 2)]}
+    assert_equal(
+        g.moving_average({"a": jnp.zeros(3), "b": [jnp.zeros(2)]}, value, 0.9999, 1), value
+    )
+
+
+ONES = jnp.ones(2)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: g.moving_average(ONES, ONES, 0.9), "zero_debias needs the step"),
+        (lambda: g.moving_average(ONES, ONES, 0.9, 0), "step must be at least 1, got 0"),
+        (lambda: g.moving_average(ONES, ONES, 1.0, 1), r"decay must be in \[0, 1\)"),
+        (lambda: g.moving_average({"w": ONES}, {"w": ONES[:1]}, 0.9, 1), r"'w' has shape \(1,\)"),
+        (lambda: g.moving_average(ONES, ONES.astype(jnp.float16), 0.9, 1), "float16, and the"),
+        (lambda: g.moving_average(np.ones(2, "f4"), np.ones(2), 0.9, 1), "float64, and the"),
+        (lambda: g.moving_average({"w": ONES}, {"v": ONES}, 0.9, 1), "Missing: 'w'"),
+        (lambda: g.chain(g.params_ema(0.9), g.sgd(0.1)), "Put params_ema last"),
+        (lambda: g.averaged_params(tx := g.sgd(0.1), tx.init(ONES), ONES), "keeps no average"),
+    ],
+)
+def test_a_mistake_is_an_error_that_says_what_is_wrong(mistake, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mistake()
