@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gradtx.combinators.precision import dynamic_loss_scale, scale_loss
 from gradtx.core.apply import apply_updates
 from gradtx.core.foreign import Foreign, as_transform, sparse_rows_error
 from gradtx.paths import Leaves, PyTree
@@ -25,7 +26,8 @@ def train_step(
 
     Args:
         loss_fn: ``loss_fn(params, *batch)``, a real scalar, or ``(scalar, aux)`` with ``has_aux``.
-        tx: The optimizer.
+        tx: The optimizer. Stages that read the loss, such as ``reduce_on_plateau``, get it as
+            ``value``. Under ``dynamic_loss_scale`` the loss is scaled, and returned unscaled.
         sparse: Which leaves get ``SparseRows``, as in ``value_and_grad``. Rows that a batch does
             not touch are then frozen, unless the optimizer catches up.
         has_aux: Whether the step's last result is ``(loss, aux)``.
@@ -37,17 +39,32 @@ def train_step(
     >>> print(table, loss)
     [1.  0.  1.  0.5] 3.0
     """
-    is_foreign = isinstance(as_transform(tx, "train_step: tx"), Foreign)
+    transform = as_transform(tx, "train_step: tx")
+    stages = list(transform.pipeline().walk())
+    is_foreign = isinstance(transform, Foreign)
     differentiate = value_and_grad(loss_fn, has_aux=has_aux, sparse=sparse)
 
+    def with_loss_scale(params: PyTree, state: Any, batch: Any) -> tuple[Any, PyTree]:
+        def scaled(params: PyTree, *batch: Any) -> tuple[Any, Any]:
+            output = loss_fn(params, *batch)
+            return scale_loss(tx, state, output[0] if has_aux else output), output
+
+        (_, output), grads = value_and_grad(scaled, has_aux=True, sparse=sparse)(params, *batch)
+        return output, grads
+
     def step(params: PyTree, state: Any, *batch: Any) -> tuple[PyTree, Any, Any]:
-        output, grads = differentiate(params, *batch)
+        if isinstance(stages[0], dynamic_loss_scale):
+            output, grads = with_loss_scale(params, state, batch)
+        else:
+            output, grads = differentiate(params, *batch)
         for path, grad in Leaves(grads).items():
             if is_foreign and isinstance(grad, SparseRows):
                 raise sparse_rows_error(path)
         # For a complex parameter, steepest descent is against the conjugate of JAX's gradient.
         grads = jax.tree.map(lambda x: x.conj() if jnp.iscomplexobj(x) else x, grads)
-        updates, state = tx.update(grads, state, params)
+        loss = {"value": output[0] if has_aux else output}
+        extra_args = loss if any(stage.reads_loss for stage in stages) else {}
+        updates, state = tx.update(grads, state, params, **extra_args)
         return apply_updates(params, updates), state, output
 
     return jax.jit(step, donate_argnums=(0, 1))

@@ -1,41 +1,132 @@
-"""One example of each exported transformation."""
+"""One example of each exported transformation and schedule, as the code that builds it."""
 
-import gradtx as g
+import gradtx
 
-EXAMPLES = [
-    g.identity(),
-    g.scale(-0.5),
-    g.scale_by_learning_rate(0.1),
-    g.scale_by_schedule(g.inverse_time_schedule(0.1, 0.01)),
-    g.trace(0.9),
-    g.ema(0.9),
-    g.scale_by_rms(),
-    g.scale_by_stddev(),
-    g.scale_by_rss(),
-    g.scale_by_rowwise_rss(),
-    g.scale_by_adam(),
-    g.scale_by_rowwise_adam(),
-    g.add_decayed_weights(0.01, mask="table"),
-    g.clip(1.0),
-    g.clip_by_global_norm(1.0),
-    g.cap_row_norms(100.0),
-    g.densify(),
-    g.params_ema(0.9),
-    g.sgd(0.1, 0.9, catch_up=True),
-    g.rmsprop(0.01, momentum=0.5, centered=True, catch_up=True),
-    g.adagrad(0.1),
-    g.rowwise_adagrad(0.1),
-    g.adam(0.01, nesterov=True),
-    g.adamw(0.01),
-    g.rowwise_adam(0.01),
-    g.ftrl(0.5, l1=0.001),
-    g.chain(
-        g.clip_by_global_norm(1.0), g.adamw(0.01, catch_up=True), g.params_ema(0.9, catch_up=True)
-    ),
-    g.partition({"a": g.adam(0.1), "b": g.sgd(0.1, 0.5)}, {"a": "table", "b": "*"}),
-    g.MultiSteps(g.adam(0.1), 2),
-]
+NAMES = {name: getattr(x, name) for x in (gradtx, gradtx.contrib) for name in x.__all__}
 
 
-def name(tx):
-    return type(tx).__name__
+def unchanged(updates, params):
+    return updates
+
+
+def build(code):
+    return eval(code, {**NAMES, "unchanged": unchanged})
+
+
+TRANSFORMS = """
+identity()
+scale(-0.5)
+scale_by_learning_rate(0.1)
+scale_by_schedule(inverse_time_schedule(0.1, 0.01))
+scale_by_inverse_time(0.01)
+trace(0.9, dampening=0.1)
+ema(0.9)
+scale_by_rms()
+scale_by_stddev()
+scale_by_rss()
+scale_by_rowwise_rss()
+scale_by_adadelta()
+scale_by_adam()
+scale_by_rowwise_adam()
+scale_by_amsgrad(max_first=True)
+scale_by_adamax(eps_in_max=False)
+scale_by_belief()
+scale_by_yogi()
+scale_by_radam(b2=0.9, threshold=4)
+scale_by_nadam()
+scale_by_adan()
+scale_by_sign()
+scale_by_lion(mode="smooth")
+scale_by_rprop(0.1)
+scale_by_factored_rms(min_dim_size_to_factor=2)
+scale_by_novograd()
+scale_by_trust_ratio()
+scale_by_param_block_rms()
+scale_by_muon()
+add_decayed_weights(0.01, mask="table")
+add_noise(0.001, 0.55, 3)
+centralize()
+zero_nans()
+set_to_zero()
+freeze("bias")
+stateless(unchanged)
+clip(1.0)
+clip_by_global_norm(1.0)
+clip_by_block_rms(0.5)
+clip_by_block_norm(1.0)
+adaptive_grad_clip(0.1)
+cap_row_norms(100.0)
+densify()
+params_ema(0.9)
+sgd(0.1, 0.9, catch_up=True)
+rmsprop(0.01, momentum=0.5, centered=True, catch_up=True)
+adagrad(0.1)
+rowwise_adagrad(0.1)
+adadelta(1.0)
+adafactor(0.1, 2, momentum=0.9, weight_decay_rate=1e-4)
+adam(0.01)
+adamw(0.01)
+nadam(0.01)
+nadamw(0.01)
+rowwise_adam(0.01)
+amsgrad(0.01)
+adamax(0.01)
+adamaxw(0.01)
+adabelief(0.01)
+radam(0.01)
+yogi(0.01)
+adan(0.01)
+lamb(0.01)
+lars(1.0)
+novograd(0.01)
+lion(0.01)
+sign_sgd(0.01)
+rprop(0.01)
+ftrl(0.5, l1=0.001)
+muon(0.02, muon_weight_dimension_numbers={"table": MuonDimensionNumbers(1, 0), "bias": None})
+schedule_free_adamw(0.1, 2)
+prodigy(estim_lr0=1e-3)
+reduce_on_plateau(0.99, 2)
+chain(clip_by_global_norm(1.0), adamw(0.01, catch_up=True), params_ema(0.9, catch_up=True))
+named_chain(("clip", clip(1.0)), ("step", sgd(0.1, 0.5)))
+partition({"a": adam(0.1), "b": sgd(0.1, 0.5)}, {"a": "table", "b": "*"})
+masked(trace(0.5), "table")
+selective_transform(sgd(0.1, 0.5), freeze_mask={"table": False, "bias": True})
+MultiSteps(adam(0.1), 2)
+apply_if_finite(sgd(0.1, 0.5), 3)
+inject_hyperparams(sgd)(learning_rate=linear_schedule(0.1, 0.05, 10), momentum=0.5)
+master_weights(sgd(0.1, 0.5))
+dynamic_loss_scale(sgd(0.1, 0.5), initial_scale=2, factor=1)
+""".strip().splitlines()
+
+SCHEDULES = """
+constant_schedule(0.3)
+linear_schedule(1.0, 0.1, 7, 3)
+linear_schedule(0.5, 0.1, 0)
+polynomial_schedule(1.0, 0.1, 2.5, 41, -2)
+exponential_decay(1.0, 3, 0.5)
+exponential_decay(1.0, 41, 0.5, 2, True, 0.3)
+exponential_decay(0.1, 4, 1.5, end_value=0.9)
+exponential_decay(1.0, 3, 0.0)
+cosine_decay_schedule(1.0, 10)
+cosine_decay_schedule(2.0, 41, 0.1, 0.5)
+cosine_onecycle_schedule(20, 1.0)
+cosine_onecycle_schedule(33, 0.5, 0.5, 4.0, 10.0)
+linear_onecycle_schedule(20, 1.0)
+linear_onecycle_schedule(33, 0.5, 0.2, 0.6, 4.0, 10.0)
+piecewise_constant_schedule(1.0)
+piecewise_constant_schedule(1.0, {9: 0.1, 3: 2.0, 0: 0.5})
+piecewise_interpolate_schedule("linear", 1.0, {9: 0.1, 3: 2.0})
+piecewise_interpolate_schedule("cosine", 1.0, {0: 2.0, 5: 0.5})
+join_schedules([linear_schedule(0, 1, 4), linear_schedule(1, 0, 9), constant_schedule(2)], [4, 20])
+sgdr_schedule([dict(init_value=0, peak_value=x, warmup_steps=2, decay_steps=9) for x in (1, 0.5)])
+warmup_constant_schedule(0.1, 1.0, 5)
+warmup_cosine_decay_schedule(0.0, 1.0, 2.5, 20, 0.1, 2.0)
+warmup_exponential_decay_schedule(0.0, 1.0, 4, 3, 0.5, 2, True, 0.1)
+warmup_stable_decay_schedule(0.0, 1.0, 2, 3, 4, 0.5, decay_type="cosine")
+inverse_time_schedule(1.0, 0.5, transition_steps=3, staircase=True)
+""".strip().splitlines()
+
+
+def name(code):
+    return code.split("(")[0]

@@ -25,13 +25,16 @@ def dense(grads):
     return jax.tree.map(lambda x: x.to_dense() if is_rows(x) else x, grads, is_leaf=is_rows)
 
 
-def run(tx, params, all_grads, state=None, apply=gradtx.apply_updates, **extra_args):
-    @jax.jit
+def run(tx, params, all_grads, state=None, apply=gradtx.apply_updates, jit=None, **extra_args):
+    """Short runs are eager unless asked, since their operations are already compiled."""
+
     def step(params, state, grads):
         updates, state = tx.update(grads, state, params, **extra_args)
         return apply(params, updates), state
 
     state = tx.init(params) if state is None else state
+    all_grads = list(all_grads)
+    step = jax.jit(step) if jit or (jit is None and len(all_grads) > 12) else step
     for grads in all_grads:
         params, state = step(params, state, grads)
     return params, state

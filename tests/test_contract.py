@@ -3,23 +3,56 @@ import jax.numpy as jnp
 import pytest
 
 import gradtx
+from gradtx.core.transformation import Transform
+from gradtx.schedules.base import Curve
 from gradtx.testing import CHECKS, check_contract
-from tests.catalogue import EXAMPLES, name
+from tests.catalogue import NAMES, SCHEDULES, TRANSFORMS, build, name
 
-SKIPPED = {"densify": ["no_table_scratch"]}
+SKIPPED = {
+    "densify": ["no_table_scratch"],
+    "set_to_zero": ["converges"],
+    "freeze": ["converges"],
+    "selective_transform": ["converges"],
+}
+# In the catalogue these name the contract's two leaves, so they fit no other tree.
+FOR_ANY_TREE = {
+    "add_decayed_weights": "add_decayed_weights(0.01)",
+    "freeze": "freeze(False)",
+    "masked": "masked(trace(0.5), True)",
+    "muon": "muon(0.02)",
+    "partition": "partition({'a': adam(0.1)}, 'a')",
+    "selective_transform": "selective_transform(sgd(0.1, 0.5), freeze_mask=False)",
+}
 
 
-@pytest.mark.parametrize("tx", EXAMPLES, ids=name)
-def test_each_transformation_keeps_the_contract(tx):
-    check_contract(tx, skip=SKIPPED.get(name(tx), ()))
+@pytest.mark.filterwarnings("ignore:partition. no parameter has the label")
+@pytest.mark.parametrize("code", TRANSFORMS, ids=name)
+def test_each_transformation_keeps_the_contract(code):
+    tx, skip = build(code), SKIPPED.get(name(code), [])
+    if name(code) == "scale_by_muon":
+        tx = gradtx.masked(tx, lambda params: jax.tree.map(lambda x: jnp.ndim(x) == 2, params))
+    if name(code) in FOR_ANY_TREE:
+        check_contract(build(FOR_ANY_TREE[name(code)]), skip=set(CHECKS) - {"odd_leaves"})
+        skip = [*skip, "odd_leaves"]
+    check_contract(tx, skip=skip, extra_args={"value": 1.0})
 
 
-def test_the_catalogue_has_every_exported_transformation():
-    exported = [getattr(gradtx, each) for each in gradtx.__all__]
-    kinds = {
-        x for x in exported if isinstance(x, type) and issubclass(x, gradtx.GradientTransformation)
+def test_the_catalogue_has_every_exported_transformation_and_schedule():
+    kinds = {x for x in NAMES.values() if isinstance(x, type)}
+    wanted = {x for x in kinds if issubclass(x, Transform | Curve)}
+    assert wanted - {type(build(x)) for x in TRANSFORMS + SCHEDULES} == {
+        gradtx.Rule,
+        gradtx.LeafRule,
     }
-    assert kinds - {type(tx) for tx in EXAMPLES} == {gradtx.Rule, gradtx.GradientTransformation}
+
+
+class ForgetsThatItSquares(gradtx.Rule):
+    def slots(self):
+        return {"total": gradtx.Slot()}
+
+    def apply(self, grad, slots, step):
+        total = slots["total"] + grad**2
+        return grad / jnp.sqrt(total), {"total": total}
 
 
 def pair(init=lambda params: (), update=lambda grads, state, params: (grads, state)):
@@ -35,6 +68,13 @@ def pair(init=lambda params: (), update=lambda grads, state, params: (grads, sta
         ("all_rows_equal_dense", pair(update=lambda g, s, p: (_clipped(g), s))),
         ("no_table_scratch", gradtx.chain(gradtx.densify(), gradtx.adam(0.1))),
         ("converges", gradtx.scale_by_learning_rate(0.1, flip_sign=False)),
+        ("mismatches", pair()),
+        ("odd_leaves", pair(update=lambda g, s, p: ({**g, "number": jnp.nan} if g else g, s))),
+        ("narrow_parameters", pair(update=lambda g, s, p: (jax.tree.map(jnp.exp, g), s))),
+        ("extreme_gradients", ForgetsThatItSquares()),
+        ("strict_modes", ForgetsThatItSquares()),
+        ("differentiable", ForgetsThatItSquares()),
+        ("last_count", pair(lambda p: {"count": jnp.int32(0)}, lambda g, s, p: (g, _next(s)))),
     ],
 )
 def test_the_contract_catches_a_transformation_that_breaks_it(check, tx):
@@ -44,3 +84,7 @@ def test_the_contract_catches_a_transformation_that_breaks_it(check, tx):
 
 def _clipped(grads):
     return jax.tree.map(lambda x: jnp.clip(x, -1, 1), grads)
+
+
+def _next(state):
+    return {"count": state["count"] + 1}

@@ -7,6 +7,7 @@ import gradtx
 
 PACKAGE = Path(gradtx.__file__).parent
 LAYERS = [
+    "absent",
     "paths",
     "dtypes",
     "selectors",

@@ -1,27 +1,25 @@
 """Gradient accumulation."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY
 from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from gradtx import dtypes
 from gradtx.combinators.accumulators import Buffer, Total
+from gradtx.combinators.guard import all_finite, apply_if_finite
+from gradtx.combinators.wrapper import Wrapper, update_if
 from gradtx.core import fields, matching
 from gradtx.core.fields import checked
 from gradtx.core.flow import Flow, Leaf
 from gradtx.core.foreign import as_transform
-from gradtx.core.pipeline import Pipeline
 from gradtx.core.slots import Slot, incremented
-from gradtx.core.transformation import Stage
 from gradtx.paths import Leaves, Path, PyTree, quote
 from gradtx.selectors import FrozenMap, freeze_selector
-from gradtx.sparse import indexing
-from gradtx.sparse.rows import SparseRows, distinct_rows
 
 
 class MultiStepsState(NamedTuple):
@@ -40,18 +38,6 @@ def _every_k(value: Any, what: str) -> Any:
     )
 
 
-def _skip_function(value: Any, what: str) -> Any:
-    if not (value is None or callable(value)):
-        raise TypeError(f"{what} must be a function, got {value!r}.")
-    return value
-
-
-def _accumulator_dtype(value: Any, what: str) -> Any:
-    # optax's default is float32, which must not narrow a float64 parameter's gradients.
-    dtype = fields.as_float_dtype(value, what)
-    return None if dtype is None or dtype == jnp.float32 else dtype
-
-
 def _max_rows(value: Any, what: str) -> Any:
     if value is None:
         return None
@@ -62,7 +48,7 @@ def _max_rows(value: Any, what: str) -> Any:
     )
 
 
-class MultiSteps(Stage):
+class MultiSteps(Wrapper):
     """Gathers the gradients of several batches, and updates once. The other updates are zero.
 
     A ``None`` gradient counts as zero in the mean. A leaf that had nothing else since the last
@@ -83,7 +69,7 @@ class MultiSteps(Stage):
     >>> params = {"table": jnp.zeros(4)}
     >>> state = tx.init(params)
     >>> for row in (3, 1):
-    ...     updates, state = tx.update({"table": SparseRows([row], [1.0], 4)}, state)
+    ...     updates, state = tx.update({"table": gradtx.SparseRows([row], [1.0], 4)}, state)
     >>> print(updates["table"].to_dense())
     [ 0.  -0.5  0.  -0.5]
     """
@@ -91,12 +77,17 @@ class MultiSteps(Stage):
     opt: Any = checked(as_transform)
     every_k_schedule: int | Callable[[Array], Any] = checked(_every_k)
     use_grad_mean: bool = True
-    should_skip_update_fn: Callable[..., Any] | None = checked(_skip_function, default=None)
-    accumulator_dtype: Any = checked(_accumulator_dtype, default=None)
+    should_skip_update_fn: Callable[..., Any] | None = checked(
+        fields.optional(fields.as_function), default=None
+    )
+    accumulator_dtype: Any = checked(fields.as_narrower_dtype, default=None)
     _: KW_ONLY
     max_rows: Mapping[Any, int] | None = checked(_max_rows, default=None)
 
     keeps_bare_state = True
+    state_type = MultiStepsState
+    inner_field = "opt"
+    inner_at = ("inner_opt_state",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -119,26 +110,12 @@ class MultiSteps(Stage):
         """Itself, for code written for optax."""
         return self
 
-    def inner_pipelines(self) -> Sequence[Pipeline]:
-        return [self.opt.pipeline()]
-
-    def inner_states(self, state: MultiStepsState) -> Sequence[Any]:
-        return [state.inner_opt_state]
-
-    def is_stage_state(self, candidate: Any) -> bool:
-        return isinstance(candidate, MultiStepsState)
-
-    def check_stage_state(self, state: Any) -> None:
-        if not self.is_stage_state(state):
-            got = type(state).__name__
-            raise matching.foreign_state_error(f"MultiSteps keeps a MultiStepsState, got {got}")
-
     def init_stage(self, flow: Flow) -> MultiStepsState:
         slot, room = Slot(dtype=self.accumulator_dtype), self._room(flow)
         totals, buffers = {}, {}
         for leaf in flow:
             if leaf.path not in room:
-                totals[leaf.path] = slot.create(leaf.param)
+                totals[leaf.path] = slot.create(leaf.param)[0]
             elif dtypes.shape_of(leaf.param):
                 k = cast(int, self.every_k_schedule)
                 buffer = Buffer.empty(leaf.param, k, room[leaf.path], slot.dtype_for(leaf.param))
@@ -160,26 +137,26 @@ class MultiSteps(Stage):
         skip, skip_state = self._should_skip(flow, state.gradient_step)
         keep, k = jnp.logical_not(skip), self.every_k_schedule
         done = keep & (state.mini_step >= (k(state.gradient_step) if callable(k) else k) - 1)
-        accumulators = {
-            path: old.added(flow.leaves[path], state.mini_step, keep, self.use_grad_mean)
-            for path, old in self._accumulators(flow, stored).items()
-        }
+        accumulators = self._accumulators(flow, stored)
+        sound: Any = True
+        if self._defers_to_guard():
+            # The accumulators stay finite. The guard meets the NaN when it is the optimizer's turn.
+            sound = all_finite(leaf.values for leaf in flow)
+            sound &= (state.mini_step == 0) | state.skip_state["finite"]
+            skip_state = {"finite": sound}
+        for path, old in accumulators.items():
+            leaf = flow.leaves[path]
+            accumulators[path] = old.added(leaf, state.mini_step, keep & sound, self.use_grad_mean)
 
-        def apply(inner_state: Any) -> tuple[Any, Any]:
+        def gathered() -> Flow:
             leaves = {path: Leaf(path, leaf.param) for path, leaf in flow.leaves.items()}
             for path, accumulator in accumulators.items():
                 grad, any_came = accumulator.gradient(flow.leaves[path], self.use_grad_mean)
-                leaves[path].update = grad
+                leaves[path].update = grad if sound is True else grad * jnp.where(sound, 1, jnp.nan)
                 leaves[path].enabled = any_came if flow.leaves[path].update is None else None
-            inner = dataclasses.replace(flow, leaves=leaves)
-            inner_state = self.opt.pipeline().update(inner, inner_state)
-            for leaf in inner:
-                leaf.settle()
-            return {leaf.path: leaf.update for leaf in inner}, inner_state
+            return dataclasses.replace(flow, leaves=leaves)
 
-        updates, inner_state = _only_if(done, apply, state.inner_opt_state)
-        for path, leaf in flow.leaves.items():
-            leaf.update = updates.get(path)
+        inner_state = update_if(done, self.opt.pipeline(), flow, state.inner_opt_state, gathered)
         arrays: dict[Path, Array] = {}
         for path, accumulator in accumulators.items():
             arrays.update(accumulator.cleared(done).entries(path))
@@ -191,18 +168,17 @@ class MultiSteps(Stage):
             skip_state=skip_state,
         )
 
-    def flush_stage(self, flow: Flow, state: MultiStepsState) -> MultiStepsState:
-        return state._replace(
-            inner_opt_state=self.opt.pipeline().flush(flow, state.inner_opt_state)
-        )
-
     def _room(self, flow: Flow) -> dict[Path, int]:
         limits = reversed(list((self.max_rows or {}).items()))
         return {path: n for s, n in limits for path in flow.select(s, "MultiSteps: max_rows")}
 
+    def _defers_to_guard(self) -> bool:
+        first = next(iter(self.opt.pipeline().stages.values()))
+        return self.should_skip_update_fn is None and isinstance(first, apply_if_finite)
+
     def _should_skip(self, flow: Flow, gradient_step: Array) -> tuple[Any, Any]:
         if self.should_skip_update_fn is None:
-            return False, ()
+            return False, {"finite": jnp.ones((), bool)} if self._defers_to_guard() else ()
         grads = flow.grads.rebuild({leaf.path: leaf.values for leaf in flow})
         params = None if flow.params is None else flow.params.tree
         return self.should_skip_update_fn(grads, gradient_step, params)
@@ -230,24 +206,3 @@ class MultiSteps(Stage):
         known = found if flow.params is not None else {*found, *stored}
         matching.check_paths(updates, (), known, "the gradients do not match MultiSteps's state")
         return found
-
-
-def _only_if(done: Array, apply: Callable[[Any], tuple[Any, Any]], state: Any) -> tuple[Any, Any]:
-    """``apply(state)``, or else updates that change nothing and the same state."""
-    if not isinstance(done, jax.core.Tracer) and done:
-        return apply(state)
-    traced = jax.jit(apply, inline=True)  # Traced once, for the shapes and for the branch.
-    shapes, _ = traced.eval_shape(state)
-
-    def wait(state: Any) -> tuple[Any, Any]:
-        return {path: _nothing_like(shape) for path, shape in shapes.items()}, state
-
-    # A branch and not a select, which would pass over every table.
-    return lax.cond(done, traced, wait, state) if isinstance(done, jax.core.Tracer) else wait(state)
-
-
-def _nothing_like(update: Any) -> Any:
-    if not isinstance(update, SparseRows):
-        return jnp.zeros_like(update)
-    ids = jnp.full_like(update.indices, indexing.PADDING)
-    return distinct_rows(ids, jnp.zeros_like(update.values), update.num_rows)

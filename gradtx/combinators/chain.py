@@ -1,10 +1,13 @@
-"""``chain``."""
+"""Transformations in sequence."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gradtx.combinators.wrapper import Wrapper
+from gradtx.core.catch_up.plan import Idle
 from gradtx.core.foreign import as_transform
 from gradtx.core.transformation import Stage, Transform
+from gradtx.selectors import FrozenMap
 from gradtx.transforms.scale import identity
 
 
@@ -32,3 +35,43 @@ class chain(Transform):
 
     def __repr__(self) -> str:
         return f"chain({', '.join(map(repr, self.transforms))})"
+
+
+class named_chain(Transform):
+    """A chain of ``(name, transformation)`` pairs, whose state has each one's under its name.
+
+    >>> import gradtx
+    >>> tx = named_chain(("clip", gradtx.clip(1.0)), ("adam", gradtx.adam(0.1)))
+    >>> list(tx.init(0.0)["adam"])
+    ['scale_by_adam', 'scale_by_learning_rate']
+    """
+
+    transforms: Mapping[str, Transform]
+
+    def __init__(self, *args: tuple[str, Any]) -> None:
+        links: dict[str, Transform] = {}
+        for pair in args:
+            if not (isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[0], str)):
+                raise TypeError(f"named_chain takes (name, transformation) pairs, got {pair!r}.")
+            if pair[0] in links:
+                raise ValueError(f"named_chain: the name {pair[0]!r} is used twice. Rename one.")
+            links[pair[0]] = as_transform(pair[1], f"named_chain: {pair[0]!r}")
+        object.__setattr__(self, "transforms", FrozenMap(links))
+        self.__post_init__()
+
+    def stages(self) -> Sequence[Stage]:
+        return [_Link(name, tx) for name, tx in self.transforms.items()] or [identity()]
+
+    def __repr__(self) -> str:
+        return f"named_chain({', '.join(map(repr, self.transforms.items()))})"
+
+
+class _Link(Wrapper):
+    name: str
+    inner: Transform
+
+    when_idle = Idle.DELEGATES
+
+    @property
+    def stage_name(self) -> str:
+        return self.name

@@ -2,9 +2,9 @@
 
 import dataclasses
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 
@@ -13,8 +13,9 @@ from gradtx.core.catch_up.plan import Idle
 from gradtx.core.fields import checked
 from gradtx.core.flow import Flow
 from gradtx.core.foreign import as_transform
+from gradtx.core.nested import Keys
 from gradtx.core.pipeline import Pipeline
-from gradtx.core.transformation import Stage
+from gradtx.core.transformation import Stage, Transform
 from gradtx.paths import Path, quote
 from gradtx.selectors import FrozenMap, FrozenTree, freeze_selector, spread
 
@@ -54,17 +55,15 @@ class partition(Stage):
     mask_compatible_extra_args: bool = False
 
     when_idle = Idle.DELEGATES
+    warns_of_unused_labels: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if isinstance(self.transforms, Mapping):
             object.__setattr__(self, "param_labels", self._freeze_labels(self.param_labels))
         super().__post_init__()
 
-    def inner_pipelines(self) -> Sequence[Pipeline]:
-        return [tx.pipeline() for tx in self.transforms.values()]
-
-    def inner_states(self, state: Any) -> Sequence[Any]:
-        return [state[str(label)] for label in self.transforms]
+    def inners(self) -> Mapping[Keys, Transform]:
+        return {(str(label),): tx for label, tx in self.transforms.items()}
 
     def check_stage_state(self, state: Any) -> None:
         matching.check_keys(state, [str(label) for label in self.transforms], "'partition'")
@@ -72,7 +71,7 @@ class partition(Stage):
     def init_stage(self, flow: Flow) -> dict[str, Any]:
         parts = self._split(flow)
         for label, (_, part) in parts.items():
-            if not part.leaves:
+            if self.warns_of_unused_labels and not part.leaves:
                 warnings.warn(f"partition: no parameter has the label {label!r}.", stacklevel=5)
         return {label: inner.init(part) for label, (inner, part) in parts.items()}
 

@@ -1,23 +1,30 @@
 """``apply_updates``."""
 
+import zlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from gradtx import dtypes
 from gradtx.core import matching
 from gradtx.core.flow import coalesced
-from gradtx.paths import Leaves, Path, PyTree
+from gradtx.core.rounding import round_stochastically
+from gradtx.paths import Leaves, Path, PyTree, join
+from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows
 
 
-def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
+def apply_updates(params: PyTree, updates: PyTree, *, key: Array | None = None) -> PyTree:
     """Adds each update to its parameter, which keeps its shape and dtype.
 
     ``SparseRows`` change only their rows, and cost only those rows when the enclosing ``jit``
     donates the parameters. A ``None`` update leaves its parameter alone, and so does any update of
     an integer, a boolean or a PRNG key.
+
+    With ``key``, a new PRNG key in each step, weights narrower than float32 are rounded
+    stochastically. Updates below their resolution then move them on average, and are not lost.
 
     >>> params = {"table": jnp.zeros(3), "bias": jnp.ones(1)}
     >>> new = apply_updates(params, {"table": SparseRows([2], [0.5], 3), "bias": None})
@@ -26,18 +33,34 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     """
     old, changes = Leaves(params), Leaves(updates)
     matching.check_against_params(changes, old, "update")
-    return old.rebuild({path: _add(param, changes.get(path), path) for path, param in old.items()})
+    if key is not None and not (dtypes.is_kind(key, jax.dtypes.prng_key) or dtypes.shape_of(key)):
+        raise TypeError(f"apply_updates: key must come from jax.random.key(seed), got {key!r}.")
+    return old.rebuild({path: _add(x, changes.get(path), path, key) for path, x in old.items()})
 
 
-def _add(param: Any, update: Any, path: Path) -> Any:
+def _add(param: Any, update: Any, path: Path, key: Array | None) -> Any:
     if (
         update is None
         or not dtypes.is_trainable(param)
         or dtypes.is_kind(update, jax.dtypes.float0)
     ):
         return param
-    if isinstance(update, SparseRows):
-        return coalesced(update, path) + param
     stored = dtypes.dtype_of(param)
     dtype = dtypes.wide(stored, dtypes.dtype_of(update))
-    return (jnp.asarray(param, dtype) + jnp.asarray(update, dtype)).astype(stored)
+    if stored == dtypes.wide(stored):
+        key = None
+
+    def rounded(total: Array) -> Array:
+        if key is None:
+            return total.astype(stored)
+        own_key = jax.random.fold_in(key, zlib.crc32(join(path).encode()) >> 1)
+        noise = jax.random.bits(own_key, total.shape, jnp.uint32) >> 16
+        return round_stochastically(total, noise, stored)
+
+    if not isinstance(update, SparseRows):
+        return rounded(jnp.asarray(param, dtype) + jnp.asarray(update, dtype))
+    rows = coalesced(update, path)
+    if key is None:
+        return rows + param
+    total = indexing.gather(param, rows.indices).astype(dtype) + rows.values.astype(dtype)
+    return indexing.scatter(param, rows.indices, rounded(total))

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from gradtx import dtypes
 from gradtx.core.catch_up.gap import Gap
 from gradtx.core.flow import Flow, Leaf
-from gradtx.core.slots import COUNT, Arrays, SlotStore, incremented
-from gradtx.paths import quote
-from gradtx.sparse.fence import fence
+from gradtx.core.slots import COUNT, Arrays, incremented
+from gradtx.core.store import SlotStore
+from gradtx.paths import Path, quote
 
 if TYPE_CHECKING:
     from gradtx.core.rule import Rule
@@ -28,9 +28,13 @@ class Step:
     Attributes:
         count: The steps that this leaf has taken, this one included, as a float. A ``None``
             gradient does not count. A rule with no slots gets the whole tree's count.
+        path: The leaf's keys.
+        shared: The numbers that the rule keeps for the whole tree.
     """
 
     count: Array
+    path: Path
+    shared: Arrays
     _param: Callable[[], Array]
 
     @property
@@ -39,41 +43,54 @@ class Step:
         return self._param()
 
 
+def squarable(x: Array) -> Array:
+    """Finite values are held where a few of their squares still fit: 4.6e18 in float32."""
+    if jnp.iscomplexobj(x):
+        return lax.complex(squarable(x.real), squarable(x.imag))
+    limit, size = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 2), jnp.abs(x)
+    return jnp.where((size > limit) & (size < jnp.inf), jnp.copysign(limit, x), x)
+
+
 class Engine:
     """One rule at work on one flow."""
 
     def __init__(self, rule: Rule, flow: Flow, state: Any) -> None:
         self.rule, self.state = rule, state
-        slots = rule.slots()
-        self.store = SlotStore(slots, state, flow, rule.stage_name) if slots else None
         self.flow = rule.acts_on(flow)
+        self.store = rule.store(self.flow, state) if rule.slots() else None
+        self.squares = any(
+            x.real and x.dtype is None and x.axes != () for x in rule.slots().values()
+        )
         self.in_force = functools.cache(lambda dtype: rule.in_force(state, dtype))
 
     def update(self) -> dict[str, Any]:
+        shared = self.rule.next_shared(self.state)
         for leaf in self.flow:
             if self.store is None or self.store.holds(leaf):
-                self._update_leaf(leaf)
+                self._update_leaf(leaf, shared)
             else:
                 leaf.update = None
-        return self.store.state() if self.store else {}
+        return {**shared, **(self.store.state() if self.store else {})}
 
     def flush(self) -> dict[str, Any]:
         if self.store is None:
             return {}
         for leaf in self.flow:
-            self.store.write(leaf, self._caught_up_slots(leaf, self.store))
+            if leaf.missed is not None:
+                self.store.write(leaf, self._caught_up_slots(leaf, self.store), leaf.missed > 0)
         return self.store.state()
 
-    def _update_leaf(self, leaf: Leaf) -> None:
+    def _update_leaf(self, leaf: Leaf, shared: Arrays) -> None:
         store = self.store
         dtype = store.dtype(leaf) if store else leaf.dtype
         slots = self._caught_up_slots(leaf, store) if store else {}
-        count = incremented(store.count(leaf) if store else jnp.asarray(self.state[COUNT]))
-        step = Step(count.astype(dtypes.real(dtype)), self._weights(leaf, dtype))
+        before = store.count(leaf) if store and not self.rule.global_step else self.state[COUNT]
+        count = incremented(jnp.asarray(before)).astype(dtypes.real(dtype))
+        step = Step(count, leaf.path, shared, self._weights(leaf, dtype))
         grad = leaf.values.astype(dtype)
+        if self.squares:
+            grad = squarable(grad)
         update, new = self._checked(self.in_force(dtype).apply(grad, slots, step), leaf, slots)
-        if leaf.is_sparse and store:
-            update, new = fence((update, new))
         leaf.values = update.astype(dtype)
         if store:
             store.write(leaf, new)
@@ -89,7 +106,7 @@ class Engine:
         return {name: jnp.where(leaf.missed > 0, faded[name], old) for name, old in slots.items()}
 
     def _weights(self, leaf: Leaf, dtype: Any) -> Callable[[], Array]:
-        return lambda: leaf.weights(self.rule.stage_name).astype(dtype)
+        return lambda: leaf.weights(self.rule.typed_name).astype(dtype)
 
     def _checked(self, result: Any, leaf: Leaf, slots: Arrays) -> tuple[Array, Arrays]:
         name = type(self.rule).__name__

@@ -62,13 +62,15 @@ def hyperparameter(
         if schedule and callable(value):
             if isinstance(value, type):
                 raise TypeError(f"{what} is the class {value.__name__}. Call it to get a schedule.")
+            for level in value.levels() if hasattr(value, "levels") else ():
+                check(level, f"{what}, at every step of its schedule,")
             return value
         number = as_number(value, what, "a number or a schedule" if schedule else "a number")
         if isinstance(number, float) and number not in bounds:
             raise ValueError(f"{what} must be {bounds}, got {number}.")
         return number
 
-    return checked(check, default=default, live=True)
+    return checked(check, default=default, live=True, numeric=True)
 
 
 def rate(*, default: Any = REQUIRED) -> Any:
@@ -97,18 +99,53 @@ def limit(*, default: Any = REQUIRED) -> Any:
 
 def starting_value(*, default: Any = REQUIRED) -> Any:
     """What a slot starts from. Only ``init`` reads it, so the state has no override for it."""
-    return checked(non_negative().metadata["check"], default=default)
+    return checked(non_negative().metadata["check"], default=default, numeric=True)
 
 
-def slot_dtype(*, default: None) -> Any:
+def finite(*, default: Any = REQUIRED) -> Any:
+    return hyperparameter(default)
+
+
+def level(*, default: Any = REQUIRED) -> Any:
+    """A value that a schedule takes, which must suit the hyperparameter that follows it."""
+    return checked(finite(default=default).metadata["check"], default=default, level=True)
+
+
+def steps(*, default: Any = REQUIRED, **bounds: Any) -> Any:
+    """A number of steps. It need not be whole, since ``0.1 * total`` is a common one."""
+    check = hyperparameter(**bounds).metadata["check"]
+    return checked(lambda value, what: _plain(check(value, what)), default=default)
+
+
+def _plain(number: Any) -> Any:
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+def whole_number(*, at_least: int, default: Any = REQUIRED) -> Any:
+    def check(value: Any, what: str) -> Any:
+        return None if value is default is None else as_count(value, what, at_least=at_least)
+
+    return checked(check, default=default)
+
+
+def one_of(*choices: str, default: Any = REQUIRED) -> Any:
+    def check(value: Any, what: str) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise ValueError(f"{what} must be one of {list(choices)}, got {value!r}.")
+        return value
+
+    return checked(check, default=default)
+
+
+def slot_dtype(*, default: Any) -> Any:
     return checked(as_float_dtype, default=default)
 
 
-def selector(*, default: None) -> Any:
+def selector(*, default: Any = REQUIRED) -> Any:
     """The leaves that a rule acts on. It passes the others by."""
 
     def check(value: Any, what: str) -> Any:
-        return None if value is None else freeze_selector(value, what)
+        return None if value is None and default is not REQUIRED else freeze_selector(value, what)
 
     return checked(check, default=default, selects=True)
 
@@ -133,17 +170,56 @@ def as_float_dtype(value: Any, what: str) -> np.dtype | None:
     raise TypeError(f"{what} must be a float dtype such as jnp.bfloat16, got {value!r}.")
 
 
+def as_narrower_dtype(value: Any, what: str) -> np.dtype | None:
+    """For arguments whose default in optax is float32, which must not narrow a float64 leaf."""
+    dtype = as_float_dtype(value, what)
+    return None if dtype is None or dtype == jnp.float32 else dtype
+
+
+def as_state_dtype(value: Any, what: str) -> np.dtype | None:
+    if value is None:
+        return None
+    with contextlib.suppress(TypeError):
+        if jnp.dtype(value).name in ("float64", "float32", "bfloat16", "float16", "int8"):
+            return jnp.dtype(value)
+    raise TypeError(
+        f"{what} must be a float dtype of 16 bits or more, such as jnp.bfloat16, or 'int8', "
+        f"got {value!r}."
+    )
+
+
+def as_axes(value: Any, what: str) -> tuple[int, ...]:
+    axes = value if isinstance(value, list | tuple) else (value,)
+    return tuple(as_count(axis, what, "an axis or a list of axes", -64) for axis in axes)
+
+
+def as_function(value: Any, what: str) -> Any:
+    if not callable(value):
+        raise TypeError(f"{what} must be a function, got {value!r}.")
+    return value
+
+
+def optional(check: Check) -> Check:
+    return lambda value, what: None if value is None else check(value, what)
+
+
 def as_flag(value: Any, what: str) -> bool:
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise TypeError(f"{what} must be True or False, got {value!r}.")
     return bool(value)
 
 
-def as_count(value: Any, what: str, expected: str = "a whole number") -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+def as_count(value: Any, what: str, expected: str = "a whole number", at_least: int = 1) -> int:
+    number = as_number(value, what, expected)
+    if not isinstance(number, float):
+        raise TypeError(
+            f"{what} must be known outside jit, got a traced value. Under inject_hyperparams, "
+            "name it in static_args."
+        )
+    if not number.is_integer():
         raise TypeError(f"{what} must be {expected}, got {value!r}.")
-    if int(value) < 1:
-        raise ValueError(f"{what} must be at least 1, got {value}.")
+    if number < at_least:
+        raise ValueError(f"{what} must be at least {at_least}, got {value}.")
     return int(value)
 
 

@@ -130,6 +130,25 @@ class Flow:
         return (leaf for leaf in self.leaves.values() if leaf.update is not None)
 
     @property
+    def real_dtype(self) -> Any:
+        """The dtype for numbers that all the leaves share."""
+        return dtypes.real(dtypes.wide(*(leaf.dtype for leaf in self)))
+
+    def refuse_rows(self, reason: str) -> None:
+        for leaf in self:
+            if leaf.is_sparse:
+                raise TypeError(
+                    f"{reason}, but {quote(leaf.path)} has a SparseRows gradient.\n"
+                    "  Give that leaf another optimizer with partition(), or put densify() first "
+                    "in the chain."
+                )
+
+    def copy(self) -> "Flow":
+        """With leaves of its own, to be changed inside a branch."""
+        leaves = {path: dataclasses.replace(leaf) for path, leaf in self.leaves.items()}
+        return dataclasses.replace(self, leaves=leaves)
+
+    @property
     def reference(self) -> Leaves:
         """The tree that selectors see: the parameters, or else the gradients."""
         if self.params is not None:
@@ -147,6 +166,11 @@ class Flow:
     def only(self, paths: Collection[Path]) -> "Flow":
         leaves = {path: leaf for path, leaf in self.leaves.items() if path in paths}
         return dataclasses.replace(self, leaves=leaves)
+
+    def part(self, paths: Collection[Path]) -> "Flow":
+        """Like ``only``, with each ``None`` that may stand for a subtree of those leaves."""
+        above = {path[:length] for path in paths for length in range(len(path))}
+        return self.only(above.union(paths))
 
     def own_extra_args(self) -> dict[str, Any]:
         """The extra arguments, with those shaped like the gradients cut down to these leaves."""

@@ -1,11 +1,16 @@
 """Any ``(init, update)`` pair as a stage: optax's transformations, or the user's own."""
 
+from collections.abc import Callable
 from typing import Any
+
+import jax.numpy as jnp
 
 from gradtx import dtypes
 from gradtx.core import matching
+from gradtx.core.fields import as_function, checked
 from gradtx.core.flow import Flow
 from gradtx.core.transformation import Stage, Transform
+from gradtx.core.tunable import Tunable
 from gradtx.paths import Leaves, Path, PyTree, quote
 
 
@@ -26,31 +31,25 @@ class Foreign(Stage):
     def init_stage(self, flow: Flow) -> Any:
         return self.pair.init(_params(flow))
 
+    @property
+    def reads_loss(self) -> bool:  # type: ignore[override]
+        return _takes_extra_args(self.pair)
+
     def update_stage(self, flow: Flow, state: Any) -> Any:
-        given = {}
-        for leaf in flow:
-            if leaf.is_sparse:
-                raise sparse_rows_error(leaf.path)
-            # Earlier stages widen the update, which would change the dtype of this one's state.
-            like = flow.grads[leaf.path] if leaf.param is None else leaf.param
-            dtype = dtypes.dtype_of(like) if dtypes.is_trainable(like) else leaf.update.dtype
-            given[leaf.path] = leaf.update.astype(dtype)
         extra_args = flow.extra_args if _takes_extra_args(self.pair) else {}
-        tree, state = self.pair.update(
-            flow.grads.rebuild(given), state, _params(flow), **extra_args
-        )
-        updates = Leaves(tree)
-        words = "the updates from a custom stage do not match its gradients"
-        matching.check_paths(updates, given, flow.grads, words)
-        for leaf in flow:
-            update = updates.get(leaf.path)
-            if update is None:
-                leaf.update = None
-            else:
-                what = f"a custom stage's update of {quote(leaf.path)}"
-                matching.check_shape(update, leaf.update.shape, what, "its gradient")
-                leaf.values = update
+        updates, state = self.pair.update(_gradients(flow), state, _params(flow), **extra_args)
+        _take(updates, flow)
         return state
+
+
+class stateless(Tunable):
+    """A stage from a function ``f(updates, params) -> updates`` of whole trees of arrays."""
+
+    f: Callable[[PyTree, PyTree], PyTree] = checked(as_function)
+
+    def transform(self, flow: Flow, state: Any) -> dict[str, Any]:
+        _take(self.f(_gradients(flow), _params(flow)), flow)
+        return {}
 
 
 def as_transform(candidate: Any, what: str) -> Transform:
@@ -77,13 +76,40 @@ def sparse_rows_error(path: Path) -> TypeError:
     )
 
 
+def _gradients(flow: Flow) -> PyTree:
+    given = {}
+    for leaf in flow:
+        if leaf.is_sparse:
+            raise sparse_rows_error(leaf.path)
+        # Earlier stages widen the update, which would change the dtype of this one's state.
+        like = flow.grads[leaf.path] if leaf.param is None else leaf.param
+        dtype = dtypes.dtype_of(like) if dtypes.is_trainable(like) else leaf.update.dtype
+        given[leaf.path] = leaf.update.astype(dtype)
+    return flow.grads.rebuild(given)
+
+
+def _take(tree: PyTree, flow: Flow) -> None:
+    updates = Leaves(tree)
+    words = "the updates from a custom stage do not match its gradients"
+    matching.check_paths(updates, [leaf.path for leaf in flow], flow.grads, words)
+    for leaf in flow:
+        update = updates.get(leaf.path)
+        if update is None:
+            leaf.update = None
+        else:
+            what = f"a custom stage's update of {quote(leaf.path)}"
+            matching.check_shape(update, leaf.update.shape, what, "its gradient")
+            leaf.values = jnp.asarray(update)
+
+
 def _params(flow: Flow) -> PyTree:
     if flow.params is None:
         return None
     own = (path for path in flow.params if _is_in(flow, path))
-    return flow.params.rebuild(
-        {path: flow.params[path] for path in own if dtypes.is_trainable(flow.params[path])}
-    )
+    params = {path: flow.params[path] for path in own if dtypes.is_trainable(flow.params[path])}
+    # A wrapper may have put other weights in their place.
+    params.update({path: flow.leaves[path].param for path in params if path in flow.leaves})
+    return flow.params.rebuild(params)
 
 
 def _is_in(flow: Flow, path: Path) -> bool:

@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gradtx.core import matching
+from gradtx.core import matching, nested
 from gradtx.core.catch_up.clock import CLOCK, Clock
 from gradtx.core.catch_up.plan import check_order
 from gradtx.core.flow import Flow
+from gradtx.core.nested import Keys
 
 if TYPE_CHECKING:
     from gradtx.core.transformation import Stage
@@ -29,6 +30,12 @@ class Pipeline:
             names = itertools.chain([stage.stage_name], numbered)
             self.stages[next(n for n in names if n not in self.stages and n != CLOCK)] = stage
         check_order(self.stages)
+        for stage in itertools.islice(self.walk(), 1, None):
+            if stage.comes_first:
+                raise ValueError(
+                    f"{stage.stage_name} must see the gradients before any other stage, but "
+                    f"{next(iter(self.stages))} comes first. Wrap the whole optimizer in it."
+                )
         self.clock = Clock.for_stages(self.stages)
 
     def init(self, flow: Flow) -> Any:
@@ -48,16 +55,19 @@ class Pipeline:
         """Every stage, those inside wrappers included."""
         for stage in self.stages.values():
             yield stage
-            for inner in stage.inner_pipelines():
-                yield from inner.walk()
+            for inner in stage.inners().values():
+                yield from inner.pipeline().walk()
+
+    def place(self, name: str) -> Keys:
+        """Where a stage's state is within this pipeline's."""
+        return () if self.bare else (name,)
 
     def walk_with_state(self, state: Any) -> Iterator[tuple[Stage, Any]]:
-        states = self._unpack(state)
+        states = self.unpack(state)
         for name, stage in self.stages.items():
             yield stage, states[name]
-            inners = zip(stage.inner_pipelines(), stage.inner_states(states[name]), strict=True)
-            for inner, inner_state in inners:
-                yield from inner.walk_with_state(inner_state)
+            for keys, inner in stage.inners().items():
+                yield from inner.pipeline().walk_with_state(nested.get(states[name], keys))
 
     def is_state(self, candidate: Any) -> bool:
         """Whether something looks like this pipeline's state, to explain swapped arguments."""
@@ -66,7 +76,7 @@ class Pipeline:
         return isinstance(candidate, Mapping) and set(candidate) == self._keys()
 
     def _run(self, flow: Flow, state: Any, *, flush: bool) -> Any:
-        old = self._unpack(state)
+        old = self.unpack(state)
         new = {}
         for name, stage in self.stages.items():
             if self.clock and name == self.clock.first:
@@ -80,7 +90,7 @@ class Pipeline:
     def _pack(self, states: dict[str, Any]) -> Any:
         return next(iter(states.values())) if self.bare else dict(sorted(states.items()))
 
-    def _unpack(self, state: Any) -> Mapping[str, Any]:
+    def unpack(self, state: Any) -> Mapping[str, Any]:
         states = dict.fromkeys(self.stages, state) if self.bare else state
         matching.check_keys(states, self._keys(), "it")
         for name, stage in self.stages.items():

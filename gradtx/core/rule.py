@@ -1,6 +1,6 @@
 """``Rule``: an optimizer stage written as arithmetic on one array."""
 
-import dataclasses
+from dataclasses import KW_ONLY
 from typing import Any
 
 from jax import Array
@@ -8,16 +8,21 @@ from jax import Array
 from gradtx.core.catch_up.gap import Gap
 from gradtx.core.engine import Engine, Step
 from gradtx.core.flow import Flow
-from gradtx.core.slots import COUNT, LEAF_COUNTS, Arrays, Slot, Slots, init_slots
-from gradtx.core.tunable import OVERRIDES, Tunable
+from gradtx.core.slots import Arrays
+from gradtx.core.slotted import Narrowable, Slotted
 
 
-class Rule(Tunable):
+class Rule(Narrowable, Slotted):
     """The base class of rules that treat each element, or each row, on its own.
 
     A subclass is a frozen dataclass. It declares its fields and ``slots``, and gives ``apply``.
     Trees, ``SparseRows``, ``None`` gradients, dtypes and checks are done for it. Its stage in the
     state is named after the class, in snake case.
+
+    Args:
+        state_dtype: How the slots are stored: a float dtype, or ``"int8"`` for quantized blocks.
+        global_step: Whether ``step.count`` is the whole tree's, as in Keras and TensorFlow.js. It
+            then includes the steps in which the leaf's gradient was ``None``.
 
     >>> import jax.numpy as jnp
     >>> from gradtx import Rule, Slot, hyperparameter
@@ -36,9 +41,8 @@ class Rule(Tunable):
     [ 1. -1.] [ 0.3 -0.2]
     """
 
-    def slots(self) -> Slots:
-        """The arrays to keep for each parameter, by name."""
-        return {}
+    _: KW_ONLY
+    global_step: bool = False
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         """The update and the new slots, for a whole leaf or for some of its rows.
@@ -46,6 +50,10 @@ class Rule(Tunable):
         Everything arrives in float32 or wider. Rows must not depend on each other.
         """
         raise NotImplementedError(f"{type(self).__name__} must define apply(grad, slots, step).")
+
+    def next_shared(self, state: Any) -> Arrays:
+        """The entries of ``shared`` for this step, which ``apply`` finds in ``step.shared``."""
+        return {}
 
     # A rule's part in catch-up. `when_idle` says which of these it defines.
 
@@ -65,28 +73,25 @@ class Rule(Tunable):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, slot in self.slots().items():
-            if not isinstance(slot, Slot):
-                raise TypeError(f"{type(self).__name__}: {name!r} must be a Slot, got {slot!r}.")
-            if name in (COUNT, LEAF_COUNTS, OVERRIDES):
-                raise ValueError(f"{type(self).__name__}: {name!r} is taken. Rename that slot.")
-
-    def acts_on(self, flow: Flow) -> Flow:
-        for field in dataclasses.fields(self):
-            selector = getattr(self, field.name)
-            if field.metadata.get("selects") and selector is not None:
-                flow = flow.only(flow.select(selector, f"{self.stage_name}: {field.name}"))
-        return flow
-
-    def state_keys(self) -> set[str]:
-        slots = self.slots()
-        return super().state_keys() | ({LEAF_COUNTS, *slots} if slots else set())
-
-    def init_stage(self, flow: Flow) -> dict[str, Any]:
-        return {**super().init_stage(flow), **init_slots(self.slots(), self.acts_on(flow))}
+        if self.global_step and self.catches_up:
+            raise ValueError(
+                f"{self.stage_name} catches up by each leaf's own steps, so it cannot have "
+                "global_step too. Turn one of the two off."
+            )
 
     def transform(self, flow: Flow, state: Any) -> dict[str, Any]:
         return Engine(self, flow, state).update()
 
     def flush_stage(self, flow: Flow, state: Any) -> Any:
         return {**state, **Engine(self, flow, state).flush()} if self.catches_up else state
+
+
+class LeafRule(Rule):
+    """A ``Rule`` whose ``apply`` needs the whole leaf, for a norm or a matrix product.
+
+    It refuses ``SparseRows``, and says what to do instead.
+    """
+
+    def transform(self, flow: Flow, state: Any) -> dict[str, Any]:
+        self.acts_on(flow).refuse_rows(f"{self.typed_name} needs the whole array")
+        return super().transform(flow, state)

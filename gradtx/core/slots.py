@@ -1,4 +1,4 @@
-"""Slots: the arrays that a rule keeps for each parameter, and each parameter's step count."""
+"""Slots: the arrays that a rule keeps for each parameter, and the names of a stage's entries."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -10,15 +10,14 @@ import numpy as np
 from jax import Array
 
 from gradtx import dtypes
-from gradtx.core import matching
-from gradtx.core.flow import Flow, Leaf
-from gradtx.paths import Leaves, quote
-from gradtx.sparse import indexing
+from gradtx.core import storage
 
 Arrays: TypeAlias = dict[str, Array]
+Shape: TypeAlias = tuple[int, ...]
 
 COUNT = "count"
 LEAF_COUNTS = "leaf_counts"
+OVERRIDES = "overrides"
 _LAST_COUNT = np.iinfo(np.int32).max
 
 
@@ -26,12 +25,17 @@ _LAST_COUNT = np.iinfo(np.int32).max
 class Slot:
     """Declares an array that a ``Rule`` keeps for each parameter.
 
+    ``apply`` sees every slot with the parameter's rank, so that it broadcasts.
+
     Attributes:
         initial: A number to fill it with, or a function from the parameter to its first value.
-        dtype: How it is stored. By default like the parameter, and at least float32.
-        real: Whether it stays real for a complex parameter, as a sum of squares does.
-        per_row: Whether it holds one number for each row. ``apply`` sees it with the parameter's
-            rank, so that it broadcasts.
+        dtype: How it is stored, whatever ``state_dtype`` is. By default like the parameter, and at
+            least float32.
+        real: Whether it is a size, such as a sum of squares. It then stays real for a complex
+            parameter, never overflows, and is never quantized to zero.
+        per_row: Whether it holds one number for each row.
+        axes: The parameter's axes that it keeps, such as ``()`` for one number. Or a function to
+            them from the parameter's shape, which returns ``None`` where no slot is needed.
     """
 
     initial: Any = 0.0
@@ -39,27 +43,61 @@ class Slot:
     dtype: Any = None
     real: bool = False
     per_row: bool = False
+    axes: Shape | Callable[[Shape], Shape | None] | None = None
 
-    def dtype_for(self, param: Any) -> Any:
+    def kept_axes(self, shape: Shape) -> Shape | None:
+        if callable(self.axes):
+            return self.axes(shape)
+        every = tuple(range(len(shape)))
+        return self.axes if self.axes is not None else every[:1] if self.per_row else every
+
+    @property
+    def quantizable(self) -> bool:
+        """Copies of the weights are not: eight bits would be too few."""
+        return self.dtype is None and not (
+            self.per_row or self.axes == () or callable(self.initial)
+        )
+
+    def dtype_for(self, param: Any, state_dtype: Any = None) -> Any:
         dtype = dtypes.wide(dtypes.dtype_of(param))
         if self.real:
             dtype = dtypes.real(dtype)
+        asked, shape = self.dtype, dtypes.shape_of(param)
+        summarises = self.axes is not None and len(self.kept_axes(shape) or ()) < max(len(shape), 1)
+        if asked is None and state_dtype is not None and not summarises:
+            asked = storage.stored_dtype(state_dtype, shape, self.quantizable)
         # A narrow real dtype would drop the imaginary part.
-        if self.dtype is None or (dtype.kind == "c" and np.dtype(self.dtype).kind != "c"):
+        if asked is None or (dtype.kind == "c" and np.dtype(asked).kind != "c"):
             return dtype
-        return jax.dtypes.canonicalize_dtype(self.dtype)
+        return jax.dtypes.canonicalize_dtype(asked)
 
-    def create(self, param: Any) -> Array:
-        dtype = self.dtype_for(param)
+    def is_coded(self, stored: Any) -> bool:
+        """Whether an array of this dtype holds the slot in one of the narrow formats."""
+        return self.dtype is None and stored in storage.NARROW
+
+    def create(self, param: Any, state_dtype: Any = None) -> tuple[Array | None, Array | None]:
+        """The first value, and the scales of its blocks."""
+        shape, stored = dtypes.shape_of(param), self.dtype_for(param, state_dtype)
+        axes = self.kept_axes(shape)
+        if axes is None:
+            return None, None
+        dtype = np.dtype(np.float32) if self.is_coded(stored) else stored
         if callable(self.initial):
             # Without the copy the slot could share the parameter's buffer, and donation would fail.
-            return jnp.copy(jnp.asarray(self.initial(jnp.asarray(param))).astype(dtype))
-        if self.per_row:
-            return jnp.full(dtypes.shape_of(param)[:1], self.initial, dtype)
-        return jnp.full_like(param, self.initial, dtype)
+            array = jnp.copy(jnp.asarray(self.initial(jnp.asarray(param))).astype(dtype))
+        elif len(axes) < len(shape):
+            array = jnp.full([shape[axis] for axis in axes], self.initial, dtype)
+        else:
+            array = jnp.full_like(param, self.initial, dtype)
+        return _to_nearest(array, stored, self.real) if self.is_coded(stored) else (array, None)
 
 
 Slots: TypeAlias = Mapping[str, Slot]
+
+
+def scales_of(name: str) -> str:
+    """The key of a quantized slot's scales."""
+    return f"{name}_scales"
 
 
 def incremented(count: Array, by: Any = 1) -> Array:
@@ -67,86 +105,6 @@ def incremented(count: Array, by: Any = 1) -> Array:
     return count + jnp.where(count < _LAST_COUNT, by, 0).astype(jnp.int32)
 
 
-def init_slots(slots: Slots, flow: Flow) -> dict[str, Any]:
-    if not slots:
-        return {}
-    # At least one entry, since orbax refuses empty arrays.
-    state: dict[str, Any] = {LEAF_COUNTS: jnp.zeros(max(len(flow.leaves), 1), jnp.int32)}
-    for name, slot in slots.items():
-        arrays = {leaf.path: slot.create(leaf.param) for leaf in flow}
-        state[name] = flow.reference.rebuild(arrays, unboxed=arrays if slot.per_row else ())
-    return state
-
-
-class SlotStore:
-    """Reads and writes one stage's slots, leaf by leaf, after checking that they fit the flow."""
-
-    def __init__(self, slots: Slots, state: Mapping[str, Any], flow: Flow, owner: str) -> None:
-        self.slots = slots
-        self.trees = {name: Leaves(state[name]) for name in slots}
-        self.arrays = {name: dict(tree) for name, tree in self.trees.items()}
-        first = next(iter(self.trees.values()))
-        # Counts are in the order of the paths, which survives a trip through plain dicts.
-        paths = sorted(path for path, array in first.items() if array is not None)
-        self.positions = {path: position for position, path in enumerate(paths)}
-        self.counts = jnp.asarray(state[LEAF_COUNTS])
-        self.ticks: list[Any] = [0] * max(len(paths), 1)
-        self._check(flow, first, owner)
-
-    def holds(self, leaf: Leaf) -> bool:
-        return leaf.path in self.positions
-
-    def count(self, leaf: Leaf) -> Array:
-        """The steps that this leaf took before this one."""
-        return self.counts[self.positions[leaf.path]]
-
-    def tick(self, leaf: Leaf) -> None:
-        self.ticks[self.positions[leaf.path]] = leaf.if_enabled(1, 0)
-
-    def dtype(self, leaf: Leaf) -> Any:
-        stored = (dtypes.dtype_of(arrays[leaf.path]) for arrays in self.arrays.values())
-        return dtypes.wide(leaf.dtype, *stored)
-
-    def read(self, leaf: Leaf, dtype: Any) -> Arrays:
-        """The leaf's slots, with those that hold floats widened to ``dtype``."""
-        arrays = {}
-        for name, slot in self.slots.items():
-            array = leaf.read(self.arrays[name][leaf.path])
-            if dtypes.is_trainable(array):
-                array = array.astype(dtypes.real(dtype) if slot.real else dtype)
-            arrays[name] = indexing.per_row(array, len(dtypes.shape_of(leaf.update)))
-        return arrays
-
-    def write(self, leaf: Leaf, arrays: Arrays) -> None:
-        for name, slot in self.slots.items():
-            new = arrays[name].reshape(arrays[name].shape[:1]) if slot.per_row else arrays[name]
-            self.arrays[name][leaf.path] = leaf.write(self.arrays[name][leaf.path], new)
-
-    def state(self) -> dict[str, Any]:
-        static = all(isinstance(tick, int) for tick in self.ticks)
-        convert: Callable[..., Any] = np.array if static else jnp.array
-        counts = incremented(self.counts, convert(self.ticks, np.int32))
-        trees = {name: tree.rebuild(self.arrays[name]) for name, tree in self.trees.items()}
-        return {LEAF_COUNTS: counts, **trees}
-
-    def _check(self, flow: Flow, first: Leaves, owner: str) -> None:
-        updates = {path: leaf.update for path, leaf in flow.leaves.items()}
-        # Without the parameters, a leaf with None for its slots is taken to be an integer.
-        known = first if flow.params is None else self.positions
-        words = f"the gradients do not match the parameters that {owner}'s state was made for"
-        matching.check_paths(updates, self.positions, known, words)
-        if self.counts.shape != (len(self.ticks),):
-            raise matching.foreign_state_error(
-                f"{owner} has slots for {len(self.positions)} leaves, but {LEAF_COUNTS} has shape "
-                f"{self.counts.shape}"
-            )
-        for leaf in filter(self.holds, flow):
-            for name, slot in self.slots.items():
-                stored = self.trees[name].get(leaf.path)
-                shape = dtypes.shape_of(stored)
-                if slot.per_row and len(shape) < 2:
-                    shape += dtypes.shape_of(leaf.update)[1:]
-                what = f"the gradient of {quote(leaf.path)}"
-                matching.check_shape(leaf.update, shape, what, f"its slot {name!r} in {owner}")
-                if not slot.real:
-                    matching.check_not_complex(leaf.update, stored, leaf.path, "gradient")
+@jax.jit(static_argnums=(1, 2))
+def _to_nearest(array: Array, stored: np.dtype, squares: bool) -> tuple[Array, Array | None]:
+    return storage.encode(array, stored, squares, jnp.full_like(array, 2**15, jnp.uint32))

@@ -2,16 +2,22 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import jax
 
 from gradtx.core.catch_up.plan import Idle
 from gradtx.core.flow import Flow
+from gradtx.core.nested import Keys
 from gradtx.core.pipeline import Pipeline
 from gradtx.core.value import Value
 from gradtx.paths import PyTree
+
+# optax's names for trees, for annotations.
+Params: TypeAlias = PyTree
+Updates: TypeAlias = PyTree
+OptState: TypeAlias = PyTree
 
 
 class GradientTransformation:
@@ -54,11 +60,25 @@ class GradientTransformation:
         return hash(tuple(self))
 
     def __repr__(self) -> str:
-        return f"GradientTransformation(init={self.init!r}, update={self.update!r})"
+        return f"{type(self).__name__}(init={self.init!r}, update={self.update!r})"
 
 
-class Transform(Value, GradientTransformation):
+class GradientTransformationExtraArgs(GradientTransformation):
+    """A pair whose ``update`` also takes keyword arguments, and ignores those it does not need.
+
+    Chains and wrappers pass them on to such pairs. Every built-in transformation is one.
+    """
+
+
+class EmptyState(NamedTuple):
+    """The state of a pair of your own that needs none."""
+
+
+class Transform(Value, GradientTransformationExtraArgs):
     """A transformation that is a frozen value, made of stages."""
+
+    keeps_bare_state: ClassVar[bool] = False
+    """Whether it is one stage whose state, outside a chain, has no dict around it."""
 
     if TYPE_CHECKING:  # A subclass with no fields takes no arguments.
 
@@ -72,7 +92,16 @@ class Transform(Value, GradientTransformation):
         raise NotImplementedError
 
     def pipeline(self) -> Pipeline:
-        return Pipeline(self.stages())
+        if "_pipeline" not in vars(self):
+            vars(self)["_pipeline"] = Pipeline(self.stages(), bare=self.keeps_bare_state)
+        return vars(self)["_pipeline"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_pipeline"}
+
+    def with_values(self, **values: Any) -> Self:
+        """A copy with other hyperparameters, which are checked."""
+        return dataclasses.replace(self, **values)
 
     def init(self, params: PyTree) -> Any:
         """The state for these parameters. Its structure, shapes and dtypes never change."""
@@ -100,8 +129,20 @@ class Stage(Transform):
     """A transform with a state of its own, under its own name."""
 
     when_idle: ClassVar[Idle] = Idle.UNKNOWN
-    keeps_bare_state: ClassVar[bool] = False
-    """Whether, outside a chain, the state is the stage's own and not a dict around it."""
+    comes_first: ClassVar[bool] = False
+    """Whether it must see the gradients before any other stage does."""
+    reads_loss: ClassVar[bool] = False
+    """Whether ``train_step`` should pass it the loss, as ``value``."""
+
+    @property
+    def typed_name(self) -> str:
+        """What the user called it: the optimizer that it is a stage of, or else itself."""
+        return vars(self).get("_recipe", type(self).__name__)
+
+    @property
+    def typed_fields(self) -> Mapping[str, str]:
+        """For a stage of an optimizer, the optimizer's argument that each field comes from."""
+        return vars(self).get("_sources", {})
 
     @property
     def stage_name(self) -> str:
@@ -113,9 +154,6 @@ class Stage(Transform):
 
     def stages(self) -> Sequence["Stage"]:
         return (self,)
-
-    def pipeline(self) -> Pipeline:
-        return Pipeline(self.stages(), bare=self.keeps_bare_state)
 
     def init_stage(self, flow: Flow) -> Any:
         raise NotImplementedError
@@ -134,10 +172,6 @@ class Stage(Transform):
         """For a stage that keeps a bare state: whether this is one."""
         return False
 
-    def inner_pipelines(self) -> Sequence[Pipeline]:
-        """What a wrapper wraps."""
-        return ()
-
-    def inner_states(self, state: Any) -> Sequence[Any]:
-        """The state of each inner pipeline."""
-        return ()
+    def inners(self) -> Mapping[Keys, Transform]:
+        """What a wrapper wraps, by the place of its state within the wrapper's."""
+        return {}

@@ -16,10 +16,8 @@ from jax import Array
 from gradtx import dtypes
 from gradtx.core import matching
 from gradtx.core.flow import Flow
-from gradtx.core.slots import COUNT, incremented
+from gradtx.core.slots import COUNT, OVERRIDES, incremented
 from gradtx.core.transformation import Stage
-
-OVERRIDES = "overrides"
 
 
 class Tunable(Stage):
@@ -29,8 +27,15 @@ class Tunable(Stage):
         live = (field.name for field in dataclasses.fields(self) if field.metadata.get("live"))
         return {name: getattr(self, name) for name in live}
 
+    def shared(self) -> dict[str, Any]:
+        """The first values of what it keeps for the whole tree. Floats get the tree's precision."""
+        return {}
+
     def init_stage(self, flow: Flow) -> dict[str, Any]:
         state: dict[str, Any] = {COUNT: jnp.zeros((), jnp.int32)}
+        for name, value in self.shared().items():
+            dtype = flow.real_dtype if dtypes.is_trainable(value) else value.dtype
+            state[name] = jnp.array(value, dtype)
         if names := self.hyperparameters():
             state[OVERRIDES] = {name: jnp.zeros(3, jnp.float32) for name in names}
         return state
@@ -43,7 +48,7 @@ class Tunable(Stage):
         raise NotImplementedError
 
     def state_keys(self) -> set[str]:
-        return {COUNT, OVERRIDES} if self.hyperparameters() else {COUNT}
+        return {COUNT, *self.shared(), *([OVERRIDES] if self.hyperparameters() else [])}
 
     def check_stage_state(self, state: Any) -> None:
         matching.check_keys(state, self.state_keys(), repr(self.stage_name))
@@ -76,6 +81,10 @@ class Tunable(Stage):
         if power is None:
             return vars(self)["_complements"][name]
         return -jnp.expm1(power * self.log_of(name))
+
+    def blend(self, name: str, mean: Array, value: Array) -> Array:
+        """The next value of a running mean whose decay is the hyperparameter ``name``."""
+        return getattr(self, name) * mean + self.one_minus(name) * value
 
     def power_of(self, name: str, power: Any) -> Array:
         return jnp.exp(power * self.log_of(name))

@@ -20,6 +20,11 @@ from gradtx.core import fields
         fields.starting_value,
         fields.slot_dtype,
         fields.selector,
+        fields.finite,
+        fields.level,
+        fields.steps,
+        fields.one_of,
+        fields.whole_number,
     ),
 )
 class Value:
@@ -34,18 +39,32 @@ class Value:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            check = (
-                fields.as_flag if isinstance(field.default, bool) else field.metadata.get("check")
-            )
-            if check:
+            if check := check_of(field):
                 value = check(getattr(self, field.name), f"{type(self).__name__}: {field.name}")
                 object.__setattr__(self, field.name, value)
 
     def __repr__(self) -> str:
         shown = []
-        for field in dataclasses.fields(self):
+        for field in arguments_of(self):
             value = getattr(self, field.name)
-            if type(value) is not type(field.default) or value != field.default:
+            if not is_default(field, value):
                 text = repr(value.name if isinstance(value, np.dtype) else value)
                 shown.append(f"{field.name}={text}")
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def arguments_of(value: Any) -> list[dataclasses.Field[Any]]:
+    """The fields of a value or of its class, in the order of the signature."""
+    return sorted(dataclasses.fields(value), key=lambda field: field.kw_only is True)
+
+
+def check_of(field: dataclasses.Field[Any]) -> fields.Check | None:
+    return field.metadata.get("check", fields.as_flag if isinstance(field.default, bool) else None)
+
+
+def is_default(field: dataclasses.Field[Any], value: Any) -> bool:
+    if field.default is dataclasses.MISSING:
+        return False
+    check = check_of(field)
+    default = check(field.default, field.name) if check else field.default
+    return type(value) is type(default) and value == default

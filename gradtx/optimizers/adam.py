@@ -2,26 +2,44 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, ClassVar
 
 from gradtx.core.fields import (
     Scalar,
     ScalarOrSchedule,
     decay_rate,
+    hyperparameter,
     non_negative,
     rate,
     selector,
     slot_dtype,
 )
 from gradtx.core.transformation import Stage
-from gradtx.optimizers.recipe import Recipe
+from gradtx.optimizers.recipe import Optimizer
 from gradtx.selectors import Selector
 from gradtx.transforms.adam import scale_by_adam, scale_by_rowwise_adam
+from gradtx.transforms.adam_variants import (
+    scale_by_adamax,
+    scale_by_adan,
+    scale_by_amsgrad,
+    scale_by_belief,
+    scale_by_radam,
+    scale_by_yogi,
+)
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.scale import scale_by_learning_rate
 
 
-class adam(Recipe):
+class AdamLike(Optimizer):
+    """The arguments that Adam's relatives start with."""
+
+    learning_rate: ScalarOrSchedule = rate()
+    b1: Scalar = decay_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.999)
+    eps: Scalar = non_negative(default=1e-8)
+
+
+class adam(AdamLike):
     """Adam (Kingma and Ba, 2015): ``param -= lr * mu / (sqrt(nu) + eps)``, with both debiased.
 
     ``learning_rate`` is a number or a schedule. The other arguments are those of ``scale_by_adam``.
@@ -31,10 +49,6 @@ class adam(Recipe):
     -0.500
     """
 
-    learning_rate: ScalarOrSchedule = rate()
-    b1: Scalar = decay_rate(default=0.9)
-    b2: Scalar = decay_rate(default=0.999)
-    eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
     mu_dtype: Any = slot_dtype(default=None)
     _: KW_ONLY
@@ -42,8 +56,7 @@ class adam(Recipe):
     eps_hat: bool = False
     catch_up: bool = False
 
-    def stages(self) -> Sequence[Stage]:
-        return [self.stage(scale_by_adam), self.stage(scale_by_learning_rate)]
+    kinds: ClassVar[Any] = scale_by_adam, scale_by_learning_rate
 
 
 class adamw(adam):
@@ -60,13 +73,102 @@ class adamw(adam):
     weight_decay: ScalarOrSchedule = rate(default=1e-4)
     mask: Selector = selector(default=None)
 
-    def stages(self) -> Sequence[Stage]:
-        kinds = scale_by_adam, add_decayed_weights, scale_by_learning_rate
-        return [self.stage(kind) for kind in kinds]
+    kinds = scale_by_adam, add_decayed_weights, scale_by_learning_rate
 
 
 class rowwise_adam(adam):
     """``adam`` with one second moment for each row, of the mean of that row's squares."""
 
+    kinds = scale_by_rowwise_adam, scale_by_learning_rate
+
+
+class nadam(adam):
+    """``adam`` with Nesterov's momentum (Dozat, 2016), and as in optax with no schedule for it."""
+
+    _: KW_ONLY
+    nesterov: bool = True
+
+
+class nadamw(adamw):
+    """``adamw`` with Nesterov's momentum."""
+
+    _: KW_ONLY
+    nesterov: bool = True
+
+
+class amsgrad(AdamLike):
+    """AMSGrad (Reddi et al., 2018), whose ``nu`` never falls. See ``scale_by_amsgrad``."""
+
+    eps_root: Scalar = non_negative(default=0.0)
+    mu_dtype: Any = slot_dtype(default=None)
+    bias_correction_mu: bool = True
+    bias_correction_nu: bool = True
+
+    kinds = scale_by_amsgrad, scale_by_learning_rate
+
+
+class adamax(AdamLike):
+    """Adam with the largest recent gradient as its scale. See ``scale_by_adamax``."""
+
+    kinds: ClassVar[Any] = scale_by_adamax, scale_by_learning_rate
+
+
+class adamaxw(adamax):
+    """``adamax`` with the weight decay of ``adamw``."""
+
+    weight_decay: ScalarOrSchedule = rate(default=1e-4)
+    mask: Selector = selector(default=None)
+
+    kinds = scale_by_adamax, add_decayed_weights, scale_by_learning_rate
+
+
+class adabelief(AdamLike):
+    """AdaBelief (Zhuang et al., 2020), with the weight decay of ``adamw`` if one is given.
+
+    See ``scale_by_belief``.
+    """
+
+    eps: Scalar = non_negative(default=1e-16)
+    eps_root: Scalar = non_negative(default=1e-16)
+    weight_decay: ScalarOrSchedule | None = rate(default=None)
+    weight_decay_mask: Selector = selector(default=None)
+    _: KW_ONLY
+    nesterov: bool = False
+
     def stages(self) -> Sequence[Stage]:
-        return [self.stage(scale_by_rowwise_adam), self.stage(scale_by_learning_rate)]
+        decay = self.stage_if("weight_decay", add_decayed_weights, mask="weight_decay_mask")
+        return [self.stage(scale_by_belief), *decay, self.stage(scale_by_learning_rate)]
+
+
+class radam(AdamLike):
+    """Rectified Adam (Liu et al., 2020), which warms itself up. See ``scale_by_radam``."""
+
+    eps_root: Scalar = non_negative(default=0.0)
+    threshold: Scalar = hyperparameter(5.0, at_least=4)
+    _: KW_ONLY
+    nesterov: bool = False
+
+    kinds = scale_by_radam, scale_by_learning_rate
+
+
+class yogi(AdamLike):
+    """Yogi (Zaheer et al., 2018), whose ``nu`` changes by addition. See ``scale_by_yogi``."""
+
+    eps: Scalar = non_negative(default=1e-3)
+
+    kinds = scale_by_yogi, scale_by_learning_rate
+
+
+class adan(Optimizer):
+    """Adan (Xie et al., 2022), with the weight decay of ``adamw``. See ``scale_by_adan``."""
+
+    learning_rate: ScalarOrSchedule = rate()
+    b1: Scalar = decay_rate(default=0.98)
+    b2: Scalar = decay_rate(default=0.92)
+    b3: Scalar = decay_rate(default=0.99)
+    eps: Scalar = non_negative(default=1e-8)
+    eps_root: Scalar = non_negative(default=1e-8)
+    weight_decay: ScalarOrSchedule = rate(default=0.0)
+    mask: Selector = selector(default=None)
+
+    kinds = scale_by_adan, add_decayed_weights, scale_by_learning_rate

@@ -6,12 +6,13 @@ from typing import Any
 
 from gradtx.core.fields import Scalar, ScalarOrSchedule, momentum_rate, rate, slot_dtype
 from gradtx.core.transformation import Stage
-from gradtx.optimizers.recipe import Recipe
+from gradtx.optimizers.recipe import Optimizer
+from gradtx.transforms.decay import decoupled_decay
 from gradtx.transforms.momentum import trace
 from gradtx.transforms.scale import scale_by_learning_rate
 
 
-class sgd(Recipe):
+class sgd(Optimizer):
     """Gradient descent with momentum: ``a = momentum * a + grad``, then ``param -= lr * a``.
 
     Args:
@@ -21,6 +22,8 @@ class sgd(Recipe):
         accumulator_dtype: How the trace is stored. By default float32 or wider.
         lr_in_trace: Keras's form: ``v = momentum * v - lr * grad``, then ``param += v``. The two
             differ once the rate changes, and their traces are not interchangeable.
+        decoupled_weight_decay: As in Keras and ``adamw``, each step also takes
+            ``lr * decoupled_weight_decay * param``, outside the momentum. It needs ``params``.
         catch_up: Whether rows make up for the steps that did not touch them.
 
     >>> tx = sgd(0.5, momentum=0.9)
@@ -34,11 +37,17 @@ class sgd(Recipe):
     accumulator_dtype: Any = slot_dtype(default=None)
     _: KW_ONLY
     lr_in_trace: bool = False
+    decoupled_weight_decay: ScalarOrSchedule | None = rate(default=None)
     catch_up: bool = False
 
     def stages(self) -> Sequence[Stage]:
-        descend = self.stage(scale_by_learning_rate)
-        if self.momentum is None:
-            return [descend]
-        momentum = self.stage(trace, decay=self.momentum)
-        return [descend, momentum] if self.lr_in_trace else [momentum, descend]
+        steps = [
+            *self.stage_if("momentum", trace, decay="momentum"),
+            self.stage(scale_by_learning_rate),
+        ]
+        return [*(reversed(steps) if self.lr_in_trace else steps), *decay_of(self)]
+
+
+def decay_of(recipe: Optimizer) -> list[Stage]:
+    option = "decoupled_weight_decay"
+    return recipe.stage_if(option, decoupled_decay, weight_decay=option)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx import dtypes
+from gradtx.core import storage
 from gradtx.core.apply import apply_updates
 from gradtx.core.flow import Flow
 from gradtx.core.foreign import as_transform
@@ -65,5 +66,7 @@ def averaged_params(tx: Any, state: Any, params: PyTree) -> PyTree:
         if isinstance(stage, params_ema):
             for path, average in Leaves(stage_state["average"]).items():
                 if average is not None:
+                    if average.dtype in storage.NARROW:
+                        average = storage.decode(average, None, squares=False)
                     result[path] = jnp.array(average, dtypes.dtype_of(leaves[path]))
     return leaves.rebuild(result)

@@ -39,6 +39,13 @@ def assert_close(got: PyTree, want: PyTree) -> None:
     chex.assert_trees_all_close(got, want, rtol=2e-5, atol=2e-5)
 
 
+def assert_same_types(before: PyTree, after: PyTree) -> None:
+    chex.assert_trees_all_equal_structs(before, after)
+    for old, new in zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True):
+        old_type, new_type = ((x.shape, x.dtype, x.weak_type) for x in map(jax.typeof, (old, new)))
+        assert old_type == new_type, f"a step turns {old_type} into {new_type}"
+
+
 @dataclasses.dataclass
 class Subject:
     tx: Any
@@ -52,11 +59,13 @@ class Subject:
     def jitted(self) -> Callable[..., tuple[PyTree, Any]]:
         return jax.jit(self.step, donate_argnums=(0, 1))
 
-    def run(self, all_grads: Sequence[PyTree], params: PyTree = None) -> tuple[PyTree, Any]:
+    def run(
+        self, all_grads: Sequence[PyTree], params: PyTree = None, *, jit: bool = False
+    ) -> tuple[PyTree, Any]:
         params = tree(0) if params is None else params
         state = self.tx.init(params)
         for grads in all_grads:
-            params, state = self.jitted(params, state, grads)
+            params, state = (self.jitted if jit else self.step)(params, state, grads)
         return params, state
 
     @functools.cached_property
@@ -67,9 +76,8 @@ class Subject:
     @functools.cached_property
     def refuses_rows(self) -> bool:
         """Whether it refuses ``SparseRows``, which is allowed if it says what to do."""
-        params = tree(0)
         try:
-            jax.eval_shape(self.step, params, self.tx.init(params), as_rows(tree(1)))
+            self.run([as_rows(grads) for grads in gradients()[:2]])
         except TypeError as error:
             if "densify()" in str(error) and "'table'" in str(error):
                 return True

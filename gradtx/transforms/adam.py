@@ -15,7 +15,36 @@ from gradtx.core.slots import Arrays, Slot, Slots
 from gradtx.transforms.arithmetic import divide, root, row_mean, square
 
 
-class scale_by_adam(Rule):
+class Moments(Rule):
+    """The base of rules with a running mean ``mu`` of the gradient, and ``nu`` of its size."""
+
+    b1: Scalar = decay_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.999)
+    eps: Scalar = non_negative(default=1e-8)
+
+    def slots(self) -> Slots:
+        return {"mu": Slot(dtype=getattr(self, "mu_dtype", None)), "nu": Slot(real=True)}
+
+    def debiased(self, mu: Array, grad: Array, count: Array) -> Array:
+        mean = self.mu_weight(count) * mu
+        if getattr(self, "nesterov", False):
+            return mean + self.one_minus("b1") / self.one_minus("b1", count) * grad
+        return mean
+
+    def mu_weight(self, count: Array) -> Array:
+        if getattr(self, "nesterov", False):
+            return self.b1 / self.one_minus("b1", count + int(getattr(self, "debias_ahead", True)))
+        return 1 / self.one_minus("b1", count)
+
+    def scaled(self, mean: Array, power: Array, bias: Any = 1.0) -> Array:
+        """``mean`` over the root of ``power / bias``."""
+        eps_root = getattr(self, "eps_root", 0.0)
+        if getattr(self, "eps_hat", False):
+            return divide(jnp.sqrt(bias) * mean, root(power + eps_root) + self.eps)
+        return divide(mean, root(power * (1 / bias) + eps_root) + self.eps)
+
+
+class scale_by_adam(Moments):
     """Adam's direction (Kingma and Ba, 2015).
 
     ``mu`` and ``nu`` are running means of the gradient and of its square. With each divided by
@@ -32,17 +61,17 @@ class scale_by_adam(Rule):
         eps_hat: Whether the epsilons are added before ``nu`` is corrected, as in TensorFlow, Keras
             and BigDL: ``update = mu * sqrt(1 - b2**count) / (sqrt(nu + eps_root) + eps)``, with
             ``mu`` corrected and ``nu`` not.
+        debias_ahead: With ``nesterov``, whether ``mu`` is corrected for the next step's count, as
+            in optax, or for this one's, as in TensorFlow.
         catch_up: Whether rows make up for the steps that did not touch them.
     """
 
-    b1: Scalar = decay_rate(default=0.9)
-    b2: Scalar = decay_rate(default=0.999)
-    eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
     mu_dtype: Any = slot_dtype(default=None)
     _: KW_ONLY
     nesterov: bool = False
     eps_hat: bool = False
+    debias_ahead: bool = True
     catch_up: bool = False
 
     when_idle = Idle.COASTS
@@ -56,19 +85,11 @@ class scale_by_adam(Rule):
                 "no gradient would not shrink. Keep b1 below sqrt(b2), or do without catch_up."
             )
 
-    def slots(self) -> Slots:
-        return {"mu": Slot(dtype=self.mu_dtype), "nu": Slot(real=True)}
-
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        mu = self.b1 * slots["mu"] + self.one_minus("b1") * grad
-        nu = self.b2 * slots["nu"] + self.one_minus("b2") * self._square(grad)
-        mean = self._mu_weight(step.count) * mu
-        if self.nesterov:
-            mean += self.one_minus("b1") / self.one_minus("b1", step.count) * grad
-        bias = self.one_minus("b2", step.count)
-        if self.eps_hat:
-            return self._scaled(jnp.sqrt(bias) * mean, nu), {"mu": mu, "nu": nu}
-        return self._scaled(mean, nu * (1 / bias)), {"mu": mu, "nu": nu}
+        mu = self.blend("b1", slots["mu"], grad)
+        nu = self.blend("b2", slots["nu"], self._square(grad))
+        mean = self.debiased(mu, grad, step.count)
+        return self.scaled(mean, nu, self.one_minus("b2", step.count)), {"mu": mu, "nu": nu}
 
     def idle(self, slots: Arrays, gap: Gap) -> Arrays:
         return {
@@ -80,21 +101,13 @@ class scale_by_adam(Rule):
         # The steps shrink by b1 / sqrt(b2) if eps is negligible, and by b1 if it dominates. One
         # step with the two sums as its coefficients is right at both ends.
         missed = gap.series(self.log_of("b1") - self.log_of("b2") / 2)
-        mu_weight = self._mu_weight(missed.count)
+        mu_weight = self.mu_weight(missed.count)
         root_bias = jnp.sqrt(self.one_minus("b2", missed.count))
         faded = self.power_of("b2", missed.lag / 2)
         without_eps = missed.sum(mu_weight * root_bias)
         eps_alone = missed.sum(mu_weight * faded * (root_bias if self.eps_hat else 1))
         ratio = divide(eps_alone, without_eps)
-        return self._scaled(eps_alone * slots["mu"], ratio**2 * slots["nu"])
-
-    def _mu_weight(self, count: Array) -> Array:
-        if self.nesterov:
-            return self.b1 / self.one_minus("b1", count + 1)
-        return 1 / self.one_minus("b1", count)
-
-    def _scaled(self, mean: Array, power: Array) -> Array:
-        return divide(mean, root(power + self.eps_root) + self.eps)
+        return self.scaled(eps_alone * slots["mu"], ratio**2 * slots["nu"])
 
     def _square(self, grad: Array) -> Array:
         return square(grad)

@@ -3,15 +3,17 @@
 from dataclasses import KW_ONLY
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from gradtx import dtypes
 from gradtx.core import fields, matching
 from gradtx.core.catch_up.gap import Gap
 from gradtx.core.catch_up.plan import Idle
 from gradtx.core.engine import Step
-from gradtx.core.fields import Scalar, decay_rate
+from gradtx.core.fields import Scalar, decay_rate, whole_number
+from gradtx.core.flow import Flow
 from gradtx.core.rule import Rule
 from gradtx.core.slots import Arrays, Slot, Slots
 from gradtx.paths import Leaves, PyTree, quote
@@ -29,6 +31,10 @@ class params_ema(Rule):
         decay: In [0, 1).
         debias: Whether the increment is divided by ``1 - decay**count``, so that the initial
             weights have no share in the average.
+        skip_initial: Whether it starts from the weights after the first step, as in Keras.
+        overwrite_every: As in Keras, the weights are set to their average at each multiple of this
+            many steps.
+        global_step: Whether a leaf with a ``None`` gradient is averaged too, as standing still.
         catch_up: Whether a row's average also counts the steps that did not touch it. Otherwise it
             moves only at touches, and lags far behind a row that is seldom touched.
     """
@@ -36,15 +42,40 @@ class params_ema(Rule):
     decay: Scalar = decay_rate()
     _: KW_ONLY
     debias: bool = True
+    skip_initial: bool = False
+    overwrite_every: int | None = whole_number(at_least=1, default=None)
     catch_up: bool = False
 
     when_idle = Idle.WATCHES
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.catch_up and (self.skip_initial or self.overwrite_every):
+            raise ValueError(
+                "params_ema cannot catch up with skip_initial or overwrite_every, which act on "
+                "every row at once. Put densify() first, and do without catch_up."
+            )
+
     def slots(self) -> Slots:
         return {"average": Slot(jnp.asarray)}
 
+    def transform(self, flow: Flow, state: Any) -> dict[str, Any]:
+        for leaf in flow.leaves.values() if self.global_step else ():
+            if leaf.update is None and dtypes.is_trainable(leaf.param):
+                leaf.update = jnp.zeros_like(leaf.param)
+        if self.overwrite_every:
+            flow.refuse_rows("params_ema overwrites every row")
+        return super().transform(flow, state)
+
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        return grad, self._toward(step.param + grad, slots, self.one_minus("decay"), step.count)
+        param = step.param + grad
+        new = self._toward(param, slots, self.one_minus("decay"), step.count)
+        if self.skip_initial:
+            new = {"average": jnp.where(step.count == 1, param, new["average"])}
+        if self.overwrite_every:
+            due = step.count % self.overwrite_every == 0
+            return jnp.where(due, new["average"] - step.param, grad), new
+        return grad, new
 
     def idle(self, slots: Arrays, gap: Gap) -> Arrays:
         share = self.one_minus("decay", gap.steps)
@@ -95,6 +126,47 @@ def moving_average(
         start, target = jnp.asarray(old, dtype), jnp.asarray(new, dtype)
         result[path] = (start + share * (target - start)).astype(dtypes.dtype_of(old))
     return olds.rebuild(result)
+
+
+def incremental_update(new_tensors: PyTree, old_tensors: PyTree, step_size: Any) -> PyTree:
+    """``step_size * new + (1 - step_size) * old``: a soft update of a target network.
+
+    The result is float32 or wider, since a narrower average would stop moving. Leaves that are not
+    floats are taken from ``new_tensors``.
+
+    >>> print(incremental_update(jnp.ones(1), jnp.zeros(1), 0.25))
+    [0.25]
+    """
+    share = fields.momentum_rate().metadata["check"](step_size, "incremental_update: step_size")
+    news, olds = _matched(new_tensors, old_tensors, "incremental_update")
+    result = dict(news)
+    for path, new in news.items():
+        if dtypes.is_trainable(new):
+            dtype = dtypes.wide(dtypes.dtype_of(new), dtypes.dtype_of(olds[path]))
+            new, old, part = (jnp.asarray(x, dtype) for x in (new, olds[path], share))
+            result[path] = part * new + (1 - part) * old
+    return news.rebuild(result)
+
+
+def periodic_update(
+    new_tensors: PyTree, old_tensors: PyTree, steps: Any, update_period: Any
+) -> PyTree:
+    """``new_tensors`` where ``steps`` is a multiple of ``update_period``, else ``old_tensors``."""
+    if not isinstance(update_period, jax.core.Tracer):
+        update_period = fields.as_count(update_period, "periodic_update: update_period")
+    _matched(new_tensors, old_tensors, "periodic_update")
+    return lax.cond(steps % update_period == 0, lambda: new_tensors, lambda: old_tensors)
+
+
+def _matched(new_tensors: PyTree, old_tensors: PyTree, name: str) -> tuple[Leaves, Leaves]:
+    news, olds = Leaves(new_tensors), Leaves(old_tensors)
+    present = {path for path, old in olds.items() if old is not None}
+    matching.check_paths(news, present, present, f"{name}: new_tensors do not match old_tensors")
+    for path, new in news.items():
+        if new is not None:
+            what = f"{name}: the new {quote(path)}"
+            matching.check_shape(new, dtypes.shape_of(olds[path]), what, "the old one")
+    return news, olds
 
 
 def _share(decay: Scalar, step: Any, dtype: Any) -> Array:

@@ -9,13 +9,14 @@ from jax import Array, lax
 from gradtx import dtypes
 from gradtx.core.catch_up.plan import Idle
 from gradtx.core.engine import Step
-from gradtx.core.fields import Scalar, limit, selector
+from gradtx.core.fields import Scalar, as_axes, checked, limit, non_negative, optional, selector
 from gradtx.core.flow import Flow
-from gradtx.core.rule import Rule
+from gradtx.core.rule import LeafRule, Rule
 from gradtx.core.slots import Arrays
 from gradtx.core.tunable import Tunable
+from gradtx.paths import PyTree, quote
 from gradtx.selectors import Selector
-from gradtx.transforms.arithmetic import divide, root, square
+from gradtx.transforms.arithmetic import norm, rms, root, shortened, square
 
 
 class clip(Rule):
@@ -41,15 +42,81 @@ class clip_by_global_norm(Tunable):
     when_idle = Idle.RESTS
 
     def transform(self, flow: Flow, state: Any) -> dict[str, Any]:
-        dtype = dtypes.real(dtypes.wide(*(leaf.dtype for leaf in flow)))
+        dtype = flow.real_dtype
         max_norm = self.in_force(state, dtype).max_norm
-        unit, norm = _scaled_norm([leaf.values for leaf in flow], jnp.zeros((), dtype))
-        fits = norm <= max_norm * unit
+        unit, size = _scaled_norm([leaf.values for leaf in flow], jnp.zeros((), dtype))
+        fits = size <= max_norm * unit
         first = jnp.where(fits, 1, unit)
-        second = jnp.where(fits, 1, max_norm) / jnp.where(fits, 1, norm)
+        second = jnp.where(fits, 1, max_norm) / jnp.where(fits, 1, size)
         for leaf in flow:
             leaf.values = (leaf.values.astype(leaf.dtype) * first * second).astype(leaf.dtype)
         return {}
+
+
+def global_norm(updates: PyTree) -> Array:
+    """The L2 norm of a whole tree, ``SparseRows`` included, in float32 or wider.
+
+    >>> print(global_norm({"a": 3e20, "b": jnp.array([4e20])}))
+    5e+20
+    """
+    with jax.numpy_dtype_promotion("standard"):
+        flow = Flow.of_grads(updates, None, {})
+        unit, size = _scaled_norm([leaf.values for leaf in flow], jnp.zeros((), flow.real_dtype))
+        return size / unit
+
+
+class clip_by_block_rms(LeafRule):
+    """Scales each leaf so that the root of its mean square is at most ``threshold``."""
+
+    threshold: Scalar = limit()
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        return shortened(grad, rms(grad), self.threshold), {}
+
+
+class clip_by_block_norm(LeafRule):
+    """Scales each leaf so that its L2 norm is at most ``max_norm``, as Keras's ``clipnorm``."""
+
+    max_norm: Scalar = limit()
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        return shortened(grad, norm(grad), self.max_norm), {}
+
+
+class adaptive_grad_clip(LeafRule):
+    """Holds each unit's gradient norm to ``clipping * max(its weights' norm, eps)``.
+
+    From Brock et al., 2021. It needs ``params``.
+
+    Args:
+        clipping: The largest ratio of the two norms.
+        eps: Lets units whose weights are zero move.
+        axis: The axes to take norms over. By default all of a vector, the first of two or three,
+            and all but the last of four or five.
+    """
+
+    clipping: Scalar = limit()
+    eps: Scalar = non_negative(default=1e-3)
+    axis: Any = checked(optional(as_axes), default=None)
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        axes = self._axes(grad.shape, step)
+        size, most = norm(grad, axes), self.clipping * jnp.maximum(norm(step.param, axes), self.eps)
+        # As in optax, a norm below 1e-6 that is over the limit is taken to be 1e-6.
+        return shortened(grad, jnp.where(size < most, size, jnp.maximum(size, 1e-6)), most), {}
+
+    def _axes(self, shape: tuple[int, ...], step: Step) -> Any:
+        rank = len(shape)
+        if self.axis is None and sum(size != 1 for size in shape) <= 1:
+            return None
+        if self.axis is None and rank <= 5:
+            return (0,) if rank <= 3 else tuple(range(rank - 1))
+        if self.axis is None or not all(-rank <= axis < rank for axis in self.axis):
+            raise ValueError(
+                f"adaptive_grad_clip: axis={self.axis} does not suit {quote(step.path)}, of shape "
+                f"{shape}. Name its axes, and use masked() if other leaves need others."
+            )
+        return self.axis
 
 
 class cap_row_norms(Rule):
@@ -67,8 +134,8 @@ class cap_row_norms(Rule):
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         rows = step.param + grad
-        norms = root(jnp.sum(square(rows), axis=tuple(range(1, rows.ndim)), keepdims=True))
-        capped = rows * divide(jnp.minimum(self.max_norm, norms), norms)
+        norms = norm(rows, tuple(range(1, rows.ndim)))
+        capped = shortened(rows, norms, self.max_norm)
         return jnp.where(norms > self.max_norm, capped - step.param, grad), {}
 
 

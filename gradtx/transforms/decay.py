@@ -35,3 +35,14 @@ class add_decayed_weights(Rule):
 
     def factor(self) -> Any:
         return self.weight_decay
+
+
+class decoupled_decay(add_decayed_weights):
+    """``update -= learning_rate * weight_decay * param``, for optimizers that scale earlier."""
+
+    _: KW_ONLY
+    learning_rate: ScalarOrSchedule = rate()
+
+    def factor(self) -> Any:
+        learning_rate: Any = self.learning_rate
+        return -learning_rate * self.weight_decay

@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from gradtx.core.catch_up.gap import Gap
@@ -21,6 +22,8 @@ class trace(Rule):
         nesterov: Whether the update is ``decay * trace + grad`` and not the trace (Sutskever et
             al., 2013).
         accumulator_dtype: How the trace is stored. By default float32 or wider.
+        dampening: As in PyTorch, after the first step only ``1 - dampening`` of the gradient joins
+            the trace.
         catch_up: Whether rows make up for the steps that did not touch them.
     """
 
@@ -28,6 +31,7 @@ class trace(Rule):
     nesterov: bool = False
     accumulator_dtype: Any = slot_dtype(default=None)
     _: KW_ONLY
+    dampening: Scalar | None = momentum_rate(default=None)
     catch_up: bool = False
 
     when_idle = Idle.COASTS
@@ -36,7 +40,8 @@ class trace(Rule):
         return {"trace": Slot(dtype=self.accumulator_dtype)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        trace = self.decay * slots["trace"] + grad
+        share = 1 if self.dampening is None else jnp.where(step.count > 1, 1 - self.dampening, 1)
+        trace = self.decay * slots["trace"] + share * grad
         update = self.decay * trace + grad if self.nesterov else trace
         return update, {"trace": trace}
 
@@ -67,6 +72,6 @@ class ema(Rule):
         return {"ema": Slot(dtype=self.accumulator_dtype)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        mean = self.decay * slots["ema"] + self.one_minus("decay") * grad
+        mean = self.blend("decay", slots["ema"], grad)
         update = mean / self.one_minus("decay", step.count) if self.debias else mean
         return update, {"ema": mean}

@@ -40,6 +40,7 @@ class ftrl(Rule):
         l2: The L2 penalty that stabilises the solution.
         l2_shrinkage: The L2 penalty that is added to the gradient.
         beta: Damps the first steps.
+        weight_decay: As in Keras, the weight first shrinks by ``learning_rate * weight_decay``.
     """
 
     learning_rate: ScalarOrSchedule = rate()
@@ -50,6 +51,7 @@ class ftrl(Rule):
     l2: Scalar = non_negative(default=0.0)
     l2_shrinkage: Scalar = non_negative(default=0.0)
     beta: Scalar = non_negative(default=0.0)
+    weight_decay: Scalar = non_negative(default=0.0)
 
     def slots(self) -> Slots:
         return {"sum_of_squares": Slot(self.initial_accumulator_value, real=True), "linear": Slot()}
@@ -57,9 +59,13 @@ class ftrl(Rule):
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         lr: Any = self.learning_rate
         total = slots["sum_of_squares"] + square(grad)
-        old, new = (n**-self.learning_rate_power for n in (slots["sum_of_squares"], total))
+        old, new = (self._power(n) for n in (slots["sum_of_squares"], total))
         pull = 2 * self.l2_shrinkage - divide(new - old, lr)
-        linear = slots["linear"] + grad + pull * step.param
+        linear = slots["linear"] + grad + pull * (1 - lr * self.weight_decay) * step.param
         excess = jnp.sign(linear) * jnp.maximum(jnp.abs(linear) - self.l1, 0)
         param = -divide(lr * excess, new + self.beta + 2 * lr * self.l2)
         return jnp.where(lr > 0, param - step.param, 0), {"sum_of_squares": total, "linear": linear}
+
+    def _power(self, n: Array) -> Array:
+        at_zero = jnp.where(self.learning_rate_power == 0, 1, 0)
+        return jnp.where(n == 0, at_zero, jnp.where(n == 0, 1, n) ** -self.learning_rate_power)

@@ -42,17 +42,14 @@ class scale_by_rms(Rule):
         return {"nu": Slot(self.initial_scale, real=True)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        nu = self.decay * slots["nu"] + self.one_minus("decay") * square(grad)
-        return self._scaled(grad, self._corrected(nu, step)), {"nu": nu}
+        nu = self.blend("decay", slots["nu"], square(grad))
+        return _scaled(self, grad, self._corrected(nu, step)), {"nu": nu}
 
     def idle(self, slots: Arrays, gap: Gap) -> Arrays:
         return {name: self.power_of("decay", gap.steps) * mean for name, mean in slots.items()}
 
     def _corrected(self, mean: Array, step: Step) -> Array:
         return mean / self.one_minus("decay", step.count) if self.bias_correction else mean
-
-    def _scaled(self, grad: Array, power: Array) -> Array:
-        return divide(grad, root(power + self.eps) if self.eps_in_sqrt else root(power) + self.eps)
 
 
 class scale_by_stddev(scale_by_rms):
@@ -65,11 +62,11 @@ class scale_by_stddev(scale_by_rms):
         return {"mu": Slot(), **super().slots()}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        mu = self.decay * slots["mu"] + self.one_minus("decay") * grad
-        nu = self.decay * slots["nu"] + self.one_minus("decay") * square(grad)
+        mu = self.blend("decay", slots["mu"], grad)
+        nu = self.blend("decay", slots["nu"], square(grad))
         variance = self._corrected(nu, step) - square(self._corrected(mu, step))
         # Rounding takes it below zero under a steady gradient.
-        return self._scaled(grad, jnp.maximum(variance, 0)), {"mu": mu, "nu": nu}
+        return _scaled(self, grad, jnp.maximum(variance, 0)), {"mu": mu, "nu": nu}
 
 
 class scale_by_rss(Rule):
@@ -81,10 +78,13 @@ class scale_by_rss(Rule):
     Args:
         initial_accumulator_value: What the sum starts from.
         eps: Keeps the denominator from zero.
+        eps_in_sqrt: If false, it is added to the root, as in PyTorch and TensorFlow's kernels.
     """
 
     initial_accumulator_value: Scalar = starting_value(default=0.1)
     eps: Scalar = non_negative(default=1e-7)
+    _: KW_ONLY
+    eps_in_sqrt: bool = True
 
     when_idle = Idle.RESTS
 
@@ -93,7 +93,7 @@ class scale_by_rss(Rule):
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         total = slots["sum_of_squares"] + self._square(grad)
-        return divide(grad, root(total + self.eps)), {"sum_of_squares": total}
+        return _scaled(self, grad, total), {"sum_of_squares": total}
 
     def _square(self, grad: Array) -> Array:
         return square(grad)
@@ -107,3 +107,30 @@ class scale_by_rowwise_rss(scale_by_rss):
 
     def _square(self, grad: Array) -> Array:
         return row_mean(square(grad))
+
+
+class scale_by_adadelta(Rule):
+    """Adadelta's scaling (Zeiler, 2012): ``update = grad * sqrt(e_x + eps) / sqrt(e_g + eps)``.
+
+    ``e_g`` and ``e_x`` are running means of the squared gradient and of the past squared updates.
+
+    Args:
+        rho: Their decay, in [0, 1).
+        eps: Sets the size of the first steps.
+    """
+
+    rho: Scalar = decay_rate(default=0.9)
+    eps: Scalar = non_negative(default=1e-6)
+
+    def slots(self) -> Slots:
+        return {"e_g": Slot(real=True), "e_x": Slot(real=True)}
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        e_g = self.blend("rho", slots["e_g"], square(grad))
+        update = root(slots["e_x"] + self.eps) * divide(grad, root(e_g + self.eps))
+        e_x = self.blend("rho", slots["e_x"], square(update))
+        return update, {"e_g": e_g, "e_x": e_x}
+
+
+def _scaled(rule: scale_by_rms | scale_by_rss, grad: Array, power: Array) -> Array:
+    return divide(grad, root(power + rule.eps) if rule.eps_in_sqrt else root(power) + rule.eps)

@@ -7,9 +7,16 @@ from jax import Array
 
 from gradtx.core.catch_up.plan import Idle
 from gradtx.core.engine import Step
-from gradtx.core.fields import Scalar, ScalarOrSchedule, Schedule, hyperparameter, rate
+from gradtx.core.fields import (
+    Scalar,
+    ScalarOrSchedule,
+    Schedule,
+    hyperparameter,
+    non_negative,
+    rate,
+)
 from gradtx.core.rule import Rule
-from gradtx.core.slots import Arrays
+from gradtx.core.slots import Arrays, Slot, Slots
 
 
 class _Scaling(Rule):
@@ -64,3 +71,20 @@ class scale_by_learning_rate(_Scaling):
         if learning_rate is None:
             return 1.0
         return -learning_rate if self.flip_sign else learning_rate
+
+
+class scale_by_inverse_time(Rule):
+    """``update = grad / (1 + decay_rate * steps)``, by each leaf's own steps before this one.
+
+    That is PyTorch's ``lr_decay``. A schedule would also count the steps in which the leaf's
+    gradient was ``None``.
+    """
+
+    decay_rate: Scalar = non_negative()
+
+    def slots(self) -> Slots:
+        return {"factor": Slot(1.0, real=True, axes=())}
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        factor = 1 / (1 + self.decay_rate * (step.count - 1))
+        return factor * grad, {"factor": factor.reshape(slots["factor"].shape)}

@@ -8,16 +8,31 @@ import numpy as np
 import pytest
 
 import gradtx as g
-from tests.catalogue import EXAMPLES, name
+from tests.catalogue import SCHEDULES, TRANSFORMS, build, name
 from tests.runs import assert_close, run, tree
 
 
-@pytest.mark.parametrize("tx", EXAMPLES, ids=name)
-def test_a_transform_survives_repr_pickle_and_copying(tx):
-    for twin in eval(repr(tx), vars(g)), pickle.loads(pickle.dumps(tx)), copy.deepcopy(tx):
+@pytest.mark.parametrize("code", TRANSFORMS + SCHEDULES, ids=name)
+def test_a_value_survives_repr_pickle_and_copying(code):
+    tx = build(code)
+    text = code if name(code) == "stateless" else repr(tx)
+    for twin in build(text), pickle.loads(pickle.dumps(tx)), copy.deepcopy(tx):
         assert twin == tx
         assert hash(twin) == hash(tx)
-    assert sum(tx == other for other in EXAMPLES) == 1
+
+
+def test_different_values_differ():
+    assert len({build(code) for code in TRANSFORMS + SCHEDULES}) == len(TRANSFORMS + SCHEDULES)
+
+
+@pytest.mark.parametrize("code", TRANSFORMS + SCHEDULES, ids=name)
+def test_every_number_is_checked(code):
+    value = build(code)
+    numbers = [x.name for x in dataclasses.fields(value) if type(getattr(value, x.name)) is float]
+    for field in numbers:
+        for wrong in float("nan"), "1e-3":
+            with pytest.raises((TypeError, ValueError), match=f"{name(code)}: {field} must be"):
+                dataclasses.replace(value, **{field: wrong})
 
 
 def test_a_transform_is_a_frozen_pair():
@@ -71,6 +86,21 @@ def test_traced_hyperparameters_are_accepted():
         ("adam(0.1, mu_dtype='int8')", "mu_dtype must be a float dtype"),
         ("adamw(0.1, mask={'w': 1.0})", "adamw: mask must be a glob"),
         ("inverse_time_schedule(0.1, -1)", "decay_rate must be finite and at least 0"),
+        ("adam(linear_schedule(0.1, -0.1, 9))", "at every step of its schedule, must be finite"),
+        ("adam(0.1, state_dtype='int4')", "state_dtype must be a float dtype of 16 bits or more"),
+        ("rprop(constant_schedule(0.1))", "rprop: learning_rate must be a number"),
+        ("scale_by_lion(mode='soft')", "mode must be one of ['hard', 'smooth', 'refined']"),
+        ("adafactor(min_dim_size_to_factor=1.5)", "must be a whole number"),
+        ("join_schedules([constant_schedule(1)] * 3, [5])", "one boundary between each two"),
+        ("join_schedules([constant_schedule(1)] * 3, [5, 2])", "boundaries must rise"),
+        ("warmup_cosine_decay_schedule(0, 1, 10, 10)", "decay_steps includes the warm-up"),
+        ("cosine_decay_schedule(1, 0)", "decay_steps must be finite and above 0"),
+        ("named_chain(('a', identity()), ('a', identity()))", "'a' is used twice"),
+        ("contrib.muon(0.1, ns_coeffs='fast')", "one of ['standard', 'dion']"),
+        ("contrib.prodigy(betas=(0.9, 1.5))", "betas must be in [0, 1)"),
+        ("inject_hyperparams(adam)(-1.0)", "learning_rate must be finite and at least 0"),
+        ("inject_hyperparams(adam, 'lr')", "static_args names ['lr']"),
+        ("chain(clip(1), dynamic_loss_scale(sgd(1)))", "Wrap the whole optimizer in it"),
         ("chain(adam)", "chain: argument 1 must be a transformation"),
         ("chain([identity()])", "chain(*transforms)"),
         ("GradientTransformation(1, 2)", "takes two functions"),

@@ -15,7 +15,8 @@ from gradtx.core import matching
 from gradtx.core.catch_up.gap import Gap
 from gradtx.core.catch_up.plan import HAS_A_PART, Idle
 from gradtx.core.flow import Flow, Leaf
-from gradtx.core.slots import COUNT, LEAF_COUNTS, Arrays, Slot, SlotStore, incremented, init_slots
+from gradtx.core.slots import COUNT, LEAF_COUNTS, Arrays, Slot, incremented
+from gradtx.core.store import SlotStore, init_slots
 from gradtx.sparse.fence import fence
 from gradtx.sparse.rows import distinct_rows
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from gradtx.core.transformation import Stage
 
 CLOCK = "catch_up"
-_TOTAL = "total_log_decay"
+TOTAL = "total_log_decay"
 
 
 class Clock:
@@ -56,13 +57,12 @@ class Clock:
     def init(self, flow: Flow) -> dict[str, Any]:
         state = {COUNT: jnp.zeros((), jnp.int32), **init_slots(self.slots, flow)}
         if self.decays:
-            dtype = dtypes.real(dtypes.wide(*(leaf.dtype for leaf in flow)))
-            state[_TOTAL] = jnp.zeros((len(state[LEAF_COUNTS]), 2), dtype)
+            state[TOTAL] = jnp.zeros((len(state[LEAF_COUNTS]), 2), flow.real_dtype)
         return state
 
     def advance(self, flow: Flow, states: Mapping[str, Any], *, step: bool) -> dict[str, Any]:
         """Sets each leaf's ``missed`` and ``drift``. With ``step``, counts the next step."""
-        keys = {COUNT, LEAF_COUNTS, *self.slots, *([_TOTAL] if self.decays else [])}
+        keys = {COUNT, LEAF_COUNTS, *self.slots, *([TOTAL] if self.decays else [])}
         matching.check_keys(states[CLOCK], keys, repr(CLOCK))
         return _Advance(self, flow, states, step).run()
 
@@ -93,7 +93,7 @@ class _Advance:
         self.clock, self.flow, self.states, self.step = clock, flow, states, step
         self.rules = clock.rules
         self.coasting = {
-            name: SlotStore(rule.slots(), states[name], flow, name)
+            name: rule.store(flow, states[name])
             for name, rule in self.rules.items()
             if rule.when_idle is Idle.COASTS
         }
@@ -101,7 +101,7 @@ class _Advance:
         self.count = jnp.asarray(states[CLOCK][COUNT])
         self.next_count = incremented(self.count, int(step))
         self.decayed = {name: self.rules[name].acts_on(flow).leaves for name in clock.decays}
-        self.totals = list(jnp.asarray(states[CLOCK][_TOTAL])) if clock.decays else []
+        self.totals = list(jnp.asarray(states[CLOCK][TOTAL])) if clock.decays else []
         self.in_force = functools.cache(
             lambda name, dtype: self.rules[name].in_force(states[name], dtype)
         )
@@ -109,7 +109,7 @@ class _Advance:
     def run(self) -> dict[str, Any]:
         for leaf in filter(self.store.holds, self.flow):
             self._leaf(leaf)
-        totals = {_TOTAL: jnp.stack(self.totals)} if self.totals else {}
+        totals = {TOTAL: jnp.stack(self.totals)} if self.totals else {}
         return {COUNT: self.next_count, **self.store.state(), **totals}
 
     def _leaf(self, leaf: Leaf) -> None:
@@ -137,7 +137,7 @@ class _Advance:
             ids, missed, drift, now = fence((leaf.update.indices, missed, drift, now))
             leaf.update = distinct_rows(ids, leaf.values, leaf.update.num_rows)
         leaf.missed, leaf.drift = missed, drift
-        self.store.write(leaf, now)
+        self.store.write(leaf, now, fenced=True)
         if self.step:
             self.store.tick(leaf)
 

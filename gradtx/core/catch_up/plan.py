@@ -93,7 +93,7 @@ def _is_inert_wrapper(stage: Stage) -> bool:
 
 
 def _with_inner(stage: Stage) -> list[Stage]:
-    return [stage, *(each for inner in stage.inner_pipelines() for each in inner.walk())]
+    return [stage, *(each for tx in stage.inners().values() for each in tx.pipeline().walk())]
 
 
 def _refusal(reason: str, way_out: str) -> ValueError:

@@ -1,0 +1,211 @@
+"""Hyperparameters that live in the state, as optax offers them."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradtx import dtypes
+from gradtx.combinators.wrapper import Wrapper
+from gradtx.core import fields
+from gradtx.core.fields import checked
+from gradtx.core.flow import Flow
+from gradtx.core.foreign import as_transform
+from gradtx.core.slots import incremented
+from gradtx.core.transformation import Transform
+from gradtx.core.value import Value, arguments_of, is_default
+from gradtx.selectors import FrozenMap
+
+
+class InjectHyperparamsState(NamedTuple):
+    """The state of ``inject_hyperparams``, with optax's field names."""
+
+    count: Array  # type: ignore[assignment]
+    hyperparams: dict[str, Any]
+    hyperparams_states: dict[str, Any]
+    inner_state: Any
+
+
+def inject_hyperparams(
+    inner_factory: Callable[..., Any],
+    static_args: str | Iterable[str] = (),
+    hyperparam_dtype: Any = None,
+) -> Callable[..., "Injected"]:
+    """Wraps a function that builds an optimizer, so that its numbers are in ``state.hyperparams``.
+
+    They can be read and assigned there. A schedule's entry holds the value of the last update, and
+    assigning it has no effect. ``gradtx.set_hyperparams`` does as much with no wrapper.
+
+    Args:
+        inner_factory: Such as ``gradtx.adamw``.
+        static_args: The names of arguments to pass as they are. gradtx's own optimizers need none.
+            For other functions, name the integers that are sizes and the functions that are not
+            schedules.
+        hyperparam_dtype: How floats are kept. By default float32, or wider if the parameters are.
+
+    >>> import gradtx
+    >>> tx = inject_hyperparams(gradtx.sgd)(learning_rate=1.0)
+    >>> state = tx.init(0.0)
+    >>> state.hyperparams["learning_rate"] = 0.25
+    >>> print(tx.update(2.0, state)[0])
+    -0.5
+    """
+    fields.as_function(inner_factory, "inject_hyperparams: inner_factory")
+    signature = inspect.signature(inner_factory)
+    static = tuple(sorted({static_args} if isinstance(static_args, str) else set(static_args)))
+    if unknown := [name for name in static if name not in signature.parameters]:
+        raise ValueError(
+            f"inject_hyperparams: static_args names {unknown}, but the arguments are "
+            f"{list(signature.parameters)}."
+        )
+
+    @functools.wraps(inner_factory, updated=())
+    def build(*args: Any, **kwargs: Any) -> Injected:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        arguments: dict[str, Any] = {}
+        for name, value in bound.arguments.items():
+            spread = signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+            arguments.update(value if spread else {name: value})
+        return Injected(inner_factory, arguments, static, hyperparam_dtype)
+
+    return build
+
+
+class Injected(Wrapper):
+    """What ``inject_hyperparams(inner_factory, ...)(**arguments)`` returns."""
+
+    inner_factory: Callable[..., Any]
+    arguments: Mapping[str, Any]
+    static_args: tuple[str, ...] = checked(lambda names, what: tuple(names), default=())
+    hyperparam_dtype: Any = checked(fields.as_float_dtype, default=None)
+
+    keeps_bare_state = True
+    state_type = InjectHyperparamsState
+    inner_at = ("inner_state",)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "arguments", FrozenMap(self._plain_arguments()))
+        super().__post_init__()
+        if self.schedules() and any(stage.catches_up for stage in self.wrapped.pipeline().walk()):
+            raise ValueError(
+                "inject_hyperparams hides a schedule's past from catch_up. Give the schedule to "
+                "the optimizer itself, and read it with gradtx.hyperparams(tx, state)."
+            )
+
+    def __repr__(self) -> str:
+        name = getattr(self.inner_factory, "__name__", repr(self.inner_factory))
+        dtype = self.hyperparam_dtype
+        options = f", {self.static_args!r}" * bool(self.static_args)
+        options += "" if dtype is None else f", hyperparam_dtype={dtype.name!r}"
+        given = ", ".join(f"{key}={value!r}" for key, value in self.typed_arguments().items())
+        return f"inject_hyperparams({name}{options})({given})"
+
+    @property
+    def stage_name(self) -> str:
+        return "inject_hyperparams"
+
+    @property
+    def typed_name(self) -> str:
+        return self.stage_name
+
+    @functools.cached_property
+    def wrapped(self) -> Transform:
+        with jax.ensure_compile_time_eval():
+            return self._built(self._scheduled(jnp.zeros((), jnp.int32)))
+
+    def typed_arguments(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        if not self._is_declared():
+            return dict(self.arguments)
+        kept = (
+            x.name
+            for x in arguments_of(self.inner_factory)
+            if not is_default(x, self.arguments[x.name])
+        )
+        return {name: self.arguments[name] for name in kept}
+
+    def hyperparameters(self) -> dict[str, Any]:
+        """The arguments that are in the state."""
+        names = set(self.arguments) - set(self.static_args)
+        if self._is_declared():
+            names &= {x.name for x in arguments_of(self.inner_factory) if x.metadata.get("numeric")}
+        given = ((name, x) for name, x in self.arguments.items() if name in names)
+        return {name: x for name, x in given if callable(x) or dtypes.is_kind(x, jnp.number)}
+
+    def schedules(self) -> dict[str, Any]:
+        return {name: x for name, x in self.hyperparameters().items() if callable(x)}
+
+    def with_values(self, **values: Any) -> "Injected":
+        return dataclasses.replace(self, arguments={**self.arguments, **values})
+
+    def check_stage_state(self, state: Any) -> None:
+        super().check_stage_state(state)
+        if set(state.hyperparams) != set(self.hyperparameters()):
+            raise ValueError(
+                f"inject_hyperparams: state.hyperparams has {sorted(state.hyperparams)}, but the "
+                f"optimizer's are {sorted(self.hyperparameters())}. Assign only to those."
+            )
+
+    def init_stage(self, flow: Flow) -> InjectHyperparamsState:
+        count = jnp.zeros((), jnp.int32)
+        values = self._stored({**self.hyperparameters(), **self._scheduled(count)}, flow.real_dtype)
+        return InjectHyperparamsState(count, values, {}, super().init_stage(flow))
+
+    def update_stage(self, flow: Flow, state: InjectHyperparamsState) -> InjectHyperparamsState:
+        values = self._in_force(flow, state)
+        inner_state = self._built(values).pipeline().update(flow, state.inner_state)
+        return InjectHyperparamsState(incremented(state.count), values, {}, inner_state)
+
+    def flush_stage(self, flow: Flow, state: InjectHyperparamsState) -> InjectHyperparamsState:
+        pipeline = self._built(self._in_force(flow, state)).pipeline()
+        return state._replace(inner_state=pipeline.flush(flow, state.inner_state))
+
+    def _in_force(self, flow: Flow, state: InjectHyperparamsState) -> dict[str, Array]:
+        for name, value in state.hyperparams.items():
+            if not dtypes.is_kind(value, jnp.number):
+                fields.as_number(value, f"inject_hyperparams: state.hyperparams[{name!r}]")
+        kept = (x.dtype for x in state.hyperparams.values() if isinstance(x, jax.Array))
+        dtype = dtypes.wide(flow.real_dtype, *kept) if flow.params is None else flow.real_dtype
+        return self._stored({**state.hyperparams, **self._scheduled(state.count)}, dtype)
+
+    def _scheduled(self, count: Array) -> dict[str, Any]:
+        return {name: schedule(count) for name, schedule in self.schedules().items()}
+
+    def _stored(self, values: Mapping[str, Any], dtype: Any) -> dict[str, Array]:
+        def kept(name: str, value: Any) -> Array:
+            whole = all(dtypes.is_kind(x, jnp.integer) for x in (value, self.arguments[name]))
+            floats = dtype if self.hyperparam_dtype is None else self.hyperparam_dtype
+            return jnp.array(value, jnp.int32 if whole else floats)
+
+        return {name: kept(name, value) for name, value in sorted(values.items())}
+
+    def _built(self, values: Mapping[str, Any]) -> Transform:
+        inner = self.inner_factory(**{**self.arguments, **values})
+        return as_transform(inner, "inject_hyperparams: the result of inner_factory")
+
+    def _is_declared(self) -> bool:
+        return isinstance(self.inner_factory, type) and issubclass(self.inner_factory, Value)
+
+    def _plain_arguments(self) -> dict[str, Any]:
+        if not self._is_declared():
+            concrete = np.generic | np.ndarray | jax.Array
+            return {
+                name: x.item()
+                if isinstance(x, concrete) and not (x.shape or isinstance(x, jax.core.Tracer))
+                else x
+                for name, x in self.arguments.items()
+            }
+        # Here any hyperparameter may follow a schedule, so each is checked at its first value.
+        numeric = {x.name for x in arguments_of(self.inner_factory) if x.metadata.get("numeric")}
+        schedules = {k: x for k, x in self.arguments.items() if k in numeric and callable(x)}
+        with jax.ensure_compile_time_eval():
+            first = {name: x(jnp.zeros((), jnp.int32)) for name, x in schedules.items()}
+            inner = self.inner_factory(**{**self.arguments, **first})
+        return {x.name: getattr(inner, x.name) for x in arguments_of(inner)} | schedules

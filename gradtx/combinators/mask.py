@@ -1,0 +1,68 @@
+"""An optimizer for only some of the leaves."""
+
+import dataclasses
+from dataclasses import KW_ONLY
+from typing import Any
+
+import jax.numpy as jnp
+
+from gradtx.combinators.wrapper import Wrapper
+from gradtx.core.catch_up.plan import Idle
+from gradtx.core.fields import checked, selector
+from gradtx.core.flow import Flow
+from gradtx.core.foreign import as_transform
+from gradtx.selectors import Selector
+
+
+class masked(Wrapper):
+    """Applies ``inner`` to the leaves that the selector ``mask`` picks.
+
+    It does not freeze the others. Their gradients pass through as they are, so if ``inner`` is the
+    whole optimizer they are added to the weights. To freeze leaves, use ``selective_transform``.
+
+    With ``mask_compatible_extra_args``, extra arguments that are shaped like the gradients reach
+    ``inner`` with only its own leaves.
+    """
+
+    inner: Any = checked(as_transform)
+    mask: Selector = selector()
+    _: KW_ONLY
+    mask_compatible_extra_args: bool = False
+
+    when_idle = Idle.DELEGATES
+
+    def inner_flow(self, flow: Flow) -> Flow:
+        part = flow.part(flow.select(self.mask, "masked: mask"))
+        if self.mask_compatible_extra_args:
+            return dataclasses.replace(part, extra_args=part.own_extra_args())
+        return part
+
+
+class selective_transform(Wrapper):
+    """Trains with ``optimizer`` all but the leaves that the selector ``freeze_mask`` picks.
+
+    Those get zero updates, have no slots, and are left out of the optimizer's norms.
+
+    >>> import gradtx
+    >>> tx = selective_transform(gradtx.adamw(0.5), freeze_mask="encoder")
+    >>> params = {"encoder": 1.0, "head": 1.0}
+    >>> print(tx.update(params, tx.init(params), params)[0]["encoder"])
+    0.0
+    """
+
+    optimizer: Any = checked(as_transform)
+    _: KW_ONLY
+    freeze_mask: Selector = selector()
+
+    inner_field = "optimizer"
+
+    def inner_flow(self, flow: Flow) -> Flow:
+        frozen = flow.select(self.freeze_mask, "selective_transform: freeze_mask")
+        return flow.only(flow.leaves.keys() - frozen)
+
+    def update_stage(self, flow: Flow, state: Any) -> Any:
+        trained = self.inner_flow(flow)
+        for leaf in flow:
+            if leaf.path not in trained.leaves:
+                leaf.values = jnp.zeros_like(leaf.values, leaf.dtype)
+        return self.wrapped.pipeline().update(trained, state)

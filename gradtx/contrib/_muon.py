@@ -1,0 +1,258 @@
+"""Muon: momentum whose matrices are orthogonalized."""
+
+import copy
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradtx import dtypes
+from gradtx.combinators.chain import chain
+from gradtx.combinators.partition import partition
+from gradtx.contrib._newton_schulz import orthogonalized
+from gradtx.core.engine import Step
+from gradtx.core.fields import (
+    Scalar,
+    ScalarOrSchedule,
+    as_axes,
+    as_number,
+    checked,
+    decay_rate,
+    non_negative,
+    one_of,
+    rate,
+    selector,
+    slot_dtype,
+    whole_number,
+)
+from gradtx.core.flow import Flow
+from gradtx.core.rule import LeafRule
+from gradtx.core.slots import Arrays, Shape, Slot, Slots
+from gradtx.core.transformation import Stage
+from gradtx.core.value import Value
+from gradtx.optimizers.recipe import Optimizer
+from gradtx.paths import Leaves, Path, PyTree, quote
+from gradtx.selectors import FrozenTree, Selector, spread
+from gradtx.transforms.adam import scale_by_adam
+from gradtx.transforms.decay import add_decayed_weights
+from gradtx.transforms.scale import scale_by_learning_rate
+
+_STANDARD = (3.4445, -4.775, 2.0315)
+_PRESETS = {
+    "standard": _STANDARD,
+    "dion": (
+        (4.0848, -6.8946, 2.927),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ),
+}
+_PRECONDITIONINGS = "frobenius", "spectral", "aol", "schatten"
+
+
+class MuonDimensionNumbers(Value):
+    """Which axes of a leaf are a matrix's inputs and outputs. The others are a stack of them."""
+
+    reduction_axis: Any = checked(as_axes, default=0)
+    output_axis: Any = checked(as_axes, default=1)
+
+
+def _as_coefficients(value: Any, what: str) -> Any:
+    value = _PRESETS.get(value, value) if isinstance(value, str) else value
+    if np.ndim(value) not in (1, 2) or np.shape(value)[-1] != 3:
+        raise ValueError(
+            f"{what} must be three numbers, three for each step, or one of {list(_PRESETS)}, "
+            f"got {value!r}."
+        )
+    if np.ndim(value) == 2:
+        return tuple(_as_coefficients(row, what) for row in value)
+    return tuple(as_number(number, what) for number in value)
+
+
+def _as_layouts(value: Any, what: str) -> Any:
+    if value is None or isinstance(value, FrozenTree):
+        return value
+    if all(isinstance(leaf, MuonDimensionNumbers) for leaf in jax.tree.leaves(value)):
+        return FrozenTree.of(value)
+    if not callable(value):
+        raise TypeError(
+            f"{what} must be a tree of gradtx's MuonDimensionNumbers and None, or a function that "
+            f"returns one, got {value!r}."
+        )
+    return value
+
+
+def _layouts(given: Any, params: Leaves) -> dict[Path, MuonDimensionNumbers | None]:
+    if given is None:
+        ranks = {path: len(dtypes.shape_of(x)) for path, x in params.items() if x is not None}
+        return {path: MuonDimensionNumbers() if rank == 2 else None for path, rank in ranks.items()}
+    tree = given.thaw() if isinstance(given, FrozenTree) else given(params.tree)
+    return spread(tree, params, "muon: the dimension numbers", whole=False)
+
+
+class _OfMatrices(LeafRule):
+    """A rule that sees each leaf as a stack of matrices."""
+
+    _: KW_ONLY
+    weight_dimension_numbers: Any = checked(_as_layouts, default=None)
+
+    def transform(self, flow: Flow, state: Any) -> dict[str, Any]:
+        rule = copy.copy(self)
+        vars(rule)["_layouts"] = _layouts(self.weight_dimension_numbers, flow.reference)
+        return LeafRule.transform(rule, flow, state)
+
+    def arranged(self, shape: Shape, path: Path) -> tuple[list[int], Shape]:
+        """The axes in the order stack, inputs, outputs, and the size of each of the three."""
+        layout, rank = vars(self)["_layouts"].get(path), len(shape)
+        named = (*layout.reduction_axis, *layout.output_axis) if layout else ()
+        axes = [axis % rank for axis in named if -rank <= axis < rank]
+        if not layout or len(set(axes)) < len(named):
+            raise ValueError(
+                f"{self.typed_name} needs matrices, but {quote(path)} has shape {shape} and the "
+                f"dimension numbers {layout}. Name distinct axes of it with MuonDimensionNumbers, "
+                "or give that leaf another optimizer."
+            )
+        split = len(layout.reduction_axis)
+        groups = [axis for axis in range(rank) if axis not in axes], axes[:split], axes[split:]
+        return groups[0] + axes, tuple(math.prod(shape[x] for x in group) for group in groups)
+
+
+class scale_by_muon(_OfMatrices):
+    """Muon's direction (Jordan et al., 2024): the debiased mean of the gradient, orthogonalized.
+
+    Args:
+        ns_coeffs: The Newton-Schulz polynomial's three coefficients, or three for each step, or
+            ``"standard"`` or ``"dion"``.
+        ns_steps: The number of steps.
+        beta: The decay of the mean.
+        eps: Added to the norm that the mean is first divided by.
+        mu_dtype: How the mean is stored. By default float32 or wider.
+        nesterov: Whether the mean looks one step ahead.
+        adaptive: Whether the result is scaled by its inner product with the mean.
+        preconditioning: That norm: ``"frobenius"``, ``"spectral"``, ``"aol"`` or ``"schatten"``.
+        weight_dimension_numbers: A tree of ``MuonDimensionNumbers``, or a function from the
+            parameters to one. Leaves of rank 2 need none.
+    """
+
+    ns_coeffs: Any = checked(_as_coefficients, default=_STANDARD)
+    ns_steps: int = whole_number(at_least=0, default=5)
+    beta: Scalar = decay_rate(default=0.95)
+    eps: Scalar = non_negative(default=1e-8)
+    mu_dtype: Any = slot_dtype(default=None)
+    _: KW_ONLY
+    nesterov: bool = True
+    adaptive: bool = False
+    preconditioning: str = one_of(*_PRECONDITIONINGS, default="frobenius")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if np.ndim(self.ns_coeffs) == 2 and len(self.ns_coeffs) > self.ns_steps:
+            raise ValueError(
+                f"muon: ns_coeffs are for {len(self.ns_coeffs)} steps, but ns_steps is "
+                f"{self.ns_steps}. Raise ns_steps, or give fewer."
+            )
+
+    def slots(self) -> Slots:
+        return {"mu": Slot(dtype=self.mu_dtype)}
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        mu = self.blend("beta", slots["mu"], grad)
+        mean = mu / self.one_minus("beta", step.count + int(self.nesterov))
+        if self.nesterov:
+            mean = self.blend("beta", mean, grad / self.one_minus("beta", step.count))
+        order, sizes = self.arranged(grad.shape, step.path)
+        moved = mean.transpose(order)
+        steps = self.ns_coeffs if np.ndim(self.ns_coeffs) == 2 else [self.ns_coeffs] * self.ns_steps
+        stack = orthogonalized(moved.reshape(sizes), steps, self.preconditioning, self.eps)
+        update = stack.reshape(moved.shape).transpose(np.argsort(order))
+        if self.adaptive:
+            update *= jnp.sum(mean.conj() * update)
+        return update, {"mu": mu}
+
+
+class scale_by_shape(_OfMatrices):
+    """Sizes an orthogonal update by its matrix's shape."""
+
+    consistent_rms: Scalar | None = non_negative(default=None)
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        _, (_, inputs, outputs) = self.arranged(grad.shape, step.path)
+        if self.consistent_rms is None:
+            return math.sqrt(max(1, outputs / max(inputs, 1))) * grad, {}
+        return math.sqrt(max(inputs, outputs)) * self.consistent_rms * grad, {}
+
+
+class _ByLayout(partition):
+    warns_of_unused_labels = False
+
+    @property
+    def stage_name(self) -> str:
+        return "muon"
+
+
+def _labels(given: Any, params: PyTree) -> PyTree:
+    leaves = Leaves(params)
+    labels = {path: "muon" if x else "adam" for path, x in _layouts(given, leaves).items()}
+    return leaves.rebuild(labels, unboxed=labels)
+
+
+class muon(Optimizer):
+    """Muon (Jordan et al., 2024) for matrices, and ``adamw`` for the other leaves.
+
+    Embeddings and the output layer usually do better with Adam: give them ``None`` in
+    ``muon_weight_dimension_numbers``. Only those leaves may have ``SparseRows``.
+
+    Args:
+        learning_rate: A number or a schedule.
+        weight_decay: That of the matrices, which ``weight_decay_mask`` selects among.
+        adam_learning_rate: If the other leaves have one of their own. The other arguments that
+            start with ``adam_`` are theirs too.
+        muon_weight_dimension_numbers: A tree of ``MuonDimensionNumbers`` and ``None``, or a
+            function from the parameters to one. By default, Muon takes the leaves of rank 2.
+        consistent_rms: If given, updates are scaled by ``sqrt(max(inputs, outputs))`` times this.
+            Otherwise by ``sqrt(max(1, outputs / inputs))``. The rest is as in ``scale_by_muon``.
+    """
+
+    learning_rate: ScalarOrSchedule = rate()
+    ns_coeffs: Any = checked(_as_coefficients, default=_STANDARD)
+    ns_steps: int = whole_number(at_least=0, default=5)
+    beta: Scalar = decay_rate(default=0.95)
+    eps: Scalar = non_negative(default=1e-8)
+    weight_decay: ScalarOrSchedule = rate(default=0.0)
+    weight_decay_mask: Selector = selector(default=None)
+    mu_dtype: Any = slot_dtype(default=None)
+    _: KW_ONLY
+    nesterov: bool = True
+    adaptive: bool = False
+    preconditioning: str = one_of(*_PRECONDITIONINGS, default="frobenius")
+    adam_b1: Scalar = decay_rate(default=0.9)
+    adam_b2: Scalar = decay_rate(default=0.999)
+    adam_eps_root: Scalar = non_negative(default=0.0)
+    adam_weight_decay: ScalarOrSchedule = rate(default=0.0)
+    adam_learning_rate: ScalarOrSchedule | None = rate(default=None)
+    muon_weight_dimension_numbers: Any = checked(_as_layouts, default=None)
+    consistent_rms: Scalar | None = non_negative(default=None)
+
+    def stages(self) -> Sequence[Stage]:
+        layouts = "muon_weight_dimension_numbers"
+        matrices = chain(
+            self.stage(scale_by_muon, weight_dimension_numbers=layouts),
+            self.stage(scale_by_shape, weight_dimension_numbers=layouts),
+            self.stage(add_decayed_weights, mask="weight_decay_mask"),
+            self.stage(scale_by_learning_rate),
+        )
+        own_rate = "learning_rate" if self.adam_learning_rate is None else "adam_learning_rate"
+        others = chain(
+            self.stage(scale_by_adam, b1="adam_b1", b2="adam_b2", eps_root="adam_eps_root"),
+            self.stage(add_decayed_weights, weight_decay="adam_weight_decay"),
+            self.stage(scale_by_learning_rate, learning_rate=own_rate),
+        )
+        labels = functools.partial(_labels, self.muon_weight_dimension_numbers)
+        return [_ByLayout({"muon": matrices, "adam": others}, labels)]

@@ -1,0 +1,80 @@
+"""Optimizers that size each leaf's step by a norm. They need ``params``, and dense gradients."""
+
+from collections.abc import Sequence
+
+from gradtx.core.fields import (
+    Scalar,
+    ScalarOrSchedule,
+    decay_rate,
+    momentum_rate,
+    non_negative,
+    rate,
+    selector,
+)
+from gradtx.core.transformation import Stage
+from gradtx.optimizers.adam import AdamLike
+from gradtx.optimizers.recipe import Optimizer
+from gradtx.selectors import Selector
+from gradtx.transforms.adam import scale_by_adam
+from gradtx.transforms.decay import add_decayed_weights
+from gradtx.transforms.layerwise import scale_by_novograd, scale_by_trust_ratio
+from gradtx.transforms.momentum import trace
+from gradtx.transforms.scale import scale_by_learning_rate
+
+
+class lamb(AdamLike):
+    """LAMB (You et al., 2020): the step of ``adamw``, with the norm ``lr * |param|`` in each leaf.
+
+    ``mask`` selects the leaves to decay.
+    """
+
+    eps: Scalar = non_negative(default=1e-6)
+    eps_root: Scalar = non_negative(default=0.0)
+    weight_decay: ScalarOrSchedule = rate(default=0.0)
+    mask: Selector = selector(default=None)
+
+    def stages(self) -> Sequence[Stage]:
+        return [
+            self.stage(scale_by_adam),
+            self.stage(add_decayed_weights),
+            self.stage(scale_by_trust_ratio, {"eps": 0.0, "mask": None}),
+            self.stage(scale_by_learning_rate),
+        ]
+
+
+class lars(Optimizer):
+    """LARS (You et al., 2017): momentum on the decayed gradient, scaled by its trust ratio.
+
+    The learning rate is inside the momentum. The two masks are selectors. See
+    ``scale_by_trust_ratio`` and ``trace``.
+    """
+
+    learning_rate: ScalarOrSchedule = rate()
+    weight_decay: ScalarOrSchedule = rate(default=0.0)
+    weight_decay_mask: Selector = selector(default=True)
+    trust_coefficient: Scalar = non_negative(default=0.001)
+    eps: Scalar = non_negative(default=0.0)
+    trust_ratio_mask: Selector = selector(default=True)
+    momentum: Scalar = momentum_rate(default=0.9)
+    nesterov: bool = False
+
+    def stages(self) -> Sequence[Stage]:
+        return [
+            self.stage(add_decayed_weights, mask="weight_decay_mask"),
+            self.stage(scale_by_trust_ratio, mask="trust_ratio_mask"),
+            self.stage(scale_by_learning_rate),
+            self.stage(trace, decay="momentum"),
+        ]
+
+
+class novograd(Optimizer):
+    """NovoGrad (Ginsburg et al., 2019), with one ``nu`` a leaf. See ``scale_by_novograd``."""
+
+    learning_rate: ScalarOrSchedule = rate()
+    b1: Scalar = momentum_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.25)
+    eps: Scalar = non_negative(default=1e-6)
+    eps_root: Scalar = non_negative(default=0.0)
+    weight_decay: ScalarOrSchedule = rate(default=0.0)
+
+    kinds = scale_by_novograd, scale_by_learning_rate

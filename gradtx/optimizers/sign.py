@@ -1,0 +1,58 @@
+"""Optimizers that follow the gradient's sign."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradtx.core.fields import (
+    Scalar,
+    ScalarOrSchedule,
+    decay_rate,
+    hyperparameter,
+    limit,
+    momentum_rate,
+    non_negative,
+    rate,
+    selector,
+    slot_dtype,
+    starting_value,
+)
+from gradtx.core.transformation import Stage
+from gradtx.optimizers.recipe import Optimizer
+from gradtx.selectors import Selector
+from gradtx.transforms.decay import add_decayed_weights
+from gradtx.transforms.scale import scale, scale_by_learning_rate
+from gradtx.transforms.sign import scale_by_lion, scale_by_rprop, scale_by_sign
+
+
+class sign_sgd(Optimizer):
+    """``param -= lr * sign(grad)`` (Bernstein et al., 2018)."""
+
+    learning_rate: ScalarOrSchedule = rate()
+
+    kinds = scale_by_sign, scale_by_learning_rate
+
+
+class lion(Optimizer):
+    """Lion (Chen et al., 2023), with the weight decay of ``adamw``. See ``scale_by_lion``."""
+
+    learning_rate: ScalarOrSchedule = rate()
+    b1: Scalar = momentum_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.99)
+    mu_dtype: Any = slot_dtype(default=None)
+    weight_decay: ScalarOrSchedule = rate(default=1e-3)
+    mask: Selector = selector(default=None)
+
+    kinds = scale_by_lion, add_decayed_weights, scale_by_learning_rate
+
+
+class rprop(Optimizer):
+    """Rprop (Riedmiller and Braun, 1993), for full batches. See ``scale_by_rprop``."""
+
+    learning_rate: Scalar = starting_value()
+    eta_minus: Scalar = momentum_rate(default=0.5)
+    eta_plus: Scalar = hyperparameter(1.2, at_least=1)
+    min_step_size: Scalar = non_negative(default=1e-6)
+    max_step_size: Scalar = limit(default=50.0)
+
+    def stages(self) -> Sequence[Stage]:
+        return [self.stage(scale_by_rprop), self.stage(scale, {"step_size": -1.0})]

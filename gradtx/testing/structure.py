@@ -1,0 +1,113 @@
+"""Checks that a transformation works wherever a training step puts it."""
+
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gradtx.core.apply import apply_updates
+from gradtx.sparse.rows import SparseRows
+from gradtx.testing.subject import (
+    Subject,
+    as_rows,
+    assert_close,
+    assert_same_types,
+    gradients,
+    tree,
+)
+
+
+def stable_types(subject: Subject) -> None:
+    """A step changes no shape or dtype, whatever the dtypes of the parameters and gradients."""
+    for x64, *kinds in (False, jnp.bfloat16, jnp.float32), (True, jnp.float32, jnp.float64):
+        for param_dtype, grad_dtype in (kinds[0], kinds[0]), kinds, (kinds[1], kinds[1]):
+            with jax.enable_x64(x64):
+                params = tree(0, param_dtype)
+                before = params, subject.tx.init(params)
+                assert_same_types(before, subject.step(*before, tree(1, grad_dtype)))
+
+
+def donation(subject: Subject) -> None:
+    """Parameters and state can be donated together."""
+    params = tree(0)
+    leaves = jax.tree.leaves((params, subject.tx.init(params)))
+    buffers = [leaf.unsafe_buffer_pointer() for leaf in leaves if leaf.size]
+    assert len(set(buffers)) == len(buffers), "init returns a buffer that is already in use"
+    chex.assert_tree_all_finite(subject.run(gradients(), jit=True))
+
+
+def transformations(subject: Subject) -> None:
+    """It gives the same numbers eagerly, and under ``jit``, ``scan`` and ``vmap``."""
+    assert_close(subject.run(gradients(), jit=True)[0], subject.expected)
+
+    def scanned(params: Any) -> Any:
+        stacked = jax.tree.map(lambda *steps: jnp.stack(steps), *gradients())
+        start = params, subject.tx.init(params)
+        return lax.scan(lambda carry, grads: (subject.step(*carry, grads), None), start, stacked)
+
+    starts = jax.tree.map(lambda *runs: jnp.stack(runs), tree(9), tree(0))
+    (ends, _), _ = jax.jit(jax.vmap(scanned))(starts)
+    assert_close(jax.tree.map(lambda runs: runs[1], ends), subject.expected)
+
+
+def none_leaves(subject: Subject) -> None:
+    """A ``None`` gradient leaves its parameter and its slots alone."""
+    params, state = subject.run(gradients())
+    new = params, state
+    for grads in gradients():
+        new = subject.step(*new, {**grads, "bias": None})
+    pairs = zip(jax.tree.leaves_with_path((params, state)), jax.tree.leaves(new), strict=True)
+    for (path, old), leaf in pairs:
+        name = jax.tree_util.keystr(path)
+        assert "'bias'" not in name or np.array_equal(old, leaf), f"{name} has changed"
+
+
+def all_rows_equal_dense(subject: Subject) -> None:
+    """``SparseRows`` that touch every row give the dense result."""
+    if not subject.refuses_rows:
+        assert_close(subject.run([as_rows(grads) for grads in gradients()])[0], subject.expected)
+
+
+def no_table_scratch(subject: Subject) -> None:
+    """A sparse step on a large table allocates less than a byte for each of its rows."""
+    if subject.refuses_rows:
+        return
+    rows = 10_000_000
+    params = {**tree(0), "table": jax.ShapeDtypeStruct((rows, 4), jnp.float32)}
+    grads = {**tree(1), "table": SparseRows(np.arange(8), np.ones((8, 4), np.float32), rows)}
+    step = jax.jit(subject.step, donate_argnums=(0, 1))
+    memory: Any = step.lower(params, jax.eval_shape(subject.tx.init, params), grads).compile()
+    scratch = memory.memory_analysis().temp_size_in_bytes
+    assert scratch < rows, f"a step on 8 rows of {rows:,} allocates {scratch:,} bytes"
+
+
+def converges(subject: Subject) -> None:
+    """With its updates at a suitable scale, it removes 95% of a quadratic loss."""
+    steps, start = 300, tree(0)
+    # The columns of the target have the means of the start's, so that centering does no harm.
+    target = {name: x - x.mean(-1, keepdims=True) for name, x in tree(1).items()}
+    target = {name: x + start[name].mean(-1, keepdims=True) for name, x in target.items()}
+
+    def loss(params: Any) -> Any:
+        return sum(jnp.sum((params[name] - x) ** 2) for name, x in target.items()) / 2
+
+    def final_loss(scale: jax.Array) -> Any:
+        def step(carry: Any, _: None) -> Any:
+            params, state = carry
+            grads = jax.grad(loss)(params)
+            updates, state = subject.tx.update(grads, state, params, **subject.extra_args)
+            updates = jax.tree.map(lambda x: scale * x, updates)
+            return (apply_updates(params, updates), state), None
+
+        return loss(lax.scan(step, (start, subject.tx.init(start)), length=steps)[0][0])
+
+    # A bare rule gives a direction, and an optimizer a step against it.
+    scales = 10.0 ** np.arange(-3, 3.5, 0.5, dtype=np.float32)
+    if getattr(subject.tx, "learning_rate", None) is None:
+        scales = np.concatenate([scales, -scales])
+    with jax.debug_nans(False):
+        left = np.nanmin(jax.jit(jax.vmap(final_loss))(scales), initial=np.inf) / loss(start)
+    assert left < 0.05, f"{left:.0%} of the loss is left after {steps} steps"

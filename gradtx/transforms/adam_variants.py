@@ -1,0 +1,219 @@
+"""Rules that keep Adam's running mean, and measure the gradient's size in another way."""
+
+from dataclasses import KW_ONLY
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradtx.core.engine import Step
+from gradtx.core.fields import (
+    Scalar,
+    decay_rate,
+    hyperparameter,
+    non_negative,
+    slot_dtype,
+    starting_value,
+)
+from gradtx.core.rule import Rule
+from gradtx.core.slots import COUNT, Arrays, Slot, Slots
+from gradtx.transforms.adam import Moments
+from gradtx.transforms.arithmetic import divide, root, square
+
+
+class scale_by_amsgrad(Moments):
+    """AMSGrad's direction (Reddi et al., 2018): Adam's, with the largest ``nu`` so far.
+
+    As in optax, and unlike the paper and PyTorch, it is the largest of the corrected values.
+
+    Args:
+        bias_correction_mu: Whether ``mu`` is divided by ``1 - b1**count``.
+        bias_correction_nu: Whether ``nu`` is divided by ``1 - b2**count``.
+        max_first: Whether the largest is taken before that, as in PyTorch and Keras.
+        eps_hat: With ``max_first``, as in ``scale_by_adam``. So are the other arguments.
+    """
+
+    eps_root: Scalar = non_negative(default=0.0)
+    mu_dtype: Any = slot_dtype(default=None)
+    bias_correction_mu: bool = True
+    bias_correction_nu: bool = True
+    _: KW_ONLY
+    max_first: bool = False
+    eps_hat: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.eps_hat and not self.max_first:
+            raise ValueError(
+                "scale_by_amsgrad: eps_hat needs the uncorrected nu. Add max_first=True."
+            )
+
+    def slots(self) -> Slots:
+        return {**super().slots(), "nu_max": Slot(real=True)}
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        mu, nu = self.blend("b1", slots["mu"], grad), self.blend("b2", slots["nu"], square(grad))
+        mean = self.debiased(mu, grad, step.count) if self.bias_correction_mu else mu
+        bias = self.one_minus("b2", step.count) if self.bias_correction_nu else 1.0
+        before, after = (1.0, bias) if self.max_first else (bias, 1.0)
+        nu_max = jnp.maximum(slots["nu_max"], nu / before)
+        return self.scaled(mean, nu_max, after), {"mu": mu, "nu": nu, "nu_max": nu_max}
+
+
+class scale_by_adamax(Moments):
+    """Adamax's direction (Kingma and Ba, 2015).
+
+    ``nu = max(b2 * nu, |grad| + eps)``, and ``update = mu / nu`` with ``mu`` debiased. With
+    ``eps_in_max=False``, as in Keras, ``eps`` is added to the denominator instead.
+    """
+
+    _: KW_ONLY
+    eps_in_max: bool = True
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        inside, outside = (self.eps, 0.0) if self.eps_in_max else (0.0, self.eps)
+        mu = self.blend("b1", slots["mu"], grad)
+        nu = jnp.maximum(self.b2 * slots["nu"], jnp.abs(grad) + inside)
+        return divide(self.debiased(mu, grad, step.count), nu + outside), {"mu": mu, "nu": nu}
+
+
+class scale_by_belief(Moments):
+    """AdaBelief's direction (Zhuang et al., 2020): Adam's, with ``nu`` of ``(grad - mu)**2``.
+
+    ``eps_root`` is added to ``nu`` in every step. The other arguments are as in ``scale_by_adam``.
+    """
+
+    eps: Scalar = non_negative(default=1e-16)
+    eps_root: Scalar = non_negative(default=1e-16)
+    _: KW_ONLY
+    nesterov: bool = False
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        mu = self.blend("b1", slots["mu"], grad)
+        nu = self.blend("b2", slots["nu"], square(grad - mu)) + self.eps_root
+        spread = root(nu / self.one_minus("b2", step.count)) + self.eps
+        return divide(self.debiased(mu, grad, step.count), spread), {"mu": mu, "nu": nu}
+
+
+class scale_by_yogi(Moments):
+    """Yogi's direction (Zaheer et al., 2018): ``nu += (1 - b2) * sign(grad**2 - nu) * grad**2``.
+
+    ``nu`` starts from ``initial_accumulator_value``. As in optax, and unlike the paper, both means
+    are debiased. The other arguments are as in ``scale_by_adam``.
+    """
+
+    eps: Scalar = non_negative(default=1e-3)
+    eps_root: Scalar = non_negative(default=0.0)
+    initial_accumulator_value: Scalar = starting_value(default=1e-6)
+
+    def slots(self) -> Slots:
+        return {"mu": Slot(), "nu": Slot(self.initial_accumulator_value, real=True)}
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        mu, power = self.blend("b1", slots["mu"], grad), square(grad)
+        nu = slots["nu"] + self.one_minus("b2") * jnp.sign(power - slots["nu"]) * power
+        mean = self.debiased(mu, grad, step.count)
+        return self.scaled(mean, nu, self.one_minus("b2", step.count)), {"mu": mu, "nu": nu}
+
+
+class scale_by_radam(Moments):
+    """Rectified Adam's direction (Liu et al., 2020).
+
+    ``rho`` is the length of the plain mean that ``nu`` is worth so far. Until it reaches
+    ``threshold`` the update is the debiased ``mu``. From then on it is Adam's, times
+    ``sqrt(f(rho) / f(rho at infinity))`` with ``f(x) = (x - 4) * (x - 2) / x``. The other arguments
+    are as in ``scale_by_adam``.
+    """
+
+    eps_root: Scalar = non_negative(default=0.0)
+    threshold: Scalar = hyperparameter(5.0, at_least=4)
+    _: KW_ONLY
+    nesterov: bool = False
+    eps_hat: bool = False
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        mu, nu = self.blend("b1", slots["mu"], grad), self.blend("b2", slots["nu"], square(grad))
+        mean = self.debiased(mu, grad, step.count)
+        fall = -self.log_of("b2")
+        rho = 1 + 2 * (step.count * _mean_age(step.count * fall) - _mean_age(fall))
+        now, last = (_trust(x) for x in (rho, 2 / self.one_minus("b2") - 1))
+        adaptive = self.scaled(mean, nu, self.one_minus("b2", step.count))
+        update = jnp.where(rho >= self.threshold, root(divide(now, last)) * adaptive, mean)
+        return update, {"mu": mu, "nu": nu}
+
+
+def _mean_age(x: Array) -> Array:
+    """``1 / x - 1 / expm1(x)``. The paper's ``rho`` loses most of its digits in float32."""
+    far = jnp.maximum(x, 0.05)
+    series = 1 / 2 - x / 12 * (1 - x**2 / 60 * (1 - x**2 / 42))
+    return jnp.where(x < 0.05, series, 1 / far + jnp.exp(-far) / jnp.expm1(-far))
+
+
+def _trust(rho: Array) -> Array:
+    rho = jnp.maximum(rho, 4)
+    return (rho - 4) * (1 - 2 / rho)
+
+
+class scale_by_nadam(Moments):
+    """NAdam's direction with its momentum schedule (Dozat, 2016), as in PyTorch and Keras.
+
+    With ``m(t) = b1 * (1 - 0.96**(t * momentum_decay) / 2)`` and ``P(t)`` the product of those so
+    far, the numerator is ``m(t + 1) * mu / (1 - P(t + 1)) + (1 - m(t)) * grad / (1 - P(t))``.
+    optax's ``nadam`` has no such schedule: it is ``scale_by_adam(nesterov=True)``.
+    """
+
+    momentum_decay: Scalar = non_negative(default=0.004)
+
+    def slots(self) -> Slots:
+        own = {} if self.global_step else {"product": Slot(1.0, real=True, axes=())}
+        return {**super().slots(), **own}
+
+    def shared(self) -> dict[str, Any]:
+        return {"product": np.float32(1)} if self.global_step else {}
+
+    def next_shared(self, state: Any) -> Arrays:
+        if not self.global_step:
+            return {}
+        product = jnp.asarray(state["product"])
+        count = jnp.asarray(state[COUNT], product.dtype) + 1
+        return {"product": product * self.in_force(state, product.dtype)._momentum(count)}
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        mu, nu = self.blend("b1", slots["mu"], grad), self.blend("b2", slots["nu"], square(grad))
+        now, ahead = self._momentum(step.count), self._momentum(step.count + 1)
+        own = {} if self.global_step else {"product": slots["product"] * now}
+        product = (own or step.shared)["product"]
+        mean = ahead / (1 - product * ahead) * mu + (1 - now) / (1 - product) * grad
+        return self.scaled(mean, nu, self.one_minus("b2", step.count)), {"mu": mu, "nu": nu, **own}
+
+    def _momentum(self, count: Array) -> Array:
+        return self.b1 * (1 - 0.96 ** (count * self.momentum_decay) / 2)
+
+
+class scale_by_adan(Rule):
+    """Adan's direction (Xie et al., 2022).
+
+    With ``d`` the gradient's change since the last step, ``m``, ``v`` and ``n`` are debiased
+    running means of ``grad``, ``d`` and ``(grad + (1 - b2) * d)**2``, with the decays ``b1``,
+    ``b2`` and ``b3``. ``update = (m + (1 - b2) * v) / (sqrt(n + eps_root) + eps)``. As in optax,
+    ``1 - b2`` stands where the authors' code has ``b2``.
+    """
+
+    b1: Scalar = decay_rate(default=0.98)
+    b2: Scalar = decay_rate(default=0.92)
+    b3: Scalar = decay_rate(default=0.99)
+    eps: Scalar = non_negative(default=1e-8)
+    eps_root: Scalar = non_negative(default=0.0)
+
+    def slots(self) -> Slots:
+        return {"m": Slot(), "v": Slot(), "n": Slot(real=True), "g": Slot()}
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        change, share = jnp.where(step.count > 1, grad - slots["g"], 0), self.one_minus("b2")
+        m = self.blend("b1", slots["m"], grad)
+        v = self.blend("b2", slots["v"], change)
+        n = self.blend("b3", slots["n"], square(grad + share * change))
+        mean = m / self.one_minus("b1", step.count) + share / self.one_minus("b2", step.count) * v
+        spread = root(n / self.one_minus("b3", step.count) + self.eps_root) + self.eps
+        return divide(mean, spread), {"m": m, "v": v, "n": n, "g": grad}

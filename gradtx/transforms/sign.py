@@ -1,0 +1,98 @@
+"""Rules that follow the gradient's sign. That of a complex number is its direction."""
+
+import math
+from dataclasses import KW_ONLY
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx.core.catch_up.plan import Idle
+from gradtx.core.engine import Step
+from gradtx.core.fields import (
+    Scalar,
+    decay_rate,
+    hyperparameter,
+    momentum_rate,
+    non_negative,
+    one_of,
+    slot_dtype,
+    starting_value,
+)
+from gradtx.core.rule import Rule
+from gradtx.core.slots import Arrays, Slot, Slots
+
+
+class scale_by_sign(Rule):
+    """``update = sign(grad)`` (Bernstein et al., 2018)."""
+
+    when_idle = Idle.RESTS
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        return jnp.sign(grad), {}
+
+
+class scale_by_lion(Rule):
+    """Lion's direction (Chen et al., 2023): ``update = sign(b1 * mu + (1 - b1) * grad)``.
+
+    Args:
+        b1: In [0, 1].
+        b2: The decay of ``mu``, the running mean of the earlier gradients.
+        mu_dtype: How ``mu`` is stored. By default float32 or wider.
+        mode: ``"hard"`` is the sign, ``"smooth"`` is ``tanh(smooth_beta * x)``, and ``"refined"``
+            clips to a size of 1.
+        smooth_beta: How steep the smooth sign is.
+    """
+
+    b1: Scalar = momentum_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.99)
+    mu_dtype: Any = slot_dtype(default=None)
+    _: KW_ONLY
+    mode: str = one_of("hard", "smooth", "refined", default="hard")
+    smooth_beta: Scalar = non_negative(default=1.0)
+
+    def slots(self) -> Slots:
+        return {"mu": Slot(dtype=self.mu_dtype)}
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        mean = self.blend("b1", slots["mu"], grad)
+        update = jnp.sign(mean)
+        if self.mode == "smooth":
+            update *= jnp.tanh(self.smooth_beta * jnp.abs(mean))
+        elif self.mode == "refined":
+            update *= jnp.minimum(jnp.abs(mean), 1)
+        return update, {"mu": self.blend("b2", slots["mu"], grad)}
+
+
+class scale_by_rprop(Rule):
+    """Rprop's steps (Riedmiller and Braun, 1993), for full batches.
+
+    Each weight's step size grows while its gradient keeps its sign. When the sign flips, the size
+    shrinks and the weight rests. As in optax, and unlike the paper, each update is the step that
+    was chosen one call earlier, so the first is zero.
+
+    Args:
+        learning_rate: What the step sizes start from. A number, not a schedule.
+        eta_minus: The factor after a flip.
+        eta_plus: The factor otherwise.
+        min_step_size: The least step size.
+        max_step_size: The greatest.
+    """
+
+    learning_rate: Scalar = starting_value()
+    eta_minus: Scalar = momentum_rate(default=0.5)
+    eta_plus: Scalar = hyperparameter(1.2, at_least=1)
+    min_step_size: Scalar = non_negative(default=1e-6)
+    max_step_size: Scalar = hyperparameter(50.0, at_least=0, at_most=math.inf)
+
+    def slots(self) -> Slots:
+        return {"step_sizes": Slot(self.learning_rate, real=True), "prev_updates": Slot()}
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        size, last = slots["step_sizes"], slots["prev_updates"]
+        agreement = (jnp.sign(grad) * jnp.sign(last).conj()).real
+        changed = size * jnp.where(agreement > 0, self.eta_plus, self.eta_minus)
+        changed = jnp.clip(changed, self.min_step_size, self.max_step_size)
+        size = jnp.where(agreement == 0, size, changed)
+        chosen, update = (jnp.where(agreement < 0, 0, x) for x in (size * jnp.sign(grad), last))
+        return update, {"step_sizes": size, "prev_updates": chosen}
