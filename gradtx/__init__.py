@@ -16,6 +16,8 @@ from gradtx.combinators.inject import InjectHyperparamsState, inject_hyperparams
 from gradtx.combinators.mask import masked, selective_transform
 from gradtx.combinators.partition import partition
 from gradtx.combinators.precision import dynamic_loss_scale, master_weights, scale_loss
+from gradtx.config.api import from_config, load_config, to_config
+from gradtx.config.registry import register
 from gradtx.core.apply import apply_updates
 from gradtx.core.engine import Step
 from gradtx.core.fields import ScalarOrSchedule, Schedule, hyperparameter
@@ -69,6 +71,9 @@ from gradtx.schedules import (
 from gradtx.sparse.autodiff import explain_sparsity, grad, value_and_grad
 from gradtx.sparse.rows import SparseRows
 from gradtx.state.flush import averaged_params, flush
+from gradtx.state.hyperparams import hyperparams, set_hyperparams
+from gradtx.state.migrate import migrate
+from gradtx.state.reset import reset
 from gradtx.training import train_step
 from gradtx.transforms.adam import scale_by_adam, scale_by_rowwise_adam
 from gradtx.transforms.adam_variants import (
@@ -176,10 +181,12 @@ __all__ = [
     "exponential_decay",
     "flush",
     "freeze",
+    "from_config",
     "ftrl",
     "global_norm",
     "grad",
     "hyperparameter",
+    "hyperparams",
     "identity",
     "incremental_update",
     "inject_hyperparams",
@@ -190,8 +197,10 @@ __all__ = [
     "linear_onecycle_schedule",
     "linear_schedule",
     "lion",
+    "load_config",
     "masked",
     "master_weights",
+    "migrate",
     "moving_average",
     "multi_transform",
     "nadam",
@@ -205,6 +214,8 @@ __all__ = [
     "piecewise_interpolate_schedule",
     "polynomial_schedule",
     "radam",
+    "register",
+    "reset",
     "rmsprop",
     "rowwise_adagrad",
     "rowwise_adam",
@@ -237,6 +248,7 @@ __all__ = [
     "scale_loss",
     "schedules",
     "selective_transform",
+    "set_hyperparams",
     "set_to_zero",
     "sgd",
     "sgdr_schedule",
@@ -244,6 +256,7 @@ __all__ = [
     "skip_large_updates",
     "skip_not_finite",
     "stateless",
+    "to_config",
     "trace",
     "train_step",
     "value_and_grad",

@@ -16,7 +16,7 @@ _ADVICE = {
     r"[A-Z].*State|MaskedNode": "Its state is nested dicts, as in state['scale_by_adam']['mu'].",
     r"safe_.*|bias_correction|update_.*moment.*|init_empty_state|Transform.*Fn": "To write a "
     "stage, subclass gradtx.Rule.",
-    r"transforms|experimental": "Its stages are all at the top level.",
+    r"experimental": "Its stages are all at the top level.",
 }
 _ABSENT = """
     apply_every conditionally_mask conditionally_transform flatten fromage keep_params_nonnegative

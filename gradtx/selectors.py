@@ -19,29 +19,40 @@ Selector: TypeAlias = Any
 class FrozenTree:
     """A tree of booleans or labels, in a form that can be hashed and compared."""
 
-    structure: Any
-    leaves: tuple[Any, ...]
+    entries: tuple[tuple[Path, Any], ...]
 
     @classmethod
     def of(cls, tree: PyTree) -> "FrozenTree":
-        leaves, structure = jax.tree.flatten(tree)
-        plain = (
-            x.item() if isinstance(x, np.generic | np.ndarray | jax.Array) else x for x in leaves
-        )
-        return cls(structure, tuple(plain))
+        def plain(leaf: Any) -> Any:
+            return leaf.item() if isinstance(leaf, np.generic | np.ndarray | jax.Array) else leaf
+
+        leaves = Leaves(tree)
+        return cls(tuple((path, plain(leaves[path])) for path in sorted(leaves)))
 
     def thaw(self) -> PyTree:
-        return self.structure.unflatten(self.leaves)
+        """As nested dicts. Trees are matched by path, so the kinds of container do not count."""
+        root: dict[str, Any] = {}
+        for path, leaf in self.entries:
+            if not path:
+                return leaf
+            node = root
+            for key in path[:-1]:
+                node = node.setdefault(key, {})
+            node[path[-1]] = leaf
+        return root
 
     def __repr__(self) -> str:
         return repr(self.thaw())
 
 
 class FrozenMap(Mapping[Any, Any]):
-    """A dict that can be hashed. Order counts, since the first selector to match wins."""
+    """A dict that can be hashed. Order may count, since the first selector to match wins."""
 
-    def __init__(self, entries: Mapping[Any, Any]) -> None:
-        self._entries = dict(entries)
+    def __init__(self, entries: Mapping[Any, Any], *, ordered: bool = True) -> None:
+        self.ordered = ordered
+        self._entries = {
+            key: entries[key] for key in (entries if ordered else sorted(entries, key=str))
+        }
 
     def __getitem__(self, key: Any) -> Any:
         return self._entries[key]
@@ -114,7 +125,7 @@ def spread(prefix: PyTree, leaves: Leaves, what: str, *, whole: bool = True) -> 
             )
         spread_out[path] = entries[source]
     if whole:
-        known = {path[:length] for path in leaves for length in range(len(path) + 1)}
+        known = {(), *(path[:length] for path in leaves for length in range(len(path) + 1))}
         for path in entries:
             if path not in known and leaves.covering(path) is None:
                 raise ValueError(

@@ -10,6 +10,7 @@ from tests.catalogue import NAMES, SCHEDULES, TRANSFORMS, build, name
 
 SKIPPED = {
     "densify": ["no_table_scratch"],
+    "master_weights": ["narrow_parameters"],  # Its updates make up for earlier rounding.
     "set_to_zero": ["converges"],
     "freeze": ["converges"],
     "selective_transform": ["converges"],

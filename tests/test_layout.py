@@ -19,6 +19,7 @@ LAYERS = [
     "optimizers",
     "contrib",
     "state",
+    "config",
     "training",
     "testing",
     "__init__",

@@ -91,7 +91,7 @@ class Injected(Wrapper):
     inner_at = ("inner_state",)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "arguments", FrozenMap(self._plain_arguments()))
+        object.__setattr__(self, "arguments", FrozenMap(self._plain_arguments(), ordered=False))
         super().__post_init__()
         if self.schedules() and any(stage.catches_up for stage in self.wrapped.pipeline().walk()):
             raise ValueError(
@@ -122,7 +122,7 @@ class Injected(Wrapper):
 
     def typed_arguments(self) -> dict[str, Any]:
         """Those that differ from their defaults."""
-        if not self._is_declared():
+        if not self.is_declared:
             return dict(self.arguments)
         kept = (
             x.name
@@ -134,7 +134,7 @@ class Injected(Wrapper):
     def hyperparameters(self) -> dict[str, Any]:
         """The arguments that are in the state."""
         names = set(self.arguments) - set(self.static_args)
-        if self._is_declared():
+        if self.is_declared:
             names &= {x.name for x in arguments_of(self.inner_factory) if x.metadata.get("numeric")}
         given = ((name, x) for name, x in self.arguments.items() if name in names)
         return {name: x for name, x in given if callable(x) or dtypes.is_kind(x, jnp.number)}
@@ -156,24 +156,37 @@ class Injected(Wrapper):
     def init_stage(self, flow: Flow) -> InjectHyperparamsState:
         count = jnp.zeros((), jnp.int32)
         values = self._stored({**self.hyperparameters(), **self._scheduled(count)}, flow.real_dtype)
-        return InjectHyperparamsState(count, values, {}, super().init_stage(flow))
+        # For each schedule, whether set_hyperparams has replaced it.
+        replaced = {name: jnp.zeros((), bool) for name in sorted(self.schedules())}
+        return InjectHyperparamsState(count, values, replaced, super().init_stage(flow))
 
     def update_stage(self, flow: Flow, state: InjectHyperparamsState) -> InjectHyperparamsState:
         values = self._in_force(flow, state)
         inner_state = self._built(values).pipeline().update(flow, state.inner_state)
-        return InjectHyperparamsState(incremented(state.count), values, {}, inner_state)
+        return state._replace(
+            count=incremented(state.count), hyperparams=values, inner_state=inner_state
+        )
 
     def flush_stage(self, flow: Flow, state: InjectHyperparamsState) -> InjectHyperparamsState:
         pipeline = self._built(self._in_force(flow, state)).pipeline()
         return state._replace(inner_state=pipeline.flush(flow, state.inner_state))
 
+    def next_values(self, state: InjectHyperparamsState) -> dict[str, Any]:
+        values = dict(state.hyperparams)
+        for name, value in self._scheduled(jnp.asarray(state.count)).items():
+            values[name] = jnp.where(state.hyperparams_states[name], values[name], value)
+        return values
+
     def _in_force(self, flow: Flow, state: InjectHyperparamsState) -> dict[str, Array]:
         for name, value in state.hyperparams.items():
             if not dtypes.is_kind(value, jnp.number):
                 fields.as_number(value, f"inject_hyperparams: state.hyperparams[{name!r}]")
-        kept = (x.dtype for x in state.hyperparams.values() if isinstance(x, jax.Array))
-        dtype = dtypes.wide(flow.real_dtype, *kept) if flow.params is None else flow.real_dtype
-        return self._stored({**state.hyperparams, **self._scheduled(state.count)}, dtype)
+        # The dtype that init chose, whatever has been assigned since.
+        like = state.hyperparams.values() if flow.params is None else flow.params.values()
+        dtype = dtypes.real(
+            dtypes.wide(*(dtypes.dtype_of(x) for x in like if dtypes.is_trainable(x)))
+        )
+        return self._stored(self.next_values(state), dtype)
 
     def _scheduled(self, count: Array) -> dict[str, Any]:
         return {name: schedule(count) for name, schedule in self.schedules().items()}
@@ -190,11 +203,13 @@ class Injected(Wrapper):
         inner = self.inner_factory(**{**self.arguments, **values})
         return as_transform(inner, "inject_hyperparams: the result of inner_factory")
 
-    def _is_declared(self) -> bool:
+    @property
+    def is_declared(self) -> bool:
+        """Whether the factory is a class that says which of its fields are numbers."""
         return isinstance(self.inner_factory, type) and issubclass(self.inner_factory, Value)
 
     def _plain_arguments(self) -> dict[str, Any]:
-        if not self._is_declared():
+        if not self.is_declared:
             concrete = np.generic | np.ndarray | jax.Array
             return {
                 name: x.item()

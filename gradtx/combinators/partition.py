@@ -25,7 +25,8 @@ def _freeze_transforms(transforms: Any, what: str) -> FrozenMap:
         raise TypeError(f"{what} must be a dict from labels to optimizers, got {transforms!r}.")
     if len(set(map(str, transforms))) < len(transforms):
         raise ValueError(f"{what} has labels that read the same: {list(transforms)}. Rename one.")
-    return FrozenMap({k: as_transform(tx, f"{what}[{k!r}]") for k, tx in transforms.items()})
+    groups = {k: as_transform(tx, f"{what}[{k!r}]") for k, tx in transforms.items()}
+    return FrozenMap(groups, ordered=False)
 
 
 class partition(Stage):
@@ -50,7 +51,7 @@ class partition(Stage):
     """
 
     transforms: Mapping[Any, Any] = checked(_freeze_transforms)
-    param_labels: Any = checked(lambda labels, what: labels)
+    param_labels: Any = checked(lambda labels, what: labels, text=True)
     _: KW_ONLY
     mask_compatible_extra_args: bool = False
 

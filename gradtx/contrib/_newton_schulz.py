@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.transforms.arithmetic import divide, norm, root
+from gradtx.transforms.arithmetic import divide, norm, normalized, polar, root
 
 
 def orthogonalized(
@@ -24,10 +24,11 @@ def orthogonalized(
 
 def _within_one(x: Array, preconditioning: str, eps: Any) -> Array:
     """Scaled so that no singular value is above 1."""
-    size = norm(x, (-2, -1))
     if preconditioning == "frobenius":
-        return divide(x, size + eps)
-    unit = divide(x, size)
+        return normalized(x, (-2, -1), eps=eps)
+    size, unit = polar(x, (-2, -1))
+    size = jnp.minimum(size, float(jnp.finfo(size.dtype).max))
+    x = size * unit
     if preconditioning == "spectral":
         return divide(x, size * jnp.linalg.matrix_norm(unit, ord=2, keepdims=True) + eps)
     gram = _gram(unit)

@@ -104,7 +104,7 @@ class prodigy(Narrowable, Slotted):
             numerator += growth * step_size * jnp.sum(grad.conj() * way).real
             denominator += jnp.sum(jnp.abs(new["grad_sum"]))
         found = now.estim_lr_coef * divide(numerator, denominator)
-        estimate = jnp.maximum(estimate, found)
+        estimate = jnp.maximum(estimate, found).astype(estimate.dtype)
         decayed = super().acts_on(flow).leaves
         for leaf in filter(store.holds, flow):
             new = moments[leaf.path]
@@ -114,4 +114,8 @@ class prodigy(Narrowable, Slotted):
             leaf.values = (-step_size * direction).astype(store.dtype(leaf))
             store.write(leaf, new)
             store.tick(leaf)
-        return {**store.state(), "estim_lr": estimate, "numerator": numerator}
+        return {
+            **store.state(),
+            "estim_lr": estimate,
+            "numerator": numerator.astype(estimate.dtype),
+        }

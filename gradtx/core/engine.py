@@ -43,11 +43,16 @@ class Step:
         return self._param()
 
 
+def square_limit(dtype: Any) -> float:
+    """The size of which a few squares still fit: 4.6e18 in float32."""
+    return 2.0 ** (jnp.finfo(dtype).maxexp // 2 - 2)
+
+
 def squarable(x: Array) -> Array:
-    """Finite values are held where a few of their squares still fit: 4.6e18 in float32."""
+    """Finite values are held to ``square_limit``."""
     if jnp.iscomplexobj(x):
         return lax.complex(squarable(x.real), squarable(x.imag))
-    limit, size = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 2), jnp.abs(x)
+    limit, size = square_limit(x.dtype), jnp.abs(x)
     return jnp.where((size > limit) & (size < jnp.inf), jnp.copysign(limit, x), x)
 
 

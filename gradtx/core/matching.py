@@ -91,5 +91,5 @@ def check_keys(state: Any, expected: Collection[str], what: str) -> None:
 def foreign_state_error(fact: str) -> ValueError:
     return ValueError(
         f"this is the state of another optimizer, or not a state at all: {fact}.\n"
-        "  Pass what this optimizer's init(params) returned."
+        "  Pass what this optimizer's init(params) returned, or convert it with gradtx.migrate."
     )

@@ -89,7 +89,7 @@ class Slot:
             array = jnp.full([shape[axis] for axis in axes], self.initial, dtype)
         else:
             array = jnp.full_like(param, self.initial, dtype)
-        return _to_nearest(array, stored, self.real) if self.is_coded(stored) else (array, None)
+        return to_nearest(array, stored, self.real) if self.is_coded(stored) else (array, None)
 
 
 Slots: TypeAlias = Mapping[str, Slot]
@@ -106,5 +106,5 @@ def incremented(count: Array, by: Any = 1) -> Array:
 
 
 @jax.jit(static_argnums=(1, 2))
-def _to_nearest(array: Array, stored: np.dtype, squares: bool) -> tuple[Array, Array | None]:
+def to_nearest(array: Array, stored: np.dtype, squares: bool) -> tuple[Array, Array | None]:
     return storage.encode(array, stored, squares, jnp.full_like(array, 2**15, jnp.uint32))

@@ -22,6 +22,7 @@ class sgd(Optimizer):
         accumulator_dtype: How the trace is stored. By default float32 or wider.
         lr_in_trace: Keras's form: ``v = momentum * v - lr * grad``, then ``param += v``. The two
             differ once the rate changes, and their traces are not interchangeable.
+        dampening: PyTorch's. See ``trace``.
         decoupled_weight_decay: As in Keras and ``adamw``, each step also takes
             ``lr * decoupled_weight_decay * param``, outside the momentum. It needs ``params``.
         catch_up: Whether rows make up for the steps that did not touch them.
@@ -37,6 +38,7 @@ class sgd(Optimizer):
     accumulator_dtype: Any = slot_dtype(default=None)
     _: KW_ONLY
     lr_in_trace: bool = False
+    dampening: Scalar | None = momentum_rate(default=None)
     decoupled_weight_decay: ScalarOrSchedule | None = rate(default=None)
     catch_up: bool = False
 

@@ -85,7 +85,9 @@ class piecewise_constant_schedule(Composite):
     """``init_value``, multiplied by each factor of ``{step: factor}`` from that step on."""
 
     init_value: Scalar = level()
-    boundaries_and_scales: Mapping[Any, Any] | None = checked(_scales, default=None)
+    boundaries_and_scales: Mapping[Any, Any] | None = checked(
+        _scales, default=None, numeric_keys=True
+    )
 
     def parts(self) -> Curve:
         starts, values = zip(*_corners(self.init_value, self.boundaries_and_scales), strict=True)
@@ -100,7 +102,9 @@ class piecewise_interpolate_schedule(Curve):
 
     interpolate_type: str = one_of("linear", "cosine")
     init_value: Scalar = level()
-    boundaries_and_scales: Mapping[Any, Any] | None = checked(_scales, default=None)
+    boundaries_and_scales: Mapping[Any, Any] | None = checked(
+        _scales, default=None, numeric_keys=True
+    )
 
     def at(self, count: Array) -> Any:
         value: Any = self.init_value

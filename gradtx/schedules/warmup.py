@@ -111,7 +111,7 @@ def _cycles(value: Any, what: str) -> tuple[FrozenMap, ...]:
     if not cycles or not all(isinstance(cycle, Mapping) for cycle in cycles):
         raise TypeError(f"{what} must be a list of dicts, one for each cycle, got {value!r}.")
     built = [(cycle, warmup_cosine_decay_schedule(**cycle)) for cycle in cycles]
-    return tuple(FrozenMap({key: getattr(x, key) for key in sorted(cycle)}) for cycle, x in built)
+    return tuple(FrozenMap({k: getattr(x, k) for k in cycle}, ordered=False) for cycle, x in built)
 
 
 class sgdr_schedule(Composite):

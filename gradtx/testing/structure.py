@@ -18,6 +18,7 @@ from gradtx.testing.subject import (
     gradients,
     tree,
 )
+from gradtx.transforms.sign import scale_by_rprop
 
 
 def stable_types(subject: Subject) -> None:
@@ -106,7 +107,7 @@ def converges(subject: Subject) -> None:
 
     # A bare rule gives a direction, and an optimizer a step against it.
     scales = 10.0 ** np.arange(-3, 3.5, 0.5, dtype=np.float32)
-    if getattr(subject.tx, "learning_rate", None) is None:
+    if getattr(subject.tx, "learning_rate", None) is None or isinstance(subject.tx, scale_by_rprop):
         scales = np.concatenate([scales, -scales])
     with jax.debug_nans(False):
         left = np.nanmin(jax.jit(jax.vmap(final_loss))(scales), initial=np.inf) / loss(start)

@@ -35,20 +35,26 @@ def divide(x: Any, y: Array) -> Array:
     return x / jnp.where(y == 0, jnp.inf, y)
 
 
-def norm(x: Array, axis: Any = None) -> Array:
-    """The L2 norm, with the rank kept. It is right where the squares would overflow or vanish."""
+def polar(x: Array, axis: Any = None) -> tuple[Array, Array]:
+    """The L2 norm, with the rank kept, and ``x`` over it. The squares may overflow or vanish."""
     largest = jnp.max(jnp.abs(lax.stop_gradient(x)), axis, keepdims=True, initial=0)
-    info = jnp.finfo(largest.dtype)
-    unit = jnp.clip(largest, float(info.tiny), 1 / float(info.tiny))
-    return unit * root(jnp.sum(square(x / unit), axis, keepdims=True))
+    tiny = float(jnp.finfo(largest.dtype).tiny)
+    unit = jnp.clip(largest, tiny, 1 / tiny)
+    size = root(jnp.sum(square(x / unit), axis, keepdims=True))
+    return unit * size, divide(x / unit, size)
 
 
-def rms(x: Array) -> Array:
-    """The root of the mean square, with the rank kept."""
-    return norm(x * max(x.size, 1) ** -0.5)
+def norm(x: Array, axis: Any = None) -> Array:
+    return polar(x, axis)[0]
 
 
-def shortened(x: Array, size: Array, limit: Any) -> Array:
-    """``x`` scaled so that its ``size`` is at most ``limit``."""
-    over = size > limit
-    return x / jnp.where(over, size, 1) * jnp.where(over, limit, 1)
+def normalized(x: Array, axis: Any = None, at_least: Any = 0.0, eps: Any = 0.0) -> Array:
+    """``x / (max(norm, at_least) + eps)``, even where the norm is beyond the dtype's range."""
+    size, direction = polar(x, axis)
+    return jnp.where(jnp.isinf(size), direction, divide(x, jnp.maximum(size, at_least) + eps))
+
+
+def shortened(x: Array, limit: Any, axis: Any = None) -> Array:
+    """``x`` scaled so that its norm is at most ``limit``."""
+    size, direction = polar(x, axis)
+    return jnp.where(size > limit, direction * jnp.where(size > limit, limit, 0), x)

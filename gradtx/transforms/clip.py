@@ -16,7 +16,7 @@ from gradtx.core.slots import Arrays
 from gradtx.core.tunable import Tunable
 from gradtx.paths import PyTree, quote
 from gradtx.selectors import Selector
-from gradtx.transforms.arithmetic import norm, rms, root, shortened, square
+from gradtx.transforms.arithmetic import norm, root, shortened, square
 
 
 class clip(Rule):
@@ -71,7 +71,7 @@ class clip_by_block_rms(LeafRule):
     threshold: Scalar = limit()
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        return shortened(grad, rms(grad), self.threshold), {}
+        return shortened(grad, self.threshold * grad.size**0.5), {}
 
 
 class clip_by_block_norm(LeafRule):
@@ -80,7 +80,7 @@ class clip_by_block_norm(LeafRule):
     max_norm: Scalar = limit()
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        return shortened(grad, norm(grad), self.max_norm), {}
+        return shortened(grad, self.max_norm), {}
 
 
 class adaptive_grad_clip(LeafRule):
@@ -101,9 +101,8 @@ class adaptive_grad_clip(LeafRule):
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         axes = self._axes(grad.shape, step)
-        size, most = norm(grad, axes), self.clipping * jnp.maximum(norm(step.param, axes), self.eps)
-        # As in optax, a norm below 1e-6 that is over the limit is taken to be 1e-6.
-        return shortened(grad, jnp.where(size < most, size, jnp.maximum(size, 1e-6)), most), {}
+        most = self.clipping * jnp.maximum(norm(step.param, axes), self.eps)
+        return shortened(grad, most, axes), {}
 
     def _axes(self, shape: tuple[int, ...], step: Step) -> Any:
         rank = len(shape)
@@ -134,9 +133,9 @@ class cap_row_norms(Rule):
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         rows = step.param + grad
-        norms = norm(rows, tuple(range(1, rows.ndim)))
-        capped = shortened(rows, norms, self.max_norm)
-        return jnp.where(norms > self.max_norm, capped - step.param, grad), {}
+        axes = tuple(range(1, rows.ndim))
+        capped = shortened(rows, self.max_norm, axes)
+        return jnp.where(norm(rows, axes) > self.max_norm, capped - step.param, grad), {}
 
 
 @jax.jit

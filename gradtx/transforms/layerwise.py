@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.engine import Step, squarable
+from gradtx.core.engine import Step, square_limit
 from gradtx.core.fields import (
     Scalar,
     ScalarOrSchedule,
@@ -20,7 +20,7 @@ from gradtx.core.fields import (
 from gradtx.core.rule import LeafRule
 from gradtx.core.slots import Arrays, Slot, Slots
 from gradtx.selectors import Selector
-from gradtx.transforms.arithmetic import divide, norm, rms, root, shortened
+from gradtx.transforms.arithmetic import divide, norm, normalized, root, shortened
 
 
 class scale_by_trust_ratio(LeafRule):
@@ -43,7 +43,7 @@ class scale_by_trust_ratio(LeafRule):
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         weight, size = (jnp.maximum(norm(x), self.min_norm) for x in (step.param, grad))
-        scaled = divide(grad, size + self.eps) * (self.trust_coefficient * weight)
+        scaled = normalized(grad, None, self.min_norm, self.eps) * (self.trust_coefficient * weight)
         return jnp.where((weight == 0) | (size == 0), grad, scaled), {}
 
 
@@ -53,7 +53,7 @@ class scale_by_param_block_rms(LeafRule):
     min_scale: Scalar = non_negative(default=1e-3)
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        return grad * jnp.maximum(rms(step.param), self.min_scale), {}
+        return grad * jnp.maximum(norm(step.param) / max(grad.size, 1) ** 0.5, self.min_scale), {}
 
 
 class scale_by_novograd(LeafRule):
@@ -75,9 +75,8 @@ class scale_by_novograd(LeafRule):
         return {"mu": Slot(dtype=self.mu_dtype), "nu": Slot(real=True, axes=())}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        grad = squarable(grad)
-        size = norm(grad)
-        grad, power = shortened(grad, size, squarable(size)), squarable(size) ** 2
+        grad = shortened(grad, square_limit(grad.dtype))
+        power = norm(grad) ** 2
         nu = jnp.where(step.count > 1, self.blend("b2", slots["nu"], power), power)
         decay: Any = self.weight_decay
         direction = divide(grad, root(nu + self.eps_root) + self.eps) + decay * step.param

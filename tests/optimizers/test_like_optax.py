@@ -113,7 +113,7 @@ apply_if_finite(adam(falling), 2)
 inject_hyperparams(adamw)(falling, b1=linear_schedule(0.9, 0.5, 8), weight_decay=0.1)
 inject_hyperparams(lambda rate, bound: chain(clip(bound), sgd(rate)))(falling, 1)
 contrib.muon(0.02)
-contrib.muon(falling, "dion", 5, 0.8, 1e-3, 0.1, matrices, nesterov=False, consistent_rms=0.2)
+contrib.muon(falling, "dion", 5, 0.8, 1e-3, 0.1, True, nesterov=False, consistent_rms=0.2)
 contrib.muon(0.01, adaptive=True, adam_learning_rate=0.1, adam_b1=0.5, adam_weight_decay=0.1)
 contrib.muon(0.02, preconditioning="spectral", ns_steps=3)
 contrib.muon(0.02, preconditioning="aol")
@@ -229,9 +229,9 @@ def test_a_shared_name_takes_optaxs_arguments_and_only_adds_keywords(module, pee
 
 @pytest.mark.parametrize(("module", "peer"), [(gradtx, optax), (gradtx.contrib, optax.contrib)])
 def test_an_absent_name_says_that_it_is_optaxs(module, peer):
-    absent = [name for name in dir(peer) if name[0] != "_" and name not in module.__all__]
-    for name in set(absent) - {"transforms"}:
-        with pytest.raises(AttributeError, match=f"does not have optax's '{name}'"):
-            getattr(module, name)
+    absent = [name for name in dir(peer) if name[0] != "_" and name not in vars(module)]
+    for each in absent:
+        with pytest.raises(AttributeError, match=f"does not have optax's '{each}'"):
+            getattr(module, each)
     with pytest.raises(AttributeError, match="Did you mean 'adamw'"):
         gradtx.adam_w  # noqa: B018

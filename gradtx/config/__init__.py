@@ -1,0 +1,1 @@
+"""Optimizers as JSON, in gradtx's own format and in other frameworks'."""

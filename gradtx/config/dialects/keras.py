@@ -1,0 +1,175 @@
+"""Keras 3's optimizers, from ``get_config`` or ``keras.optimizers.serialize``."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from gradtx.combinators.accumulate import MultiSteps
+from gradtx.combinators.chain import chain
+from gradtx.config.dialects import keras_schedules
+from gradtx.config.dialects.base import Dialect, Options, unsupported
+from gradtx.config.dialects.outline import Outline
+from gradtx.core.fields import hyperparameter
+from gradtx.core.transformation import Transform
+from gradtx.optimizers.rms import rmsprop
+from gradtx.optimizers.sgd import sgd
+from gradtx.transforms.adam import scale_by_adam
+from gradtx.transforms.adam_variants import scale_by_adamax, scale_by_amsgrad, scale_by_nadam
+from gradtx.transforms.average import params_ema
+from gradtx.transforms.clip import clip, clip_by_block_norm, clip_by_global_norm
+from gradtx.transforms.decay import add_decayed_weights
+from gradtx.transforms.densify import densify
+from gradtx.transforms.proximal import ftrl
+from gradtx.transforms.rms import scale_by_adadelta, scale_by_rss, scale_by_stddev
+from gradtx.transforms.scale import scale, scale_by_learning_rate
+from gradtx.transforms.sign import scale_by_lion
+
+_ALL = {
+    "learning_rate": 1e-3,
+    "weight_decay": None,
+    "clipnorm": None,
+    "global_clipnorm": None,
+    "clipvalue": None,
+    "use_ema": False,
+    "ema_momentum": 0.99,
+    "ema_overwrite_frequency": None,
+    "loss_scale_factor": None,
+    "gradient_accumulation_steps": None,
+}
+_MOMENTS = {**_ALL, "beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7}
+_CLIPS = {"clipnorm": clip_by_block_norm, "global_clipnorm": clip_by_global_norm, "clipvalue": clip}
+_FTRL = {
+    "l1_regularization_strength": "l1",
+    "l2_regularization_strength": "l2",
+    "l2_shrinkage_regularization_strength": "l2_shrinkage",
+    "beta": "beta",
+}
+_CLASS_OF = {
+    "scale_by_adam": "Adam",
+    "scale_by_amsgrad": "Adam",
+    "scale_by_adamax": "Adamax",
+    "scale_by_nadam": "Nadam",
+    "scale_by_rms": "RMSprop",
+    "scale_by_stddev": "RMSprop",
+    "scale_by_rss": "Adagrad",
+    "scale_by_adadelta": "Adadelta",
+    "scale_by_lion": "Lion",
+    "ftrl": "Ftrl",
+}
+
+
+class Keras(Dialect):
+    name = "keras"
+    defaults: ClassVar[dict[str, Options]] = {
+        "SGD": {**_ALL, "learning_rate": 0.01, "momentum": 0.0, "nesterov": False},
+        "Adam": {**_MOMENTS, "amsgrad": False},
+        "AdamW": {**_MOMENTS, "amsgrad": False, "weight_decay": 0.004},
+        "Adamax": _MOMENTS,
+        "Nadam": _MOMENTS,
+        "RMSprop": {**_ALL, "rho": 0.9, "momentum": 0.0, "epsilon": 1e-7, "centered": False},
+        "Adagrad": {**_ALL, "initial_accumulator_value": 0.1, "epsilon": 1e-7},
+        "Adadelta": {**_ALL, "rho": 0.95, "epsilon": 1e-7},
+        "Lion": {**_ALL, "beta_1": 0.9, "beta_2": 0.99},
+        "Ftrl": {
+            **_ALL,
+            "learning_rate_power": -0.5,
+            "initial_accumulator_value": 0.1,
+            **dict.fromkeys(_FTRL, 0.0),
+        },
+    }
+    inert = "name", "jit_compile"
+
+    def stages(self, kind: str, options: Options) -> Sequence[Transform]:
+        clips = [rule(options[key]) for key, rule in _CLIPS.items() if options[key]]
+        if len(clips) > 1:
+            raise ValueError(f"only one of {list(_CLIPS)} can be set, as in Keras.")
+        factor = hyperparameter(None, above=0).metadata["check"](
+            options["loss_scale_factor"], "loss_scale_factor"
+        )
+        unscale = [scale(1 / factor)] if factor else []
+        stages = [*unscale, *clips, *_update(kind, options)]
+        if batches := options["gradient_accumulation_steps"]:
+            if options["use_ema"]:
+                raise unsupported("gradient_accumulation_steps", batches, "Turn use_ema off.")
+            stages = [MultiSteps(chain(*stages), batches)]
+        if options["use_ema"]:
+            average = params_ema(
+                options["ema_momentum"],
+                debias=False,
+                skip_initial=True,
+                overwrite_every=options["ema_overwrite_frequency"],
+                global_step=True,
+            )
+            stages.append(average)
+        # Keras updates the rows that a sparse gradient does not name.
+        return [densify(), *stages]
+
+    def guess(self, outline: Outline) -> tuple[str, Options]:
+        rule = outline.find(*_CLASS_OF)
+        kind = _CLASS_OF[rule.stage_name] if rule else "SGD"
+        decay = getattr(
+            outline.find("add_decayed_weights", "decoupled_decay", "ftrl"), "weight_decay", None
+        )
+        unscale = outline.get("scale", "step_size")
+        names = {
+            "beta_1": "b1",
+            "beta_2": "b2",
+            "epsilon": "eps",
+            "rho": "rho" if kind == "Adadelta" else "decay",
+            **_FTRL,
+        }
+        return "AdamW" if kind == "Adam" and decay else kind, {
+            **(vars(rule) if rule else {}),
+            **{key: getattr(rule, field, None) for key, field in names.items()},
+            "learning_rate": keras_schedules.write(outline.learning_rate),
+            "weight_decay": decay or None,
+            "clipnorm": outline.get("clip_by_block_norm", "max_norm"),
+            "global_clipnorm": outline.get("clip_by_global_norm", "max_norm"),
+            "clipvalue": outline.get("clip", "max_delta"),
+            "use_ema": outline.find("params_ema") is not None,
+            "ema_momentum": outline.get("params_ema", "decay", 0.99),
+            "ema_overwrite_frequency": outline.get("params_ema", "overwrite_every"),
+            "loss_scale_factor": 1 / unscale if unscale and unscale > 0 else None,
+            "gradient_accumulation_steps": outline.get("MultiSteps", "every_k_schedule"),
+            "amsgrad": isinstance(rule, scale_by_amsgrad),
+            "centered": isinstance(rule, scale_by_stddev),
+            "momentum": outline.get("trace", "decay", 0.0),
+            "nesterov": outline.get("trace", "nesterov", False),
+        }
+
+
+def _update(kind: str, options: Options) -> list[Transform]:
+    rate, decay = keras_schedules.read(options["learning_rate"]), options["weight_decay"] or None
+    momentum = options.get("momentum") or None
+    if kind == "SGD":
+        nesterov = options["nesterov"]
+        return [sgd(rate, momentum, nesterov, lr_in_trace=True, decoupled_weight_decay=decay)]
+    if kind == "RMSprop":
+        rho, eps, centered = options["rho"], options["epsilon"], options["centered"]
+        return [
+            rmsprop(
+                rate, rho, eps, centered=centered, momentum=momentum, decoupled_weight_decay=decay
+            )
+        ]
+    if kind == "Ftrl":
+        own = {key: options[key] for key in ("learning_rate_power", "initial_accumulator_value")}
+        own |= {field: options[key] for key, field in _FTRL.items()}
+        return [ftrl(rate, weight_decay=decay or 0.0, **own)]
+    decays = [add_decayed_weights(decay)] if decay else []
+    return [_direction(kind, options), *decays, scale_by_learning_rate(rate)]
+
+
+def _direction(kind: str, options: Options) -> Transform:
+    if kind == "Adagrad":
+        return scale_by_rss(options["initial_accumulator_value"], options["epsilon"])
+    if kind == "Adadelta":
+        return scale_by_adadelta(options["rho"], options["epsilon"])
+    if kind == "Lion":
+        return scale_by_lion(options["beta_1"], options["beta_2"])
+    moments = options["beta_1"], options["beta_2"], options["epsilon"]
+    if kind == "Adamax":
+        return scale_by_adamax(*moments, eps_in_max=False, global_step=True)
+    if kind == "Nadam":
+        return scale_by_nadam(*moments, momentum_decay=1.0, global_step=True)
+    if options["amsgrad"]:
+        return scale_by_amsgrad(*moments, max_first=True, eps_hat=True, global_step=True)
+    return scale_by_adam(*moments, eps_hat=True, global_step=True)

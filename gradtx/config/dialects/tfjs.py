@@ -1,0 +1,108 @@
+"""TensorFlow.js's optimizers, from ``getClassName`` and ``getConfig``."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from gradtx.config.dialects.base import REQUIRED, Dialect, Options, Quirk, opened
+from gradtx.config.dialects.outline import Outline
+from gradtx.core.transformation import Transform
+from gradtx.optimizers.rms import adagrad, rmsprop
+from gradtx.optimizers.sgd import sgd
+from gradtx.schedules import inverse_time_schedule
+from gradtx.transforms.adam import scale_by_adam
+from gradtx.transforms.adam_variants import scale_by_adamax
+from gradtx.transforms.rms import scale_by_adadelta, scale_by_stddev
+from gradtx.transforms.scale import scale_by_learning_rate, scale_by_schedule
+
+_EPSILON = 1e-7
+_MOMENTS = {"beta1": 0.9, "beta2": 0.999, "epsilon": _EPSILON}
+_CLASS_OF = {
+    "scale_by_adam": "Adam",
+    "scale_by_adamax": "Adamax",
+    "scale_by_rms": "RMSProp",
+    "scale_by_stddev": "RMSProp",
+    "scale_by_rss": "Adagrad",
+    "scale_by_adadelta": "Adadelta",
+}
+
+
+class TensorFlowJS(Dialect):
+    name = "tfjs"
+    defaults: ClassVar[dict[str, Options]] = {
+        "SGD": {"learningRate": REQUIRED},
+        "Momentum": {"learningRate": REQUIRED, "momentum": REQUIRED, "useNesterov": False},
+        "Adam": {"learningRate": 1e-3, **_MOMENTS},
+        "Adamax": {"learningRate": 2e-3, **_MOMENTS, "decay": 0.0},
+        "RMSProp": {
+            "learningRate": REQUIRED,
+            "decay": 0.9,
+            "momentum": 0.0,
+            "epsilon": _EPSILON,
+            "centered": False,
+        },
+        "Adagrad": {"learningRate": REQUIRED, "initialAccumulatorValue": 0.1},
+        "Adadelta": {"learningRate": 1e-3, "rho": 0.95, "epsilon": _EPSILON},
+    }
+    inert = ("name",)
+
+    def class_named(self, name: Any) -> str:
+        return super().class_named(
+            re.sub("(?i)optimizer$", "", name) if isinstance(name, str) else name
+        )
+
+    def read(self, config: Any) -> Transform:
+        # A null epsilon stands for the backend's.
+        given = {k: x for k, x in opened(config)[1].items() if (k, x) != ("epsilon", None)}
+        return super().read({**config, "config": given})
+
+    def stages(self, kind: str, options: Options) -> Sequence[Transform]:
+        c, rate = options, options["learningRate"]
+        if kind in ("SGD", "Momentum"):
+            return [sgd(rate, c.get("momentum"), c.get("useNesterov", False))]
+        if kind == "Adagrad":
+            return [adagrad(rate, c["initialAccumulatorValue"], _EPSILON)]
+        if kind == "RMSProp":
+            if c["centered"] and c["epsilon"] > _EPSILON:
+                _warn("its centered RMSProp subtracts epsilon under the root, and gradtx adds it")
+            return [
+                rmsprop(
+                    rate, c["decay"], c["epsilon"], centered=c["centered"], momentum=c["momentum"]
+                )
+            ]
+        step = scale_by_learning_rate(rate)
+        if kind == "Adadelta":
+            _warn("its Adadelta divides by the mean square from before this gradient")
+            return [scale_by_adadelta(c["rho"], c["epsilon"]), step]
+        moments: Any = c["beta1"], c["beta2"], c["epsilon"]
+        if kind == "Adam":
+            return [scale_by_adam(*moments, global_step=True), step]
+        decay = [scale_by_schedule(inverse_time_schedule(1.0, c["decay"]))] if c["decay"] else []
+        return [scale_by_adamax(*moments, eps_in_max=False, global_step=True), *decay, step]
+
+    def guess(self, outline: Outline) -> tuple[str, Options]:
+        rule = outline.find(*_CLASS_OF)
+        kind = (
+            _CLASS_OF[rule.stage_name] if rule else "Momentum" if outline.find("trace") else "SGD"
+        )
+        rate, decay = outline.rate_and_decay()
+        names = {
+            "beta1": "b1",
+            "beta2": "b2",
+            "epsilon": "eps",
+            "rho": "rho",
+            "initialAccumulatorValue": "initial_accumulator_value",
+        }
+        return kind, {
+            **{key: getattr(rule, field, None) for key, field in names.items()},
+            "learningRate": rate,
+            "decay": getattr(rule, "decay", decay),
+            "momentum": outline.get("trace", "decay", 0.0),
+            "useNesterov": outline.get("trace", "nesterov", False),
+            "centered": isinstance(rule, scale_by_stddev),
+        }
+
+
+def _warn(bug: str) -> None:
+    warnings.warn(f"The numbers will differ from TensorFlow.js's: {bug}.", Quirk, stacklevel=6)

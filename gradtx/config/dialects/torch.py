@@ -1,0 +1,144 @@
+"""``torch.optim``. The config is an optimizer's ``defaults``, or one of its ``param_groups``."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from gradtx.config.dialects.base import Dialect, Options, opened, unsupported
+from gradtx.config.dialects.outline import Outline
+from gradtx.config.typed import as_typed
+from gradtx.core.transformation import Transform
+from gradtx.optimizers.sgd import sgd
+from gradtx.transforms.adam import scale_by_adam
+from gradtx.transforms.adam_variants import (
+    scale_by_adamax,
+    scale_by_amsgrad,
+    scale_by_nadam,
+    scale_by_radam,
+)
+from gradtx.transforms.decay import add_decayed_weights
+from gradtx.transforms.rms import scale_by_adadelta, scale_by_rms, scale_by_rss, scale_by_stddev
+from gradtx.transforms.scale import scale, scale_by_inverse_time
+
+_ALL = {"weight_decay": 0.0, "maximize": False}
+_MOMENTS = {"betas": (0.9, 0.999), "eps": 1e-8}
+_ADAM = {"lr": 1e-3, **_MOMENTS, **_ALL, "decoupled_weight_decay": False}
+_CLASS_OF = {
+    "scale_by_adam": "Adam",
+    "scale_by_amsgrad": "Adam",
+    "scale_by_nadam": "NAdam",
+    "scale_by_radam": "RAdam",
+    "scale_by_adamax": "Adamax",
+    "scale_by_rms": "RMSprop",
+    "scale_by_stddev": "RMSprop",
+    "scale_by_rss": "Adagrad",
+    "scale_by_adadelta": "Adadelta",
+}
+
+
+class Torch(Dialect):
+    name = "torch"
+    defaults: ClassVar[dict[str, Options]] = {
+        "SGD": {"lr": 1e-3, "momentum": 0.0, "dampening": 0.0, "nesterov": False, **_ALL},
+        "Adam": {**_ADAM, "amsgrad": False},
+        "AdamW": {"lr": 1e-3, **_MOMENTS, **_ALL, "weight_decay": 0.01, "amsgrad": False},
+        "SparseAdam": {"lr": 1e-3, **_MOMENTS, "maximize": False},
+        "NAdam": {**_ADAM, "lr": 2e-3, "momentum_decay": 0.004},
+        "RAdam": _ADAM,
+        "Adamax": {"lr": 2e-3, **_MOMENTS, **_ALL},
+        "RMSprop": {
+            "lr": 0.01,
+            "alpha": 0.99,
+            "eps": 1e-8,
+            "momentum": 0.0,
+            "centered": False,
+            **_ALL,
+        },
+        "Adagrad": {
+            "lr": 0.01,
+            "lr_decay": 0.0,
+            "eps": 1e-10,
+            "initial_accumulator_value": 0.0,
+            **_ALL,
+        },
+        "Adadelta": {"lr": 1.0, "rho": 0.9, "eps": 1e-6, **_ALL},
+    }
+    inert = (
+        "foreach",
+        "fused",
+        "capturable",
+        "differentiable",
+        "params",
+        "param_names",
+        "initial_lr",
+        "name",
+    )
+
+    def read(self, config: Any) -> Transform:
+        # AdamW lists this among its defaults, but its constructor does not take it.
+        name, given = opened(config)
+        if self.class_named(name) == "AdamW" and "decoupled_weight_decay" in given:
+            given = dict(given)
+            if not as_typed(given.pop("decoupled_weight_decay"), "AdamW"):
+                raise unsupported("decoupled_weight_decay", False, "Use the class Adam.")
+        return super().read({**config, "config": given})
+
+    def stages(self, kind: str, options: Options) -> Sequence[Transform]:
+        flip = [scale(-1.0)] if options["maximize"] else []
+        decay = (
+            [add_decayed_weights(options["weight_decay"])] if options.get("weight_decay") else []
+        )
+        direction, momentum = _direction(kind, options), options.get("momentum") or None
+        nesterov, dampening = options.get("nesterov", False), options.get("dampening") or None
+        if nesterov and (dampening or not momentum):
+            raise ValueError("nesterov needs a momentum and no dampening, as it does in PyTorch.")
+        step = sgd(options["lr"], momentum, nesterov, dampening=momentum and dampening)
+        if kind == "AdamW" or options.get("decoupled_weight_decay"):
+            return [*flip, *direction, *decay, step]
+        return [*flip, *decay, *direction, step]
+
+    def guess(self, outline: Outline) -> tuple[str, Options]:
+        rule = outline.find(*_CLASS_OF)
+        kind = _CLASS_OF[rule.stage_name] if rule else "SGD"
+        decay = outline.get("add_decayed_weights", "weight_decay", 0.0)
+        decoupled = bool(decay) and not outline.comes_before("add_decayed_weights", rule)
+        if kind == "Adam":
+            kind = "SparseAdam" if rule.eps_hat else "AdamW" if decoupled else kind
+        return kind, {
+            **(vars(rule) if rule else {}),
+            "lr": outline.learning_rate,
+            "betas": [getattr(rule, name, None) for name in ("b1", "b2")],
+            "alpha": getattr(rule, "decay", None),
+            "amsgrad": isinstance(rule, scale_by_amsgrad),
+            "centered": isinstance(rule, scale_by_stddev),
+            "momentum": outline.get("trace", "decay", 0.0),
+            "dampening": outline.get("trace", "dampening") or 0.0,
+            "nesterov": outline.get("trace", "nesterov", False),
+            "lr_decay": outline.get("scale_by_inverse_time", "decay_rate", 0.0),
+            "weight_decay": decay,
+            "decoupled_weight_decay": decoupled,
+            "maximize": outline.get("scale", "step_size") == -1,
+        }
+
+
+def _direction(kind: str, options: Options) -> list[Transform]:
+    if kind == "SGD":
+        return []
+    eps = options["eps"]
+    if kind == "RMSprop":
+        rule = scale_by_stddev if options["centered"] else scale_by_rms
+        return [rule(options["alpha"], eps, eps_in_sqrt=False)]
+    if kind == "Adagrad":
+        decay = [scale_by_inverse_time(options["lr_decay"])] if options["lr_decay"] else []
+        return [scale_by_rss(options["initial_accumulator_value"], eps, eps_in_sqrt=False), *decay]
+    if kind == "Adadelta":
+        return [scale_by_adadelta(options["rho"], eps)]
+    b1, b2 = options["betas"]
+    if kind == "NAdam":
+        return [scale_by_nadam(b1, b2, eps, options["momentum_decay"])]
+    if kind == "RAdam":
+        return [scale_by_radam(b1, b2, eps, eps_hat=True)]
+    if kind == "Adamax":
+        return [scale_by_adamax(b1, b2, eps)]
+    if options.get("amsgrad"):
+        return [scale_by_amsgrad(b1, b2, eps, max_first=True)]
+    return [scale_by_adam(b1, b2, eps, eps_hat=kind == "SparseAdam")]

@@ -1,0 +1,83 @@
+"""Values and keys as people type them into files."""
+
+import contextlib
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from gradtx.config.registry import nearest
+
+MAX_DEPTH = 64
+MAX_BYTES = 4 * 2**20
+DECIMAL_COMMA = "has a decimal comma. Write numbers with a point, as in 0.001."
+
+_NUMBER = re.compile(r"[+-]?+(?:(?:\d++\.?+\d*+|\.\d++)(?:e[+-]?\d++)?|inf(?:inity)?)", re.I | re.A)
+
+
+def as_typed(value: Any, place: str) -> Any:
+    """A string that spells a number or a boolean, as that. YAML reads ``1e-3`` as a string."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().replace("\N{MINUS SIGN}", "-")
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if _NUMBER.fullmatch(text):
+        return int(text) if text.isdigit() and len(text) < 20 else float(text)
+    if _NUMBER.fullmatch(text.replace(",", ".", 1)):
+        with located(place):
+            raise ValueError(f"{value!r} {DECIMAL_COMMA}")
+    return value
+
+
+def check_keys(
+    given: Mapping[Any, Any],
+    allowed: Collection[str],
+    place: str,
+    required: Collection[str] = (),
+    advice: str = "",
+) -> None:
+    with located(place):
+        for key, value in given.items():
+            if value is None and _NUMBER.fullmatch(str(key)):  # YAML's {rate: 0,001}.
+                raise ValueError(f"the number before {key!r} {DECIMAL_COMMA}")
+            if key not in allowed:
+                raise ValueError(f"unknown key {key!r}. {nearest(key, allowed)}".strip() + advice)
+        if missing := [key for key in required if key not in given]:
+            raise ValueError(f"{missing[0]!r} has no default. Add it to the config.")
+
+
+@contextlib.contextmanager
+def located(place: str) -> Iterator[None]:
+    """Puts the place in the config before the message of any error."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if not place:
+            raise
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"in {place.removeprefix(' > ')}: {error}") from None
+
+
+def check_size(data: Any) -> None:
+    """Refuses data that is too deep or too large once shared parts are counted each time."""
+    level, total = [data], 0
+    for _ in range(MAX_DEPTH + 1):
+        holders = [x for x in level if isinstance(x, Mapping | list | tuple)]
+        total += sum(map(len, holders))
+        if not holders:
+            return
+        if total > MAX_BYTES // 2:
+            raise too_large()
+        level = [each for x in holders for each in (x.values() if isinstance(x, Mapping) else x)]
+    raise too_deep()
+
+
+def too_deep() -> ValueError:
+    return ValueError(f"the config has more than {MAX_DEPTH} levels of nesting, which is too deep.")
+
+
+def too_large() -> ValueError:
+    return ValueError(
+        "the config is larger than 4 MB, with any aliases expanded, which is too large for an "
+        "optimizer. Is it a checkpoint?"
+    )

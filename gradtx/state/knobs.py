@@ -1,0 +1,126 @@
+"""The hyperparameters of an optimizer under the names that the user typed, and their places."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from gradtx.combinators.chain import chain, named_chain
+from gradtx.combinators.inject import Injected
+from gradtx.combinators.partition import partition
+from gradtx.combinators.wrapper import Wrapper
+from gradtx.core.nested import Keys
+from gradtx.core.transformation import Stage, Transform
+from gradtx.core.tunable import Tunable
+from gradtx.optimizers.recipe import Recipe
+from gradtx.state.layout import parts
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """A stage's hyperparameter, and where that stage's state is."""
+
+    stage: Tunable | Injected
+    field: str
+    keys: Keys
+
+
+@dataclasses.dataclass(frozen=True)
+class Knob:
+    """An argument of ``owner``. That of an optimizer may feed several of its stages."""
+
+    name: str
+    owner: Transform
+    sites: Sequence[Site]
+    qualifiers: tuple[str, ...]
+    """The labels and wrappers that it is inside, and then its stage."""
+
+    def spellings(self) -> list[str]:
+        """Its name with each choice of qualifiers: the fewest first, and then the innermost."""
+        return [
+            ".".join((*reversed(choice), self.name))
+            for size in range(len(self.qualifiers) + 1)
+            for choice in itertools.combinations(reversed(self.qualifiers), size)
+        ]
+
+
+Edit = Callable[[Transform, Sequence[Knob]], Transform]
+_Places = Iterator[tuple[str, Keys]]
+
+
+def knobs_of(tx: Transform) -> dict[str, Knob]:
+    """Each under its shortest name that no other has."""
+    found: list[Knob] = []
+
+    def collect(owner: Transform, knobs: Sequence[Knob]) -> Transform:
+        found.extend(knobs)
+        return owner
+
+    edited(tx, collect)
+    named = {}
+    for knob in found:
+        taken = {x for other in found if other is not knob for x in other.spellings()}
+        named[next((x for x in knob.spellings() if x not in taken), knob.spellings()[-1])] = knob
+    return named
+
+
+def edited(tx: Transform, edit: Edit, at: Keys = (), labels: tuple[str, ...] = ()) -> Transform:
+    """``tx``, with each optimizer and stage that the user typed replaced by ``edit`` of it."""
+    pipeline = tx.pipeline()
+    places = ((name, (*at, *pipeline.place(name))) for name in pipeline.stages)
+    return _edited_link(tx, edit, places, labels)
+
+
+def _edited_link(tx: Any, edit: Edit, places: _Places, labels: tuple[str, ...]) -> Transform:
+    if isinstance(tx, chain) and tx.transforms:
+        return chain(*(_edited_link(link, edit, places, labels) for link in tx.transforms))
+    own = [(stage, *next(places)) for stage in tx.stages()]
+    _, name, keys = own[0]
+    if isinstance(tx, Recipe):
+        return edit(tx, _recipe_knobs(tx, own, labels))
+    if isinstance(tx, Tunable | Injected):
+        sites = (Site(tx, field, keys) for field in _live_fields(tx))
+        return edit(tx, [Knob(x.field, tx, [x], (*labels, name)) for x in sites])
+    if isinstance(tx, named_chain):
+        links = zip(tx.transforms.items(), own, strict=False)
+        return named_chain(
+            *((k, edited(x, edit, at, (*labels, n))) for (k, x), (_, n, at) in links)
+        )
+    if isinstance(tx, partition):
+        groups = {
+            label: edited(x, edit, (*keys, str(label)), (*labels, name, str(label)))
+            for label, x in tx.transforms.items()
+        }
+        return dataclasses.replace(tx, transforms=groups)
+    if isinstance(tx, Wrapper):
+        inner = edited(tx.wrapped, edit, (*keys, *tx.inner_at), (*labels, name))
+        return tx.with_values(**{tx.inner_field: inner})
+    return tx
+
+
+def _recipe_knobs(
+    recipe: Recipe, own: Sequence[tuple[Stage, str, Keys]], labels: tuple[str, ...]
+) -> list[Knob]:
+    knobs: dict[str, Knob] = {}
+    for outer, name, at in own:
+        inside = (x for keys, tx in outer.inners().items() for x in parts(tx, (*at, *keys)))
+        for stage, keys in (outer, at), *((part.stage, part.keys) for part in inside):
+            if not isinstance(stage, Tunable):
+                continue
+            for field in _live_fields(stage):
+                if typed := stage.typed_fields.get(field):
+                    earlier = knobs[typed].sites if typed in knobs else []
+                    sites = [*earlier, Site(stage, field, keys)]
+                    knobs[typed] = Knob(
+                        typed, recipe, sites, (*labels, type(recipe).__name__, name)
+                    )
+    order = [field.name for field in dataclasses.fields(recipe)]
+    return sorted(knobs.values(), key=lambda knob: order.index(knob.name))
+
+
+def _live_fields(stage: Tunable | Injected) -> list[str]:
+    names = [name for name, value in stage.hyperparameters().items() if value is not None]
+    if isinstance(stage, Injected) and stage.is_declared:
+        read = {knob.name for knob in knobs_of(stage.wrapped).values()}
+        return [name for name in names if name in read]
+    return names

@@ -1,0 +1,180 @@
+import json
+import warnings
+
+import numpy as np
+import pytest
+
+import gradtx as g
+from tests.catalogue import build
+from tests.recorded import cases, replay
+from tests.runs import assert_close, run, tree
+
+DIALECTS = "torch", "keras", "tensorflow", "tfjs", "bigdl"
+CASES = [case for dialect in DIALECTS for case in cases(dialect)]
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda x: f"{x['dialect']}-{x['name']}")
+
+
+def imported(dialect, name, **config):
+    return g.from_config({"class_name": name, "config": config}, dialect)
+
+
+@each([case for case in CASES if "quirk" not in case])
+def test_each_step_matches_the_framework_after_a_trip_through_json(case):
+    tx = g.from_config(case["config"], case["dialect"])
+    twin = g.from_config(json.loads(json.dumps(g.to_config(tx), allow_nan=False)))
+    assert twin == tx
+    replay(twin, case)
+
+
+@each([case for case in CASES if "quirk" not in case])
+def test_an_import_has_a_learning_rate_and_is_written_back(case):
+    dialect = case["dialect"]
+    tx = g.from_config(case["config"], dialect)
+    assert "learning_rate" in g.hyperparams(tx, tx.init(0.0))
+    written = json.loads(json.dumps(g.to_config(tx, dialect=dialect), allow_nan=False))
+    assert g.from_config(written, dialect) == tx
+    if dialect != "tensorflow":  # There the op may be its dense twin.
+        given = case["config"]["config"]
+        for key in written["config"].keys() & given.keys() - {"learning_rate", "dampening"}:
+            assert written["config"][key] == given[key] or key == "decoupled_weight_decay"
+
+
+@each([case for case in CASES if "quirk" in case])
+def test_a_bug_of_tensorflow_js_is_not_reproduced(case):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        tx = g.from_config(case["config"], "tfjs")
+    # setMomentum is a later call, which the config does not show.
+    expected = [] if case["quirk"] == "set_momentum_ignored" else [__file__]
+    assert [x.filename for x in caught if "will differ" in str(x.message)] == expected
+    with pytest.raises(AssertionError):
+        replay(tx, case, jit=False)
+
+
+@each(
+    [
+        case
+        for case in CASES
+        if case["name"].endswith("_defaults") and case["dialect"] in ("torch", "keras", "bigdl")
+    ]
+)
+def test_omitted_keys_take_the_frameworks_defaults(case):
+    full, bare = case["config"], {"class_name": case["config"]["class_name"].upper()}
+    ends = [
+        run(g.from_config(x, case["dialect"]), tree(0), [tree(1), tree(2)])[0] for x in (full, bare)
+    ]
+    assert_close(*ends, 1e-7)
+
+
+def test_other_spellings_work():
+    momentum = {"learningRate": 0.1, "momentum": 0.9}
+    assert g.from_config({"className": "MomentumOptimizer", "config": momentum}, "tfjs") == g.chain(
+        g.sgd(0.1, 0.9)
+    )
+    assert imported("tfjs", "Adam", epsilon=None) == imported("tfjs", "Adam")
+    assert imported("bigdl", "Adam", epsilon=0.1, learningrate_decay=1) == imported(
+        "bigdl", "Adam", Epsilon=0.1, learningRateDecay=1
+    )
+    serialized = {
+        "module": "keras.optimizers",
+        "class_name": "Lion",
+        "config": {},
+        "registered_name": None,
+    }
+    assert g.from_config(serialized, "keras") == imported("keras", "Lion")
+    assert imported("torch", "SGD", params=[0, 1], foreach=True, lr="1e-3") == imported(
+        "torch", "SGD"
+    )
+
+
+def test_the_learning_rate_is_the_base_rate_where_the_decay_is_separate():
+    tx = imported("bigdl", "Adam", learningRate=0.5, learningRateDecay=1.0)
+    assert g.hyperparams(tx, run(tx, 1.0, [1.0] * 3)[1])["learning_rate"] == 0.5
+
+
+def test_keras_averages_and_overwrites_a_weight_that_has_no_gradient():
+    tx = imported(
+        "keras", "SGD", learning_rate=1, use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=3
+    )
+    grads = [{"w": np.float32(x)} for x in (1, 2)] + [{"w": None}]
+    # The weight is -1, -3 and -3, so its average is -1, -2 and -2.5.
+    assert run(tx, {"w": 0.0}, grads)[0] == {"w": -2.5}
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("'torch', 'Adm'", "unknown torch class 'Adm'. Did you mean 'Adam'?"),
+        ("'pytorch', 'Adam'", "Did you mean 'torch'?"),
+        ("'torch', 'Adam', learning_rate=0.1", "unknown key 'learning_rate'. Did you mean 'lr'?"),
+        ("'torch', 'Adam', betas=[0, 9, 0, 999]", "decimal comma"),
+        ("'torch', 'Adam', lr='0,001'", "lr: '0,001' has a decimal comma"),
+        ("'torch', 'Adam', lr=None", "lr must be a number"),
+        ("'torch', 'Adam', amsgrad='maybe'", "amsgrad must be True or False"),
+        ("'torch', 'Adam', lr=-1", "in torch Adam: sgd: learning_rate must be"),
+        ("'torch', 'SGD', nesterov=True", "nesterov needs a momentum"),
+        ("'keras', 'Adam', clipnorm=1, clipvalue=1", "only one of"),
+        ("'keras', 'Adam', loss_scale_factor=-2", "loss_scale_factor must be"),
+        ("'keras', 'Adam', beta_1={'class_name': 'X'}", "must be a number"),
+        ("'keras', 'Adam', use_ema=True, gradient_accumulation_steps=2", "is not supported"),
+        ("'keras', 'Adam', learning_rate={'class_name': 'CosineDecayRestarts'}", "unsupported"),
+        ("'tensorflow', 'ResourceApplyMomentum', lr=0.1", "'momentum' has no default"),
+        ("'tensorflow', 'ResourceApplyAdagradV2', lr=1, epsilon=0, update_slots=False", "update_"),
+        ("'tfjs', 'SGD'", "'learningRate' has no default"),
+        ("'bigdl', 'Adam', epsilon=1, Epsilon=2", "duplicate key"),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_an_error(code, message):
+    with pytest.raises((TypeError, ValueError)) as caught:
+        eval(f"imported({code})")
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("code", "dialect", "name"),
+    [
+        ("adamw(0.1, weight_decay=0.2)", "torch", "AdamW"),
+        ("chain(add_decayed_weights(0.1), sgd(0.1, 0.9, True))", "torch", "SGD"),
+        ("rmsprop(0.1, eps_in_sqrt=False)", "torch", "RMSprop"),
+        ("adadelta(0.5)", "torch", "Adadelta"),
+        ("sgd(0.1, 0.9, True)", "tfjs", "Momentum"),
+        ("adagrad(0.1)", "tfjs", "Adagrad"),
+        ("sgd(0.1)", "tensorflow", "ResourceApplyMomentum"),
+        ("rmsprop(0.1, momentum=0.5)", "tensorflow", "ResourceApplyRMSProp"),
+        ("adam(inverse_time_schedule(0.1, 0.5), eps_hat=True)", "bigdl", "Adam"),
+        ("sgd(piecewise_constant_schedule(0.1, {2: 0.5}), 0.9, lr_in_trace=True)", "keras", "SGD"),
+        ("lion(linear_schedule(0.1, 0.0, 9))", "keras", "Lion"),
+        ("adamw(warmup_cosine_decay_schedule(0, 0.3, 2, 9, 0.1), eps_hat=True)", "keras", "AdamW"),
+    ],
+)
+def test_an_optimizer_of_gradtxs_own_is_written_with_the_same_numbers(code, dialect, name):
+    config, grads = g.to_config(build(code), dialect=dialect), [tree(seed) for seed in range(1, 5)]
+    assert config["class_name"] == name
+    assert_close(
+        *(run(tx, tree(0), grads)[0] for tx in (g.from_config(config, dialect), build(code)))
+    )
+
+
+@pytest.mark.parametrize(
+    ("code", "dialect", "message"),
+    [
+        ("adam(0.1)", "keras", "scale_by_adam has eps_hat=False here, and True there"),
+        ("sgd(0.1, 0.9)", "keras", "['trace', 'scale_by_learning_rate'] here"),
+        ("amsgrad(0.1)", "torch", "max_first=False"),
+        ("adamw(0.1, mask='w')", "torch", "mask='w'"),
+        ("adam(0.1, state_dtype='int8')", "torch", "state_dtype"),
+        ("adam(cosine_decay_schedule(0.1, 9))", "torch", "lr follows cosine_decay_schedule"),
+        ("adam(inverse_time_schedule(0.1, 1))", "tfjs", "learning_rate=inverse_time_schedule"),
+        ("chain(clip(1.0), adam(0.1))", "tfjs", "clip does not fit"),
+        ("lion(0.1)", "bigdl", "scale_by_lion does not fit"),
+        ("chain(scale_by_adadelta(), scale_by_learning_rate(1))", "tfjs", "will differ"),
+        ("scale_by_adam()", "torch", "has no learning rate"),
+    ],
+)
+def test_what_a_framework_cannot_express_is_refused_with_the_reason(code, dialect, message):
+    with pytest.raises(ValueError, match="to_config") as caught:
+        g.to_config(build(code), dialect=dialect)
+    assert message in str(caught.value)

@@ -1,0 +1,91 @@
+import sys
+
+import pytest
+
+import gradtx as g
+
+TEXTS = {
+    "json": '{"class_name": "AdamW",\n"config":{"learning_rate":1e-3,"b1":"0.5","mask":"é"}}\n',
+    "toml": 'class_name = "ADAMW"\n[config]\nlearning_rate = 1e-3\nb1 = 0.5\nmask = "é"\n',
+    "YML": "class_name: adamw  # A comment.\nconfig:\n  learning_rate: 1e-3\n  b1: .5\n  mask: é\n",
+}
+
+
+def load(tmp_path, name, text, encoding="utf-8", **options):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    return g.load_config(tmp_path / name, **options)
+
+
+@pytest.mark.parametrize("suffix", TEXTS)
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"]
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_files_open_as_people_save_them(tmp_path, suffix, encoding, newline):
+    got = load(tmp_path, f"a.{suffix}", TEXTS[suffix].replace("\n", newline), encoding)
+    assert got == g.adamw(1e-3, 0.5, mask="é")
+
+
+def test_yaml_may_share_parts_and_have_steps_as_keys(tmp_path):
+    text = """
+    class_name: chain
+    config:
+      transforms:
+      - class_name: sgd
+        config: &shared
+          momentum: 0.5
+          learning_rate:
+            class_name: piecewise_constant_schedule
+            config: {init_value: 1, boundaries_and_scales: {1e3: 1e-1}}
+      - {class_name: sgd, config: {<<: *shared, momentum: 0.25}}
+    """
+    rate = g.piecewise_constant_schedule(1, {1000: 0.1})
+    assert load(tmp_path, "a.yaml", text) == g.chain(g.sgd(rate, 0.5), g.sgd(rate, 0.25))
+
+
+def test_a_foreign_file_opens(tmp_path):
+    text = "class_name: sgd\nconfig: {lr: 1e-2}"
+    assert load(tmp_path, "a.yaml.txt", text, dialect="torch") == g.chain(g.sgd(0.01))
+
+
+def aliases(levels, copies):
+    lines = (f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * copies)}]" for n in range(levels))
+    return "\n".join(["a0: &a0 [x]", *lines])
+
+
+BAD = [
+    ("json", '{"config": {"b1": 1, "b1": 2}}', "duplicate key 'b1'"),
+    ("toml", "b1 = 1\nb1 = 2\n", "line 2, at 'b1 = 2'.*duplicate key"),
+    ("yaml", "config:\n  b1: 1\n  b1: 2", "duplicate key 'b1'"),
+    ("json", '{"config": {"b1": 0,9}}', "decimal comma"),
+    ("toml", "[config]\nb1 = 0,9\n", "decimal comma"),
+    ("yaml", "class_name: sgd\nconfig:\n  learning_rate: 1,5e-3", "decimal comma"),
+    ("yaml", "class_name: sgd\nconfig: {learning_rate: 0,001}", "decimal comma"),
+    ("json", "{\n\u201cclass_name\u201d: 1}", "line 2.*curly quotes"),
+    ("json", " ", "empty"),
+    ("json", "[1]", "must be a dict"),
+    ("ini", "[a]", "must end in one of"),
+    ("yaml", "!!python/object/apply:os.getcwd []", "not valid YAML"),
+    ("json", " " * 2**22 + "{}", "larger than 4 MB"),
+    ("yaml", aliases(40, 9), "larger than 4 MB"),
+    ("yaml", aliases(70, 1), "more than 64 levels"),
+    ("yaml", "&a [*a]", "more than 64 levels"),
+    ("yaml", "[" * 10**6, "more than 64 levels"),
+    ("json", "[" * 10**6, "more than 64 levels"),
+    ("json", '{"a":' * 65 + "1" + "}" * 65, "more than 64 levels"),
+    ("json", '{"a":' * 64 + "1" + "}" * 64, "class_name"),
+    ("toml", "a = " + "[" * 10**6, "more than 64 levels"),
+    ("toml", "a." * 10**6 + "a = 1", "more than 64 levels"),
+]
+
+
+@pytest.mark.parametrize(("suffix", "text", "message"), BAD, ids=[f"{x[0]}-{x[2]}" for x in BAD])
+def test_a_bad_file_is_an_error_that_names_it_and_the_cause(tmp_path, suffix, text, message):
+    with pytest.raises((TypeError, ValueError), match=f"a.{suffix}: .*{message}"):
+        load(tmp_path, f"a.{suffix}", text)
+
+
+def test_without_pyyaml_the_error_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "yaml", None)
+    with pytest.raises(ImportError, match="pip install pyyaml"):
+        load(tmp_path, "a.yaml", "a: 1")

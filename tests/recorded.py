@@ -1,0 +1,53 @@
+"""Replaying the trajectories in ``data``."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import gradtx
+from tests.runs import assert_close
+
+DATA = Path(__file__).parent / "data"
+IDS = 12  # Padded to one length, so that a case compiles once.
+
+
+def cases(file):
+    return json.loads((DATA / f"{file}.json").read_text())["cases"]
+
+
+def gradient(recorded, param, id_dtype):
+    if not isinstance(recorded, dict):
+        return None if recorded is None else np.array(recorded, param.dtype)
+    ids, values = np.full(IDS, -1, id_dtype), np.ones((IDS, *param.shape[1:]), param.dtype)
+    count = len(recorded["indices"])
+    ids[:count] = recorded["indices"]
+    values[:count] = np.reshape(recorded["values"], (count, *param.shape[1:]))
+    return gradtx.SparseRows(ids, values, len(param))
+
+
+def replay(tx, case, jit=True):
+    dtype, id_dtype = case["dtype"], case["config"]["config"].get("Tindices", "int32")
+    tol = 1e-12 if dtype == "float64" and case["dialect"] != "keras" else 2e-5
+
+    def arrays(recorded):
+        return {name: np.array(x, dtype) for name, x in recorded.items()}
+
+    def advance(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return gradtx.apply_updates(params, updates), state
+
+    advance = jax.jit(advance) if jit else advance
+    with jax.enable_x64(dtype == "float64"):
+        params = arrays(case["params"])
+        state = tx.init(params)
+        for step in case["steps"]:
+            for key, value in step.get("set", {}).items():
+                name = "momentum" if key == "momentum" else "learning_rate"
+                state = gradtx.set_hyperparams(tx, state, **{name: value})
+            grads = {name: gradient(x, params[name], id_dtype) for name, x in step["grads"].items()}
+            params, state = advance(params, state, grads)
+            assert_close(params, arrays(step["params"]), tol)
+            if "ema" in step:
+                assert_close(gradtx.averaged_params(tx, state, params), arrays(step["ema"]), tol)

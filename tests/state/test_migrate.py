@@ -1,0 +1,120 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import serialization
+
+import gradtx as g
+from tests.catalogue import TRANSFORMS, build, name
+from tests.runs import assert_close, assert_equal, dense, normal, run, sparse_gradients, tree
+
+GRADS = [tree(seed) for seed in (1, 2, 3)]
+
+
+def untyped(state):
+    return serialization.msgpack_restore(serialization.to_bytes(state))
+
+
+@pytest.mark.parametrize("code", [x for x in TRANSFORMS if name(x) != "scale_by_muon"], ids=name)
+def test_to_the_same_optimizer_everything_is_kept(code):
+    params, state = run(tx := build(code), tree(0), GRADS, value=1.0)
+    new, report = g.migrate(untyped(state), tx, params)
+    assert_equal(new, state)
+    assert report.fresh == report.dropped == report.grown == ()
+
+
+def test_stages_and_leaves_may_come_and_go(tmp_path):
+    old_tx, tx = g.chain(g.ema(0.5), g.adam(0.1)), g.chain(g.adam(0.1), g.trace(0.5))
+    params, old = run(old_tx, tree(0), [*GRADS, {**tree(4), "bias": None}])
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", old)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "state")
+    state, report = g.migrate(restored, tx, {"table": params["table"], "unseen": 1.0})
+    assert_equal(state["scale_by_adam"]["nu"]["table"], old["scale_by_adam"]["nu"]["table"])
+    assert state["scale_by_adam"]["leaf_counts"].tolist() == [4, 0]
+    assert {"scale_by_adam/mu/unseen", "trace/trace/table"} < set(report.fresh)
+    assert {"scale_by_adam/mu/bias", "ema/ema/table"} < set(report.dropped)
+    assert "kept: scale_by_adam/count" in str(report)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "apply_if_finite(adam(linear_schedule(0.1, 0.0, 9)), 3)",
+        "partition(dict.fromkeys('ab', adam(linear_schedule(0.1, 0.0, 9))), dict(a='b*', b='*'))",
+        "adam(linear_schedule(0.1, 0.0, 9), catch_up=True)",
+    ],
+)
+def test_a_wrapper_may_come_and_go(code):
+    plain, wrapped = g.adam(g.linear_schedule(0.1, 0.0, 9)), build(code)
+    params, state = run(plain, tree(0), GRADS[:1])
+    for tx, grads in (wrapped, GRADS[1:2]), (plain, GRADS[2:]):
+        params, state = run(tx, params, grads, g.migrate(state, tx, params)[0])
+    assert_close(params, run(plain, tree(0), GRADS)[0], 1e-6)
+
+
+def test_a_new_stage_does_not_take_the_history_of_its_namesake():
+    _, old = run(g.trace(0.5), tree(0), GRADS)
+    state, _ = g.migrate(old, tx := g.chain(g.trace(0.5), g.masked(g.trace(0.5), True)), tree(0))
+    assert_equal(state, {**tx.init(tree(0)), **old})
+
+
+def test_a_grown_table_keeps_its_rows_and_its_new_ones_owe_nothing():
+    tx, new_rows = g.adamw(0.1, weight_decay=0.5, catch_up=True), jnp.ones((2, 3))
+    table, old = run(tx, normal(0, 9, 3), sparse_gradients(4, 9, 2))
+    state, report = g.migrate(old, tx, grown := jnp.concatenate([table, new_rows]))
+    assert "scale_by_adam/mu" in report.grown
+    assert_close(
+        g.flush(tx, grown, state)[0], jnp.concatenate([g.flush(tx, table, old)[0], new_rows]), 1e-6
+    )
+    assert "scale_by_adam/mu" in g.migrate(old, tx, table[:5])[1].dropped
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])
+def test_slots_are_converted_between_state_dtypes(dtype):
+    params, old = run(g.adam(0.1), normal(0, 4, 64), [normal(1, 4, 64)])
+    narrow, _ = g.migrate(old, g.adam(0.1, state_dtype=dtype), params)
+    back, _ = g.migrate(narrow, g.adam(0.1), params)
+    for slot in "mu", "nu":
+        want = old["scale_by_adam"][slot]
+        np.testing.assert_allclose(back["scale_by_adam"][slot], want, atol=0.02 * abs(want).max())
+    for tx, state in (g.adam(0.1), narrow), (g.adam(0.1, state_dtype=dtype), old):
+        with pytest.raises(ValueError, match="migrate"):
+            tx.update(params, state)
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("restore", [lambda state: state, untyped], ids=["live", "restored"])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "sgd(0.1)",
+        "sgd(linear_schedule(0.1, 0.0, 9), 0.9)",
+        "rmsprop(0.1, momentum=0.5)",
+        "rmsprop(0.1, eps=0.1, centered=True, bias_correction=True)",
+        "adam(0.1)",
+        "chain(clip_by_global_norm(1.0), adamw(linear_schedule(0.1, 0.0, 9), weight_decay=0.1))",
+        "MultiSteps(adam(0.1), 2)",
+        "inject_hyperparams(adam)(linear_schedule(0.1, 0.0, 9))",
+    ],
+)
+def test_a_run_can_switch_from_optax(code, restore):
+    theirs, ours = eval(code, vars(optax)), build(code)
+    params, old = run(theirs, tree(0), GRADS)
+    state, report = g.migrate(restore(old), ours, params)
+    assert_close(run(ours, params, GRADS, state)[0], run(theirs, params, dense(GRADS), old)[0])
+    assert not [path for path in report.dropped if path.endswith(("table", "bias"))]
+
+
+def test_the_result_shares_no_buffer_with_the_old_state():
+    old = g.adam(0.1).init(tree(0))
+    jax.tree.map(lambda x: x.delete(), g.migrate(old, g.adam(0.1), tree(0))[0])
+    assert not any(x.is_deleted() for x in jax.tree.leaves(old))
+
+
+def test_parameters_in_place_of_the_state_are_an_error():
+    with pytest.raises(ValueError, match="no state that it knows"):
+        g.migrate(tree(0), g.adam(0.1), tree(0))
