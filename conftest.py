@@ -4,7 +4,7 @@ import chex
 import jax
 import pytest
 
-chex.set_n_cpu_devices(2)
+chex.set_n_cpu_devices(8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Only LLVM's optimizations: the compiled program's buffers are the same, and compiling is faster.

@@ -69,11 +69,13 @@ from gradtx.schedules import (
     warmup_stable_decay_schedule,
 )
 from gradtx.sparse.autodiff import explain_sparsity, grad, value_and_grad
+from gradtx.sparse.collective import all_reduce
 from gradtx.sparse.rows import SparseRows
 from gradtx.state.flush import averaged_params, flush
 from gradtx.state.hyperparams import hyperparams, set_hyperparams
 from gradtx.state.migrate import migrate
 from gradtx.state.reset import reset
+from gradtx.state.shardings import state_shardings
 from gradtx.training import train_step
 from gradtx.transforms.adam import scale_by_adam, scale_by_rowwise_adam
 from gradtx.transforms.adam_variants import (
@@ -159,6 +161,7 @@ __all__ = [
     "adaptive_grad_clip",
     "add_decayed_weights",
     "add_noise",
+    "all_reduce",
     "amsgrad",
     "apply_if_finite",
     "apply_updates",
@@ -255,6 +258,7 @@ __all__ = [
     "sign_sgd",
     "skip_large_updates",
     "skip_not_finite",
+    "state_shardings",
     "stateless",
     "to_config",
     "trace",

@@ -1,22 +1,30 @@
 """From a loss and an optimizer to a training step."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from gradtx import meshes
 from gradtx.combinators.precision import dynamic_loss_scale, scale_loss
 from gradtx.core.apply import apply_updates
 from gradtx.core.foreign import Foreign, as_transform, sparse_rows_error
 from gradtx.paths import Leaves, PyTree
 from gradtx.selectors import Selector
 from gradtx.sparse.autodiff import value_and_grad
+from gradtx.sparse.collective import all_reduce
 from gradtx.sparse.rows import SparseRows
 
 
 def train_step(
-    loss_fn: Callable[..., Any], tx: Any, *, sparse: Selector = False, has_aux: bool = False
+    loss_fn: Callable[..., Any],
+    tx: Any,
+    *,
+    sparse: Selector = False,
+    has_aux: bool = False,
+    axis_name: Any = None,
 ) -> jax.stages.Wrapped:
     """The jitted ``step(params, state, *batch) -> (params, state, loss)``.
 
@@ -31,6 +39,9 @@ def train_step(
         sparse: Which leaves get ``SparseRows``, as in ``value_and_grad``. Rows that a batch does
             not touch are then frozen, unless the optimizer catches up.
         has_aux: Whether the step's last result is ``(loss, aux)``.
+        axis_name: Under ``pmap`` or ``shard_map``, the axis to average the gradients and the loss
+            over. ``aux`` stays each device's own. Sharded arrays need none, and come back
+            sharded as they were.
 
     >>> import gradtx
     >>> tx, table = gradtx.sgd(0.5), jnp.ones(4)
@@ -41,10 +52,12 @@ def train_step(
     """
     transform = as_transform(tx, "train_step: tx")
     stages = list(transform.pipeline().walk())
-    is_foreign = isinstance(transform, Foreign)
     differentiate = value_and_grad(loss_fn, has_aux=has_aux, sparse=sparse)
 
-    def with_loss_scale(params: PyTree, state: Any, batch: Any) -> tuple[Any, PyTree]:
+    def gradients(params: PyTree, state: Any, batch: Any) -> tuple[Any, PyTree]:
+        if not isinstance(stages[0], dynamic_loss_scale):
+            return differentiate(params, *batch)
+
         def scaled(params: PyTree, *batch: Any) -> tuple[Any, Any]:
             output = loss_fn(params, *batch)
             return scale_loss(tx, state, output[0] if has_aux else output), output
@@ -53,18 +66,59 @@ def train_step(
         return output, grads
 
     def step(params: PyTree, state: Any, *batch: Any) -> tuple[PyTree, Any, Any]:
-        if isinstance(stages[0], dynamic_loss_scale):
-            output, grads = with_loss_scale(params, state, batch)
-        else:
-            output, grads = differentiate(params, *batch)
+        output, grads = gradients(_each_devices_own(params, axis_name), state, batch)
+        loss = output[0] if has_aux else output
+        if axis_name is not None:
+            loss, grads = all_reduce((loss, grads), axis_name)
         for path, grad in Leaves(grads).items():
-            if is_foreign and isinstance(grad, SparseRows):
+            if isinstance(transform, Foreign) and isinstance(grad, SparseRows):
                 raise sparse_rows_error(path)
         # For a complex parameter, steepest descent is against the conjugate of JAX's gradient.
         grads = jax.tree.map(lambda x: x.conj() if jnp.iscomplexobj(x) else x, grads)
-        loss = {"value": output[0] if has_aux else output}
-        extra_args = loss if any(stage.reads_loss for stage in stages) else {}
+        extra_args = {"value": loss} if any(stage.reads_loss for stage in stages) else {}
         updates, state = tx.update(grads, state, params, **extra_args)
-        return apply_updates(params, updates), state, output
+        return apply_updates(params, updates), state, (loss, output[1]) if has_aux else loss
 
-    return jax.jit(step, donate_argnums=(0, 1))
+    return _Step(step)
+
+
+def _each_devices_own(params: PyTree, axis_name: Any) -> PyTree:
+    """``shard_map`` would otherwise sum the gradients of what the devices share, unasked."""
+    manual = meshes.manual_axes(axis_name)
+    return jax.tree.map(lambda x: meshes.varying(x, manual), params) if manual else params
+
+
+class _Step:
+    """A jitted step whose parameters and state keep their shardings.
+
+    On Auto axes the compiler may choose others, and a trace cannot see the ones that came in.
+    """
+
+    def __init__(self, step: Callable[..., Any]) -> None:
+        self._jit = functools.partial(jax.jit, step, donate_argnums=(0, 1))
+        self._plain = self._jit()
+        self._pinned: dict[Any, Any] = {}
+
+    def __call__(self, params: PyTree, state: Any, *batch: Any) -> Any:
+        return self._for(params, state)(params, state, *batch)
+
+    def trace(self, params: PyTree, state: Any, *batch: Any) -> jax.stages.Traced:
+        return self._for(params, state).trace(params, state, *batch)
+
+    def lower(self, params: PyTree, state: Any, *batch: Any) -> jax.stages.Lowered:
+        return self.trace(params, state, *batch).lower()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._plain, name)
+
+    def _for(self, params: PyTree, state: Any) -> Any:
+        first = next(iter(jax.tree.leaves(params)), None)
+        if isinstance(first, jax.core.Tracer) or not meshes.known_sharding(first):
+            return self._plain
+        leaves, structure = jax.tree.flatten((params, state))
+        key = structure, tuple(map(meshes.known_sharding, leaves))
+        if key not in self._pinned:
+            self._pinned[key] = self._jit(
+                out_shardings=(*jax.tree.unflatten(structure, key[1]), None)
+            )
+        return self._pinned[key]

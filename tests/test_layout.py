@@ -10,6 +10,7 @@ LAYERS = [
     "absent",
     "paths",
     "dtypes",
+    "meshes",
     "selectors",
     "sparse",
     "core",

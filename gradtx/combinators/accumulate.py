@@ -17,7 +17,7 @@ from gradtx.core import fields, matching
 from gradtx.core.fields import checked
 from gradtx.core.flow import Flow, Leaf
 from gradtx.core.foreign import as_transform
-from gradtx.core.slots import Slot, incremented
+from gradtx.core.slots import Slot, Slots, incremented
 from gradtx.paths import Leaves, Path, PyTree, quote
 from gradtx.selectors import FrozenMap, freeze_selector
 
@@ -110,8 +110,11 @@ class MultiSteps(Wrapper):
         """Itself, for code written for optax."""
         return self
 
+    def slots(self) -> Slots:
+        return {"acc_grads": Slot(dtype=self.accumulator_dtype)}
+
     def init_stage(self, flow: Flow) -> MultiStepsState:
-        slot, room = Slot(dtype=self.accumulator_dtype), self._room(flow)
+        slot, room = self.slots()["acc_grads"], self._room(flow)
         totals, buffers = {}, {}
         for leaf in flow:
             if leaf.path not in room:

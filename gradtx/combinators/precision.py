@@ -13,7 +13,7 @@ from gradtx.core import matching
 from gradtx.core.fields import Scalar, checked, hyperparameter, whole_number
 from gradtx.core.flow import Flow, Leaf
 from gradtx.core.foreign import as_transform
-from gradtx.core.slots import incremented
+from gradtx.core.slots import Slot, Slots, incremented
 from gradtx.paths import Leaves, Path, quote
 from gradtx.sparse.fence import fence
 
@@ -40,6 +40,9 @@ class master_weights(Wrapper):
     inner: Any = checked(as_transform)
 
     inner_at = ("inner_state",)
+
+    def slots(self) -> Slots:
+        return {"master": Slot()}
 
     def check_stage_state(self, state: Any) -> None:
         matching.check_keys(state, ("inner_state", "master"), repr(self.stage_name))

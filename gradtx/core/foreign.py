@@ -20,6 +20,7 @@ class Foreign(Stage):
     pair: Any
 
     keeps_bare_state = True
+    is_foreign = True
 
     @property
     def stage_name(self) -> str:
@@ -66,6 +67,14 @@ def as_transform(candidate: Any, what: str) -> Transform:
     raise TypeError(
         f"{what} must be a transformation with init and update, got {candidate!r}.{advice}"
     )
+
+
+def owner_of(tx: Any, state: Any, caller: str) -> Transform:
+    """``tx`` as a transform, once the state is known to be its own."""
+    transform = as_transform(tx, f"{caller}: tx")
+    for _ in transform.pipeline().walk_with_state(state):
+        pass
+    return transform
 
 
 def sparse_rows_error(path: Path) -> TypeError:

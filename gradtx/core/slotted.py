@@ -6,7 +6,7 @@ from typing import Any
 
 from gradtx.core.fields import as_state_dtype, checked
 from gradtx.core.flow import Flow
-from gradtx.core.slots import COUNT, LEAF_COUNTS, OVERRIDES, Slot, Slots
+from gradtx.core.slots import COUNT, LEAF_COUNTS, OVERRIDES, Slot
 from gradtx.core.store import SlotStore, init_slots, slot_keys
 from gradtx.core.tunable import Tunable
 from gradtx.core.value import Value
@@ -21,10 +21,6 @@ class Narrowable(Value):
 
 class Slotted(Tunable):
     """A stage with arrays for each parameter. A rule over the whole tree reads them itself."""
-
-    def slots(self) -> Slots:
-        """The arrays to keep for each parameter, by name."""
-        return {}
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import jax
 
+from gradtx.core import placement
 from gradtx.core.catch_up.plan import Idle
 from gradtx.core.flow import Flow
 from gradtx.core.nested import Keys
 from gradtx.core.pipeline import Pipeline
+from gradtx.core.slots import Slots
 from gradtx.core.value import Value
 from gradtx.paths import PyTree
 
@@ -104,8 +106,8 @@ class Transform(Value, GradientTransformationExtraArgs):
         return dataclasses.replace(self, **values)
 
     def init(self, params: PyTree) -> Any:
-        """The state for these parameters. Its structure, shapes and dtypes never change."""
-        return self.pipeline().init(Flow.of_params(params))
+        """The state for these parameters, sharded as they are. Its form never changes."""
+        return placement.placed_init(self, params)
 
     def update(
         self, updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
@@ -118,17 +120,22 @@ class Transform(Value, GradientTransformationExtraArgs):
                     raise TypeError(
                         f"the {name} and the state are swapped. Call update(grads, state, params)."
                     )
-        # Dtypes are fixed on the way in and out, so rules may mix real and complex numbers freely.
-        with jax.numpy_dtype_promotion("standard"):
-            flow = Flow.of_grads(updates, params, extra_args)
+
+        def step(grads: PyTree, state: Any, params: PyTree, extra_args: Any) -> tuple[PyTree, Any]:
+            flow = Flow.of_grads(grads, params, extra_args)
             state = pipeline.update(flow, state)
             return flow.updates(), state
+
+        # Dtypes are fixed on the way in and out, so rules may mix real and complex numbers freely.
+        with jax.numpy_dtype_promotion("standard"):
+            return placement.placed_update(step, updates, state, params, extra_args)
 
 
 class Stage(Transform):
     """A transform with a state of its own, under its own name."""
 
     when_idle: ClassVar[Idle] = Idle.UNKNOWN
+    is_foreign: ClassVar[bool] = False
     comes_first: ClassVar[bool] = False
     """Whether it must see the gradients before any other stage does."""
     reads_loss: ClassVar[bool] = False
@@ -154,6 +161,10 @@ class Stage(Transform):
 
     def stages(self) -> Sequence["Stage"]:
         return (self,)
+
+    def slots(self) -> Slots:
+        """The arrays to keep for each parameter, by name."""
+        return {}
 
     def init_stage(self, flow: Flow) -> Any:
         raise NotImplementedError

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gradtx import meshes
+
 T = TypeVar("T")
 
 # Older releases drop barriers on the CPU before they fuse.
@@ -20,8 +22,12 @@ _CPU_KEEPS_BARRIERS = jax.__version_info__ >= (0, 12, 1)
 def fence(tree: T) -> T:
     """The same tree, of which no array can be used until all have been computed."""
     leaves, structure = jax.tree.flatten(tree)
-    traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
-    fenced = _fence(traced) if traced else {}
+    # A barrier would make what all devices of a shard_map share vary like its other operands.
+    groups: dict[Any, dict[int, Any]] = {}
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, jax.core.Tracer):
+            groups.setdefault(meshes.varying_axes(leaf), {})[position] = leaf
+    fenced = {i: leaf for group in groups.values() for i, leaf in _fence(group).items()}
     return jax.tree.unflatten(structure, [fenced.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradtx import dtypes
+from gradtx import dtypes, meshes
 
 PADDING = -1
 
@@ -75,7 +75,11 @@ def sum_duplicates(ids: Array, values: Array, num_rows: int) -> tuple[Array, Arr
 
 def gather(table: Any, ids: Array) -> Array:
     """The rows at ``ids``. Padding reads the first row."""
-    return jnp.asarray(table).at[ids].get(mode="clip", wrap_negative_indices=False)
+    own = _explicit_sharding(table)
+    rows = jnp.asarray(table).at[ids]
+    return rows.get(
+        mode="clip", wrap_negative_indices=False, out_sharding=own and meshes.everywhere(own)
+    )
 
 
 def scatter(table: Any, ids: Array, rows: Array) -> Array:
@@ -84,10 +88,20 @@ def scatter(table: Any, ids: Array, rows: Array) -> Array:
     ids = jnp.where(ids == PADDING, -1 - jnp.arange(ids.shape[0], dtype=ids.dtype), ids)
     table = jnp.asarray(table)
     return table.at[ids].set(
-        rows.astype(table.dtype), mode="drop", unique_indices=True, wrap_negative_indices=False
+        rows.astype(table.dtype),
+        mode="drop",
+        unique_indices=True,
+        wrap_negative_indices=False,
+        out_sharding=_explicit_sharding(table),
     )
 
 
 def scatter_add(table: Array, ids: Array, rows: Array) -> Array:
     """The table with ``rows`` added at ``ids``, which may repeat. Padding adds nothing."""
-    return table.at[ids].add(rows, mode="drop", wrap_negative_indices=False)
+    return table.at[ids].add(
+        rows, mode="drop", wrap_negative_indices=False, out_sharding=_explicit_sharding(table)
+    )
+
+
+def _explicit_sharding(table: Any) -> Any:
+    return meshes.typed_sharding(table) and meshes.known_sharding(table)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.experimental import checkify
 
-from gradtx import dtypes
+from gradtx import dtypes, meshes
 from gradtx.paths import Atom
 from gradtx.sparse import indexing
 
@@ -74,7 +74,7 @@ class SparseRows(Atom):
 
     def to_dense(self) -> Array:
         """The whole array, in the values' dtype."""
-        ids, values = self._flat()
+        ids, values = self.flat()
         zeros = jnp.zeros(self.shape, dtypes.wide(self.dtype))
         return indexing.scatter_add(zeros, ids, values.astype(zeros.dtype)).astype(self.dtype)
 
@@ -87,7 +87,7 @@ class SparseRows(Atom):
         if self._distinct == self.indices.shape:
             _check(self.indices, self.values, self.num_rows)
             return self
-        return distinct_rows(*indexing.sum_duplicates(*self._flat(), self.num_rows), self.num_rows)
+        return distinct_rows(*indexing.sum_duplicates(*self.flat(), self.num_rows), self.num_rows)
 
     def check_ids(self) -> None:
         """Reports an id outside the table from inside ``jit``, through ``checkify.checkify``."""
@@ -103,7 +103,7 @@ class SparseRows(Atom):
                 f"{dtypes.shape_of(other)}. For other arithmetic, call to_dense() first."
             )
         if isinstance(other, SparseRows):
-            ids, values = map(jnp.concatenate, zip(self._flat(), other._flat(), strict=True))
+            ids, values = map(jnp.concatenate, zip(self.flat(), other.flat(), strict=True))
             return SparseRows(ids, values, self.num_rows)
         table = jnp.asarray(other)
         if not dtypes.is_trainable(table):
@@ -159,11 +159,13 @@ class SparseRows(Atom):
         values = operation(self.values, number)
         return self.tree_unflatten((self.num_rows, self._distinct), (self.indices, values))
 
-    def _flat(self) -> tuple[Array, Array]:
+    def flat(self) -> tuple[Array, Array]:
+        """A vector of ids, each a row of the table or -1, and their values."""
         # Checked again, because jax.tree.map and transformations build rows without __init__.
         _check(self.indices, self.values, self.num_rows)
-        ids = indexing.clean_ids(jnp.ravel(self.indices), self.num_rows)
-        return ids, jnp.reshape(self.values, (ids.size, *self.shape[1:]))
+        ids, values = (meshes.replicated(x, self.indices.ndim) for x in (self.indices, self.values))
+        ids = indexing.clean_ids(jnp.ravel(ids), self.num_rows)
+        return ids, jnp.reshape(values, (ids.size, *self.shape[1:]))
 
 
 def distinct_rows(ids: Array, values: Array, num_rows: int) -> SparseRows:
@@ -196,8 +198,9 @@ def _check(indices: Any, values: Any, num_rows: int) -> None:
     if not jnp.issubdtype(indices.dtype, jnp.integer):
         raise TypeError(
             f"SparseRows: indices must be integers, got {indices.dtype}. If they once were, "
-            "jax.tree.map or pmean has done arithmetic on them: scale with `rows * factor`, or "
-            "pass is_leaf=lambda x: isinstance(x, gradtx.SparseRows)."
+            "something has done arithmetic on them. In place of pmean or psum, use "
+            "gradtx.all_reduce. In place of jax.tree.map, scale with `rows * factor`, or pass "
+            "is_leaf=lambda x: isinstance(x, gradtx.SparseRows)."
         )
     if values.shape[: indices.ndim] != indices.shape:
         raise ValueError(

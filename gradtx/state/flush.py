@@ -10,6 +10,7 @@ from gradtx.core import storage
 from gradtx.core.apply import apply_updates
 from gradtx.core.flow import Flow
 from gradtx.core.foreign import as_transform
+from gradtx.core.placement import placed_update
 from gradtx.paths import Leaves, PyTree
 from gradtx.transforms.average import params_ema
 
@@ -32,10 +33,15 @@ def flush(tx: Any, params: PyTree, state: Any) -> tuple[PyTree, Any]:
     pipeline = as_transform(tx, "flush: tx").pipeline()
     if pipeline.is_state(params):
         raise TypeError("the parameters and the state are swapped. Call flush(tx, params, state).")
-    flow = Flow.of_params(params)
-    with jax.numpy_dtype_promotion("standard"):
+
+    def catch_up(_: PyTree, state: Any, params: PyTree) -> tuple[PyTree, Any]:
+        flow = Flow.of_params(params)
         state = pipeline.flush(flow, state)
-    return apply_updates(params, flow.grads.rebuild({x.path: x.drift for x in flow})), state
+        return flow.grads.rebuild({x.path: x.drift for x in flow}), state
+
+    with jax.numpy_dtype_promotion("standard"):
+        drifts, state = placed_update(catch_up, params, state, params)
+    return apply_updates(params, drifts), state
 
 
 def averaged_params(tx: Any, state: Any, params: PyTree) -> PyTree:

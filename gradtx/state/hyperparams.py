@@ -12,10 +12,10 @@ from jax import Array
 from gradtx import dtypes
 from gradtx.combinators.inject import Injected
 from gradtx.core import fields, nested
+from gradtx.core.foreign import owner_of
 from gradtx.core.slots import COUNT, OVERRIDES
 from gradtx.core.transformation import Transform
 from gradtx.state.knobs import Knob, Site, edited, knobs_of
-from gradtx.state.layout import owner_of
 
 
 def hyperparams(tx: Any, state: Any) -> dict[str, Array]:

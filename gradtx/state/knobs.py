@@ -9,11 +9,11 @@ from gradtx.combinators.chain import chain, named_chain
 from gradtx.combinators.inject import Injected
 from gradtx.combinators.partition import partition
 from gradtx.combinators.wrapper import Wrapper
+from gradtx.core.layout import parts
 from gradtx.core.nested import Keys
 from gradtx.core.transformation import Stage, Transform
 from gradtx.core.tunable import Tunable
 from gradtx.optimizers.recipe import Recipe
-from gradtx.state.layout import parts
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,11 +12,11 @@ from gradtx.combinators.wrapper import Wrapper
 from gradtx.core import storage
 from gradtx.core.catch_up.clock import TOTAL
 from gradtx.core.foreign import Foreign, as_transform
+from gradtx.core.layout import Part, parts
 from gradtx.core.slots import COUNT, LEAF_COUNTS, OVERRIDES, Slot, scales_of, to_nearest
 from gradtx.core.store import counted_paths
 from gradtx.core.tunable import Tunable
 from gradtx.paths import Leaves, Path, PyTree, join, quote_all
-from gradtx.state.layout import Part, parts
 from gradtx.state.old_state import Node, OldState
 
 

@@ -10,13 +10,13 @@ from gradtx.combinators.accumulate import MultiSteps
 from gradtx.core import fields, nested
 from gradtx.core.catch_up.clock import TOTAL
 from gradtx.core.catch_up.plan import Idle
-from gradtx.core.foreign import Foreign
+from gradtx.core.foreign import Foreign, owner_of
+from gradtx.core.layout import Part, parts
 from gradtx.core.slots import COUNT, LEAF_COUNTS, scales_of
 from gradtx.core.store import counted_paths
 from gradtx.core.tunable import Tunable
 from gradtx.paths import Leaves, Path, PyTree, quote
 from gradtx.selectors import Selector, freeze_selector, select
-from gradtx.state.layout import Part, owner_of, parts
 
 _STEP_COUNTS = COUNT, "gradient_step"
 

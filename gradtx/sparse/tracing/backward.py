@@ -3,24 +3,32 @@
 Each rule takes an equation and its inputs, and returns ``None`` where it does not apply.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 
-from gradtx import dtypes
+from gradtx import dtypes, meshes
 from gradtx.sparse import indexing
-from gradtx.sparse.tracing.values import Dense, Rows, Term, Value, bind, replay
+from gradtx.sparse.collective import gathered
+from gradtx.sparse.tracing.values import Dense, Rows, Term, Value, bind_rows, replay
 
 SOURCES = frozenset({"scatter-add", "dynamic_update_slice", "pad"})
 """The transposes of ``table[ids]``, ``table[traced_id]`` and ``table[3]``."""
 
 
 def _rows(eqn: JaxprEqn, inputs: Sequence[Value], *terms: Term) -> Rows:
-    return Rows(eqn.outvars[0].aval, terms, (lambda: replay(eqn, inputs),))
+    def in_context(term: Term) -> tuple[Array, Array]:
+        with eqn.ctx.manager:
+            return term()
+
+    deferred = tuple(functools.partial(in_context, term) for term in terms)
+    return Rows(eqn.outvars[0].aval, deferred, (lambda: replay(eqn, inputs),))
 
 
 def _plain(value: Value) -> bool:
@@ -62,7 +70,7 @@ def _scatter_add(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
     column = dims.scatter_dims_to_operand_dims.index(0)
 
     def term() -> tuple[Array, Array]:
-        starts, values = indices.array, updates.array
+        starts, values = meshes.replicated(indices.array), meshes.replicated(updates.array)
         ids = starts[..., column].ravel()
         if eqn.params["mode"] == lax.GatherScatterMode.CLIP:
             ids = jnp.clip(ids, 0, min(num_rows - 1, np.iinfo(ids.dtype).max))
@@ -77,7 +85,7 @@ def _scatter_add(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
         small = jnp.zeros((ids.size, *row_shape), values.dtype)
         if ids.size == 0:
             return ids, small
-        return ids, bind(eqn, small, starts, values, indices_are_sorted=False)
+        return ids, bind_rows(eqn, small, starts, values, indices_are_sorted=False)
 
     found = _rows(eqn, inputs, *table.terms, term)
     found.accumulators = table.accumulators
@@ -96,7 +104,7 @@ def _dynamic_update_slice(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | Non
         start = jnp.asarray(starts[0].array)
         row_id = jnp.clip(start, 0, min(num_rows - 1, np.iinfo(start.dtype).max))
         row = jnp.zeros((1, *row_shape), table.aval.dtype)
-        row = bind(eqn, row, update.array, *(start.array for start in starts))
+        row = bind_rows(eqn, row, update.array, *(start.array for start in starts))
         return indexing.clean_ids(row_id[None], num_rows), row
 
     return _rows(eqn, inputs, term)
@@ -112,7 +120,7 @@ def _pad(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
 
     def term() -> tuple[Array, Array]:
         arrays = (value.array for value in inputs)
-        row = bind(eqn, *arrays, padding_config=((0, 0, 0), *config[1:]))
+        row = bind_rows(eqn, *arrays, padding_config=((0, 0, 0), *config[1:]))
         return jnp.full(1, before, indexing.id_dtype(before + 1 + after)), row
 
     return _rows(eqn, inputs, term)
@@ -141,6 +149,19 @@ def _same(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
     return _mapped(eqn, inputs, inputs[0], lambda _, rows: rows)
 
 
+def _reshard(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
+    """The rows stay whole on every device, but the mesh's axes may turn Auto or Explicit."""
+    aval: Any = eqn.outvars[0].aval
+    source, whole = inputs[0], meshes.everywhere(aval.sharding)
+    if not (isinstance(source, Rows) and _plain(source)):
+        return None
+
+    def moved(term: Term) -> tuple[Array, Array]:
+        return jax.reshard(term(), whole)
+
+    return _rows(eqn, inputs, *(functools.partial(moved, term) for term in source.terms))
+
+
 def _reshape(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
     if eqn.params["dimensions"] is not None:
         return None
@@ -154,7 +175,7 @@ def _scale(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
 
     def scaled(ids: Array, rows: Array) -> Array:
         operands = [rows if x is source else _rows_of(x.array, ids) for x in inputs]
-        return bind(eqn, *operands)
+        return bind_rows(eqn, *operands)
 
     return _mapped(eqn, inputs, source, scaled)
 
@@ -168,10 +189,25 @@ def _reduce_sum(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
     """Gives the gradient of a learned scale on a table."""
     (source,) = inputs
     if 0 not in eqn.params["axes"]:
-        return _mapped(eqn, inputs, source, lambda _, rows: bind(eqn, rows))
+        return _mapped(eqn, inputs, source, lambda _, rows: bind_rows(eqn, rows))
     if isinstance(source, Rows) and _plain(source):
-        return Dense(bind(eqn, indexing.zero_padding(*source.rows)), eqn)
+        return Dense(bind_rows(eqn, indexing.zero_padding(*source.rows)), eqn)
     return None
+
+
+def _vary(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
+    """Inside ``shard_map``, marks a value that the devices share as each one's own."""
+    return _mapped(eqn, inputs, inputs[0], lambda _, rows: meshes.varying(rows, eqn.params["axes"]))
+
+
+def _sum_over_devices(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
+    """Inside ``shard_map``, the gradient of a table that the devices share."""
+    source, axes = inputs[0], eqn.params["axes"]
+    if len(inputs) > 1 or not (isinstance(source, Rows) and _plain(source)) or source.is_zero:
+        return None
+    return _rows(
+        eqn, inputs, lambda: (gathered(source.rows[0], axes), gathered(source.rows[1], axes))
+    )
 
 
 RULES: dict[str, Callable[[JaxprEqn, Sequence[Value]], Value | None]] = {
@@ -183,8 +219,10 @@ RULES: dict[str, Callable[[JaxprEqn, Sequence[Value]], Value | None]] = {
     "pad": _pad,
     "convert_element_type": _cast,
     "copy": _same,
-    "reshard": _same,
+    "reshard": _reshard,
     "sharding_constraint": _same,
+    "pvary": _vary,
+    "psum_invariant": _sum_over_devices,
     "reshape": _reshape,
     "mul": _scale,
     "div": _scale,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from gradtx import dtypes
+from gradtx import dtypes, meshes
 from gradtx.sparse import indexing
 from gradtx.sparse.tracing.values import Accumulator, Dense, Rows, Value
 
@@ -58,7 +58,7 @@ class Scan:
 
     def _trial(self) -> None:
         avals = self.eqn.params["jaxpr"].in_avals[len(self.consts) :]
-        blanks = [jnp.zeros_like(aval) for aval in avals]
+        blanks = [_zeros(aval) for aval in avals]
         self._iterate(dict(enumerate(blanks)), blanks[len(self.carries) :])
 
     def _iterate(self, dense: dict[int, Array], xs: list[Array]) -> tuple[Any, Any]:
@@ -100,8 +100,15 @@ def _count_stacked(outer: Sequence[Any], inner_avals: Sequence[Any]) -> int:
     return sum(len(dtypes.shape_of(var.aval)) > len(dtypes.shape_of(aval)) for var, aval in pairs)
 
 
+def _zeros(aval: Any) -> Array:
+    zeros = jnp.zeros(aval.shape, aval.dtype)
+    if not aval.sharding.mesh.empty and jax.typeof(zeros).sharding != aval.sharding:
+        zeros = jax.reshard(zeros, aval.sharding)
+    return meshes.varying(zeros, aval.manual_axis_type.varying)
+
+
 def _placeholder(aval: Any, accumulator: Accumulator) -> Rows:
-    return Rows(aval, (), (lambda: jnp.zeros_like(aval),), (accumulator,))
+    return Rows(aval, (), (lambda: _zeros(aval),), (accumulator,))
 
 
 def _only_adds_to(output: Rows, accumulator: Accumulator | None) -> bool:

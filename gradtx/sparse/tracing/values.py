@@ -11,6 +11,8 @@ from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
+from gradtx import meshes
+
 Term: TypeAlias = Callable[[], tuple[Array, Array]]
 """Computes a vector of clean ids and their rows."""
 
@@ -85,6 +87,14 @@ def bind(eqn: JaxprEqn, *arrays: Any, **changes: Any) -> Any:
         eqn.ctx.manager,
     ):
         return eqn.primitive.bind(*arrays, **params)
+
+
+def bind_rows(eqn: JaxprEqn, *arrays: Any, **changes: Any) -> Any:
+    """Runs an equation on some rows in place of its table. Every device has all of them."""
+    axes = frozenset().union(*map(meshes.varying_axes, arrays))
+    if eqn.params.get("out_sharding") is not None:
+        changes["out_sharding"] = None
+    return bind(eqn, *(meshes.varying(meshes.replicated(x), axes) for x in arrays), **changes)
 
 
 def replay(eqn: JaxprEqn, inputs: Sequence[Value]) -> Any:
