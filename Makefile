@@ -18,7 +18,7 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(VENV)/bin/mypy
 
 bench: $(VENV)/.test
-	$(VENV)/bin/python -m benchmarks.step
+	$(VENV)/bin/python -m benchmarks $(ARGS)
 
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gradtx needs Python 3.11 or newer. Name one: make PYTHON=python3.12 ...")'

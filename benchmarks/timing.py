@@ -1,78 +1,62 @@
-"""Times whole training steps on one table, with the contenders taking turns."""
+"""Timing contenders that take turns."""
 
 import os
 import platform
 import time
-from collections.abc import Mapping
-from importlib.metadata import version
+from collections.abc import Callable, Mapping
+from importlib import metadata
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
-
-import gradtx
 
 ROUNDS = 12
 SECONDS_A_TURN = 0.25
 
+Contender = Callable[[Any], Callable[[], Any]]
+"""Takes a batch and returns the step to time, which waits for its result."""
+
 
 def machine() -> str:
-    packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "optax"))
+    versions = []
+    for name in "jax", "optax", "torch", "fbgemm-gpu-cpu", "fbgemm-gpu":
+        try:
+            versions.append(f"{name} {metadata.version(name)}")
+        except metadata.PackageNotFoundError:
+            continue
     device = jax.devices()[0].device_kind
-    return f"{device}, {os.cpu_count()} cores, Python {platform.python_version()}, {packages}"
-
-
-def loss(table: jax.Array, ids: jax.Array, targets: jax.Array) -> jax.Array:
-    return jnp.mean((table[ids] - targets) ** 2)
-
-
-def optax_step(tx: Any) -> tuple[Any, Any]:
-    """The step that an optax user writes. No gradtx code runs in it."""
-
-    def step(table: jax.Array, state: Any, *batch: jax.Array) -> Any:
-        value, grads = jax.value_and_grad(loss)(table, *batch)
-        updates, state = tx.update(grads, state, table)
-        return optax.apply_updates(table, updates), state, value
-
-    return tx.init, jax.jit(step, donate_argnums=(0, 1))
-
-
-def gradtx_step(tx: Any, *, sparse: bool = True) -> tuple[Any, Any]:
-    return tx.init, gradtx.train_step(loss, tx, sparse=sparse)
+    python = platform.python_version()
+    return ", ".join([device, f"{os.cpu_count()} cores", f"Python {python}", *versions])
 
 
 def race(
-    contenders: Mapping[str, tuple[Any, Any]], rows: int, columns: int, ids: int
+    contenders: Mapping[str, Contender | None], next_batch: Callable[[], Any] = lambda: None
 ) -> dict[str, np.ndarray]:
-    """Milliseconds for each step. Every step gets new Zipf(1.1) ids, spread over the table."""
-    rng = np.random.default_rng(0)
-    places = rng.permutation(rows).astype(np.int32)
-    targets = jnp.asarray(rng.normal(size=(ids, columns)), jnp.float32)
-    runs = {}
-    for name, (init, _) in contenders.items():
-        table = jax.random.normal(jax.random.key(0), (rows, columns))
-        runs[name] = table, init(table)
+    """Milliseconds for each step, each on a new batch. A peer is ``None`` if not installed."""
+    present = {name: each for name, each in contenders.items() if each is not None}
 
     def timed(name: str) -> float:
-        batch = jnp.asarray(places[rng.zipf(1.1, ids) % rows]).block_until_ready()
+        step = present[name](next_batch())
         start = time.perf_counter()
-        table, state, _ = jax.block_until_ready(contenders[name][1](*runs[name], batch, targets))
-        runs[name] = table, state
+        step()
         return time.perf_counter() - start
 
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for name in [*contenders] * 3:
+    times: dict[str, list[float]] = {name: [] for name in present}
+    for name in [*present] * 3:
         timed(name)
     for _ in range(ROUNDS):
-        for name in contenders:
+        for name in present:
             deadline = time.perf_counter() + SECONDS_A_TURN
             while time.perf_counter() < deadline:
                 times[name].append(timed(name))
     return {name: 1e3 * np.array(seconds) for name, seconds in times.items()}
 
 
-def describe(times: np.ndarray) -> str:
-    low, median, high = np.percentile(times, [25, 50, 75])
-    return f"{median:8.2f} ms (quartiles {low:.2f} to {high:.2f})"
+def report(title: str, times: Mapping[str, np.ndarray], *ratios: tuple[str, str]) -> None:
+    print(f"\n{title}")
+    for name, each in times.items():
+        low, median, high = np.percentile(each, [25, 50, 75])
+        print(f"  {name:28}{median:9.2f} ms (quartiles {low:.2f} to {high:.2f})")
+    for above, below in ratios:
+        if above in times and below in times:
+            print(f"  {above} / {below}: {np.median(times[above]) / np.median(times[below]):.2f}")

@@ -6,7 +6,6 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.engine import squarable
 from gradtx.core.fields import (
     Scalar,
     ScalarOrSchedule,
@@ -20,6 +19,7 @@ from gradtx.core.fields import (
 from gradtx.core.flow import Flow
 from gradtx.core.slots import COUNT, Slot, Slots
 from gradtx.core.slotted import Narrowable, Slotted
+from gradtx.core.squares import squarable
 from gradtx.selectors import Selector
 from gradtx.transforms.arithmetic import divide, root, square
 
@@ -112,7 +112,7 @@ class prodigy(Narrowable, Slotted):
             if leaf.path in decayed:
                 direction += now.weight_decay * leaf.weights("prodigy")
             leaf.values = (-step_size * direction).astype(store.dtype(leaf))
-            store.write(leaf, new)
+            store.put(leaf, store.encoded(leaf, new))
             store.tick(leaf)
         return {
             **store.state(),

@@ -62,5 +62,5 @@ def _add(param: Any, update: Any, path: Path, key: Array | None) -> Any:
     rows = coalesced(update, path)
     if key is None:
         return rows + param
-    total = indexing.gather(param, rows.indices).astype(dtype) + rows.values.astype(dtype)
-    return indexing.scatter(param, rows.indices, rounded(total))
+    total = indexing.read_rows(param, rows.indices).astype(dtype) + rows.values.astype(dtype)
+    return indexing.write_rows(param, rows.indices, rounded(total))

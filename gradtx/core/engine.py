@@ -7,18 +7,25 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx import dtypes
+from gradtx.core import storage
 from gradtx.core.catch_up.gap import Gap
 from gradtx.core.flow import Flow, Leaf
 from gradtx.core.slots import COUNT, Arrays, incremented
+from gradtx.core.squares import squarable
 from gradtx.core.store import SlotStore
+from gradtx.core.template import opaque_places, template
 from gradtx.paths import Path, quote
+from gradtx.sparse.fence import fence
 
 if TYPE_CHECKING:
     from gradtx.core.rule import Rule
+
+_MANY = 8  # From this many leaves on, a template saves more than it costs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,32 +35,22 @@ class Step:
     Attributes:
         count: The steps that this leaf has taken, this one included, as a float. A ``None``
             gradient does not count. A rule with no slots gets the whole tree's count.
-        path: The leaf's keys.
+        path: The leaf's keys. Only a ``LeafRule`` may depend on them.
         shared: The numbers that the rule keeps for the whole tree.
+        as_stored: From a slot's name and its new value, to that value as bfloat16 will hold it. An
+            update that is computed from this spares XLA a copy of the old slot.
     """
 
     count: Array
     path: Path
     shared: Arrays
     _param: Callable[[], Array]
+    as_stored: Callable[[str, Array], Array]
 
     @property
     def param(self) -> Array:
         """The parameter, in the gradient's shape and dtype. An error if ``update`` got none."""
         return self._param()
-
-
-def square_limit(dtype: Any) -> float:
-    """The size of which a few squares still fit: 4.6e18 in float32."""
-    return 2.0 ** (jnp.finfo(dtype).maxexp // 2 - 2)
-
-
-def squarable(x: Array) -> Array:
-    """Finite values are held to ``square_limit``."""
-    if jnp.iscomplexobj(x):
-        return lax.complex(squarable(x.real), squarable(x.imag))
-    limit, size = square_limit(x.dtype), jnp.abs(x)
-    return jnp.where((size > limit) & (size < jnp.inf), jnp.copysign(limit, x), x)
 
 
 class Engine:
@@ -67,43 +64,91 @@ class Engine:
             x.real and x.dtype is None and x.axes != () for x in rule.slots().values()
         )
         self.in_force = functools.cache(lambda dtype: rule.in_force(state, dtype))
+        self.shared: Arrays = {}
+        self.templates: dict[Any, Callable[..., Any]] = {}
+        traced = isinstance(state[COUNT], jax.core.Tracer)
+        self.uses_templates = (
+            traced and len(self.flow.leaves) >= _MANY and not rule.needs_whole_leaf
+        )
 
     def update(self) -> dict[str, Any]:
-        shared = self.rule.next_shared(self.state)
+        self.shared = self.rule.next_shared(self.state)
         for leaf in self.flow:
             if self.store is None or self.store.holds(leaf):
-                self._update_leaf(leaf, shared)
+                self._update_leaf(leaf)
             else:
                 leaf.update = None
-        return {**shared, **(self.store.state() if self.store else {})}
+        return {**self.shared, **(self.store.state() if self.store else {})}
 
     def flush(self) -> dict[str, Any]:
-        if self.store is None:
+        if (store := self.store) is None:
             return {}
         for leaf in self.flow:
             if leaf.missed is not None:
-                self.store.write(leaf, self._caught_up_slots(leaf, self.store), leaf.missed > 0)
-        return self.store.state()
+                slots = self._caught_up(leaf, store.get(leaf), store)
+                store.put(leaf, store.encoded(leaf, slots), leaf.missed > 0)
+        return store.state()
 
-    def _update_leaf(self, leaf: Leaf, shared: Arrays) -> None:
+    def _update_leaf(self, leaf: Leaf) -> None:
         store = self.store
-        dtype = store.dtype(leaf) if store else leaf.dtype
-        slots = self._caught_up_slots(leaf, store) if store else {}
-        before = store.count(leaf) if store and not self.rule.global_step else self.state[COUNT]
-        count = incremented(jnp.asarray(before)).astype(dtypes.real(dtype))
-        step = Step(count, leaf.path, shared, self._weights(leaf, dtype))
-        grad = leaf.values.astype(dtype)
-        if self.squares:
-            grad = squarable(grad)
-        update, new = self._checked(self.in_force(dtype).apply(grad, slots, step), leaf, slots)
-        leaf.values = update.astype(dtype)
+        place, stored = (store.positions[leaf.path], store.get(leaf)) if store else (0, {})
+        plain = not leaf.is_sparse and leaf.missed is None and leaf.drift is None
+        if self.uses_templates and plain:
+            update, stored = self._from_template(leaf, place, stored)
+        else:
+            update, stored = self._step(leaf, place, stored)
+        if leaf.is_sparse and store:
+            update, stored = fence((update, stored))
+        leaf.values = update
         if store:
-            store.write(leaf, new)
+            store.put(leaf, stored)
             store.tick(leaf)
 
-    def _caught_up_slots(self, leaf: Leaf, store: SlotStore) -> Arrays:
+    def _step(self, leaf: Leaf, place: Any, stored: Arrays) -> tuple[Array, Arrays]:
+        store = self.store
+        dtype = store.dtype(leaf) if store else leaf.dtype
+        slots = self._caught_up(leaf, stored, store) if store else {}
+        before = store.counts[place] if store and not self.rule.global_step else self.state[COUNT]
+        count = incremented(jnp.asarray(before)).astype(dtypes.real(dtype))
+        early: dict[str, tuple[Array, Arrays]] = {}
+
+        def as_stored(name: str, value: Array) -> Array:
+            if store is None or stored[name].dtype != storage.BITS:
+                return value
+            entry = lax.optimization_barrier(store.encoded(leaf, {name: value}, place))
+            rounded = storage.decode(entry[name], None, False).astype(value.dtype)
+            early[name] = rounded.reshape(value.shape), entry
+            return early[name][0]
+
+        step = Step(count, leaf.path, self.shared, self._weights(leaf, dtype), as_stored)
+        grad = leaf.values.astype(dtype)
+        grad = squarable(grad) if self.squares else grad
+        update, new = self._checked(self.in_force(dtype).apply(grad, slots, step), leaf, slots)
+        done = {name: entry[name] for name, (x, entry) in early.items() if new[name] is x}
+        rest = {name: x for name, x in new.items() if name not in done}
+        return update.astype(dtype), done | (store.encoded(leaf, rest, place) if store else {})
+
+    def _from_template(self, leaf: Leaf, place: int, stored: Arrays) -> tuple[Array, Arrays]:
+        arrays = leaf.param, leaf.update, stored
+        types = tuple(stored), leaf.param is None, *map(jax.typeof, jax.tree.leaves(arrays))
+        if types not in self.templates:
+            self.in_force(
+                self.store.dtype(leaf) if self.store else leaf.dtype
+            )  # Outside the trace.
+
+            def step(place: Array, arrays: Any) -> tuple[Array, Arrays]:
+                return self._step(Leaf(leaf.path, *arrays[:2]), place, arrays[2])
+
+            self.templates[types] = template(step, len(self.places), arrays)
+        return self.templates[types](self.places[place], arrays)
+
+    @functools.cached_property
+    def places(self) -> list[Array]:
+        return opaque_places(len(self.store.positions) if self.store else 1)
+
+    def _caught_up(self, leaf: Leaf, stored: Arrays, store: SlotStore) -> Arrays:
         dtype = store.dtype(leaf)
-        slots = store.read(leaf, dtype)
+        slots = store.decoded(leaf, stored, dtype)
         if not self.rule.catches_up or leaf.missed is None:
             return slots
         gap = Gap(leaf.missed, store.count(leaf), dtype, self._weights(leaf, dtype))

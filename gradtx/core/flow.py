@@ -63,11 +63,13 @@ class Leaf:
         return dtypes.wide(*map(dtypes.dtype_of, known))
 
     def read(self, table: Any) -> Array:
-        return indexing.gather(table, self.update.indices) if self.is_sparse else jnp.asarray(table)
+        return (
+            indexing.read_rows(table, self.update.indices) if self.is_sparse else jnp.asarray(table)
+        )
 
     def write(self, table: Any, new: Array) -> Array:
         if self.is_sparse:
-            return indexing.scatter(table, self.if_enabled(self.update.indices, -1), new)
+            return indexing.write_rows(table, self.if_enabled(self.update.indices, -1), new)
         return self.if_enabled(new.astype(dtypes.dtype_of(table)), table)
 
     def if_enabled(self, value: Any, otherwise: Any) -> Any:

@@ -15,8 +15,14 @@ from jax import Array, lax
 _GOLDEN = np.uint32(0x9E3779B9)
 
 
-def hashed_noise(name: str, count: Array, shape: tuple[int, ...], ids: Array | None) -> Array:
-    """Noise from a name, a step count and each element's place, so that it needs no key.
+def seed_of(name: str, count: Array, position: Any) -> Array:
+    """From a slot's name, and a leaf's step count and position, so that no key is needed."""
+    of_leaf = _scrambled(jnp.asarray(position, jnp.uint32) + np.uint32(zlib.crc32(name.encode())))
+    return _scrambled(count.astype(jnp.uint32) * _GOLDEN + of_leaf)
+
+
+def hashed_noise(seed: Array, shape: tuple[int, ...], ids: Array | None) -> Array:
+    """Noise from a seed and each element's place.
 
     ``ids`` are the table's rows that the first axis stands for. A row gets the same noise on every
     replica, and in a sparse update as in a dense one.
@@ -26,7 +32,6 @@ def hashed_noise(name: str, count: Array, shape: tuple[int, ...], ids: Array | N
         along = jnp.arange(size, dtype=jnp.uint32) if axis or ids is None else ids
         others = [other for other in range(len(shape)) if other != axis]
         place = place * np.uint32(size % 2**32) + jnp.expand_dims(along.astype(jnp.uint32), others)
-    seed = _scrambled(count.astype(jnp.uint32) * _GOLDEN + np.uint32(zlib.crc32(name.encode())))
     return _scrambled(place * _GOLDEN + seed) >> 16
 
 

@@ -1,7 +1,7 @@
 """``Rule``: an optimizer stage written as arithmetic on one array."""
 
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, ClassVar
 
 from jax import Array
 
@@ -43,6 +43,8 @@ class Rule(Narrowable, Slotted):
 
     _: KW_ONLY
     global_step: bool = False
+
+    needs_whole_leaf: ClassVar[bool] = False
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         """The update and the new slots, for a whole leaf or for some of its rows.
@@ -91,6 +93,8 @@ class LeafRule(Rule):
 
     It refuses ``SparseRows``, and says what to do instead.
     """
+
+    needs_whole_leaf = True
 
     def transform(self, flow: Flow, state: Any) -> dict[str, Any]:
         self.acts_on(flow).refuse_rows(f"{self.typed_name} needs the whole array")

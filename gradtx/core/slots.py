@@ -32,7 +32,8 @@ class Slot:
         dtype: How it is stored, whatever ``state_dtype`` is. By default like the parameter, and at
             least float32.
         real: Whether it is a size, such as a sum of squares. It then stays real for a complex
-            parameter, never overflows, and is never quantized to zero.
+            parameter and is never quantized to zero, and the rule gets no gradient too large to
+            square.
         per_row: Whether it holds one number for each row.
         axes: The parameter's axes that it keeps, such as ``()`` for one number. Or a function to
             them from the parameter's shape, which returns ``None`` where no slot is needed.

@@ -10,12 +10,10 @@ from jax import Array
 from gradtx import dtypes
 from gradtx.core import matching, storage
 from gradtx.core.flow import Flow, Leaf
-from gradtx.core.rounding import hashed_noise
+from gradtx.core.rounding import hashed_noise, seed_of
 from gradtx.core.slots import LEAF_COUNTS, Arrays, Shape, Slot, Slots, incremented, scales_of
 from gradtx.paths import Leaves, Path, join, quote
 from gradtx.sparse import indexing
-from gradtx.sparse.fence import fence
-from gradtx.sparse.rows import distinct_rows
 
 
 def slot_keys(slots: Slots, state_dtype: Any = None) -> list[str]:
@@ -80,46 +78,59 @@ class SlotStore:
         return dtypes.wide(leaf.dtype, *map(dtypes.dtype_of, stored))
 
     def read(self, leaf: Leaf, dtype: Any) -> Arrays:
-        """The leaf's slots, with its rank, and with those that hold floats widened to ``dtype``."""
+        return self.decoded(leaf, self.get(leaf), dtype)
+
+    def get(self, leaf: Leaf) -> Arrays:
+        """The leaf's entries as they are stored, or the rows of them that its update has."""
+        stored = {}
+        for name, axes in self._axes(leaf).items():
+            for key in name, scales_of(name):
+                if (array := self.arrays.get(key, {}).get(leaf.path)) is not None:
+                    stored[key] = leaf.read(array) if 0 in axes else jnp.asarray(array)
+        return stored
+
+    def decoded(self, leaf: Leaf, stored: Arrays, dtype: Any) -> Arrays:
+        """Its slots, with its rank, and with those that hold floats widened to ``dtype``."""
         arrays, rank = {}, len(dtypes.shape_of(leaf.update))
         for name, axes in self._axes(leaf).items():
-            slot, stored = self.slots[name], self.arrays[name][leaf.path]
-            array = leaf.read(stored) if 0 in axes else jnp.asarray(stored)
+            slot, array = self.slots[name], stored[name]
             if slot.is_coded(array.dtype):
-                scales = self.arrays.get(scales_of(name), {}).get(leaf.path)
-                array = storage.decode(
-                    array, scales if scales is None else leaf.read(scales), slot.real
-                )
+                array = storage.decode(array, stored.get(scales_of(name)), slot.real)
             if dtypes.is_trainable(array):
                 array = array.astype(dtypes.real(dtype) if slot.real else dtype)
             arrays[name] = jnp.expand_dims(array, [x for x in range(rank) if x not in axes])
         return arrays
 
-    def write(
-        self, leaf: Leaf, arrays: Arrays, rows: Array | None = None, *, fenced: bool = False
-    ) -> None:
-        """Stores new slots, once the leaf has its new update.
+    def encoded(self, leaf: Leaf, arrays: Arrays, place: Any = None) -> Arrays:
+        """The entries that hold these slots. ``place`` is the leaf's position, if it is traced."""
+        place, axes, stored = (
+            self.positions[leaf.path] if place is None else place,
+            self._axes(leaf),
+            {},
+        )
+        for name, array in arrays.items():
+            slot, dtype = self.slots[name], dtypes.dtype_of(self.arrays[name][leaf.path])
+            array = array.reshape([array.shape[axis] for axis in axes[name]])
+            if not slot.is_coded(dtype):
+                stored[name] = array.astype(dtype)
+                continue
+            seed = seed_of(join((self.owner, name)), self.counts[place], place)
+            noise = hashed_noise(seed, array.shape, leaf.update.indices if leaf.is_sparse else None)
+            stored[name], scales = storage.encode(array, dtype, slot.real, noise)
+            stored.update({} if scales is None else {scales_of(name): scales})
+        return stored
 
-        Args:
-            rows: For a dense leaf, a mask of the rows to write. The others keep their bits.
-            fenced: Whether the caller has put a fence after its reads.
-        """
-        encoded, all_axes = {}, self._axes(leaf)
-        for name, axes in all_axes.items():
-            new = arrays[name].reshape([arrays[name].shape[axis] for axis in axes])
-            encoded.update(self._encoded(leaf, name, new))
-        if leaf.is_sparse and not fenced:
-            encoded, values = fence((encoded, leaf.values))
-            leaf.update = distinct_rows(leaf.update.indices, values, leaf.update.num_rows)
-        for key, new in encoded.items():
+    def put(self, leaf: Leaf, stored: Arrays, rows: Array | None = None) -> None:
+        """With ``rows``, a mask for a dense leaf, the others keep their bits."""
+        axes = self._axes(leaf)
+        for key, new in stored.items():
             old = self.arrays[key][leaf.path]
             if rows is not None:
-                mask = indexing.per_row(rows.reshape(rows.shape[:1]), new.ndim)
-                new = jnp.where(mask, new.astype(dtypes.dtype_of(old)), old)
-            if 0 in all_axes.get(key, (0,)):
-                self.arrays[key][leaf.path] = leaf.write(old, new)
-            else:
-                self.arrays[key][leaf.path] = leaf.if_enabled(new.astype(dtypes.dtype_of(old)), old)
+                new = jnp.where(indexing.per_row(rows.reshape(rows.shape[:1]), new.ndim), new, old)
+            by_row = 0 in axes.get(key, (0,))
+            self.arrays[key][leaf.path] = (
+                leaf.write(old, new) if by_row else leaf.if_enabled(new, old)
+            )
 
     def state(self) -> dict[str, Any]:
         static = all(isinstance(tick, int) for tick in self.ticks)
@@ -132,19 +143,6 @@ class SlotStore:
         """The slots that this leaf has, with the axes of it that each keeps."""
         axes = {name: x.kept_axes(dtypes.shape_of(leaf.update)) for name, x in self.slots.items()}
         return {name: kept for name, kept in axes.items() if kept is not None}
-
-    def _encoded(self, leaf: Leaf, name: str, new: Array) -> Arrays:
-        slot, stored = self.slots[name], dtypes.dtype_of(self.arrays[name][leaf.path])
-        if slot.real and dtypes.is_trainable(new):
-            largest = jnp.finfo(jnp.float32 if slot.is_coded(stored) else stored).max
-            new = jnp.minimum(new, float(largest))
-        if not slot.is_coded(stored):
-            return {name: new}
-        ids = leaf.update.indices if leaf.is_sparse else None
-        label = join((self.owner, name, *leaf.path))
-        noise = hashed_noise(label, self.count(leaf), new.shape, ids)
-        array, scales = storage.encode(new, stored, slot.real, noise)
-        return {name: array} if scales is None else {name: array, scales_of(name): scales}
 
     def _check(self, flow: Flow) -> None:
         updates = {path: leaf.update for path, leaf in flow.leaves.items()}

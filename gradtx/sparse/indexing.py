@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from gradtx import dtypes, meshes
 
@@ -54,23 +54,18 @@ def zero_padding(ids: Array, values: Array) -> Array:
     return jnp.where(per_row(ids != PADDING, values.ndim), values, jnp.zeros((), values.dtype))
 
 
-def sum_duplicates(ids: Array, values: Array, num_rows: int) -> tuple[Array, Array]:
-    """Distinct ids in ascending order, then padding, each with the sum of its values."""
-    count = ids.shape[0]
-    size = min(count, num_rows)
-    # bfloat16 stops counting at 256, so sums are taken in float32 or wider.
-    values = values.astype(dtypes.wide(values.dtype))
-    if size == 0:
-        return ids[:0], values[:0]
-    keys = jnp.where(ids == PADDING, num_rows, ids)
-    # On the CPU, sorting the keys alone and searching them beats sorting keys with positions.
-    ordered = lax.sort(keys, is_stable=False)
-    starts = jnp.concatenate([jnp.zeros(1, bool), ordered[1:] != ordered[:-1]])
-    groups = jnp.where(ordered == num_rows, size, jnp.cumsum(starts, dtype=jnp.int32))
-    distinct = jnp.full(size, PADDING, ids.dtype).at[groups].set(ordered, mode="drop")
-    targets = groups[jnp.searchsorted(ordered, keys, method="scan_unrolled")]
-    sums = jnp.zeros((size, *values.shape[1:]), values.dtype).at[targets].add(values, mode="drop")
-    return distinct, sums
+def read_rows(table: Any, ids: Array) -> Array:
+    """``gather`` for coalesced ids. As many as the table has rows are each in their own place."""
+    return jnp.asarray(table) if len(ids) == len(table) else gather(table, ids)
+
+
+def write_rows(table: Any, ids: Array, rows: Array) -> Array:
+    """``scatter`` for coalesced ids."""
+    if len(ids) == len(table):
+        return jnp.where(
+            per_row(ids != PADDING, rows.ndim), rows.astype(dtypes.dtype_of(table)), table
+        )
+    return scatter(table, ids, rows)
 
 
 def gather(table: Any, ids: Array) -> Array:

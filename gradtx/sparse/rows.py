@@ -13,6 +13,7 @@ from jax.experimental import checkify
 from gradtx import dtypes, meshes
 from gradtx.paths import Atom
 from gradtx.sparse import indexing
+from gradtx.sparse.duplicates import sum_duplicates
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -87,7 +88,7 @@ class SparseRows(Atom):
         if self._distinct == self.indices.shape:
             _check(self.indices, self.values, self.num_rows)
             return self
-        return distinct_rows(*indexing.sum_duplicates(*self.flat(), self.num_rows), self.num_rows)
+        return distinct_rows(*sum_duplicates(*self.flat(), self.num_rows), self.num_rows)
 
     def check_ids(self) -> None:
         """Reports an id outside the table from inside ``jit``, through ``checkify.checkify``."""
@@ -109,12 +110,12 @@ class SparseRows(Atom):
         if not dtypes.is_trainable(table):
             return table + self.to_dense()
         rows = self.coalesce()
-        if rows.dtype == table.dtype:
+        if rows.dtype == table.dtype and len(rows.indices) < len(table):
             return indexing.scatter_add(table, rows.indices, rows.values)
         # The table keeps its dtype, since promoting it would copy it. Each row is rounded once.
         dtype = dtypes.wide(table.dtype, rows.dtype)
-        old = indexing.gather(table, rows.indices).astype(dtype)
-        return indexing.scatter(table, rows.indices, old + rows.values.astype(dtype))
+        old = indexing.read_rows(table, rows.indices).astype(dtype)
+        return indexing.write_rows(table, rows.indices, old + rows.values.astype(dtype))
 
     __radd__ = __add__
 

@@ -86,8 +86,8 @@ class scale_by_adam(Moments):
             )
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        mu = self.blend("b1", slots["mu"], grad)
-        nu = self.blend("b2", slots["nu"], self._square(grad))
+        mu = step.as_stored("mu", self.blend("b1", slots["mu"], grad))
+        nu = step.as_stored("nu", self.blend("b2", slots["nu"], self._square(grad)))
         mean = self.debiased(mu, grad, step.count)
         return self.scaled(mean, nu, self.one_minus("b2", step.count)), {"mu": mu, "nu": nu}
 

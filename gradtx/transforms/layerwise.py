@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.engine import Step, square_limit
+from gradtx.core.engine import Step
 from gradtx.core.fields import (
     Scalar,
     ScalarOrSchedule,
@@ -19,6 +19,7 @@ from gradtx.core.fields import (
 )
 from gradtx.core.rule import LeafRule
 from gradtx.core.slots import Arrays, Slot, Slots
+from gradtx.core.squares import square_limit
 from gradtx.selectors import Selector
 from gradtx.transforms.arithmetic import divide, norm, normalized, root, shortened
 

@@ -41,7 +41,7 @@ class trace(Rule):
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         share = 1 if self.dampening is None else jnp.where(step.count > 1, 1 - self.dampening, 1)
-        trace = self.decay * slots["trace"] + share * grad
+        trace = step.as_stored("trace", self.decay * slots["trace"] + share * grad)
         update = self.decay * trace + grad if self.nesterov else trace
         return update, {"trace": trace}
 

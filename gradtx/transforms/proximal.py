@@ -17,6 +17,7 @@ from gradtx.core.fields import (
 )
 from gradtx.core.rule import Rule
 from gradtx.core.slots import Arrays, Slot, Slots
+from gradtx.core.squares import saturated
 from gradtx.transforms.arithmetic import divide, square
 
 
@@ -58,7 +59,7 @@ class ftrl(Rule):
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         lr: Any = self.learning_rate
-        total = slots["sum_of_squares"] + square(grad)
+        total = saturated(slots["sum_of_squares"] + square(grad))
         old, new = (self._power(n) for n in (slots["sum_of_squares"], total))
         pull = 2 * self.l2_shrinkage - divide(new - old, lr)
         linear = slots["linear"] + grad + pull * (1 - lr * self.weight_decay) * step.param

@@ -11,6 +11,7 @@ from gradtx.core.engine import Step
 from gradtx.core.fields import Scalar, decay_rate, non_negative, starting_value
 from gradtx.core.rule import Rule
 from gradtx.core.slots import Arrays, Slot, Slots
+from gradtx.core.squares import saturated
 from gradtx.transforms.arithmetic import divide, root, row_mean, square
 
 
@@ -92,7 +93,7 @@ class scale_by_rss(Rule):
         return {"sum_of_squares": Slot(self.initial_accumulator_value, real=True)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        total = slots["sum_of_squares"] + self._square(grad)
+        total = saturated(slots["sum_of_squares"] + self._square(grad))
         return _scaled(self, grad, total), {"sum_of_squares": total}
 
     def _square(self, grad: Array) -> Array:

@@ -137,7 +137,7 @@ class _Advance:
             ids, missed, drift, now = fence((leaf.update.indices, missed, drift, now))
             leaf.update = distinct_rows(ids, leaf.values, leaf.update.num_rows)
         leaf.missed, leaf.drift = missed, drift
-        self.store.write(leaf, now, fenced=True)
+        self.store.put(leaf, self.store.encoded(leaf, now))
         if self.step:
             self.store.tick(leaf)
 

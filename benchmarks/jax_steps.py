@@ -1,0 +1,87 @@
+"""The work, for gradtx and for optax. Every step is jitted, and donates its buffers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import gradtx
+from benchmarks.timing import Contender
+
+COLUMNS = 64
+HIDDEN = 128
+
+
+def zipf_batches(tables: Sequence[int], ids: int) -> Callable[[], np.ndarray]:
+    """New Zipf(1.1) ids for each table, with the popular rows spread over it."""
+    rng = np.random.default_rng(0)
+    places = [rng.permutation(rows).astype(np.int32) for rows in tables]
+    return lambda: np.stack([each[rng.zipf(1.1, ids) % len(each)] for each in places])
+
+
+def make_params(tables: Sequence[int]) -> dict[str, Any]:
+    """One table stands alone. Several feed two dense layers."""
+    params: dict[str, Any] = {"tables": [jnp.full((rows, COLUMNS), 0.5) for rows in tables]}
+    if len(tables) > 1:
+        hidden = jax.random.normal(jax.random.key(0), (len(tables) * COLUMNS, HIDDEN)) / HIDDEN
+        params.update(hidden=hidden, out=jnp.full(HIDDEN, 0.01))
+    return params
+
+
+def loss(params: Any, ids: jax.Array) -> jax.Array:
+    x = jnp.concatenate([table[own] for table, own in zip(params["tables"], ids, strict=True)], 1)
+    if "hidden" in params:
+        x = jax.nn.relu(x @ params["hidden"]) @ params["out"]
+    return jnp.mean((x - 1) ** 2)
+
+
+def training(tx: Any, tables: Sequence[int], *, sparse: bool = True) -> Contender:
+    """The whole step: lookup, gradient and update."""
+
+    def with_optax(params: Any, state: Any, ids: jax.Array) -> Any:
+        value, grads = jax.value_and_grad(loss)(params, ids)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, value
+
+    if isinstance(tx, gradtx.GradientTransformation):
+        step = gradtx.train_step(loss, tx, sparse=sparse)
+    else:
+        step = jax.jit(with_optax, donate_argnums=(0, 1))
+    params = make_params(tables)
+    carry = [params, tx.init(params)]
+
+    def prepare(batch: np.ndarray) -> Callable[[], None]:
+        ids = jnp.asarray(batch % np.array(tables, np.int32)[:, None]).block_until_ready()
+
+        def run() -> None:
+            *carry[:], value = step(*carry, ids)
+            value.block_until_ready()  # A program's results are all ready at once.
+
+        return run
+
+    return prepare
+
+
+def update_step(tx: Any) -> Any:
+    library = gradtx if isinstance(tx, gradtx.GradientTransformation) else optax
+
+    def step(params: Any, state: Any, grads: Any) -> Any:
+        updates, state = tx.update(grads, state, params)
+        return library.apply_updates(params, updates), state
+
+    return jax.jit(step, donate_argnums=(0, 1))
+
+
+def updating(tx: Any, grads: Any, step: Any = None) -> Contender:
+    """The update alone, from given gradients."""
+    step, params = step or update_step(tx), jax.tree.map(jnp.ones_like, grads)
+    carry = [params, tx.init(params)]
+
+    def run() -> None:
+        carry[:] = step(*carry, grads)
+        carry[0][0].block_until_ready()
+
+    return lambda _: run
