@@ -68,14 +68,17 @@ from gradtx.schedules import (
     warmup_exponential_decay_schedule,
     warmup_stable_decay_schedule,
 )
+from gradtx.schedules.plot import plot_schedule
 from gradtx.sparse.autodiff import explain_sparsity, grad, value_and_grad
 from gradtx.sparse.collective import all_reduce
 from gradtx.sparse.rows import SparseRows
 from gradtx.state.flush import averaged_params, flush
 from gradtx.state.hyperparams import hyperparams, set_hyperparams
+from gradtx.state.metrics import metrics
 from gradtx.state.migrate import migrate
 from gradtx.state.reset import reset
 from gradtx.state.shardings import state_shardings
+from gradtx.state.summary import summary
 from gradtx.training import train_step
 from gradtx.transforms.adam import scale_by_adam, scale_by_rowwise_adam
 from gradtx.transforms.adam_variants import (
@@ -203,6 +206,7 @@ __all__ = [
     "load_config",
     "masked",
     "master_weights",
+    "metrics",
     "migrate",
     "moving_average",
     "multi_transform",
@@ -215,6 +219,7 @@ __all__ = [
     "periodic_update",
     "piecewise_constant_schedule",
     "piecewise_interpolate_schedule",
+    "plot_schedule",
     "polynomial_schedule",
     "radam",
     "register",
@@ -260,6 +265,7 @@ __all__ = [
     "skip_not_finite",
     "state_shardings",
     "stateless",
+    "summary",
     "to_config",
     "trace",
     "train_step",

@@ -19,7 +19,7 @@ from gradtx.core.flow import Flow
 from gradtx.core.foreign import as_transform
 from gradtx.core.slots import incremented
 from gradtx.core.transformation import Transform
-from gradtx.core.value import Value, arguments_of, is_default
+from gradtx.core.value import Value, arguments_of, is_default, shown
 from gradtx.selectors import FrozenMap
 
 
@@ -100,11 +100,11 @@ class Injected(Wrapper):
             )
 
     def __repr__(self) -> str:
-        name = getattr(self.inner_factory, "__name__", repr(self.inner_factory))
+        name = shown(self.inner_factory)
         dtype = self.hyperparam_dtype
         options = f", {self.static_args!r}" * bool(self.static_args)
         options += "" if dtype is None else f", hyperparam_dtype={dtype.name!r}"
-        given = ", ".join(f"{key}={value!r}" for key, value in self.typed_arguments().items())
+        given = ", ".join(f"{key}={shown(x)}" for key, x in self.typed_arguments().items())
         return f"inject_hyperparams({name}{options})({given})"
 
     @property

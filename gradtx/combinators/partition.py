@@ -66,6 +66,9 @@ class partition(Stage):
     def inners(self) -> Mapping[Keys, Transform]:
         return {(str(label),): tx for label, tx in self.transforms.items()}
 
+    def inner_flows(self, flow: Flow) -> Mapping[Keys, Flow]:
+        return {(label,): part for label, (_, part) in self._split(flow).items()}
+
     def check_stage_state(self, state: Any) -> None:
         matching.check_keys(state, [str(label) for label in self.transforms], "'partition'")
 

@@ -32,6 +32,9 @@ class Wrapper(Stage):
     def inners(self) -> Mapping[Keys, Transform]:
         return {self.inner_at: self.wrapped}
 
+    def inner_flows(self, flow: Flow) -> Mapping[Keys, Flow]:
+        return {self.inner_at: self.inner_flow(flow)}
+
     def inner_flow(self, flow: Flow) -> Flow:
         return flow
 

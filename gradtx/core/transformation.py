@@ -166,6 +166,9 @@ class Stage(Transform):
         """The arrays to keep for each parameter, by name."""
         return {}
 
+    def acts_on(self, flow: Flow) -> Flow:
+        return flow
+
     def init_stage(self, flow: Flow) -> Any:
         raise NotImplementedError
 
@@ -185,4 +188,8 @@ class Stage(Transform):
 
     def inners(self) -> Mapping[Keys, Transform]:
         """What a wrapper wraps, by the place of its state within the wrapper's."""
+        return {}
+
+    def inner_flows(self, flow: Flow) -> Mapping[Keys, Flow]:
+        """The leaves that each of those gets."""
         return {}

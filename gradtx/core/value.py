@@ -1,6 +1,8 @@
 """The base of everything that is compared, hashed and printed by its fields."""
 
 import dataclasses
+import inspect
+import math
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
 import numpy as np
@@ -44,13 +46,20 @@ class Value:
                 object.__setattr__(self, field.name, value)
 
     def __repr__(self) -> str:
-        shown = []
-        for field in arguments_of(self):
-            value = getattr(self, field.name)
-            if not is_default(field, value):
-                text = repr(value.name if isinstance(value, np.dtype) else value)
-                shown.append(f"{field.name}={text}")
-        return f"{type(self).__name__}({', '.join(shown)})"
+        values = ((field, getattr(self, field.name)) for field in arguments_of(self))
+        typed = (f"{field.name}={shown(x)}" for field, x in values if not is_default(field, x))
+        return f"{shown(type(self))}({', '.join(typed)})"
+
+
+def shown(value: Any) -> str:
+    """The code for a value, among the names of ``from gradtx import *``."""
+    if isinstance(value, np.dtype):
+        return repr(value.name)
+    if isinstance(value, float) and math.isinf(value):
+        return f"float({str(value)!r})"
+    if isinstance(value, type) or inspect.isfunction(value):
+        return "contrib." * value.__module__.startswith("gradtx.contrib") + value.__name__
+    return repr(value)
 
 
 def arguments_of(value: Any) -> list[dataclasses.Field[Any]]:

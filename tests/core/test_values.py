@@ -8,15 +8,18 @@ import numpy as np
 import pytest
 
 import gradtx as g
-from tests.catalogue import SCHEDULES, TRANSFORMS, build, name
+from tests.catalogue import SCHEDULES, TRANSFORMS, build, name, unchanged
 from tests.runs import assert_close, run, tree
 
 
 @pytest.mark.parametrize("code", TRANSFORMS + SCHEDULES, ids=name)
 def test_a_value_survives_repr_pickle_and_copying(code):
     tx = build(code)
-    text = code if name(code) == "stateless" else repr(tx)
-    for twin in build(text), pickle.loads(pickle.dumps(tx)), copy.deepcopy(tx):
+    for twin in (
+        eval(repr(tx), {**vars(g), "unchanged": unchanged}),
+        pickle.loads(pickle.dumps(tx)),
+        copy.deepcopy(tx),
+    ):
         assert twin == tx
         assert hash(twin) == hash(tx)
 

@@ -20,10 +20,10 @@ def test_the_recommender_reaches_its_target_and_draws_its_curve(capsys, tmp_path
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_larger_table_changes_nothing_and_catch_up_follows_dense(capsys):
+def test_a_larger_table_on_more_devices_changes_nothing_and_catch_up_follows_dense(capsys):
     frozen, spread, caught_up, dense = (
         figures(capsys, "--epochs", 1, *flags)["this model"]
-        for flags in ([], ["--table-rows", 50_000], ["--catch-up"], ["--dense"])
+        for flags in ([], ["--table-rows", 50_000, "--devices", 4], ["--catch-up"], ["--dense"])
     )
     assert frozen == spread
     assert abs(caught_up - dense) < abs(frozen - dense)
@@ -42,6 +42,8 @@ def test_each_optimizer_can_be_chosen(name, flags):
     ("flags", "message"),
     [
         (["--table-rows", "100"], "at least 9066"),
+        (["--devices", "3"], "must divide the batch"),
+        (["--devices", "16"], "finds only 8"),
         (["--epochs", "0"], "at least 1"),
         (["--learning-rate", "-1"], "learning_rate must be"),
         (["--plot", "nowhere/curve.png"], "does not exist"),

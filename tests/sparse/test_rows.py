@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from jax.experimental import checkify
 
 from gradtx import SparseRows
+from gradtx.sparse import duplicates
 from tests.runs import assert_close, assert_equal, normal
 
 
@@ -99,3 +100,13 @@ def test_rows_that_are_stacked_are_no_longer_taken_to_be_coalesced():
 def test_a_mistake_is_an_error_that_says_what_is_wrong(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
+
+
+@pytest.mark.parametrize("method", [duplicates._by_hashing, duplicates._by_sorting])
+@pytest.mark.parametrize("stride", [1, 2**20])
+def test_the_cpus_and_the_accelerators_ways_find_each_id_once(method, stride):
+    ids = np.random.default_rng(0).integers(-1, 2000, 3000, np.int32)
+    ids = np.where(ids < 0, -1, ids * stride)
+    distinct, targets = map(np.asarray, jax.jit(method)(ids))
+    assert sorted(distinct[distinct >= 0]) == sorted(set(ids) - {-1})
+    assert (np.where(targets < 0, -1, distinct[targets]) == ids).all()
