@@ -1,5 +1,8 @@
 """Settings for the tests and for the examples in docstrings."""
 
+import gc
+from pathlib import Path
+
 import chex
 import jax
 import pytest
@@ -26,5 +29,14 @@ def standard_promotion():
 
 @pytest.fixture(autouse=True, scope="module")
 def _free_compiled_programs():
+    """Each takes memory maps, of which Linux allows a process 65,530."""
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+
+
+def pytest_collection_finish():
+    # Tracing makes many short-lived objects, and each full collection would walk all of JAX.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)

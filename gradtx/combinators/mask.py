@@ -22,6 +22,11 @@ class masked(Wrapper):
 
     With ``mask_compatible_extra_args``, extra arguments that are shaped like the gradients reach
     ``inner`` with only its own leaves.
+
+    >>> import gradtx
+    >>> tx, grads = masked(gradtx.scale(0.5), "a"), {"a": 2.0, "b": 2.0}
+    >>> print(*tx.update(grads, tx.init(grads))[0].values())
+    1.0 2.0
     """
 
     inner: Any = checked(as_transform)

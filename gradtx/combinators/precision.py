@@ -107,6 +107,11 @@ class dynamic_loss_scale(Wrapper):
         growth_interval: After this many finite steps in a row, the scale rises.
         factor: By how much it rises or falls.
         min_scale: The least scale.
+
+    >>> import gradtx
+    >>> tx = dynamic_loss_scale(gradtx.sgd(0.5))
+    >>> print(tx.update(2.0 * 2**15, tx.init(1.0))[0])
+    -1.0
     """
 
     inner: Any = checked(as_transform)

@@ -139,6 +139,10 @@ class scale_by_muon(_OfMatrices):
         preconditioning: That norm: ``"frobenius"``, ``"spectral"``, ``"aol"`` or ``"schatten"``.
         weight_dimension_numbers: A tree of ``MuonDimensionNumbers``, or a function from the
             parameters to one. Leaves of rank 2 need none.
+
+    >>> tx, weights = scale_by_muon(), jnp.ones((1, 2))
+    >>> print(tx.update(jnp.array([[3.0, -4.0]]), tx.init(weights), weights)[0].round(2))
+    [[ 0.42 -0.56]]
     """
 
     ns_coeffs: Any = checked(_as_coefficients, default=_STANDARD)
@@ -218,6 +222,10 @@ class muon(Optimizer):
             function from the parameters to one. By default, Muon takes the leaves of rank 2.
         consistent_rms: If given, updates are scaled by ``sqrt(max(inputs, outputs))`` times this.
             Otherwise by ``sqrt(max(1, outputs / inputs))``. The rest is as in ``scale_by_muon``.
+
+    >>> tx, weights = muon(0.02), jnp.ones((1, 2))
+    >>> print(tx.update(jnp.array([[3.0, -4.0]]), tx.init(weights), weights)[0].round(2))
+    [[-0.01  0.02]]
     """
 
     learning_rate: ScalarOrSchedule = rate()

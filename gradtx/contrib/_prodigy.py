@@ -45,6 +45,10 @@ class prodigy(Narrowable, Slotted):
         estim_lr_coef: Multiplies each later one.
         weight_decay: As in ``adamw``, for the leaves that ``weight_decay_mask`` selects.
         safeguard_warmup: Keeps a warm-up from inflating the estimate.
+
+    >>> tx = prodigy(estim_lr0=0.1)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.100
     """
 
     learning_rate: ScalarOrSchedule = rate(default=1.0)

@@ -81,6 +81,10 @@ class schedule_free_adamw(Recipe):
         weight_decay: As in ``adamw``.
         weight_lr_power: An iterate's weight in the mean is the largest rate so far to this power.
         state_dtype: How the slots are stored. In optax it applies only to the latest iterate.
+
+    >>> tx = schedule_free_adamw(0.1, 2)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    0.000
     """
 
     learning_rate: ScalarOrSchedule = rate(default=0.0025)

@@ -44,7 +44,12 @@ class Foreign(Stage):
 
 
 class stateless(Tunable):
-    """A stage from a function ``f(updates, params) -> updates`` of whole trees of arrays."""
+    """A stage from a function ``f(updates, params) -> updates`` of whole trees of arrays.
+
+    >>> tx = stateless(lambda updates, params: updates + params)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    3.000
+    """
 
     f: Callable[[PyTree, PyTree], PyTree] = checked(as_function)
 

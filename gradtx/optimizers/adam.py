@@ -68,6 +68,10 @@ class adamw(adam):
     Args:
         weight_decay: A number or a schedule.
         mask: A selector of the leaves to decay. By default all. The rest is as in ``adam``.
+
+    >>> tx = adamw(0.01)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.010
     """
 
     weight_decay: ScalarOrSchedule = rate(default=1e-4)
@@ -77,27 +81,47 @@ class adamw(adam):
 
 
 class rowwise_adam(adam):
-    """``adam`` with one second moment for each row, of the mean of that row's squares."""
+    """``adam`` with one second moment for each row, of the mean of that row's squares.
+
+    >>> tx = rowwise_adam(0.01)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.010
+    """
 
     kinds = scale_by_rowwise_adam, scale_by_learning_rate
 
 
 class nadam(adam):
-    """``adam`` with Nesterov's momentum (Dozat, 2016), and as in optax with no schedule for it."""
+    """``adam`` with Nesterov's momentum (Dozat, 2016), and as in optax with no schedule for it.
+
+    >>> tx = nadam(0.01)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.015
+    """
 
     _: KW_ONLY
     nesterov: bool = True
 
 
 class nadamw(adamw):
-    """``adamw`` with Nesterov's momentum."""
+    """``adamw`` with Nesterov's momentum.
+
+    >>> tx = nadamw(0.01)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.015
+    """
 
     _: KW_ONLY
     nesterov: bool = True
 
 
 class amsgrad(AdamLike):
-    """AMSGrad (Reddi et al., 2018), whose ``nu`` never falls. See ``scale_by_amsgrad``."""
+    """AMSGrad (Reddi et al., 2018), whose ``nu`` never falls. See ``scale_by_amsgrad``.
+
+    >>> tx = amsgrad(0.01)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.010
+    """
 
     eps_root: Scalar = non_negative(default=0.0)
     mu_dtype: Any = slot_dtype(default=None)
@@ -108,13 +132,23 @@ class amsgrad(AdamLike):
 
 
 class adamax(AdamLike):
-    """Adam with the largest recent gradient as its scale. See ``scale_by_adamax``."""
+    """Adam with the largest recent gradient as its scale. See ``scale_by_adamax``.
+
+    >>> tx = adamax(0.01)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.010
+    """
 
     kinds: ClassVar[Any] = scale_by_adamax, scale_by_learning_rate
 
 
 class adamaxw(adamax):
-    """``adamax`` with the weight decay of ``adamw``."""
+    """``adamax`` with the weight decay of ``adamw``.
+
+    >>> tx = adamaxw(0.01)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.010
+    """
 
     weight_decay: ScalarOrSchedule = rate(default=1e-4)
     mask: Selector = selector(default=None)
@@ -126,6 +160,10 @@ class adabelief(AdamLike):
     """AdaBelief (Zhuang et al., 2020), with the weight decay of ``adamw`` if one is given.
 
     See ``scale_by_belief``.
+
+    >>> tx = adabelief(0.01)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.011
     """
 
     eps: Scalar = non_negative(default=1e-16)
@@ -141,7 +179,12 @@ class adabelief(AdamLike):
 
 
 class radam(AdamLike):
-    """Rectified Adam (Liu et al., 2020), which warms itself up. See ``scale_by_radam``."""
+    """Rectified Adam (Liu et al., 2020), which warms itself up. See ``scale_by_radam``.
+
+    >>> tx = radam(0.01)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.020
+    """
 
     eps_root: Scalar = non_negative(default=0.0)
     threshold: Scalar = hyperparameter(5.0, at_least=4)
@@ -152,7 +195,12 @@ class radam(AdamLike):
 
 
 class yogi(AdamLike):
-    """Yogi (Zaheer et al., 2018), whose ``nu`` changes by addition. See ``scale_by_yogi``."""
+    """Yogi (Zaheer et al., 2018), whose ``nu`` changes by addition. See ``scale_by_yogi``.
+
+    >>> tx = yogi(0.01)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.010
+    """
 
     eps: Scalar = non_negative(default=1e-3)
 
@@ -160,7 +208,12 @@ class yogi(AdamLike):
 
 
 class adan(Optimizer):
-    """Adan (Xie et al., 2022), with the weight decay of ``adamw``. See ``scale_by_adan``."""
+    """Adan (Xie et al., 2022), with the weight decay of ``adamw``. See ``scale_by_adan``.
+
+    >>> tx = adan(0.01)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.010
+    """
 
     learning_rate: ScalarOrSchedule = rate()
     b1: Scalar = decay_rate(default=0.98)

@@ -26,6 +26,10 @@ class lamb(AdamLike):
     """LAMB (You et al., 2020): the step of ``adamw``, with the norm ``lr * |param|`` in each leaf.
 
     ``mask`` selects the leaves to decay.
+
+    >>> tx = lamb(0.01)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.010
     """
 
     eps: Scalar = non_negative(default=1e-6)
@@ -47,6 +51,10 @@ class lars(Optimizer):
 
     The learning rate is inside the momentum. The two masks are selectors. See
     ``scale_by_trust_ratio`` and ``trace``.
+
+    >>> tx = lars(1.0)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.001
     """
 
     learning_rate: ScalarOrSchedule = rate()
@@ -68,7 +76,12 @@ class lars(Optimizer):
 
 
 class novograd(Optimizer):
-    """NovoGrad (Ginsburg et al., 2019), with one ``nu`` a leaf. See ``scale_by_novograd``."""
+    """NovoGrad (Ginsburg et al., 2019), with one ``nu`` a leaf. See ``scale_by_novograd``.
+
+    >>> tx = novograd(0.01)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.010
+    """
 
     learning_rate: ScalarOrSchedule = rate()
     b1: Scalar = momentum_rate(default=0.9)

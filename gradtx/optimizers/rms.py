@@ -85,6 +85,10 @@ class adagrad(Optimizer):
         learning_rate: A number or a schedule.
         initial_accumulator_value: What ``s`` starts from.
         eps: Keeps the denominator from zero.
+
+    >>> tx = adagrad(0.1)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.099
     """
 
     learning_rate: ScalarOrSchedule = rate()
@@ -95,7 +99,12 @@ class adagrad(Optimizer):
 
 
 class rowwise_adagrad(adagrad):
-    """``adagrad`` with one number of state for each row: ``s += mean(grad**2)`` over the row."""
+    """``adagrad`` with one number of state for each row: ``s += mean(grad**2)`` over the row.
+
+    >>> tx = rowwise_adagrad(0.1)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.099
+    """
 
     kinds = scale_by_rowwise_rss, scale_by_learning_rate
 
@@ -105,6 +114,10 @@ class adadelta(Optimizer):
 
     As in optax, the weight decay is added to the gradient first, and with no learning rate the
     result is a direction to subtract, not an update.
+
+    >>> tx = adadelta(1.0)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.003
     """
 
     learning_rate: ScalarOrSchedule | None = rate(default=None)
@@ -131,6 +144,10 @@ class adafactor(Optimizer):
         dtype_momentum: How that mean is stored.
         weight_decay_rate: As in optax, it is not multiplied by the learning rate.
         weight_decay_mask: A selector of the leaves to decay. By default all.
+
+    >>> tx = adafactor(0.1)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.100
     """
 
     learning_rate: ScalarOrSchedule | None = rate(default=None)

@@ -25,7 +25,12 @@ from gradtx.transforms.sign import scale_by_lion, scale_by_rprop, scale_by_sign
 
 
 class sign_sgd(Optimizer):
-    """``param -= lr * sign(grad)`` (Bernstein et al., 2018)."""
+    """``param -= lr * sign(grad)`` (Bernstein et al., 2018).
+
+    >>> tx = sign_sgd(0.01)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.010
+    """
 
     learning_rate: ScalarOrSchedule = rate()
 
@@ -33,7 +38,12 @@ class sign_sgd(Optimizer):
 
 
 class lion(Optimizer):
-    """Lion (Chen et al., 2023), with the weight decay of ``adamw``. See ``scale_by_lion``."""
+    """Lion (Chen et al., 2023), with the weight decay of ``adamw``. See ``scale_by_lion``.
+
+    >>> tx = lion(0.01)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.010
+    """
 
     learning_rate: ScalarOrSchedule = rate()
     b1: Scalar = momentum_rate(default=0.9)
@@ -46,7 +56,13 @@ class lion(Optimizer):
 
 
 class rprop(Optimizer):
-    """Rprop (Riedmiller and Braun, 1993), for full batches. See ``scale_by_rprop``."""
+    """Rprop (Riedmiller and Braun, 1993), for full batches. See ``scale_by_rprop``.
+
+    >>> tx = rprop(0.01)
+    >>> _, state = tx.update(2.0, tx.init(1.0))
+    >>> print(f"{tx.update(2.0, state)[0]:.3f}")
+    -0.010
+    """
 
     learning_rate: Scalar = starting_value()
     eta_minus: Scalar = momentum_rate(default=0.5)

@@ -82,7 +82,12 @@ class join_schedules(Curve):
 
 
 class piecewise_constant_schedule(Composite):
-    """``init_value``, multiplied by each factor of ``{step: factor}`` from that step on."""
+    """``init_value``, multiplied by each factor of ``{step: factor}`` from that step on.
+
+    >>> schedule = piecewise_constant_schedule(1.0, {5: 0.5, 10: 0.5})
+    >>> [round(float(schedule(step)), 3) for step in (0, 5, 10)]
+    [1.0, 0.5, 0.25]
+    """
 
     init_value: Scalar = level()
     boundaries_and_scales: Mapping[Any, Any] | None = checked(
@@ -98,6 +103,10 @@ class piecewise_interpolate_schedule(Curve):
     """Moves between the values that ``piecewise_constant_schedule`` takes at its boundaries.
 
     ``interpolate_type`` is ``"linear"`` or ``"cosine"``. It holds the last value.
+
+    >>> schedule = piecewise_interpolate_schedule("linear", 1.0, {10: 0.5})
+    >>> [round(float(schedule(step)), 3) for step in (0, 5, 10)]
+    [1.0, 0.75, 0.5]
     """
 
     interpolate_type: str = one_of("linear", "cosine")
@@ -121,6 +130,10 @@ class cosine_onecycle_schedule(Composite):
 
     It rises from ``peak_value / div_factor`` to the peak in the share ``pct_start`` of the steps,
     and falls to ``peak_value / (div_factor * final_div_factor)``.
+
+    >>> schedule = cosine_onecycle_schedule(10, 1.0, 0.5)
+    >>> [round(float(schedule(step)), 3) for step in (0, 5, 10)]
+    [0.04, 1.0, 0.0]
     """
 
     transition_steps: Any = steps(above=0)
@@ -142,6 +155,10 @@ class linear_onecycle_schedule(Composite):
 
     It rises from ``peak_value / div_factor`` to the peak at the share ``pct_start`` of the steps,
     is back at ``pct_final``, and ends ``final_div_factor`` times lower.
+
+    >>> schedule = linear_onecycle_schedule(10, 1.0, 0.5)
+    >>> [round(float(schedule(step)), 3) for step in (0, 5, 10)]
+    [0.04, 1.0, 0.0]
     """
 
     transition_steps: Any = steps(above=0)

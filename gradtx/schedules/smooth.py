@@ -11,7 +11,12 @@ from gradtx.schedules.base import Composite, Curve
 
 
 class constant_schedule(Curve):
-    """``value`` at every step."""
+    """``value`` at every step.
+
+    >>> schedule = constant_schedule(0.5)
+    >>> [round(float(schedule(step)), 3) for step in (0, 5, 10)]
+    [0.5, 0.5, 0.5]
+    """
 
     value: Scalar = level()
 
@@ -42,7 +47,12 @@ class polynomial_schedule(Curve):
 
 
 class linear_schedule(Composite):
-    """``polynomial_schedule`` with a power of 1."""
+    """``polynomial_schedule`` with a power of 1.
+
+    >>> schedule = linear_schedule(1.0, 0.0, 10)
+    >>> [round(float(schedule(step)), 3) for step in (0, 5, 10)]
+    [1.0, 0.5, 0.0]
+    """
 
     init_value: Scalar = level()
     end_value: Scalar = level()
@@ -63,6 +73,10 @@ class exponential_decay(Curve):
     Args:
         staircase: Whether the exponent is rounded down.
         end_value: Where the decay, or the growth, stops.
+
+    >>> schedule = exponential_decay(1.0, 5, 0.5)
+    >>> [round(float(schedule(step)), 3) for step in (0, 5, 10)]
+    [1.0, 0.5, 0.25]
     """
 
     init_value: Scalar = level()
@@ -86,6 +100,10 @@ class cosine_decay_schedule(Curve):
     """``init_value * ((1 - alpha) * ((1 + cos(pi * step / decay_steps)) / 2)**exponent + alpha)``.
 
     From Loshchilov and Hutter, 2017. After ``decay_steps`` it holds ``init_value * alpha``.
+
+    >>> schedule = cosine_decay_schedule(1.0, 10)
+    >>> [round(float(schedule(step)), 3) for step in (0, 5, 10)]
+    [1.0, 0.5, 0.0]
     """
 
     init_value: Scalar = level()

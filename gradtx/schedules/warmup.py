@@ -49,7 +49,12 @@ class warmup_constant_schedule(Composite):
 
 
 class warmup_cosine_decay_schedule(warmup_constant_schedule):
-    """A warm-up, then a cosine to ``end_value``. ``decay_steps`` includes the warm-up."""
+    """A warm-up, then a cosine to ``end_value``. ``decay_steps`` includes the warm-up.
+
+    >>> schedule = warmup_cosine_decay_schedule(0.0, 1.0, 5, 10)
+    >>> [round(float(schedule(step)), 3) for step in (0, 5, 10)]
+    [0.0, 1.0, 0.0]
+    """
 
     decay_steps: Any = steps(above=0)
     end_value: Scalar = level(default=0.0)
@@ -66,7 +71,12 @@ class warmup_cosine_decay_schedule(warmup_constant_schedule):
 
 
 class warmup_exponential_decay_schedule(warmup_constant_schedule):
-    """A warm-up, then ``exponential_decay`` from the peak, with its steps counted from there."""
+    """A warm-up, then ``exponential_decay`` from the peak, with its steps counted from there.
+
+    >>> schedule = warmup_exponential_decay_schedule(0.0, 1.0, 5, 5, 0.5)
+    >>> [round(float(schedule(step)), 3) for step in (0, 5, 10)]
+    [0.0, 1.0, 0.5]
+    """
 
     transition_steps: Any = steps()
     decay_rate: Scalar = non_negative()
@@ -118,6 +128,10 @@ class sgdr_schedule(Composite):
     """Warm restarts (Loshchilov and Hutter, 2017).
 
     ``cosine_kwargs`` has the arguments of a ``warmup_cosine_decay_schedule`` for each cycle.
+
+    >>> cycle = dict(init_value=0, peak_value=1, warmup_steps=5, decay_steps=10)
+    >>> [float(sgdr_schedule([cycle, cycle])(step)) for step in (5, 10, 15)]
+    [1.0, 0.0, 1.0]
     """
 
     cosine_kwargs: Sequence[Mapping[str, Any]] = checked(_cycles)

@@ -60,7 +60,7 @@ def _by_hashing(ids: Array) -> tuple[Array, Array]:
         same = ids.at[winner].get(mode="clip", wrap_negative_indices=False) == ids
         return jnp.where(waiting(targets) & same, winner, targets), factor * np.uint32(0x85EBCA6B)
 
-    start = jnp.minimum(ids, PADDING).astype(jnp.int32), np.uint32(0x9E3779B1)
+    start: Any = jnp.minimum(ids, PADDING).astype(jnp.int32), np.uint32(0x9E3779B1)
     targets, _ = lax.while_loop(lambda carry: jnp.any(waiting(carry[0])), attempt, start)
     return jnp.where(targets == positions, ids, PADDING), targets
 

@@ -88,7 +88,8 @@ class SparseRows(Atom):
         if self._distinct == self.indices.shape:
             _check(self.indices, self.values, self.num_rows)
             return self
-        return distinct_rows(*sum_duplicates(*self.flat(), self.num_rows), self.num_rows)
+        ids, sums = sum_duplicates(*self.flat(), self.num_rows)
+        return distinct_rows(ids, sums, self.num_rows)
 
     def check_ids(self) -> None:
         """Reports an id outside the table from inside ``jit``, through ``checkify.checkify``."""

@@ -64,6 +64,10 @@ class scale_by_adam(Moments):
         debias_ahead: With ``nesterov``, whether ``mu`` is corrected for the next step's count, as
             in optax, or for this one's, as in TensorFlow.
         catch_up: Whether rows make up for the steps that did not touch them.
+
+    >>> tx = scale_by_adam()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    1.000
     """
 
     eps_root: Scalar = non_negative(default=0.0)
@@ -114,7 +118,12 @@ class scale_by_adam(Moments):
 
 
 class scale_by_rowwise_adam(scale_by_adam):
-    """``scale_by_adam`` with one ``nu`` for each row, of the mean of that row's squares."""
+    """``scale_by_adam`` with one ``nu`` for each row, of the mean of that row's squares.
+
+    >>> tx = scale_by_rowwise_adam()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    1.000
+    """
 
     def slots(self) -> Slots:
         return {**super().slots(), "nu": Slot(real=True, per_row=True)}

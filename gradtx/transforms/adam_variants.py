@@ -32,6 +32,10 @@ class scale_by_amsgrad(Moments):
         bias_correction_nu: Whether ``nu`` is divided by ``1 - b2**count``.
         max_first: Whether the largest is taken before that, as in PyTorch and Keras.
         eps_hat: With ``max_first``, as in ``scale_by_adam``. So are the other arguments.
+
+    >>> tx = scale_by_amsgrad()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    1.000
     """
 
     eps_root: Scalar = non_negative(default=0.0)
@@ -66,6 +70,10 @@ class scale_by_adamax(Moments):
 
     ``nu = max(b2 * nu, |grad| + eps)``, and ``update = mu / nu`` with ``mu`` debiased. With
     ``eps_in_max=False``, as in Keras, ``eps`` is added to the denominator instead.
+
+    >>> tx = scale_by_adamax()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    1.000
     """
 
     _: KW_ONLY
@@ -82,6 +90,10 @@ class scale_by_belief(Moments):
     """AdaBelief's direction (Zhuang et al., 2020): Adam's, with ``nu`` of ``(grad - mu)**2``.
 
     ``eps_root`` is added to ``nu`` in every step. The other arguments are as in ``scale_by_adam``.
+
+    >>> tx = scale_by_belief()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    1.111
     """
 
     eps: Scalar = non_negative(default=1e-16)
@@ -101,6 +113,10 @@ class scale_by_yogi(Moments):
 
     ``nu`` starts from ``initial_accumulator_value``. As in optax, and unlike the paper, both means
     are debiased. The other arguments are as in ``scale_by_adam``.
+
+    >>> tx = scale_by_yogi()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    0.999
     """
 
     eps: Scalar = non_negative(default=1e-3)
@@ -124,6 +140,10 @@ class scale_by_radam(Moments):
     ``threshold`` the update is the debiased ``mu``. From then on it is Adam's, times
     ``sqrt(f(rho) / f(rho at infinity))`` with ``f(x) = (x - 4) * (x - 2) / x``. The other arguments
     are as in ``scale_by_adam``.
+
+    >>> tx = scale_by_radam()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    2.000
     """
 
     eps_root: Scalar = non_negative(default=0.0)
@@ -161,6 +181,10 @@ class scale_by_nadam(Moments):
     With ``m(t) = b1 * (1 - 0.96**(t * momentum_decay) / 2)`` and ``P(t)`` the product of those so
     far, the numerator is ``m(t + 1) * mu / (1 - P(t + 1)) + (1 - m(t)) * grad / (1 - P(t))``.
     optax's ``nadam`` has no such schedule: it is ``scale_by_adam(nesterov=True)``.
+
+    >>> tx = scale_by_nadam()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    1.056
     """
 
     momentum_decay: Scalar = non_negative(default=0.004)
@@ -198,6 +222,10 @@ class scale_by_adan(Rule):
     running means of ``grad``, ``d`` and ``(grad + (1 - b2) * d)**2``, with the decays ``b1``,
     ``b2`` and ``b3``. ``update = (m + (1 - b2) * v) / (sqrt(n + eps_root) + eps)``. As in optax,
     ``1 - b2`` stands where the authors' code has ``b2``.
+
+    >>> tx = scale_by_adan()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    1.000
     """
 
     b1: Scalar = decay_rate(default=0.98)

@@ -37,6 +37,10 @@ class params_ema(Rule):
         global_step: Whether a leaf with a ``None`` gradient is averaged too, as standing still.
         catch_up: Whether a row's average also counts the steps that did not touch it. Otherwise it
             moves only at touches, and lags far behind a row that is seldom touched.
+
+    >>> tx = params_ema(0.9)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    2.000
     """
 
     decay: Scalar = decay_rate()

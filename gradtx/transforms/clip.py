@@ -20,7 +20,12 @@ from gradtx.transforms.arithmetic import norm, root, shortened, square
 
 
 class clip(Rule):
-    """Clips each element to ``[-max_delta, max_delta]``; each part of it, if it is complex."""
+    """Clips each element to ``[-max_delta, max_delta]``; each part of it, if it is complex.
+
+    >>> tx = clip(1.0)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    1.000
+    """
 
     max_delta: Scalar = limit()
 
@@ -35,6 +40,10 @@ class clip_by_global_norm(Tunable):
     """Scales all updates by one factor, so that their joint L2 norm is at most ``max_norm``.
 
     From Pascanu et al., 2013. Duplicate rows are summed first, so the norm is the dense one.
+
+    >>> tx = clip_by_global_norm(1.0)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    1.000
     """
 
     max_norm: Scalar = limit()
@@ -66,7 +75,12 @@ def global_norm(updates: PyTree) -> Array:
 
 
 class clip_by_block_rms(LeafRule):
-    """Scales each leaf so that the root of its mean square is at most ``threshold``."""
+    """Scales each leaf so that the root of its mean square is at most ``threshold``.
+
+    >>> tx = clip_by_block_rms(1.0)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    1.000
+    """
 
     threshold: Scalar = limit()
 
@@ -75,7 +89,12 @@ class clip_by_block_rms(LeafRule):
 
 
 class clip_by_block_norm(LeafRule):
-    """Scales each leaf so that its L2 norm is at most ``max_norm``, as Keras's ``clipnorm``."""
+    """Scales each leaf so that its L2 norm is at most ``max_norm``, as Keras's ``clipnorm``.
+
+    >>> tx = clip_by_block_norm(1.0)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    1.000
+    """
 
     max_norm: Scalar = limit()
 
@@ -93,6 +112,10 @@ class adaptive_grad_clip(LeafRule):
         eps: Lets units whose weights are zero move.
         axis: The axes to take norms over. By default all of a vector, the first of two or three,
             and all but the last of four or five.
+
+    >>> tx = adaptive_grad_clip(0.1)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    0.100
     """
 
     clipping: Scalar = limit()
@@ -126,6 +149,10 @@ class cap_row_norms(Rule):
     Args:
         max_norm: The longest that a row may be.
         mask: A selector of the leaves to cap. By default all.
+
+    >>> tx = cap_row_norms(1.0)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    0.000
     """
 
     max_norm: Scalar = limit()

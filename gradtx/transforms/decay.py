@@ -21,6 +21,10 @@ class add_decayed_weights(Rule):
         mask: A selector of the leaves to decay. By default all.
         catch_up: Whether rows make up for the steps that did not touch them. Otherwise a row decays
             only when it is touched.
+
+    >>> tx = add_decayed_weights(0.1)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    2.100
     """
 
     weight_decay: ScalarOrSchedule = rate(default=0.0)

@@ -8,7 +8,12 @@ from gradtx.core.tunable import Tunable
 
 
 class densify(Tunable):
-    """Turns ``SparseRows`` into arrays, so that later stages update every row, at dense cost."""
+    """Turns ``SparseRows`` into arrays, so that later stages update every row, at dense cost.
+
+    >>> tx = densify()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    2.000
+    """
 
     when_idle = Idle.WAKES
 

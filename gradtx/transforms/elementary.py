@@ -21,7 +21,12 @@ from gradtx.transforms.arithmetic import row_mean
 
 
 class set_to_zero(Rule):
-    """``update = 0``, even for a gradient that is not finite."""
+    """``update = 0``, even for a gradient that is not finite.
+
+    >>> tx = set_to_zero()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    0.000
+    """
 
     when_idle = Idle.RESTS
 
@@ -34,13 +39,22 @@ class freeze(set_to_zero):
 
     It is only a stage. Before ``adamw``, the leaves still decay and have slots. After it, they have
     counted in any global norm. ``selective_transform`` has neither trap.
+
+    >>> tx = freeze("*")
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    0.000
     """
 
     mask: Selector = selector()
 
 
 class zero_nans(Rule):
-    """Replaces NaN with 0. The slot ``found_nan`` tells whether each leaf's last update had any."""
+    """Replaces NaN with 0. The slot ``found_nan`` tells whether each leaf's last update had any.
+
+    >>> tx = zero_nans()
+    >>> print(f"{tx.update(jnp.nan, tx.init(1.0), 1.0)[0]:.3f}")
+    0.000
+    """
 
     when_idle = Idle.RESTS
 
@@ -53,7 +67,12 @@ class zero_nans(Rule):
 
 
 class centralize(Rule):
-    """Takes each row's mean from it (Yong et al., 2020). Vectors pass unchanged."""
+    """Takes each row's mean from it (Yong et al., 2020). Vectors pass unchanged.
+
+    >>> tx, weights = centralize(), jnp.ones((1, 2))
+    >>> print(tx.update(jnp.array([[3.0, -4.0]]), tx.init(weights), weights)[0].round(2))
+    [[ 3.5 -3.5]]
+    """
 
     when_idle = Idle.RESTS
 
@@ -86,6 +105,10 @@ class add_noise(Tunable):
         gamma: How fast it falls.
         key: A seed or a PRNG key. By default 0.
         seed: Another name for ``key``.
+
+    >>> tx = add_noise(0.0, 0.55, key=0)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    2.000
     """
 
     eta: Scalar = non_negative()

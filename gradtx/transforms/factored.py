@@ -35,6 +35,10 @@ class scale_by_factored_rms(LeafRule):
         min_dim_size_to_factor: How long both axes must be.
         epsilon: Added to each square.
         decay_rate_fn: ``(steps before this one, decay_rate) -> decay``, in place of the formula.
+
+    >>> tx = scale_by_factored_rms()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    1.000
     """
 
     factored: bool = True

@@ -34,6 +34,10 @@ class scale_by_trust_ratio(LeafRule):
         trust_coefficient: The update's norm, as a share of the weights'.
         eps: Added to the gradient's norm.
         mask: A selector of the leaves to scale. By default all.
+
+    >>> tx = scale_by_trust_ratio()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    1.000
     """
 
     min_norm: Scalar = non_negative(default=0.0)
@@ -49,7 +53,12 @@ class scale_by_trust_ratio(LeafRule):
 
 
 class scale_by_param_block_rms(LeafRule):
-    """``update = grad * max(sqrt(mean(param**2)), min_scale)``. It needs ``params``."""
+    """``update = grad * max(sqrt(mean(param**2)), min_scale)``. It needs ``params``.
+
+    >>> tx = scale_by_param_block_rms()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    2.000
+    """
 
     min_scale: Scalar = non_negative(default=1e-3)
 
@@ -63,6 +72,10 @@ class scale_by_novograd(LeafRule):
     ``nu`` is one number for each leaf: the running mean of ``|grad|**2``, with the decay ``b2``,
     from its first value. The update is ``mu``, where
     ``mu = b1 * mu + grad / (sqrt(nu + eps_root) + eps) + weight_decay * param``.
+
+    >>> tx = scale_by_novograd()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    1.000
     """
 
     b1: Scalar = momentum_rate(default=0.9)

@@ -25,6 +25,10 @@ class trace(Rule):
         dampening: As in PyTorch, after the first step only ``1 - dampening`` of the gradient joins
             the trace.
         catch_up: Whether rows make up for the steps that did not touch them.
+
+    >>> tx = trace(0.9, nesterov=True)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    3.800
     """
 
     decay: Scalar = momentum_rate()
@@ -62,6 +66,10 @@ class ema(Rule):
         decay: In [0, 1).
         debias: Whether to divide the result by ``1 - decay**count``.
         accumulator_dtype: How the mean is stored. By default float32 or wider.
+
+    >>> tx = ema(0.9)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    2.000
     """
 
     decay: Scalar = decay_rate()

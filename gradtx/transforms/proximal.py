@@ -42,6 +42,10 @@ class ftrl(Rule):
         l2_shrinkage: The L2 penalty that is added to the gradient.
         beta: Damps the first steps.
         weight_decay: As in Keras, the weight first shrinks by ``learning_rate * weight_decay``.
+
+    >>> tx = ftrl(0.5)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.650
     """
 
     learning_rate: ScalarOrSchedule = rate()

@@ -27,6 +27,10 @@ class scale_by_rms(Rule):
         eps_in_sqrt: If false, the denominator is ``sqrt(nu) + eps``.
         bias_correction: Whether the running means are divided by ``1 - decay**count``.
         catch_up: Whether rows make up for the steps that did not touch them.
+
+    >>> tx = scale_by_rms()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    3.162
     """
 
     decay: Scalar = decay_rate(default=0.9)
@@ -57,6 +61,10 @@ class scale_by_stddev(scale_by_rms):
     """Centered RMSProp's scaling (Graves, 2013): ``update = grad / sqrt(nu - mu**2 + eps)``.
 
     ``mu`` is the running mean of the gradient. The arguments are those of ``scale_by_rms``.
+
+    >>> tx = scale_by_stddev()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    3.333
     """
 
     def slots(self) -> Slots:
@@ -80,6 +88,10 @@ class scale_by_rss(Rule):
         initial_accumulator_value: What the sum starts from.
         eps: Keeps the denominator from zero.
         eps_in_sqrt: If false, it is added to the root, as in PyTorch and TensorFlow's kernels.
+
+    >>> tx = scale_by_rss()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    0.988
     """
 
     initial_accumulator_value: Scalar = starting_value(default=0.1)
@@ -101,7 +113,12 @@ class scale_by_rss(Rule):
 
 
 class scale_by_rowwise_rss(scale_by_rss):
-    """``scale_by_rss`` with one sum for each row, of the mean of that row's squares."""
+    """``scale_by_rss`` with one sum for each row, of the mean of that row's squares.
+
+    >>> tx = scale_by_rowwise_rss()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    0.988
+    """
 
     def slots(self) -> Slots:
         return {"sum_of_squares": Slot(self.initial_accumulator_value, real=True, per_row=True)}
@@ -118,6 +135,10 @@ class scale_by_adadelta(Rule):
     Args:
         rho: Their decay, in [0, 1).
         eps: Sets the size of the first steps.
+
+    >>> tx = scale_by_adadelta()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    0.003
     """
 
     rho: Scalar = decay_rate(default=0.9)

@@ -27,14 +27,24 @@ class _Scaling(Rule):
 
 
 class identity(_Scaling):
-    """Passes the update on, with duplicate rows summed and in float32 or wider."""
+    """Passes the update on, with duplicate rows summed and in float32 or wider.
+
+    >>> tx = identity()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    2.000
+    """
 
     def factor(self) -> Any:
         return 1.0
 
 
 class scale(_Scaling):
-    """``update = step_size * grad``, with ``step_size`` of either sign."""
+    """``update = step_size * grad``, with ``step_size`` of either sign.
+
+    >>> tx = scale(-0.5)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -1.000
+    """
 
     step_size: Scalar = hyperparameter()
 
@@ -43,7 +53,12 @@ class scale(_Scaling):
 
 
 class scale_by_schedule(_Scaling):
-    """``update = step_size_fn(count) * grad``, where ``count`` is 0 in the first step."""
+    """``update = step_size_fn(count) * grad``, where ``count`` is 0 in the first step.
+
+    >>> tx = scale_by_schedule(lambda step: 0.5)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    1.000
+    """
 
     step_size_fn: Schedule = hyperparameter(schedule=True)
 
@@ -59,6 +74,10 @@ class scale_by_learning_rate(_Scaling):
         flip_sign: Whether to negate.
         catch_up: Asks the rest of the chain to catch up. This stage has no history, and takes part
             in a chain that catches up whether or not it is set.
+
+    >>> tx = scale_by_learning_rate(0.1)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.200
     """
 
     learning_rate: ScalarOrSchedule | None = rate(default=None)
@@ -78,6 +97,10 @@ class scale_by_inverse_time(Rule):
 
     That is PyTorch's ``lr_decay``. A schedule would also count the steps in which the leaf's
     gradient was ``None``.
+
+    >>> tx = scale_by_inverse_time(1.0)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    2.000
     """
 
     decay_rate: Scalar = non_negative()

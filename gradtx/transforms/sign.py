@@ -24,7 +24,12 @@ from gradtx.core.slots import Arrays, Slot, Slots
 
 
 class scale_by_sign(Rule):
-    """``update = sign(grad)`` (Bernstein et al., 2018)."""
+    """``update = sign(grad)`` (Bernstein et al., 2018).
+
+    >>> tx = scale_by_sign()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    1.000
+    """
 
     when_idle = Idle.RESTS
 
@@ -42,6 +47,10 @@ class scale_by_lion(Rule):
         mode: ``"hard"`` is the sign, ``"smooth"`` is ``tanh(smooth_beta * x)``, and ``"refined"``
             clips to a size of 1.
         smooth_beta: How steep the smooth sign is.
+
+    >>> tx = scale_by_lion()
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    1.000
     """
 
     b1: Scalar = momentum_rate(default=0.9)
@@ -77,6 +86,11 @@ class scale_by_rprop(Rule):
         eta_plus: The factor otherwise.
         min_step_size: The least step size.
         max_step_size: The greatest.
+
+    >>> tx = scale_by_rprop(0.1)
+    >>> _, state = tx.update(2.0, tx.init(1.0))
+    >>> print(f"{tx.update(2.0, state)[0]:.3f}")
+    0.100
     """
 
     learning_rate: Scalar = starting_value()

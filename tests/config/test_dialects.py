@@ -11,6 +11,7 @@ from tests.runs import assert_close, run, tree
 
 DIALECTS = "torch", "keras", "tensorflow", "tfjs", "bigdl"
 CASES = [case for dialect in DIALECTS for case in cases(dialect)]
+FALLING = {"class_name": "CosineDecay", "config": {"initial_learning_rate": 1, "decay_steps": 9}}
 
 
 def each(cases):
@@ -95,6 +96,13 @@ def test_the_learning_rate_is_the_base_rate_where_the_decay_is_separate():
     assert g.hyperparams(tx, run(tx, 1.0, [1.0] * 3)[1])["learning_rate"] == 0.5
 
 
+def test_keras_unscales_and_accumulates():
+    tx = imported(
+        "keras", "SGD", learning_rate=1, loss_scale_factor=4, gradient_accumulation_steps=2
+    )
+    assert run(tx, 0.0, [4.0, 12.0, 100.0])[0] == -2
+
+
 def test_keras_averages_and_overwrites_a_weight_that_has_no_gradient():
     tx = imported(
         "keras", "SGD", learning_rate=1, use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=3
@@ -123,6 +131,7 @@ def test_keras_averages_and_overwrites_a_weight_that_has_no_gradient():
         ("'keras', 'Adam', learning_rate={'class_name': 'CosineDecayRestarts'}", "unsupported"),
         ("'tensorflow', 'ResourceApplyMomentum', lr=0.1", "'momentum' has no default"),
         ("'tensorflow', 'ResourceApplyAdagradV2', lr=1, epsilon=0, update_slots=False", "update_"),
+        ("'keras', 'SGD', learning_rate=FALLING, gradient_accumulation_steps=2", "every batch"),
         ("'tfjs', 'SGD'", "'learningRate' has no default"),
         ("'bigdl', 'Adam', epsilon=1, Epsilon=2", "duplicate key"),
     ],

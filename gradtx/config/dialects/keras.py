@@ -1,6 +1,6 @@
 """Keras 3's optimizers, from ``get_config`` or ``keras.optimizers.serialize``."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from gradtx.combinators.accumulate import MultiSteps
@@ -88,8 +88,9 @@ class Keras(Dialect):
         unscale = [scale(1 / factor)] if factor else []
         stages = [*unscale, *clips, *_update(kind, options)]
         if batches := options["gradient_accumulation_steps"]:
-            if options["use_ema"]:
-                raise unsupported("gradient_accumulation_steps", batches, "Turn use_ema off.")
+            if options["use_ema"] or isinstance(options["learning_rate"], Mapping):
+                advice = "Keras advances use_ema and schedules with every batch: do without them."
+                raise unsupported("gradient_accumulation_steps", batches, advice)
             stages = [MultiSteps(chain(*stages), batches)]
         if options["use_ema"]:
             average = params_ema(
