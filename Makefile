@@ -4,7 +4,7 @@ PINS ?=
 PYTEST_ARGS ?= -n auto
 ARGS ?=
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs notebooks bench
 
 demo: $(VENV)/.examples
 	$(VENV)/bin/python -m gradtx.examples.recommender $(ARGS)
@@ -17,6 +17,13 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
+docs: $(VENV)/.docs
+	$(VENV)/bin/mkdocs build
+
+notebooks: $(VENV)/.test $(VENV)/.docs
+	PATH="$(abspath $(VENV))/bin:$$PATH" jupyter nbconvert --execute --to notebook \
+		--ExecutePreprocessor.timeout=120 --output-dir site/notebooks notebooks/*.ipynb
+
 bench: $(VENV)/.test
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
@@ -24,7 +31,7 @@ $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gradtx needs Python 3.11 or newer. Name one: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.examples $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(VENV)/bin/pip
+$(VENV)/.examples $(VENV)/.test $(VENV)/.lint $(VENV)/.docs: $(VENV)/.%: pyproject.toml | $(VENV)/bin/pip
 	@echo "Installing gradtx[$*] into $(VENV)"
 	@$(VENV)/bin/pip install --quiet --editable '.[$*]' $(PINS)
 	@touch $@

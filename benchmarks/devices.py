@@ -9,7 +9,10 @@ DEVICES, COLUMNS, IDS = 64, 64, 4096
 
 
 def size(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+    unit, name = next(
+        x for x in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if count >= x[0] or x[1] == "kB"
+    )
+    return f"{count / unit:,.1f} {name}"
 
 
 def main() -> None:

@@ -90,12 +90,7 @@ from gradtx.transforms.adam_variants import (
     scale_by_radam,
     scale_by_yogi,
 )
-from gradtx.transforms.average import (
-    incremental_update,
-    moving_average,
-    params_ema,
-    periodic_update,
-)
+from gradtx.transforms.average import params_ema
 from gradtx.transforms.clip import (
     adaptive_grad_clip,
     cap_row_norms,
@@ -131,6 +126,7 @@ from gradtx.transforms.scale import (
     scale_by_schedule,
 )
 from gradtx.transforms.sign import scale_by_lion, scale_by_rprop, scale_by_sign
+from gradtx.transforms.tracking import incremental_update, moving_average, periodic_update
 
 multi_transform = partition
 

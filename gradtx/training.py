@@ -109,7 +109,7 @@ class _Step:
         return self.trace(params, state, *batch).lower()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._plain, name)
+        return getattr(vars(self).get("_plain"), name)
 
     def _for(self, params: PyTree, state: Any) -> Any:
         first = next(iter(jax.tree.leaves(params)), None)

@@ -1,11 +1,7 @@
-"""The narrow formats of ``state_dtype``. Each is known by the dtype that it stores.
+"""The narrow formats of ``state_dtype``, which the manual's page on state describes.
 
-=======  ==========================================================================================
-uint16   The bits of a bfloat16. Older XLA converts a whole bfloat16 table to write a row of it.
-float16  The value, or for a sum of squares its signed root, to fit the range.
-int8     Blocks of a row, each with a float32 scale: ``scale * sign(code) * |code / 127|**power``.
-         The power is 2, and 4 for a sum of squares, so that small entries keep their precision.
-=======  ==========================================================================================
+Each is known by the dtype that it stores. The codes of a block are spaced by a power, so that small
+entries keep their precision.
 """
 
 import math
