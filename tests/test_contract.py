@@ -4,10 +4,26 @@ import pytest
 
 import gradtx
 from gradtx.core.transformation import Transform
+from gradtx.optimizers.recipe import Recipe
 from gradtx.schedules.base import Curve
 from gradtx.testing import CHECKS, check_contract
 from tests.catalogue import NAMES, SCHEDULES, TRANSFORMS, build, name
 
+# These checks take most of the time. A stage gets them as part of its optimizer.
+COMPILED = (
+    "donation",
+    "transformations",
+    "no_table_scratch",
+    "converges",
+    "extreme_gradients",
+    "last_count",
+)
+IN_A_RECIPE = {
+    type(stage).__name__
+    for tx in map(build, TRANSFORMS)
+    if isinstance(tx, Recipe)
+    for stage in tx.pipeline().walk()
+}
 SKIPPED = {
     "densify": ["no_table_scratch"],
     "master_weights": ["narrow_parameters"],  # Its updates make up for earlier rounding.
@@ -30,6 +46,8 @@ FOR_ANY_TREE = {
 @pytest.mark.parametrize("code", TRANSFORMS, ids=name)
 def test_each_transformation_keeps_the_contract(code):
     tx, skip = build(code), SKIPPED.get(name(code), [])
+    if name(code) in IN_A_RECIPE:
+        skip = [*skip, *COMPILED]
     if name(code) == "scale_by_muon":
         tx = gradtx.masked(tx, lambda params: jax.tree.map(lambda x: jnp.ndim(x) == 2, params))
     if name(code) in FOR_ANY_TREE:

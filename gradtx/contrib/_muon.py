@@ -34,6 +34,7 @@ from gradtx.core.fields import (
 from gradtx.core.flow import Flow
 from gradtx.core.rule import LeafRule
 from gradtx.core.slots import Arrays, Shape, Slot, Slots
+from gradtx.core.squares import squarable
 from gradtx.core.transformation import Stage
 from gradtx.core.value import Value
 from gradtx.optimizers.recipe import Optimizer
@@ -167,6 +168,7 @@ class scale_by_muon(_OfMatrices):
         return {"mu": Slot(dtype=self.mu_dtype)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        grad = squarable(grad)  # Debiasing it would otherwise overflow.
         mu = self.blend("beta", slots["mu"], grad)
         mean = mu / self.one_minus("beta", step.count + int(self.nesterov))
         if self.nesterov:

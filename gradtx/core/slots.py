@@ -101,6 +101,7 @@ def scales_of(name: str) -> str:
     return f"{name}_scales"
 
 
+@jax.jit(inline=True)
 def incremented(count: Array, by: Any = 1) -> Array:
     """Counts stop at the limit of int32."""
     return count + jnp.where(count < _LAST_COUNT, by, 0).astype(jnp.int32)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,6 +13,7 @@ def square_limit(dtype: Any) -> float:
     return 2.0 ** (jnp.finfo(dtype).maxexp // 2 - 2)
 
 
+@jax.jit(inline=True)
 def squarable(x: Array) -> Array:
     """Finite values are held to ``square_limit``. The others become NaN, so that they show."""
     if jnp.iscomplexobj(x):

@@ -67,9 +67,9 @@ class Tunable(Stage):
                 continue
             if callable(value):
                 value = self._read_schedule(name, value, count)
-            flag, high, low = jnp.asarray(state[OVERRIDES][name]).astype(dtype)
-            vars(bound)[name] = jnp.where(flag > 0, high + low, jnp.asarray(value, dtype))
-            complements[name] = jnp.where(flag > 0, 1 - high - low, jnp.asarray(1 - value, dtype))
+            vars(bound)[name], complements[name] = _resolved(
+                state[OVERRIDES][name], value, 1 - value, dtype
+            )
         vars(bound)["_complements"] = complements
         return bound
 
@@ -91,9 +91,7 @@ class Tunable(Stage):
 
     def log_of(self, name: str) -> Array:
         """The logarithm of a hyperparameter in [0, 1], finite at 0 and accurate near 1."""
-        value, complement = getattr(self, name), self.one_minus(name)
-        small = jnp.log(jnp.maximum(value, jnp.finfo(value.dtype).tiny))
-        return jnp.where(value > 0.5, jnp.log1p(-jnp.minimum(complement, 0.75)), small)
+        return _log(getattr(self, name), self.one_minus(name))
 
     def _read_schedule(self, name: str, schedule: Any, count: Array) -> Array:
         def read(count: Array) -> Array:
@@ -106,3 +104,16 @@ class Tunable(Stage):
             return value
 
         return jax.vmap(read)(count.ravel()).reshape(count.shape) if count.ndim else read(count)
+
+
+@jax.jit(static_argnums=3, inline=True)
+def _resolved(override: Array, value: Any, complement: Any, dtype: Any) -> tuple[Array, Array]:
+    flag, high, low = override.astype(dtype)
+    value, complement = (jnp.asarray(x, dtype) for x in (value, complement))
+    return jnp.where(flag > 0, high + low, value), jnp.where(flag > 0, 1 - high - low, complement)
+
+
+@jax.jit(inline=True)
+def _log(value: Array, complement: Array) -> Array:
+    small = jnp.log(jnp.maximum(value, jnp.finfo(value.dtype).tiny))
+    return jnp.where(value > 0.5, jnp.log1p(-jnp.minimum(complement, 0.75)), small)

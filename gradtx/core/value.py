@@ -37,7 +37,15 @@ class Value:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        dataclasses.dataclass(frozen=True, repr=False, init="__init__" not in vars(cls))(cls)
+        # Each generated method adds to the time of importing, so the rest are written once, below.
+        own_init = "__init__" in vars(cls)
+        dataclasses.dataclass(frozen=True, eq=False, repr=False, init=not own_init)(cls)
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is type(self) and _values(self) == _values(other)
+
+    def __hash__(self) -> int:
+        return hash((type(self), *_values(self)))
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -49,6 +57,10 @@ class Value:
         values = ((field, getattr(self, field.name)) for field in arguments_of(self))
         typed = (f"{field.name}={shown(x)}" for field, x in values if not is_default(field, x))
         return f"{shown(type(self))}({', '.join(typed)})"
+
+
+def _values(value: Value) -> list[Any]:
+    return [getattr(value, field.name) for field in dataclasses.fields(value)]
 
 
 def shown(value: Any) -> str:

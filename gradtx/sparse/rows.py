@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import checkify
 
 from gradtx import dtypes, meshes
 from gradtx.paths import Atom
@@ -93,6 +92,8 @@ class SparseRows(Atom):
 
     def check_ids(self) -> None:
         """Reports an id outside the table from inside ``jit``, through ``checkify.checkify``."""
+        from jax.experimental import checkify  # Slow to import.
+
         ids = self.indices.ravel()
         if ids.size:
             stray = indexing.is_stray(ids, self.num_rows)

@@ -21,7 +21,7 @@ def state_shardings(
         split_over: One or more axes of the mesh to split slots over too (ZeRO-1). Each goes to the
             first axis of a slot that it divides. A slot that has none stays whole.
 
-    >>> import gradtx
+    >>> import gradtx, jax
     >>> mesh = jax.make_mesh((1,), ("data",))
     >>> whole = jax.NamedSharding(mesh, jax.P())
     >>> params = jax.ShapeDtypeStruct((8, 4), "float32", sharding=whole)

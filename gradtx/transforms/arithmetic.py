@@ -30,6 +30,7 @@ def _root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return value, tangents[0] * divide(0.5, value)
 
 
+@jax.jit(inline=True)
 def divide(x: Any, y: Array) -> Array:
     """``x / y``, and 0 where ``y`` is 0, as it is for ``eps=0`` before any gradient."""
     return x / jnp.where(y == 0, jnp.inf, y)

@@ -247,7 +247,7 @@ def test_many_leaves_get_their_own_counts_when_a_rule_is_traced_once(tx):
 
 
 def test_a_dense_step_has_three_kernels_a_leaf_and_no_scratch_of_a_leafs_size():
-    tx, params = g.adamw(0.1), [abstract(1000, 64)] * 40
+    tx, params = g.adamw(0.1), [abstract(1000, 64)] * 60
 
     def step(params, state, grads):
         updates, state = tx.update(grads, state, params)

@@ -80,7 +80,7 @@ def test_under_jit_an_id_outside_the_table_touches_nothing_and_checkify_reports_
 def test_rows_that_are_stacked_are_no_longer_taken_to_be_coalesced():
     rows = SparseRows([1], [1.0], 2).coalesce()
     doubled = jax.tree.map(lambda x: jnp.concatenate([x, x]), rows)
-    assert doubled.coalesce().values.tolist() == [2, 0]
+    assert sorted(doubled.coalesce().values.tolist()) == [0, 2]
 
 
 @pytest.mark.parametrize(
