@@ -93,6 +93,14 @@ class Injected(Wrapper):
     def __post_init__(self) -> None:
         object.__setattr__(self, "arguments", FrozenMap(self._plain_arguments(), ordered=False))
         super().__post_init__()
+        if self.hyperparam_dtype is not None:  # In bfloat16, b2=0.999 is 1.
+            fixed = {k: x for k, x in self.hyperparameters().items() if isinstance(x, float)}
+            try:
+                self._built({**self._scheduled(np.int32(0)), **self._stored(fixed, None)})
+            except ValueError as error:
+                raise ValueError(
+                    f"{error} That is after rounding: widen hyperparam_dtype."
+                ) from None
         if self.schedules() and any(stage.catches_up for stage in self.wrapped.pipeline().walk()):
             raise ValueError(
                 "inject_hyperparams hides a schedule's past from catch_up. Give the schedule to "

@@ -54,8 +54,8 @@ class Wrapper(Stage):
 
     def check_stage_state(self, state: Any) -> None:
         if self.state_type is not None and not self.is_stage_state(state):
-            kept, got = self.state_type.__name__, type(state).__name__
-            raise matching.foreign_state_error(f"{self.typed_name} keeps a {kept}, got {got}")
+            kept, got = self.state_type.__name__, f"{type(state).__module__}.{type(state).__name__}"
+            raise matching.foreign_state_error(f"{self.typed_name} keeps gradtx.{kept}, got {got}")
 
 
 def update_if(

@@ -102,6 +102,7 @@ def test_traced_hyperparameters_are_accepted():
         ("contrib.muon(0.1, ns_coeffs='fast')", "one of ['standard', 'dion']"),
         ("contrib.prodigy(betas=(0.9, 1.5))", "betas must be in [0, 1)"),
         ("inject_hyperparams(adam)(-1.0)", "learning_rate must be finite and at least 0"),
+        ("inject_hyperparams(adam, (), 'bfloat16')(0.1)", "got 1.0. That is after rounding"),
         ("inject_hyperparams(adam, 'lr')", "static_args names ['lr']"),
         ("chain(clip(1), dynamic_loss_scale(sgd(1)))", "Wrap the whole optimizer in it"),
         ("chain(adam)", "chain: argument 1 must be a transformation"),
