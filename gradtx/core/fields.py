@@ -154,7 +154,7 @@ def as_number(value: Any, what: str, expected: str = "a number") -> Any:
     """A Python float, or the value itself if it is traced."""
     numeric = dtypes.is_kind(value, jnp.floating) or dtypes.is_kind(value, jnp.integer)
     if isinstance(value, bool) or not (numeric or isinstance(value, numbers.Real)):
-        advice = " Write it without the quotes." if isinstance(value, str) else ""
+        advice = " Write it without the quotes." * (isinstance(value, str) and value[-1:].isdigit())
         raise TypeError(f"{what} must be {expected}, got {value!r}.{advice}")
     if dtypes.shape_of(value):
         raise ValueError(f"{what} must be {expected}, got an array of shape {value.shape}.")
