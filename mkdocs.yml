@@ -30,3 +30,5 @@ nav:
   - Contributors:
       - architecture.md
       - contributing.md
+extra_css:
+  - extra.css

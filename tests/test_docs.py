@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+import gradtx
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -16,6 +18,13 @@ def test_the_code_blocks_run(page):
     names = {"__name__": "__main__"}
     exec(compile(code(page), str(page), "exec"), names)
     assert names.keys() & {"gradtx", "optax"}
+
+
+def test_the_yaml_block_loads(tmp_path):
+    (block,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/saving.md").read_text(), re.DOTALL)
+    (tmp_path / "a.yaml").write_text(block)
+    want = gradtx.sgd(gradtx.cosine_decay_schedule(0.1, 1000), 0.9)
+    assert gradtx.load_config(tmp_path / "a.yaml") == want
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

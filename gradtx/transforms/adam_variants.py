@@ -155,16 +155,24 @@ class scale_by_radam(Moments):
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu, nu = self.blend("b1", slots["mu"], grad), self.blend("b2", slots["nu"], square(grad))
         mean = self.debiased(mu, grad, step.count)
-        fall = -self.log_of("b2")
-        rho = 1 + 2 * (step.count * _mean_age(step.count * fall) - _mean_age(fall))
-        now, last = (_trust(x) for x in (rho, 2 / self.one_minus("b2") - 1))
+        longest = 2 / self.one_minus("b2") - 1
+        rho = self._rho(step.count, longest)
+        now, last = _trust(rho), _trust(longest)
         adaptive = self.scaled(mean, nu, self.one_minus("b2", step.count))
         update = jnp.where(rho >= self.threshold, root(divide(now, last)) * adaptive, mean)
         return update, {"mu": mu, "nu": nu}
 
+    def _rho(self, count: Array, longest: Array) -> Array:
+        # In float32 the paper's form is 1% off at b2=0.999, which optax's numbers include, and is
+        # meaningless much beyond. PyTorch, whose form has eps_hat, computes it in float64.
+        left, fall = self.b2**count, -self.log_of("b2")
+        written = longest - divide(2 * count * left, 1 - left)
+        accurate = 1 + 2 * (count * _mean_age(count * fall) - _mean_age(fall))
+        return accurate if self.eps_hat else jnp.where(self.b2 < 0.9995, written, accurate)
+
 
 def _mean_age(x: Array) -> Array:
-    """``1 / x - 1 / expm1(x)``. The paper's ``rho`` loses most of its digits in float32."""
+    """``1 / x - 1 / expm1(x)``."""
     far = jnp.maximum(x, 0.05)
     series = 1 / 2 - x / 12 * (1 - x**2 / 60 * (1 - x**2 / 42))
     return jnp.where(x < 0.05, series, 1 / far + jnp.exp(-far) / jnp.expm1(-far))

@@ -195,3 +195,13 @@ def inside(tx):
 def test_a_chain_that_cannot_catch_up_is_refused_with_the_reason(stages, message):
     with pytest.raises(ValueError, match=message):
         g.chain(*stages())
+
+
+@pytest.mark.parametrize("options", [{"dampening": 0.3}, {"lr_in_trace": True}])
+def test_other_frameworks_forms_of_sgd_catch_up_too(options, x64):
+    table, grads = TABLE.astype(float), sparse_gradients(STEPS, ROWS, 4, dtype=np.float64)
+    dense_tx, tx = (
+        g.sgd(0.05, 0.9, decoupled_weight_decay=0.5, catch_up=x, **options) for x in (0, 1)
+    )
+    want, _ = run(dense_tx, table, [rows.to_dense() for rows in grads])
+    assert_close(flushed(tx, table, grads)[0], want, 1e-12)

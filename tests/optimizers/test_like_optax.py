@@ -138,6 +138,13 @@ def test_a_dozen_steps_give_optaxs_numbers(program):
     assert_close(got, run_optax(build(program, optax), tree(0), grads))
 
 
+def test_radams_direction_is_that_of_jitted_optax():
+    # Outside jit optax takes b2**t another way, and is itself 3e-4 from this.
+    grads = [tree(seed) for seed in range(1, 13)]
+    got, _ = run(gradtx.scale_by_radam(), tree(0), grads)
+    assert_close(got, run_optax(optax.scale_by_radam(), tree(0), grads, jit=True))
+
+
 def test_an_offset_adafactor_waits_where_optax_gives_nan():
     tx = gradtx.adafactor(0.1, decay_offset=5)
     assert_close(
