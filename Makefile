@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PINS ?=
-PYTEST_ARGS ?= -n auto
+PYTEST_ARGS ?= -n auto --dist worksteal
 ARGS ?=
 
 .PHONY: demo test lint docs notebooks bench

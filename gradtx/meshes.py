@@ -22,6 +22,11 @@ def known_sharding(x: Any) -> NamedSharding | None:
     return sharding if isinstance(sharding, NamedSharding) else None
 
 
+def explicit_sharding(x: Any) -> NamedSharding | None:
+    """``known_sharding``, only where the mesh has Explicit axes."""
+    return typed_sharding(x) and known_sharding(x)
+
+
 def everywhere(sharding: NamedSharding) -> NamedSharding:
     return NamedSharding(sharding.mesh, PartitionSpec())
 
@@ -34,7 +39,7 @@ def replicated(x: Any, axes: int = 1) -> Any:
     """
     if not isinstance(x, jax.Array):
         return x
-    if sharding := known_sharding(x) if typed_sharding(x) else None:
+    if sharding := explicit_sharding(x):
         x = jax.reshard(x, everywhere(sharding))
     mesh = jax.typeof(x).sharding.mesh
     if mesh.auto_axes and isinstance(x, jax.core.Tracer) and not mesh.explicit_axes:
@@ -61,7 +66,7 @@ def varying(x: Any, axes: Any) -> Array:
 
 def explicit_mesh(tree: PyTree) -> NamedSharding | None:
     """The replicated sharding on the Explicit mesh that any of these arrays is on."""
-    found = (known_sharding(x) for x in jax.tree.leaves(tree) if typed_sharding(x))
+    found = map(explicit_sharding, jax.tree.leaves(tree))
     return next((everywhere(sharding) for sharding in found if sharding), None)
 
 

@@ -196,7 +196,7 @@ class Injected(Wrapper):
         )
         return self._stored(self.next_values(state), dtype)
 
-    def _scheduled(self, count: Array) -> dict[str, Any]:
+    def _scheduled(self, count: Any) -> dict[str, Any]:
         return {name: schedule(count) for name, schedule in self.schedules().items()}
 
     def _stored(self, values: Mapping[str, Any], dtype: Any) -> dict[str, Array]:

@@ -132,9 +132,8 @@ class Engine:
         arrays = leaf.param, leaf.update, stored
         types = tuple(stored), leaf.param is None, *map(jax.typeof, jax.tree.leaves(arrays))
         if types not in self.templates:
-            self.in_force(
-                self.store.dtype(leaf) if self.store else leaf.dtype
-            )  # Outside the trace.
+            # Cached now, so that the cache holds nothing from inside the template's trace.
+            self.in_force(self.store.dtype(leaf) if self.store else leaf.dtype)
 
             def step(place: Array, arrays: Any) -> tuple[Array, Arrays]:
                 return self._step(Leaf(leaf.path, *arrays[:2]), place, arrays[2])

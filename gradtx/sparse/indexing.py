@@ -70,7 +70,7 @@ def write_rows(table: Any, ids: Array, rows: Array) -> Array:
 
 def gather(table: Any, ids: Array) -> Array:
     """The rows at ``ids``. Padding reads the first row."""
-    own = _explicit_sharding(table)
+    own = meshes.explicit_sharding(table)
     rows = jnp.asarray(table).at[ids]
     return rows.get(
         mode="clip", wrap_negative_indices=False, out_sharding=own and meshes.everywhere(own)
@@ -87,16 +87,12 @@ def scatter(table: Any, ids: Array, rows: Array) -> Array:
         mode="drop",
         unique_indices=True,
         wrap_negative_indices=False,
-        out_sharding=_explicit_sharding(table),
+        out_sharding=meshes.explicit_sharding(table),
     )
 
 
 def scatter_add(table: Array, ids: Array, rows: Array) -> Array:
     """The table with ``rows`` added at ``ids``, which may repeat. Padding adds nothing."""
     return table.at[ids].add(
-        rows, mode="drop", wrap_negative_indices=False, out_sharding=_explicit_sharding(table)
+        rows, mode="drop", wrap_negative_indices=False, out_sharding=meshes.explicit_sharding(table)
     )
-
-
-def _explicit_sharding(table: Any) -> Any:
-    return meshes.typed_sharding(table) and meshes.known_sharding(table)
