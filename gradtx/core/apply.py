@@ -58,9 +58,14 @@ def _add(param: Any, update: Any, path: Path, key: Array | None) -> Any:
         return round_stochastically(total, noise, stored)
 
     if not isinstance(update, SparseRows):
-        return rounded(jnp.asarray(param, dtype) + jnp.asarray(update, dtype))
+        return rounded(_sum(param, update, dtype))
     rows = coalesced(update, path)
     if key is None:
         return rows + param
     total = indexing.read_rows(param, rows.indices).astype(dtype) + rows.values.astype(dtype)
     return indexing.write_rows(param, rows.indices, rounded(total))
+
+
+@jax.jit(static_argnums=2, inline=True)
+def _sum(param: Any, update: Any, dtype: Any) -> Array:
+    return jnp.asarray(param, dtype) + jnp.asarray(update, dtype)

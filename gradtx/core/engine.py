@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from gradtx import dtypes
 from gradtx.core import storage
 from gradtx.core.catch_up.gap import Gap
 from gradtx.core.flow import Flow, Leaf
+from gradtx.core.groups import in_groups, over_group
 from gradtx.core.slots import COUNT, Arrays, incremented
 from gradtx.core.squares import squarable
 from gradtx.core.store import SlotStore
-from gradtx.core.template import opaque_places, template
+from gradtx.core.template import template
 from gradtx.paths import Path, quote
 from gradtx.sparse.fence import fence
 
@@ -65,7 +67,6 @@ class Engine:
         )
         self.in_force = functools.cache(lambda dtype: rule.in_force(state, dtype))
         self.shared: Arrays = {}
-        self.templates: dict[Any, Callable[..., Any]] = {}
         traced = isinstance(state[COUNT], jax.core.Tracer)
         self.uses_templates = (
             traced and len(self.flow.leaves) >= _MANY and not rule.needs_whole_leaf
@@ -73,11 +74,21 @@ class Engine:
 
     def update(self) -> dict[str, Any]:
         self.shared = self.rule.next_shared(self.state)
+        alike: dict[Any, list[tuple[Leaf, Arrays]]] = {}
         for leaf in self.flow:
-            if self.store is None or self.store.holds(leaf):
-                self._update_leaf(leaf)
-            else:
+            if self.store and not self.store.holds(leaf):
                 leaf.update = None
+                continue
+            stored = self.store.get(leaf) if self.store else {}
+            plain = not leaf.is_sparse and leaf.missed is None and leaf.drift is None
+            if self.uses_templates and plain:
+                arrays = leaf.param, leaf.update, *stored.values()
+                types = *stored, *(x if x is None else jax.typeof(x) for x in arrays)
+                alike.setdefault(types, []).append((leaf, stored))
+            else:
+                self._finish(leaf, *self._step(leaf, self._place(leaf), stored))
+        for members in alike.values():
+            self._update_alike(members)
         return {**self.shared, **(self.store.state() if self.store else {})}
 
     def flush(self) -> dict[str, Any]:
@@ -89,14 +100,11 @@ class Engine:
                 store.put(leaf, store.encoded(leaf, slots), leaf.missed > 0)
         return store.state()
 
-    def _update_leaf(self, leaf: Leaf) -> None:
+    def _place(self, leaf: Leaf) -> int:
+        return self.store.positions[leaf.path] if self.store else 0
+
+    def _finish(self, leaf: Leaf, update: Array, stored: Arrays) -> None:
         store = self.store
-        place, stored = (store.positions[leaf.path], store.get(leaf)) if store else (0, {})
-        plain = not leaf.is_sparse and leaf.missed is None and leaf.drift is None
-        if self.uses_templates and plain:
-            update, stored = self._from_template(leaf, place, stored)
-        else:
-            update, stored = self._step(leaf, place, stored)
         if leaf.is_sparse and store:
             update, stored = fence((update, stored))
         leaf.values = update
@@ -128,22 +136,24 @@ class Engine:
         rest = {name: x for name, x in new.items() if name not in done}
         return update.astype(dtype), done | (store.encoded(leaf, rest, place) if store else {})
 
-    def _from_template(self, leaf: Leaf, place: int, stored: Arrays) -> tuple[Array, Arrays]:
-        arrays = leaf.param, leaf.update, stored
-        types = tuple(stored), leaf.param is None, *map(jax.typeof, jax.tree.leaves(arrays))
-        if types not in self.templates:
-            # Cached now, so that the cache holds nothing from inside the template's trace.
-            self.in_force(self.store.dtype(leaf) if self.store else leaf.dtype)
+    def _update_alike(self, members: list[tuple[Leaf, Arrays]]) -> None:
+        """Dense leaves of one type, for which the rule is traced once."""
+        first, stored = members[0]
+        # Cached now, so that the cache holds nothing from inside the template's trace.
+        self.in_force(self.store.dtype(first) if self.store else first.dtype)
 
-            def step(place: Array, arrays: Any) -> tuple[Array, Arrays]:
-                return self._step(Leaf(leaf.path, *arrays[:2]), place, arrays[2])
+        def step(place: Array, arrays: Any) -> tuple[Array, Arrays]:
+            return self._step(Leaf(first.path, *arrays[:2]), place, arrays[2])
 
-            self.templates[types] = template(step, len(self.places), arrays)
-        return self.templates[types](self.places[place], arrays)
-
-    @functools.cached_property
-    def places(self) -> list[Array]:
-        return opaque_places(len(self.store.positions) if self.store else 1)
+        count = len(self.store.positions) if self.store else 1
+        traced = template(step, count, (first.param, first.update, stored))
+        # A rule with no slots joins the kernel that applies its update, and would gain nothing.
+        run = over_group(traced, may_stack=bool(stored))
+        for group in in_groups(members):
+            places = [np.uint32(self._place(leaf)) for leaf, _ in group]
+            results = run(places, [(leaf.param, leaf.update, stored) for leaf, stored in group])
+            for (leaf, _), result in zip(group, results, strict=True):
+                self._finish(leaf, *result)
 
     def _caught_up(self, leaf: Leaf, stored: Arrays, store: SlotStore) -> Arrays:
         dtype = store.dtype(leaf)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from gradtx.sparse.fence import fence
 from gradtx.sparse.tracing.values import bind
@@ -38,15 +38,18 @@ def template(fn: Callable[..., Any], places: int, like: Any) -> Callable[[Array,
 
     def numbers(value: Array) -> tuple[list[Any], list[Any]]:
         env = _run(early, {**constants, first: value})
-        return [env[var] for var in each], [env[var] for var in common]
+        return [jnp.reshape(env[var], ()) for var in each], [env[var] for var in common]
 
     vectors, scalars = fence(
         jax.vmap(numbers, out_axes=(0, None))(jnp.arange(places, dtype=jnp.uint32))
     )
 
-    @jax.jit
+    @jax.jit(inline=True)
     def run(place: Array, arrays: Any) -> Any:
-        own = (lax.dynamic_index_in_dim(x, place, keepdims=False) for x in vectors)
+        own = (
+            lax.dynamic_slice(x, [place], [1]).reshape(var.aval.shape)
+            for var, x in zip(each, vectors, strict=True)
+        )
         values = [*own, *scalars, *jax.tree.leaves(arrays)]
         env = _run(late, dict(zip([*each, *common, *inputs], values, strict=True)))
         return jax.tree.unflatten(jax.tree.structure(shapes), _read(jaxpr.outvars, env))
@@ -54,18 +57,23 @@ def template(fn: Callable[..., Any], places: int, like: Any) -> Callable[[Array,
     return run
 
 
-def opaque_places(count: int) -> list[Array]:
-    """The numbers from 0, as operands that XLA cannot fold."""
-    return fence(jax.jit(lambda: [np.uint32(place) for place in range(count)])())
-
-
 def _run(eqns: Sequence[JaxprEqn], env: dict[Any, Any]) -> dict[Any, Any]:
     for eqn in eqns:
-        results = bind(eqn, *_read(eqn.invars, env))
+        operands = _read(eqn.invars, env)
+        if eqn.primitive.name == "jit":  # XLA would inline the call again for each leaf.
+            results = _call(eqn.params["jaxpr"], operands)
+        else:
+            results = bind(eqn, *operands)
         env.update(
             zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True)
         )
     return env
+
+
+def _call(closed: ClosedJaxpr, operands: list[Any]) -> list[Any]:
+    jaxpr = closed.jaxpr
+    given = zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *operands], strict=True)
+    return _read(jaxpr.outvars, _run(jaxpr.eqns, dict(given)))
 
 
 def _read(atoms: Sequence[Any], env: dict[Any, Any]) -> list[Any]:

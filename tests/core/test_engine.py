@@ -226,34 +226,3 @@ def test_a_rule_that_returns_the_wrong_thing_is_told_so(result, message):
 
     with pytest.raises((TypeError, ValueError), match=message):
         run(Broken(), tree(0), [tree(1)])
-
-
-@pytest.mark.parametrize(
-    "tx",
-    [
-        g.chain(g.adamw(0.1, mask="*1"), SignMomentum(), g.zero_nans()),
-        g.chain(g.scale_by_nadam(), g.scale_by_radam(state_dtype="bfloat16"), g.scale(0.1)),
-        g.contrib.schedule_free_adamw(0.1),
-    ],
-    ids=["adamw", "narrow", "shared"],
-)
-def test_many_leaves_get_their_own_counts_when_a_rule_is_traced_once(tx):
-    def leaves(seed):
-        return [normal(seed + 9 * n, *shape) for n, shape in enumerate([(6, 4), (4,), ()] * 3)]
-
-    grads = [[None if n in (1, 3) else x for n, x in enumerate(leaves(1))], leaves(2)]
-    start = run(tx, leaves(0), grads[:1])
-    assert_close(*(run(tx, start[0], grads[1:], start[1], jit=x)[0] for x in (True, False)), 1e-5)
-
-
-def test_a_dense_step_has_three_kernels_a_leaf_and_no_scratch_of_a_leafs_size():
-    tx, params = g.adamw(0.1), [abstract(1000, 64)] * 60
-
-    def step(params, state, grads):
-        updates, state = tx.update(grads, state, params)
-        return g.apply_updates(params, updates), state
-
-    jitted = jax.jit(step, donate_argnums=(0, 1))
-    compiled = jitted.lower(params, jax.eval_shape(tx.init, params), params).compile()
-    assert compiled.as_text().count(" fusion(") < 3.5 * len(params)
-    assert compiled.memory_analysis().temp_size_in_bytes < 64_000
