@@ -22,7 +22,7 @@ from gradtx.core.squares import squarable
 from gradtx.core.store import SlotStore
 from gradtx.core.template import template
 from gradtx.paths import Path, quote
-from gradtx.sparse.fence import fence
+from gradtx.sparse.fence import computed_apart, fence
 
 if TYPE_CHECKING:
     from gradtx.core.rule import Rule
@@ -130,7 +130,10 @@ class Engine:
 
         step = Step(count, leaf.path, self.shared, self._weights(leaf, dtype), as_stored)
         grad = leaf.values.astype(dtype)
-        grad = squarable(grad) if self.squares else grad
+        if self.squares:
+            grad = squarable(grad)
+            gathers = leaf.is_sparse and len(grad) < leaf.update.num_rows
+            grad = computed_apart(grad) if gathers else grad
         update, new = self._checked(self.in_force(dtype).apply(grad, slots, step), leaf, slots)
         done = {name: entry[name] for name, (x, entry) in early.items() if new[name] is x}
         rest = {name: x for name, x in new.items() if name not in done}

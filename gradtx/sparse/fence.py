@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from gradtx import meshes
 
@@ -29,6 +29,17 @@ def fence(tree: T) -> T:
             groups.setdefault(meshes.varying_axes(leaf), {})[position] = leaf
     fenced = {i: leaf for group in groups.values() for i, leaf in _fence(group).items()}
     return jax.tree.unflatten(structure, [fenced.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+
+def computed_apart(x: Array) -> Array:
+    """On the CPU, ``x`` in a kernel of its own, and not repeated in each kernel that uses it.
+
+    A kernel that gathers rows waits for memory. The fewer operations it has for each row, the more
+    rows the processor waits for at once.
+    """
+    if not (_CPU_KEEPS_BARRIERS and isinstance(x, jax.core.Tracer)):
+        return x
+    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
 @jax.jit(inline=True)
