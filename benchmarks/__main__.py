@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 import gradtx
-from benchmarks import torch_steps
+from benchmarks import floors, torch_steps
 from benchmarks.jax_steps import training, update_step, updating, zipf_batches
 from benchmarks.timing import machine, race, report
 
@@ -30,11 +30,14 @@ def adam() -> None:
         "gradtx adamw, caught up": training(gradtx.adamw(1e-3, catch_up=True), MILLION),
         "gradtx, bfloat16 state": training(gradtx.adam(1e-3, state_dtype="bfloat16"), MILLION),
         "gradtx, int8 state": training(gradtx.adam(1e-3, state_dtype="int8"), MILLION),
+        "floor: unsummed Adam": floors.unsummed_adam(*MILLION),
+        "floor: gradient alone": floors.gradient_alone(*MILLION),
     }
     ratios = (
         ("optax", "gradtx"),
         ("SparseAdam", "gradtx"),
         ("gradtx adamw, caught up", "gradtx adamw"),
+        ("SparseAdam", "floor: unsummed Adam"),
     )
     report("Adam, 1M x 64, 4,096 ids", race(contenders, zipf_batches(MILLION, IDS)), *ratios)
 
@@ -43,11 +46,13 @@ def rowwise() -> None:
     contenders = {
         "FBGEMM": torch_steps.fbgemm_rowwise_adagrad(MILLION[0], IDS),
         "gradtx": training(gradtx.rowwise_adagrad(0.1), MILLION),
+        "floor: gradient alone": floors.gradient_alone(*MILLION),
     }
     report(
         "Row-wise Adagrad, the same",
         race(contenders, zipf_batches(MILLION, IDS)),
         ("FBGEMM", "gradtx"),
+        ("FBGEMM", "floor: gradient alone"),
     )
 
 
@@ -103,23 +108,24 @@ def gpt2() -> None:
 def leaves() -> None:
     block = [(64, 192), (192,), (64, 64), (64, 256), (256,), (256, 64), *[(64,)] * 6]
     grads = [jnp.full(shape, 0.1) for shape in block * 84]
-    txs, steps = {"optax": optax.adamw(1e-3), "gradtx": gradtx.adamw(1e-3)}, {}
-    times: dict[str, list[float]] = {name: [] for name in txs}
-    for name, tx in [*txs.items()] * 3:
-        state = jax.eval_shape(tx.init, grads)
-        jax.clear_caches()
-        start = time.perf_counter()
-        steps[name] = update_step(tx).lower(grads, state, grads).compile()
-        times[name].append(1e3 * (time.perf_counter() - start))
-    ratio = "gradtx", "optax"
-    report(
-        "Trace and compile AdamW, 1,008 leaves", {k: np.array(x) for k, x in times.items()}, ratio
-    )
-    report(
-        "Its step",
-        race({name: updating(tx, grads, steps[name]) for name, tx in txs.items()}),
-        ratio,
-    )
+    txs = {"optax": optax.adamw(1e-3), "gradtx": gradtx.adamw(1e-3)}
+    compiling: dict[str, list[float]] = {name: [] for name in txs}
+    stepping: dict[str, list[float]] = {name: [] for name in txs}
+    # Two compilations of one program can differ by a tenth in speed, so each one's step is timed.
+    for _ in range(7):
+        contenders = {}
+        for name, tx in txs.items():
+            state = jax.eval_shape(tx.init, grads)
+            jax.clear_caches()
+            gc.collect()
+            start = time.perf_counter()
+            step = update_step(tx).lower(grads, state, grads).compile()
+            compiling[name].append(1e3 * (time.perf_counter() - start))
+            contenders[name] = updating(tx, grads, step)
+        for name, each in race(contenders, rounds=4).items():
+            stepping[name].extend(each)
+    report("Trace and compile AdamW, 1,008 leaves", compiling, ("gradtx", "optax"))
+    report("Its step", stepping, ("gradtx", "optax"))
 
 
 def sizes(picture: Path | None = None) -> None:

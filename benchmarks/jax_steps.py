@@ -33,6 +33,11 @@ def make_params(tables: Sequence[int]) -> dict[str, Any]:
 
 def loss(params: Any, ids: jax.Array) -> jax.Array:
     x = jnp.concatenate([table[own] for table, own in zip(params["tables"], ids, strict=True)], 1)
+    return head(params, x)
+
+
+def head(params: Any, x: jax.Array) -> jax.Array:
+    """The loss, from the rows that were looked up."""
     if "hidden" in params:
         x = jax.nn.relu(x @ params["hidden"]) @ params["out"]
     return jnp.mean((x - 1) ** 2)

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-ROUNDS = 12
 SECONDS_A_TURN = 0.25
 
 Contender = Callable[[Any], Callable[[], Any]]
@@ -30,7 +29,9 @@ def machine() -> str:
 
 
 def race(
-    contenders: Mapping[str, Contender | None], next_batch: Callable[[], Any] = lambda: None
+    contenders: Mapping[str, Contender | None],
+    next_batch: Callable[[], Any] = lambda: None,
+    rounds: int = 12,
 ) -> dict[str, np.ndarray]:
     """Milliseconds for each step, each on a new batch. A peer is ``None`` if not installed."""
     present = {name: each for name, each in contenders.items() if each is not None}
@@ -44,7 +45,7 @@ def race(
     times: dict[str, list[float]] = {name: [] for name in present}
     for name in [*present] * 3:
         timed(name)
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name in present:
             deadline = time.perf_counter() + SECONDS_A_TURN
             while time.perf_counter() < deadline:
@@ -52,7 +53,7 @@ def race(
     return {name: 1e3 * np.array(seconds) for name, seconds in times.items()}
 
 
-def report(title: str, times: Mapping[str, np.ndarray], *ratios: tuple[str, str]) -> None:
+def report(title: str, times: Mapping[str, Any], *ratios: tuple[str, str]) -> None:
     print(f"\n{title}")
     for name, each in times.items():
         low, median, high = np.percentile(each, [25, 50, 75])
