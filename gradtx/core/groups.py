@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 _LARGEST_GROUP = 16
 _FEWEST_TO_STACK = 8
-_SMALL = 4096  # Elements.
+_SMALL = 1024  # Elements.
 
 
 def in_groups(items: Sequence[T]) -> list[Sequence[T]]:
