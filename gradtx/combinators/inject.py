@@ -143,7 +143,7 @@ class Injected(Wrapper):
         """The arguments that are in the state."""
         names = set(self.arguments) - set(self.static_args)
         if self.is_declared:
-            names &= {x.name for x in arguments_of(self.inner_factory) if x.metadata.get("numeric")}
+            names &= self._numeric_fields()
         given = ((name, x) for name, x in self.arguments.items() if name in names)
         return {name: x for name, x in given if callable(x) or dtypes.is_kind(x, jnp.number)}
 
@@ -216,6 +216,9 @@ class Injected(Wrapper):
         """Whether the factory is a class that says which of its fields are numbers."""
         return isinstance(self.inner_factory, type) and issubclass(self.inner_factory, Value)
 
+    def _numeric_fields(self) -> set[str]:
+        return {x.name for x in arguments_of(self.inner_factory) if x.metadata.get("numeric")}
+
     def _plain_arguments(self) -> dict[str, Any]:
         if not self.is_declared:
             concrete = np.generic | np.ndarray | jax.Array
@@ -226,7 +229,7 @@ class Injected(Wrapper):
                 for name, x in self.arguments.items()
             }
         # Here any hyperparameter may follow a schedule, so each is checked at its first value.
-        numeric = {x.name for x in arguments_of(self.inner_factory) if x.metadata.get("numeric")}
+        numeric = self._numeric_fields()
         schedules = {k: x for k, x in self.arguments.items() if k in numeric and callable(x)}
         with jax.ensure_compile_time_eval():
             first = {name: x(jnp.zeros((), jnp.int32)) for name, x in schedules.items()}

@@ -9,6 +9,7 @@ import numpy as np
 from gradtx.core.fields import (
     Scalar,
     ScalarOrSchedule,
+    check_of,
     checked,
     decay_rate,
     hyperparameter,
@@ -27,7 +28,7 @@ from gradtx.transforms.arithmetic import divide, root, square
 def _as_betas(value: Any, what: str) -> tuple[Any, ...]:
     if not (isinstance(value, list | tuple) and len(value) == 2):
         raise TypeError(f"{what} must be a pair such as (0.9, 0.999), got {value!r}.")
-    return tuple(decay_rate().metadata["check"](beta, what) for beta in value)
+    return tuple(check_of(decay_rate())(beta, what) for beta in value)
 
 
 class prodigy(Narrowable, Slotted):
@@ -55,9 +56,7 @@ class prodigy(Narrowable, Slotted):
     betas: tuple[Any, Any] = checked(_as_betas, default=(0.9, 0.999))
     beta3: Scalar | None = decay_rate(default=None)
     eps: Scalar = non_negative(default=1e-8)
-    estim_lr0: Scalar = checked(
-        hyperparameter(above=0).metadata["check"], default=1e-6, numeric=True
-    )
+    estim_lr0: Scalar = checked(check_of(hyperparameter(above=0)), default=1e-6, numeric=True)
     estim_lr_coef: Scalar = non_negative(default=1.0)
     weight_decay: ScalarOrSchedule = rate(default=0.0)
     safeguard_warmup: bool = False

@@ -28,6 +28,11 @@ def checked(check: Check, *, default: Any = REQUIRED, **metadata: Any) -> Any:
     return dataclasses.field(default=default, metadata={"check": check, **metadata})
 
 
+def check_of(field: dataclasses.Field[Any]) -> Check:
+    implied = as_flag if isinstance(field.default, bool) else lambda value, what: value
+    return field.metadata.get("check", implied)
+
+
 def hyperparameter(
     default: Any = REQUIRED,
     *,
@@ -99,7 +104,7 @@ def limit(*, default: Any = REQUIRED) -> Any:
 
 def starting_value(*, default: Any = REQUIRED) -> Any:
     """What a slot starts from. Only ``init`` reads it, so the state has no override for it."""
-    return checked(non_negative().metadata["check"], default=default, numeric=True)
+    return checked(check_of(non_negative()), default=default, numeric=True)
 
 
 def finite(*, default: Any = REQUIRED) -> Any:
@@ -108,12 +113,12 @@ def finite(*, default: Any = REQUIRED) -> Any:
 
 def level(*, default: Any = REQUIRED) -> Any:
     """A value that a schedule takes, which must suit the hyperparameter that follows it."""
-    return checked(finite(default=default).metadata["check"], default=default, level=True)
+    return checked(check_of(finite(default=default)), default=default, level=True)
 
 
 def steps(*, default: Any = REQUIRED, **bounds: Any) -> Any:
     """A number of steps. It need not be whole, since ``0.1 * total`` is a common one."""
-    check = hyperparameter(**bounds).metadata["check"]
+    check = check_of(hyperparameter(**bounds))
     return checked(lambda value, what: _plain(check(value, what)), default=default)
 
 

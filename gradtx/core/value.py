@@ -49,9 +49,9 @@ class Value:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            if check := check_of(field):
-                value = check(getattr(self, field.name), f"{type(self).__name__}: {field.name}")
-                object.__setattr__(self, field.name, value)
+            what = f"{type(self).__name__}: {field.name}"
+            value = fields.check_of(field)(getattr(self, field.name), what)
+            object.__setattr__(self, field.name, value)
 
     def __repr__(self) -> str:
         values = ((field, getattr(self, field.name)) for field in arguments_of(self))
@@ -79,13 +79,8 @@ def arguments_of(value: Any) -> list[dataclasses.Field[Any]]:
     return sorted(dataclasses.fields(value), key=lambda field: field.kw_only is True)
 
 
-def check_of(field: dataclasses.Field[Any]) -> fields.Check | None:
-    return field.metadata.get("check", fields.as_flag if isinstance(field.default, bool) else None)
-
-
 def is_default(field: dataclasses.Field[Any], value: Any) -> bool:
     if field.default is dataclasses.MISSING:
         return False
-    check = check_of(field)
-    default = check(field.default, field.name) if check else field.default
+    default = fields.check_of(field)(field.default, field.name)
     return type(value) is type(default) and value == default

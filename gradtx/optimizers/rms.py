@@ -156,7 +156,7 @@ class adafactor(Optimizer):
     decay_offset: int = whole_number(at_least=0, default=0)
     multiply_by_parameter_scale: bool = True
     clipping_threshold: Scalar | None = checked(
-        fields.optional(limit().metadata["check"]), default=1.0, numeric=True
+        fields.optional(fields.check_of(limit())), default=1.0, numeric=True
     )
     momentum: Scalar | None = fields.decay_rate(default=None)
     dtype_momentum: Any = checked(fields.as_narrower_dtype, default=jnp.float32)

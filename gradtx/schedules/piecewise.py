@@ -14,8 +14,8 @@ from gradtx.schedules.base import Composite, Curve
 from gradtx.schedules.smooth import constant_schedule, half_cosine
 from gradtx.selectors import FrozenMap
 
-_as_step = steps(at_least=0).metadata["check"]
-_as_scale = fields.non_negative().metadata["check"]
+_as_step = fields.check_of(steps(at_least=0))
+_as_scale = fields.check_of(fields.non_negative())
 
 
 def as_tuple(value: Any, what: str) -> tuple[Any, ...]:

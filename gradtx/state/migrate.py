@@ -90,9 +90,9 @@ class _Migration:
             for path in own:
                 if not set(path[:1]) & {*trees, LEAF_COUNTS, TOTAL, *ambiguous}:
                     self._carry_entry(part, path, main)
-        if isinstance(part.stage, Tunable) and self.old.is_optax and self.old.steps():
-            self._set((*part.keys, COUNT), self.old.steps())
-            self.used |= {(*at, COUNT) for at, keys in self.old.children.items() if keys == {COUNT}}
+        if isinstance(part.stage, Tunable) and self.old.is_optax and self.old.steps:
+            self._set((*part.keys, COUNT), self.old.steps)
+            self.used |= self.old.bare_counts()
         if part.slots and any(sources.values()):
             self._carry_counts(part, own, sources)
         if part.stage is None and main:
@@ -171,7 +171,7 @@ class _Migration:
                     ]
                     self.used.add(node.keys + found)
                 elif node and key == LEAF_COUNTS:
-                    entries[position] = self.old.steps()
+                    entries[position] = self.old.steps
             self._set((*part.keys, key), entries)
 
     def _start_new_rows(self, part: Part, sources: dict[Path, Node | None]) -> None:

@@ -71,10 +71,15 @@ class OldState:
             forms = forms[:1]  # The other is Adam's too.
         return [self.node(keys) for keys, own in self.children.items() if own in forms]
 
+    @functools.cached_property
     def steps(self) -> int:
         """The steps that an optax run has taken, or 0 if it did not count them."""
         nodes = (node.get(COUNT) for node in self.holding({COUNT}))
         return max((int(x) for x in nodes if x is not None and np.ndim(x) == 0), default=0)
+
+    def bare_counts(self) -> set[Path]:
+        """Where optax keeps a count and nothing else, as it does for a schedule."""
+        return {(*keys, COUNT) for keys, own in self.children.items() if own == {COUNT}}
 
     def _node(self, keys: Path) -> Node:
         below = ((path, x) for path, x in self.arrays.items() if path[: len(keys)] == keys)

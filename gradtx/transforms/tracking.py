@@ -35,7 +35,7 @@ def moving_average(
     """
     zero_debias = fields.as_flag(zero_debias, "moving_average: zero_debias")
     declared = fields.decay_rate() if zero_debias else fields.momentum_rate()
-    decay = declared.metadata["check"](decay, "moving_average: decay")
+    decay = fields.check_of(declared)(decay, "moving_average: decay")
     if zero_debias:
         step = _checked_step(step)
     olds, news = Leaves(average), Leaves(value)
@@ -63,7 +63,7 @@ def incremental_update(new_tensors: PyTree, old_tensors: PyTree, step_size: Any)
     >>> print(incremental_update(jnp.ones(1), jnp.zeros(1), 0.25))
     [0.25]
     """
-    share = fields.momentum_rate().metadata["check"](step_size, "incremental_update: step_size")
+    share = fields.check_of(fields.momentum_rate())(step_size, "incremental_update: step_size")
     news, olds = _matched(new_tensors, old_tensors, "incremental_update")
     result = dict(news)
     for path, new in news.items():

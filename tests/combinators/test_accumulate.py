@@ -24,6 +24,12 @@ def test_k_sparse_batches_are_one_large_batch(mean):
     assert state.acc_grads["table"]["values"].shape == (3, 5, 3)
 
 
+def test_it_has_the_accessors_that_code_for_optax_uses():
+    tx = g.MultiSteps(g.sgd(1.0), 2, max_rows={"table": 4})
+    got, _ = run(tx.gradient_transformation(), PARAMS, GRADS[:2])
+    assert_close(got, run(tx.inner_opt, PARAMS, [merged(GRADS[:2], 2)])[0])
+
+
 def test_without_jit_the_updates_between_are_nothing():
     tx = g.MultiSteps(g.sgd(1.0), 2, max_rows={"table": 4})
     updates, state = tx.update(GRADS[0], tx.init(PARAMS))

@@ -8,7 +8,7 @@ from gradtx.combinators.chain import chain
 from gradtx.config.dialects import keras_schedules
 from gradtx.config.dialects.base import Dialect, Options, unsupported
 from gradtx.config.dialects.outline import Outline
-from gradtx.core.fields import hyperparameter
+from gradtx.core.fields import check_of, hyperparameter
 from gradtx.core.transformation import Transform
 from gradtx.optimizers.rms import rmsprop
 from gradtx.optimizers.sgd import sgd
@@ -82,9 +82,8 @@ class Keras(Dialect):
         clips = [rule(options[key]) for key, rule in _CLIPS.items() if options[key]]
         if len(clips) > 1:
             raise ValueError(f"only one of {list(_CLIPS)} can be set, as in Keras.")
-        factor = hyperparameter(None, above=0).metadata["check"](
-            options["loss_scale_factor"], "loss_scale_factor"
-        )
+        check = check_of(hyperparameter(None, above=0))
+        factor = check(options["loss_scale_factor"], "loss_scale_factor")
         unscale = [scale(1 / factor)] if factor else []
         stages = [*unscale, *clips, *_update(kind, options)]
         if batches := options["gradient_accumulation_steps"]:
