@@ -48,6 +48,15 @@ def test_scratch_stays_under_16_mb_for_a_table_of_50m_rows():
     assert scratch_bytes(loss, FULL, abstract(50_000_000, 64), ids) < 16e6
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="The CPU drops barriers.")
+def test_the_kernels_that_gather_slots_do_not_repeat_the_gradients_guard():
+    tx, table = g.adam(0.1), abstract(10**6, 64)
+    step = g.train_step(lambda table, ids: jnp.sum(table[ids] ** 2), tx, sparse=True)
+    lowered = step.lower(table, jax.eval_shape(tx.init, table), abstract(4096, dtype=np.int32))
+    lines = lowered.compile().as_text().splitlines()
+    assert sum(" clamp(" in line and "= f32[4096,64]" in line for line in lines) == 1
+
+
 @pytest.mark.parametrize("catch_up", [False, True])
 def test_tables_that_feed_each_others_gradients_are_not_copied(catch_up):
     def loss(p, a, b):
