@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import gradtx as g
+from tests.flax_nnx import import_nnx
 from tests.runs import assert_close, is_rows, run, run_optax, tree
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -40,14 +40,6 @@ def test_flaxs_train_state(sparse):
     )
 
 
-class Model(nnx.Module):
-    def __init__(self):
-        self.embed, self.head = (
-            nnx.Embed(9, 4, rngs=nnx.Rngs(0)),
-            nnx.Linear(4, 3, rngs=nnx.Rngs(1)),
-        )
-
-
 @pytest.mark.parametrize(
     ("build", "sparse"),
     [
@@ -61,6 +53,13 @@ class Model(nnx.Module):
     ids=["sparse", "factored", "wrapped"],
 )
 def test_nnxs_optimizer(build, sparse):
+    nnx = import_nnx()
+
+    class Model(nnx.Module):
+        def __init__(self):
+            self.embed = nnx.Embed(9, 4, rngs=nnx.Rngs(0))
+            self.head = nnx.Linear(4, 3, rngs=nnx.Rngs(1))
+
     def trained(tx, grad):
         model = Model()
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)

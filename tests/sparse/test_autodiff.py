@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
 import gradtx
+from tests.flax_nnx import import_nnx
 from tests.runs import abstract, assert_close, assert_equal, dense, is_rows, normal, scratch_bytes
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -36,6 +36,7 @@ def linen(table, ids, dtype=None):
 
 
 def nnx_embed(table, ids, dtype=None):
+    nnx = import_nnx()
     graph, state = nnx.split(
         nnx.eval_shape(lambda: nnx.Embed(*table.shape, dtype=dtype, rngs=nnx.Rngs(0)))
     )
