@@ -1,12 +1,14 @@
 """Settings for the tests and for the examples in docstrings."""
 
 import gc
+import os
 from pathlib import Path
 
 import chex
 import jax
 import pytest
 
+os.environ.setdefault("GRADTX_CACHE_DIR", str(Path(__file__).parent / "build" / "kernels"))
 chex.set_n_cpu_devices(8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

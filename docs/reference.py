@@ -7,7 +7,7 @@ from typing import Any
 
 import gradtx
 import gradtx.testing
-from gradtx.core.value import shown
+from gradtx.core.spec.value import shown
 
 MARK = "<!-- The docstrings go here. -->"
 SECTIONS = {
@@ -16,7 +16,7 @@ SECTIONS = {
     "Chains and wrappers": ("combinators",),
     "Schedules": ("schedules",),
     "Contrib": ("contrib",),
-    "Gradients and steps": ("sparse", "training", "core.apply"),
+    "Gradients and steps": ("sparse", "training", "core.tree.apply", "core.apply_gradients"),
     "State and configs": ("state", "config"),
     "Your own stages": ("core", "testing"),
 }

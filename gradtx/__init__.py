@@ -18,12 +18,12 @@ from gradtx.combinators.partition import partition
 from gradtx.combinators.precision import dynamic_loss_scale, master_weights, scale_loss
 from gradtx.config.api import from_config, load_config, to_config
 from gradtx.config.registry import register
-from gradtx.core.apply import apply_updates
-from gradtx.core.engine import Step
-from gradtx.core.fields import ScalarOrSchedule, Schedule, hyperparameter
+from gradtx.core.apply_gradients import apply_gradients
 from gradtx.core.foreign import stateless
 from gradtx.core.rule import LeafRule, Rule
-from gradtx.core.slots import Slot
+from gradtx.core.spec.fields import ScalarOrSchedule, Schedule, hyperparameter
+from gradtx.core.spec.slots import Slot
+from gradtx.core.spec.step import Step
 from gradtx.core.transformation import (
     EmptyState,
     GradientTransformation,
@@ -32,6 +32,7 @@ from gradtx.core.transformation import (
     Params,
     Updates,
 )
+from gradtx.core.tree.apply import apply_updates
 from gradtx.optimizers.adam import (
     adabelief,
     adam,
@@ -162,6 +163,7 @@ __all__ = [
     "add_noise",
     "all_reduce",
     "amsgrad",
+    "apply_gradients",
     "apply_if_finite",
     "apply_updates",
     "averaged_params",

@@ -82,3 +82,13 @@ def left_to_the_compiler(fn: Callable[..., Any], arguments: Any, out_sharding: P
     auto = jax.sharding.auto_axes(inner, axes=mesh.explicit_axes, out_sharding=out_sharding)
     traced = any(isinstance(x, jax.core.Tracer) for x in arrays.values())
     return (auto if traced else jax.jit(auto, keep_unused=True))(arrays)
+
+
+def is_on_a_mesh(tree: PyTree) -> bool:
+    """Whether any of these arrays is on one, or a mesh is in force, as inside ``pmap``."""
+
+    def is_on_one(x: Any) -> bool:
+        typed = isinstance(x, jax.core.Tracer)
+        return not jax.typeof(x).sharding.mesh.empty if typed else bool(known_sharding(x))
+
+    return not jax.sharding.get_abstract_mesh().empty or any(map(is_on_one, jax.tree.leaves(tree)))

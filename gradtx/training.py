@@ -9,11 +9,13 @@ import jax.numpy as jnp
 
 from gradtx import meshes
 from gradtx.combinators.precision import dynamic_loss_scale, scale_loss
-from gradtx.core.apply import apply_updates
+from gradtx.core.apply_gradients import apply_gradients, checked_fused, kernels_for
+from gradtx.core.backends.native import lookup
 from gradtx.core.foreign import Foreign, as_transform, sparse_rows_error
+from gradtx.core.transformation import pipeline_of
 from gradtx.paths import Leaves, PyTree
 from gradtx.selectors import Selector
-from gradtx.sparse.autodiff import value_and_grad
+from gradtx.sparse.autodiff import differentiated, value_and_grad
 from gradtx.sparse.collective import all_reduce
 from gradtx.sparse.rows import SparseRows
 
@@ -25,6 +27,7 @@ def train_step(
     sparse: Selector = False,
     has_aux: bool = False,
     axis_name: Any = None,
+    fused: bool | None = None,
 ) -> jax.stages.Wrapped:
     """The jitted ``step(params, state, *batch) -> (params, state, loss)``.
 
@@ -42,6 +45,8 @@ def train_step(
         axis_name: Under ``pmap`` or ``shard_map``, the axis to average the gradients and the loss
             over. ``aux`` stays each device's own. Sharded arrays need none, and come back
             sharded as they were.
+        fused: Whether the update and the lookups run as native kernels on the CPU: ``None`` where
+            that is safe, ``True`` or else an error, ``False`` never. See ``apply_gradients``.
 
     >>> import gradtx
     >>> tx, table = gradtx.sgd(0.5), jnp.ones(4)
@@ -51,18 +56,21 @@ def train_step(
     [1.  0.  1.  0.5] 3.0
     """
     transform = as_transform(tx, "train_step: tx")
-    stages = list(transform.pipeline().walk())
-    differentiate = value_and_grad(loss_fn, has_aux=has_aux, sparse=sparse)
+    stages = list(pipeline_of(transform).walk())
+    fused = checked_fused(fused, "train_step")
+    value_and_grad(loss_fn, sparse=sparse)  # Checks these now, and not at the first step.
 
     def gradients(params: PyTree, state: Any, batch: Any) -> tuple[Any, PyTree]:
+        kernels = kernels_for(transform, fused, (params, state, batch))
+        read_rows = lookup.read_rows if kernels else None
         if not isinstance(stages[0], dynamic_loss_scale):
-            return differentiate(params, *batch)
+            return differentiated(loss_fn, 0, has_aux, sparse, read_rows)(params, *batch)
 
         def scaled(params: PyTree, *batch: Any) -> tuple[Any, Any]:
             output = loss_fn(params, *batch)
             return scale_loss(tx, state, output[0] if has_aux else output), output
 
-        (_, output), grads = value_and_grad(scaled, has_aux=True, sparse=sparse)(params, *batch)
+        (_, output), grads = differentiated(scaled, 0, True, sparse, read_rows)(params, *batch)
         return output, grads
 
     def step(params: PyTree, state: Any, *batch: Any) -> tuple[PyTree, Any, Any]:
@@ -76,8 +84,8 @@ def train_step(
         # For a complex parameter, steepest descent is against the conjugate of JAX's gradient.
         grads = jax.tree.map(lambda x: x.conj() if jnp.iscomplexobj(x) else x, grads)
         extra_args = {"value": loss} if any(stage.reads_loss for stage in stages) else {}
-        updates, state = tx.update(grads, state, params, **extra_args)
-        return apply_updates(params, updates), state, (loss, output[1]) if has_aux else loss
+        params, state = apply_gradients(tx, params, grads, state, fused=fused, **extra_args)
+        return params, state, (loss, output[1]) if has_aux else loss
 
     return _Step(step)
 

@@ -69,6 +69,8 @@ def abstract(*shape, dtype=np.float32):
 
 
 def scratch_bytes(loss, tx, params, *batch):
-    step = gradtx.train_step(loss, tx, sparse=True)
-    compiled = step.lower(params, jax.eval_shape(tx.init, params), *batch).compile()
-    return compiled.memory_analysis().temp_size_in_bytes
+    """The larger of the two back ends'."""
+    state = jax.eval_shape(tx.init, params)
+    steps = (gradtx.train_step(loss, tx, sparse=True, fused=fused) for fused in (None, False))
+    programs = (step.lower(params, state, *batch).compile() for step in steps)
+    return max(program.memory_analysis().temp_size_in_bytes for program in programs)

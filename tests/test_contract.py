@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import pytest
 
 import gradtx
-from gradtx.core.transformation import Transform
-from gradtx.optimizers.recipe import Recipe
+from gradtx.core.transformation import Transform, pipeline_of
+from gradtx.core.tree.runner import Runner
 from gradtx.schedules.base import Curve
 from gradtx.testing import CHECKS, check_contract
 from tests.catalogue import NAMES, SCHEDULES, TRANSFORMS, build, name
@@ -13,16 +13,17 @@ from tests.catalogue import NAMES, SCHEDULES, TRANSFORMS, build, name
 COMPILED = (
     "donation",
     "transformations",
+    "backends_agree",
     "no_table_scratch",
     "converges",
     "extreme_gradients",
     "last_count",
 )
 IN_A_RECIPE = {
-    type(stage).__name__
+    type(stage.value).__name__
     for tx in map(build, TRANSFORMS)
-    if isinstance(tx, Recipe)
-    for stage in tx.pipeline().walk()
+    for stage in pipeline_of(tx).walk()
+    if isinstance(stage, Runner) and stage.recipe
 }
 SKIPPED = {
     "densify": ["no_table_scratch"],
@@ -74,6 +75,18 @@ class ForgetsThatItSquares(gradtx.Rule):
         return grad / jnp.sqrt(total), {"total": total}
 
 
+class MixesRows(gradtx.Rule):
+    how: str
+
+    def apply(self, grad, slots, step):
+        mixed = {
+            "mean": lambda: grad - grad.mean(0, keepdims=True),
+            "norm": lambda: grad / jnp.linalg.norm(grad),
+            "neighbour": lambda: grad + 0.1 * jnp.roll(grad, 1, 0),
+        }
+        return mixed[self.how](), {}
+
+
 def pair(init=lambda params: (), update=lambda grads, state, params: (grads, state)):
     return gradtx.GradientTransformation(init, update)
 
@@ -85,6 +98,9 @@ def pair(init=lambda params: (), update=lambda grads, state, params: (grads, sta
         ("donation", pair(init=lambda params: params)),
         ("none_leaves", pair(update=lambda g, s, p: ({**g, "bias": p["bias"]}, s))),
         ("all_rows_equal_dense", pair(update=lambda g, s, p: (_clipped(g), s))),
+        ("all_rows_equal_dense", MixesRows("mean")),
+        ("all_rows_equal_dense", MixesRows("neighbour")),
+        ("all_rows_equal_dense", gradtx.chain(MixesRows("norm"), gradtx.sgd(0.1))),
         ("no_table_scratch", gradtx.chain(gradtx.densify(), gradtx.adam(0.1))),
         ("converges", gradtx.scale_by_learning_rate(0.1, flip_sign=False)),
         ("mismatches", pair()),

@@ -1,7 +1,11 @@
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import gradtx
 
@@ -11,6 +15,7 @@ LAYERS = [
     "paths",
     "dtypes",
     "meshes",
+    "jaxprs",
     "selectors",
     "sparse",
     "core",
@@ -44,6 +49,51 @@ def test_each_layer_imports_only_from_those_above_it_and_only_public_jax():
             assert package != "gradtx" or LAYERS.index(layer) <= own, f"{file} imports {name}"
             assert package != "optax", file
             assert "._src" not in name, file
+
+
+def module_of(file):
+    return ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
+def test_no_files_import_each_other_in_a_circle_not_even_for_type_checking():
+    files = {module_of(file): file for file in PACKAGE.rglob("*.py")}
+    graph = {
+        module: {x if x in files else x.rpartition(".")[0] for x in imports(file)} & files.keys()
+        for module, file in files.items()
+    }
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("gradtx.core.leaf.step") < order.index("gradtx.core.rule")
+
+
+def test_each_folder_of_the_core_imports_only_from_those_above_it():
+    folders = ["spec", "leaf", "backends", "tree"]
+    for number, folder in enumerate(folders):
+        for file in (PACKAGE / "core" / folder).rglob("*.py"):
+            used = {x.split(".")[2] for x in imports(file) if x.startswith("gradtx.core.")}
+            assert used <= set(folders[: number + 1]), file
+
+
+def test_no_rule_knows_about_xla_or_storage():
+    for file in [*(PACKAGE / "transforms").glob("*.py"), *(PACKAGE / "optimizers").glob("*.py")]:
+        assert not re.search(r"as_stored|barrier|fence|XLA|backends|narrow\b", file.read_text()), (
+            file
+        )
+
+
+def test_no_value_is_changed_through_vars():
+    for file in PACKAGE.rglob("*.py"):
+        assert not re.search(r"vars\(\w+\)(\.update|\[.*\] = )", file.read_text()), file
+
+
+@pytest.mark.parametrize("kind", [gradtx.scale_by_adam, gradtx.adam, gradtx.clip_by_global_norm])
+def test_stages_and_optimizers_have_five_ancestors(kind):
+    assert len(kind.__mro__[1:-1]) == 5
+
+
+def test_a_rule_shows_at_most_18_members():
+    assert len([name for name in dir(gradtx.Rule()) if not name.startswith("_")]) <= 18
 
 
 def test_importing_gradtx_imports_no_other_framework():

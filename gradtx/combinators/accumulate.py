@@ -13,11 +13,14 @@ from gradtx import dtypes
 from gradtx.combinators.accumulators import Buffer, Total
 from gradtx.combinators.guard import all_finite, apply_if_finite
 from gradtx.combinators.wrapper import Wrapper, update_if
-from gradtx.core import fields, matching
-from gradtx.core.fields import checked
-from gradtx.core.flow import Flow, Leaf
 from gradtx.core.foreign import as_transform
-from gradtx.core.slots import Slot, Slots, incremented
+from gradtx.core.leaf.codec import Codec
+from gradtx.core.spec import fields
+from gradtx.core.spec.fields import checked
+from gradtx.core.spec.slots import Slot, incremented
+from gradtx.core.tree import matching
+from gradtx.core.tree.flow import Flow, Leaf
+from gradtx.core.tree.layout import Entry, Layout, Role
 from gradtx.paths import Leaves, Path, PyTree, quote
 from gradtx.selectors import FrozenMap, freeze_selector
 
@@ -84,10 +87,11 @@ class MultiSteps(Wrapper):
     _: KW_ONLY
     max_rows: Mapping[Any, int] | None = checked(_max_rows, default=None)
 
-    keeps_bare_state = True
+    _keeps_bare_state = True
     state_type = MultiStepsState
     inner_field = "opt"
     inner_at = ("inner_opt_state",)
+    reads_updates = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -110,18 +114,27 @@ class MultiSteps(Wrapper):
         """Itself, for code written for optax."""
         return self
 
-    def slots(self) -> Slots:
-        return {"acc_grads": Slot(dtype=self.accumulator_dtype)}
+    def layout(self) -> Layout:
+        return {
+            "mini_step": Entry(Role.SHARED),
+            "skip_state": Entry(Role.SHARED),
+            "gradient_step": Entry(Role.COUNT),
+            "acc_grads": Entry(Role.SLOT, self._codec, buffers=Buffer.AXES),
+        }
+
+    @property
+    def _codec(self) -> Codec:
+        return Codec("acc_grads", Slot(dtype=self.accumulator_dtype))
 
     def init_stage(self, flow: Flow) -> MultiStepsState:
-        slot, room = self.slots()["acc_grads"], self._room(flow)
+        codec, room = self._codec, self.room(flow)
         totals, buffers = {}, {}
         for leaf in flow:
             if leaf.path not in room:
-                totals[leaf.path] = slot.create(leaf.param)[0]
+                totals[leaf.path] = codec.create(leaf.param)[codec.name]
             elif dtypes.shape_of(leaf.param):
                 k = cast(int, self.every_k_schedule)
-                buffer = Buffer.empty(leaf.param, k, room[leaf.path], slot.dtype_for(leaf.param))
+                buffer = Buffer.empty(leaf.param, k, room[leaf.path], codec.dtype_for(leaf.param))
                 buffers[leaf.path] = vars(buffer)
             else:
                 raise ValueError(f"MultiSteps: {quote(leaf.path)} is in max_rows, but is a scalar.")
@@ -130,7 +143,7 @@ class MultiSteps(Wrapper):
         return MultiStepsState(
             mini_step=zero,
             gradient_step=jnp.copy(zero),
-            inner_opt_state=self.opt.pipeline().init(flow),
+            inner_opt_state=self.pipeline.init(flow),
             acc_grads=flow.reference.rebuild({**totals, **buffers}, unboxed=buffers),
             skip_state=jax.tree.map(jnp.zeros_like, skip_state),
         )
@@ -159,7 +172,7 @@ class MultiSteps(Wrapper):
                 leaves[path].enabled = any_came if flow.leaves[path].update is None else None
             return dataclasses.replace(flow, leaves=leaves)
 
-        inner_state = update_if(done, self.opt.pipeline(), flow, state.inner_opt_state, gathered)
+        inner_state = update_if(done, self.pipeline, flow, state.inner_opt_state, gathered)
         arrays: dict[Path, Array] = {}
         for path, accumulator in accumulators.items():
             arrays.update(accumulator.cleared(done).entries(path))
@@ -171,12 +184,13 @@ class MultiSteps(Wrapper):
             skip_state=skip_state,
         )
 
-    def _room(self, flow: Flow) -> dict[Path, int]:
+    def room(self, flow: Flow) -> dict[Path, int]:
+        """The ids that a batch may have, for each leaf in ``max_rows``."""
         limits = reversed(list((self.max_rows or {}).items()))
         return {path: n for s, n in limits for path in flow.select(s, "MultiSteps: max_rows")}
 
     def _defers_to_guard(self) -> bool:
-        first = next(iter(self.opt.pipeline().stages.values()))
+        first = next(iter(self.pipeline.stages.values()))
         return self.should_skip_update_fn is None and isinstance(first, apply_if_finite)
 
     def _should_skip(self, flow: Flow, gradient_step: Array) -> tuple[Any, Any]:

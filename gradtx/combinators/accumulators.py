@@ -1,14 +1,16 @@
 """Where ``MultiSteps`` keeps one leaf's gradients between updates."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx import dtypes
-from gradtx.core import matching
-from gradtx.core.flow import Leaf
+from gradtx.core.tree import matching
+from gradtx.core.tree.flow import Leaf
+from gradtx.core.tree.layout import Axes
 from gradtx.paths import Path, quote
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows
@@ -53,6 +55,11 @@ class Buffer:
 
     indices: Array
     values: Array
+
+    AXES: ClassVar[Mapping[str, Callable[[int], Axes]]] = {
+        "indices": lambda rank: (None, None),
+        "values": lambda rank: (None, None, *range(1, rank)),
+    }
 
     @classmethod
     def empty(cls, param: Any, batches: int, max_rows: int, dtype: Any) -> "Buffer":

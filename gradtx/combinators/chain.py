@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradtx.combinators.wrapper import Wrapper
-from gradtx.core.catch_up.plan import Idle
 from gradtx.core.foreign import as_transform
-from gradtx.core.transformation import Stage, Transform
+from gradtx.core.spec.idle import Idle
+from gradtx.core.transformation import Transform, stages_of
+from gradtx.core.tree.stage import Stage
 from gradtx.selectors import FrozenMap
 from gradtx.transforms.scale import identity
 
@@ -30,8 +31,8 @@ class chain(Transform):
         object.__setattr__(self, "transforms", tuple(links))
         self.__post_init__()
 
-    def stages(self) -> Sequence[Stage]:
-        return [stage for tx in self.transforms for stage in tx.stages()] or [identity()]
+    def _stages(self) -> Sequence[Stage]:
+        return [stage for tx in self.transforms for stage in stages_of(tx)] or stages_of(identity())
 
     def __repr__(self) -> str:
         return f"chain({', '.join(map(repr, self.transforms))})"
@@ -59,8 +60,8 @@ class named_chain(Transform):
         object.__setattr__(self, "transforms", FrozenMap(links))
         self.__post_init__()
 
-    def stages(self) -> Sequence[Stage]:
-        return [_Link(name, tx) for name, tx in self.transforms.items()] or [identity()]
+    def _stages(self) -> Sequence[Stage]:
+        return [_Link(name, tx) for name, tx in self.transforms.items()] or stages_of(identity())
 
     def __repr__(self) -> str:
         return f"named_chain({', '.join(map(repr, self.transforms.items()))})"
@@ -71,6 +72,7 @@ class _Link(Wrapper):
     inner: Transform
 
     when_idle = Idle.DELEGATES
+    reads_gradients = reads_updates = False
 
     @property
     def stage_name(self) -> str:

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.combinators.wrapper import Wrapper, update_if
-from gradtx.core.fields import checked, whole_number
-from gradtx.core.flow import Flow
 from gradtx.core.foreign import as_transform
-from gradtx.core.slots import incremented
+from gradtx.core.spec.fields import checked, whole_number
+from gradtx.core.spec.slots import incremented
+from gradtx.core.tree.flow import Flow
 from gradtx.paths import PyTree
 from gradtx.transforms.clip import global_norm
 
@@ -42,9 +42,10 @@ class apply_if_finite(Wrapper):
     inner: Any = checked(as_transform)
     max_consecutive_errors: int = whole_number(at_least=0)
 
-    keeps_bare_state = True
+    _keeps_bare_state = True
     state_type = ApplyIfFiniteState
     inner_at = ("inner_state",)
+    reads_updates = False
 
     def init_stage(self, flow: Flow) -> ApplyIfFiniteState:
         in_a_row, total = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
@@ -54,7 +55,7 @@ class apply_if_finite(Wrapper):
         finite = all_finite(leaf.values for leaf in flow)
         in_a_row = jnp.where(finite, 0, incremented(state.notfinite_count))
         due = finite | (in_a_row > min(self.max_consecutive_errors, 2**31 - 1))
-        inner_state = update_if(due, self.wrapped.pipeline(), flow, state.inner_state)
+        inner_state = update_if(due, self.pipeline, flow, state.inner_state)
         total = incremented(state.total_notfinite, ~finite)
         return ApplyIfFiniteState(in_a_row, finite, total, inner_state)
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,14 @@ from jax import Array
 
 from gradtx import dtypes
 from gradtx.combinators.wrapper import Wrapper
-from gradtx.core import fields
-from gradtx.core.fields import checked
-from gradtx.core.flow import Flow
 from gradtx.core.foreign import as_transform
-from gradtx.core.slots import incremented
-from gradtx.core.transformation import Transform
-from gradtx.core.value import Value, arguments_of, is_default, shown
+from gradtx.core.spec import fields
+from gradtx.core.spec.fields import checked
+from gradtx.core.spec.slots import COUNT, incremented
+from gradtx.core.spec.value import Value, arguments_of, is_default, shown
+from gradtx.core.transformation import Transform, pipeline_of
+from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.layout import Entry, Layout, Role
 from gradtx.selectors import FrozenMap
 
 
@@ -86,9 +87,10 @@ class Injected(Wrapper):
     static_args: tuple[str, ...] = checked(lambda names, what: tuple(names), default=())
     hyperparam_dtype: Any = checked(fields.as_float_dtype, default=None)
 
-    keeps_bare_state = True
+    _keeps_bare_state = True
     state_type = InjectHyperparamsState
     inner_at = ("inner_state",)
+    reads_gradients = reads_updates = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "arguments", FrozenMap(self._plain_arguments(), ordered=False))
@@ -101,7 +103,7 @@ class Injected(Wrapper):
                 raise ValueError(
                     f"{error} That is after rounding: widen hyperparam_dtype."
                 ) from None
-        if self.schedules() and any(stage.catches_up for stage in self.wrapped.pipeline().walk()):
+        if self.schedules() and any(stage.catches_up for stage in self.pipeline.walk()):
             raise ValueError(
                 "inject_hyperparams hides a schedule's past from catch_up. Give the schedule to "
                 "the optimizer itself, and read it with gradtx.hyperparams(tx, state)."
@@ -150,8 +152,11 @@ class Injected(Wrapper):
     def schedules(self) -> dict[str, Any]:
         return {name: x for name, x in self.hyperparameters().items() if callable(x)}
 
-    def with_values(self, **values: Any) -> "Injected":
+    def _with_values(self, values: Mapping[str, Any]) -> Self:
         return dataclasses.replace(self, arguments={**self.arguments, **values})
+
+    def layout(self) -> Layout:
+        return {COUNT: Entry(Role.COUNT)}
 
     def check_stage_state(self, state: Any) -> None:
         super().check_stage_state(state)
@@ -170,13 +175,13 @@ class Injected(Wrapper):
 
     def update_stage(self, flow: Flow, state: InjectHyperparamsState) -> InjectHyperparamsState:
         values = self._in_force(flow, state)
-        inner_state = self._built(values).pipeline().update(flow, state.inner_state)
+        inner_state = pipeline_of(self._built(values)).update(flow, state.inner_state)
         return state._replace(
             count=incremented(state.count), hyperparams=values, inner_state=inner_state
         )
 
     def flush_stage(self, flow: Flow, state: InjectHyperparamsState) -> InjectHyperparamsState:
-        pipeline = self._built(self._in_force(flow, state)).pipeline()
+        pipeline = pipeline_of(self._built(self._in_force(flow, state)))
         return state._replace(inner_state=pipeline.flush(flow, state.inner_state))
 
     def next_values(self, state: InjectHyperparamsState) -> dict[str, Any]:

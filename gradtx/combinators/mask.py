@@ -7,10 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from gradtx.combinators.wrapper import Wrapper
-from gradtx.core.catch_up.plan import Idle
-from gradtx.core.fields import checked, selector
-from gradtx.core.flow import Flow
 from gradtx.core.foreign import as_transform
+from gradtx.core.spec.fields import checked, selector
+from gradtx.core.spec.idle import Idle
+from gradtx.core.tree.flow import Flow
 from gradtx.selectors import Selector
 
 
@@ -35,6 +35,7 @@ class masked(Wrapper):
     mask_compatible_extra_args: bool = False
 
     when_idle = Idle.DELEGATES
+    reads_gradients = reads_updates = False
 
     def inner_flow(self, flow: Flow) -> Flow:
         part = flow.part(flow.select(self.mask, "masked: mask"))
@@ -60,6 +61,7 @@ class selective_transform(Wrapper):
     freeze_mask: Selector = selector()
 
     inner_field = "optimizer"
+    reads_gradients = reads_updates = False
 
     def inner_flow(self, flow: Flow) -> Flow:
         frozen = flow.select(self.freeze_mask, "selective_transform: freeze_mask")
@@ -68,6 +70,11 @@ class selective_transform(Wrapper):
     def update_stage(self, flow: Flow, state: Any) -> Any:
         trained = self.inner_flow(flow)
         for leaf in flow:
-            if leaf.path not in trained.leaves:
+            if leaf.path in trained.leaves:
+                continue
+            if flow.applies:
+                leaf.update = None
+            else:
+                leaf.resolve()
                 leaf.values = jnp.zeros_like(leaf.values, leaf.dtype)
-        return self.wrapped.pipeline().update(trained, state)
+        return self.pipeline.update(trained, state)

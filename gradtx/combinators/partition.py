@@ -2,20 +2,21 @@
 
 import dataclasses
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import jax
 
-from gradtx.core import matching
-from gradtx.core.catch_up.plan import Idle
-from gradtx.core.fields import checked
-from gradtx.core.flow import Flow
 from gradtx.core.foreign import as_transform
-from gradtx.core.nested import Keys
-from gradtx.core.pipeline import Pipeline
-from gradtx.core.transformation import Stage, Transform
+from gradtx.core.spec.fields import checked
+from gradtx.core.spec.idle import Idle
+from gradtx.core.transformation import Transform, pipeline_of
+from gradtx.core.tree import matching
+from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.nested import Keys
+from gradtx.core.tree.pipeline import Pipeline
+from gradtx.core.tree.stage import Stage
 from gradtx.paths import Path, quote
 from gradtx.selectors import FrozenMap, FrozenTree, freeze_selector, spread
 
@@ -29,7 +30,7 @@ def _freeze_transforms(transforms: Any, what: str) -> FrozenMap:
     return FrozenMap(groups, ordered=False)
 
 
-class partition(Stage):
+class partition(Stage, Transform):
     """Gives each group of leaves its own optimizer.
 
     Args:
@@ -56,6 +57,7 @@ class partition(Stage):
     mask_compatible_extra_args: bool = False
 
     when_idle = Idle.DELEGATES
+    reads_gradients = reads_updates = False
     warns_of_unused_labels: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -63,8 +65,11 @@ class partition(Stage):
             object.__setattr__(self, "param_labels", self._freeze_labels(self.param_labels))
         super().__post_init__()
 
-    def inners(self) -> Mapping[Keys, Transform]:
-        return {(str(label),): tx for label, tx in self.transforms.items()}
+    def _stages(self) -> Sequence[Stage]:
+        return [self]
+
+    def inners(self) -> Mapping[Keys, Pipeline]:
+        return {(str(label),): pipeline_of(tx) for label, tx in self.transforms.items()}
 
     def inner_flows(self, flow: Flow) -> Mapping[Keys, Flow]:
         return {(label,): part for label, (_, part) in self._split(flow).items()}
@@ -106,7 +111,7 @@ class partition(Stage):
             part = flow.only({path for path in flow.leaves if labels.get(path, label) == label})
             if self.mask_compatible_extra_args:
                 part = dataclasses.replace(part, extra_args=part.own_extra_args())
-            parts[str(label)] = tx.pipeline(), part
+            parts[str(label)] = pipeline_of(tx), part
         return parts
 
     def _labels(self, flow: Flow) -> dict[Path, Any]:

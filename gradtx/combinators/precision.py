@@ -9,11 +9,14 @@ from jax import Array
 from gradtx import dtypes
 from gradtx.combinators.guard import all_finite
 from gradtx.combinators.wrapper import Wrapper, update_if
-from gradtx.core import matching
-from gradtx.core.fields import Scalar, checked, hyperparameter, whole_number
-from gradtx.core.flow import Flow, Leaf
 from gradtx.core.foreign import as_transform
-from gradtx.core.slots import Slot, Slots, incremented
+from gradtx.core.leaf.codec import Codec
+from gradtx.core.spec.fields import Scalar, checked, hyperparameter, whole_number
+from gradtx.core.spec.slots import Slot, incremented
+from gradtx.core.transformation import pipeline_of
+from gradtx.core.tree import matching
+from gradtx.core.tree.flow import Flow, Leaf
+from gradtx.core.tree.layout import Entry, Layout, Role
 from gradtx.paths import Leaves, Path, quote
 from gradtx.sparse.fence import fence
 
@@ -41,8 +44,8 @@ class master_weights(Wrapper):
 
     inner_at = ("inner_state",)
 
-    def slots(self) -> Slots:
-        return {"master": Slot()}
+    def layout(self) -> Layout:
+        return {"master": Entry(Role.SLOT, Codec("master", Slot()))}
 
     def check_stage_state(self, state: Any) -> None:
         matching.check_keys(state, ("inner_state", "master"), repr(self.stage_name))
@@ -57,7 +60,7 @@ class master_weights(Wrapper):
 
     def update_stage(self, flow: Flow, state: Any) -> dict[str, Any]:
         stored, masters, inner = self._swapped(flow, state)
-        inner_state = self.wrapped.pipeline().update(inner, state["inner_state"])
+        inner_state = self.pipeline.update(inner, state["inner_state"])
         for path, leaf in flow.leaves.items():
             trained = inner.leaves[path]
             trained.settle()
@@ -71,7 +74,7 @@ class master_weights(Wrapper):
 
     def flush_stage(self, flow: Flow, state: Any) -> dict[str, Any]:
         stored, masters, inner = self._swapped(flow, state)
-        inner_state = self.wrapped.pipeline().flush(inner, state["inner_state"])
+        inner_state = self.pipeline.flush(inner, state["inner_state"])
         for leaf in flow:
             leaf.drift = inner.leaves[leaf.path].drift
             if leaf.path in masters and leaf.drift is not None:
@@ -122,6 +125,7 @@ class dynamic_loss_scale(Wrapper):
     min_scale: Scalar = hyperparameter(1.0, above=0)
 
     comes_first = True
+    reads_updates = False
     inner_at = ("inner_state",)
 
     def check_stage_state(self, state: Any) -> None:
@@ -146,7 +150,7 @@ class dynamic_loss_scale(Wrapper):
         factor = jnp.where(grows, self.factor, jnp.where(finite, 1, 1 / self.factor))
         return {
             "finite_steps": jnp.where(grows, 0, steps),
-            "inner_state": update_if(finite, self.wrapped.pipeline(), flow, state["inner_state"]),
+            "inner_state": update_if(finite, self.pipeline, flow, state["inner_state"]),
             "scale": jnp.clip(scale * factor, self.min_scale, _LARGEST_SCALE).astype(scale.dtype),
             "total_notfinite": incremented(state["total_notfinite"], ~finite),
         }
@@ -157,7 +161,7 @@ def scale_loss(tx: Any, state: Any, loss: Any) -> Any:
 
     For an optimizer without that wrapper, the loss as it is.
     """
-    pipeline = as_transform(tx, "scale_loss: tx").pipeline()
+    pipeline = pipeline_of(as_transform(tx, "scale_loss: tx"))
     name, first = next(iter(pipeline.stages.items()))
     if not isinstance(first, dynamic_loss_scale):
         return loss

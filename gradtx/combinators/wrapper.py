@@ -1,22 +1,23 @@
 """What the wrappers of one optimizer have in common."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.core import matching, nested
-from gradtx.core.flow import Flow
-from gradtx.core.nested import Keys
-from gradtx.core.pipeline import Pipeline
-from gradtx.core.transformation import Stage, Transform
+from gradtx.core.transformation import Transform, pipeline_of
+from gradtx.core.tree import matching, nested
+from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.nested import Keys
+from gradtx.core.tree.pipeline import Pipeline
+from gradtx.core.tree.stage import Stage
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows, distinct_rows
 
 
-class Wrapper(Stage):
+class Wrapper(Stage, Transform):
     """A stage that runs another transformation."""
 
     inner_field: ClassVar[str] = "inner"
@@ -29,8 +30,16 @@ class Wrapper(Stage):
     def wrapped(self) -> Transform:
         return getattr(self, self.inner_field)
 
-    def inners(self) -> Mapping[Keys, Transform]:
-        return {self.inner_at: self.wrapped}
+    @property
+    def pipeline(self) -> Pipeline:
+        """That of what it wraps."""
+        return pipeline_of(self.wrapped)
+
+    def _stages(self) -> Sequence[Stage]:
+        return [self]
+
+    def inners(self) -> Mapping[Keys, Pipeline]:
+        return {self.inner_at: self.pipeline}
 
     def inner_flows(self, flow: Flow) -> Mapping[Keys, Flow]:
         return {self.inner_at: self.inner_flow(flow)}
@@ -39,14 +48,14 @@ class Wrapper(Stage):
         return flow
 
     def init_stage(self, flow: Flow) -> Any:
-        return self.wrapped.pipeline().init(self.inner_flow(flow))
+        return self.pipeline.init(self.inner_flow(flow))
 
     def update_stage(self, flow: Flow, state: Any) -> Any:
-        return self.wrapped.pipeline().update(self.inner_flow(flow), state)
+        return self.pipeline.update(self.inner_flow(flow), state)
 
     def flush_stage(self, flow: Flow, state: Any) -> Any:
         inner = nested.get(state, self.inner_at)
-        inner = self.wrapped.pipeline().flush(self.inner_flow(flow), inner)
+        inner = self.pipeline.flush(self.inner_flow(flow), inner)
         return nested.put(state, self.inner_at, inner)
 
     def is_stage_state(self, candidate: Any) -> bool:
@@ -66,27 +75,30 @@ def update_if(
     ``given`` makes the flow that the pipeline sees, by default a copy.
     """
 
-    def run(state: Any) -> tuple[Any, Any]:
+    def run(state: Any) -> tuple[Any, Any, Any]:
         inner = (given or flow.copy)()
         state = pipeline.update(inner, state)
         for leaf in inner:
             leaf.settle()
-        return {leaf.path: leaf.update for leaf in inner}, state
+        stepped = {path: x.stepped for path, x in inner.leaves.items() if x.stepped is not None}
+        return {leaf.path: leaf.update for leaf in inner}, stepped, state
 
-    updates, state = _only_if(due, run, state)
+    updates, stepped, state = _only_if(due, run, flow, state)
     for path, leaf in flow.leaves.items():
-        leaf.update = updates.get(path)
+        leaf.update, leaf.stepped = updates.get(path), stepped.get(path)
     return state
 
 
-def _only_if(due: Array, run: Callable[[Any], tuple[Any, Any]], state: Any) -> tuple[Any, Any]:
+def _only_if(due: Array, run: Callable[[Any], Any], flow: Flow, state: Any) -> tuple[Any, Any, Any]:
     if not isinstance(due, jax.core.Tracer) and due:
         return run(state)
     traced = jax.jit(run, inline=True)  # Traced once, for the shapes and for the branch.
-    shapes, _ = traced.eval_shape(state)
+    updates, stepped, _ = traced.eval_shape(state)
 
-    def wait(state: Any) -> tuple[Any, Any]:
-        return {path: _nothing_like(shape) for path, shape in shapes.items()}, state
+    def wait(state: Any) -> tuple[Any, Any, Any]:
+        nothing = {path: _nothing_like(update) for path, update in updates.items()}
+        old = {path: jnp.asarray(flow.leaves[path].param, x.dtype) for path, x in stepped.items()}
+        return nothing, old, state
 
     # A branch and not a select, which would pass over every table.
     return lax.cond(due, traced, wait, state) if isinstance(due, jax.core.Tracer) else wait(state)

@@ -9,7 +9,7 @@ from gradtx.combinators.chain import chain, named_chain
 from gradtx.combinators.inject import inject_hyperparams
 from gradtx.config import registry
 from gradtx.config.typed import as_typed, check_keys, located
-from gradtx.core.fields import as_count
+from gradtx.core.spec.fields import as_count
 from gradtx.selectors import freeze_selector
 
 VERSION_KEY = "format_version"

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from gradtx.core.value import Value
+from gradtx.core.spec.value import Value
 
 _registered: dict[str, Any] = {}
 _FUNCTIONS = "inject_hyperparams", "skip_not_finite"

@@ -12,7 +12,7 @@ from gradtx.combinators.chain import named_chain
 from gradtx.combinators.inject import Injected
 from gradtx.config import registry
 from gradtx.core.foreign import Foreign
-from gradtx.core.value import Value, arguments_of, is_default
+from gradtx.core.spec.value import Value, arguments_of, is_default
 from gradtx.selectors import FrozenMap, FrozenTree
 
 

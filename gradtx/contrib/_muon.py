@@ -1,6 +1,5 @@
 """Muon: momentum whose matrices are orthogonalized."""
 
-import copy
 import functools
 import math
 from collections.abc import Sequence
@@ -13,11 +12,11 @@ import numpy as np
 from jax import Array
 
 from gradtx import dtypes
-from gradtx.combinators.chain import chain
 from gradtx.combinators.partition import partition
 from gradtx.contrib._newton_schulz import orthogonalized
-from gradtx.core.engine import Step
-from gradtx.core.fields import (
+from gradtx.core.leaf.squares import squarable
+from gradtx.core.rule import LeafRule
+from gradtx.core.spec.fields import (
     Scalar,
     ScalarOrSchedule,
     as_axes,
@@ -31,13 +30,13 @@ from gradtx.core.fields import (
     slot_dtype,
     whole_number,
 )
-from gradtx.core.flow import Flow
-from gradtx.core.rule import LeafRule
-from gradtx.core.slots import Arrays, Shape, Slot, Slots
-from gradtx.core.squares import squarable
-from gradtx.core.transformation import Stage
-from gradtx.core.value import Value
-from gradtx.optimizers.recipe import Optimizer
+from gradtx.core.spec.slots import Arrays, Shape, Slot, Slots
+from gradtx.core.spec.step import Step
+from gradtx.core.spec.value import Value
+from gradtx.core.transformation import Transform
+from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.stage import Stage
+from gradtx.optimizers.recipe import Optimizer, stage
 from gradtx.paths import Leaves, Path, PyTree, quote
 from gradtx.selectors import FrozenTree, Selector, spread
 from gradtx.transforms.adam import scale_by_adam
@@ -98,34 +97,33 @@ def _layouts(given: Any, params: Leaves) -> dict[Path, MuonDimensionNumbers | No
     return spread(tree, params, "muon: the dimension numbers", whole=False)
 
 
-class _OfMatrices(LeafRule):
-    """A rule that sees each leaf as a stack of matrices."""
-
-    _: KW_ONLY
-    weight_dimension_numbers: Any = checked(_as_layouts, default=None)
-
-    def transform(self, flow: Flow, state: Any) -> dict[str, Any]:
-        rule = copy.copy(self)
-        vars(rule)["_layouts"] = _layouts(self.weight_dimension_numbers, flow.reference)
-        return LeafRule.transform(rule, flow, state)
-
-    def arranged(self, shape: Shape, path: Path) -> tuple[list[int], Shape]:
-        """The axes in the order stack, inputs, outputs, and the size of each of the three."""
-        layout, rank = vars(self)["_layouts"].get(path), len(shape)
+def _layout_of_each(given: Any, flow: Flow, typed_name: str) -> dict[Path, dict[str, Any]]:
+    """Each leaf's own dimension numbers, as the rule's field, once they are known to fit it."""
+    layouts = _layouts(given, flow.reference)
+    for leaf in flow:
+        layout, shape = layouts.get(leaf.path), leaf.update.shape
         named = (*layout.reduction_axis, *layout.output_axis) if layout else ()
-        axes = [axis % rank for axis in named if -rank <= axis < rank]
-        if not layout or len(set(axes)) < len(named):
+        axes = {axis % len(shape) for axis in named if -len(shape) <= axis < len(shape)}
+        if not layout or len(axes) < len(named):
             raise ValueError(
-                f"{self.typed_name} needs matrices, but {quote(path)} has shape {shape} and the "
+                f"{typed_name} needs matrices, but {quote(leaf.path)} has shape {shape} and the "
                 f"dimension numbers {layout}. Name distinct axes of it with MuonDimensionNumbers, "
                 "or give that leaf another optimizer."
             )
-        split = len(layout.reduction_axis)
-        groups = [axis for axis in range(rank) if axis not in axes], axes[:split], axes[split:]
-        return groups[0] + axes, tuple(math.prod(shape[x] for x in group) for group in groups)
+    return {path: {"weight_dimension_numbers": layout} for path, layout in layouts.items()}
 
 
-class scale_by_muon(_OfMatrices):
+def _arranged(layout: MuonDimensionNumbers, shape: Shape) -> tuple[list[int], Shape]:
+    """The axes in the order stack, inputs, outputs, and the size of each of the three."""
+    inputs, outputs = (
+        [axis % len(shape) for axis in axes] for axes in (layout.reduction_axis, layout.output_axis)
+    )
+    stack = [axis for axis in range(len(shape)) if axis not in inputs + outputs]
+    sizes = tuple(math.prod(shape[axis] for axis in axes) for axes in (stack, inputs, outputs))
+    return stack + inputs + outputs, sizes
+
+
+class scale_by_muon(LeafRule):
     """Muon's direction (Jordan et al., 2024): the debiased mean of the gradient, orthogonalized.
 
     Args:
@@ -152,6 +150,7 @@ class scale_by_muon(_OfMatrices):
     eps: Scalar = non_negative(default=1e-8)
     mu_dtype: Any = slot_dtype(default=None)
     _: KW_ONLY
+    weight_dimension_numbers: Any = checked(_as_layouts, default=None)
     nesterov: bool = True
     adaptive: bool = False
     preconditioning: str = one_of(*_PRECONDITIONINGS, default="frobenius")
@@ -167,13 +166,16 @@ class scale_by_muon(_OfMatrices):
     def slots(self) -> Slots:
         return {"mu": Slot(dtype=self.mu_dtype)}
 
+    def _before_run(self, flow: Flow, typed_name: str) -> dict[Path, dict[str, Any]]:
+        return _layout_of_each(self.weight_dimension_numbers, flow, typed_name)
+
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         grad = squarable(grad)  # Debiasing it would otherwise overflow.
         mu = self.blend("beta", slots["mu"], grad)
         mean = mu / self.one_minus("beta", step.count + int(self.nesterov))
         if self.nesterov:
             mean = self.blend("beta", mean, grad / self.one_minus("beta", step.count))
-        order, sizes = self.arranged(grad.shape, step.path)
+        order, sizes = _arranged(self.weight_dimension_numbers, grad.shape)
         moved = mean.transpose(order)
         steps = self.ns_coeffs if np.ndim(self.ns_coeffs) == 2 else [self.ns_coeffs] * self.ns_steps
         stack = orthogonalized(moved.reshape(sizes), steps, self.preconditioning, self.eps)
@@ -183,16 +185,30 @@ class scale_by_muon(_OfMatrices):
         return update, {"mu": mu}
 
 
-class scale_by_shape(_OfMatrices):
+class scale_by_shape(LeafRule):
     """Sizes an orthogonal update by its matrix's shape."""
 
     consistent_rms: Scalar | None = non_negative(default=None)
+    _: KW_ONLY
+    weight_dimension_numbers: Any = checked(_as_layouts, default=None)
+
+    def _before_run(self, flow: Flow, typed_name: str) -> dict[Path, dict[str, Any]]:
+        return _layout_of_each(self.weight_dimension_numbers, flow, typed_name)
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        _, (_, inputs, outputs) = self.arranged(grad.shape, step.path)
+        _, (_, inputs, outputs) = _arranged(self.weight_dimension_numbers, grad.shape)
         if self.consistent_rms is None:
             return math.sqrt(max(1, outputs / max(inputs, 1))) * grad, {}
         return math.sqrt(max(inputs, outputs)) * self.consistent_rms * grad, {}
+
+
+class _Group(Transform):
+    """The stages for one kind of leaf."""
+
+    stages: tuple[Stage, ...]
+
+    def _stages(self) -> Sequence[Stage]:
+        return self.stages
 
 
 class _ByLayout(partition):
@@ -250,19 +266,19 @@ class muon(Optimizer):
     muon_weight_dimension_numbers: Any = checked(_as_layouts, default=None)
     consistent_rms: Scalar | None = non_negative(default=None)
 
-    def stages(self) -> Sequence[Stage]:
+    def _stages(self) -> Sequence[Stage]:
         layouts = "muon_weight_dimension_numbers"
-        matrices = chain(
-            self.stage(scale_by_muon, weight_dimension_numbers=layouts),
-            self.stage(scale_by_shape, weight_dimension_numbers=layouts),
-            self.stage(add_decayed_weights, mask="weight_decay_mask"),
-            self.stage(scale_by_learning_rate),
+        matrices = (
+            stage(self, scale_by_muon, weight_dimension_numbers=layouts),
+            stage(self, scale_by_shape, weight_dimension_numbers=layouts),
+            stage(self, add_decayed_weights, mask="weight_decay_mask"),
+            stage(self, scale_by_learning_rate),
         )
         own_rate = "learning_rate" if self.adam_learning_rate is None else "adam_learning_rate"
-        others = chain(
-            self.stage(scale_by_adam, b1="adam_b1", b2="adam_b2", eps_root="adam_eps_root"),
-            self.stage(add_decayed_weights, weight_decay="adam_weight_decay"),
-            self.stage(scale_by_learning_rate, learning_rate=own_rate),
+        others = (
+            stage(self, scale_by_adam, b1="adam_b1", b2="adam_b2", eps_root="adam_eps_root"),
+            stage(self, add_decayed_weights, weight_decay="adam_weight_decay"),
+            stage(self, scale_by_learning_rate, learning_rate=own_rate),
         )
         labels = functools.partial(_labels, self.muon_weight_dimension_numbers)
-        return [_ByLayout({"muon": matrices, "adam": others}, labels)]
+        return [_ByLayout({"muon": _Group(matrices), "adam": _Group(others)}, labels)]

@@ -6,13 +6,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx import dtypes
-from gradtx.core.fields import Scalar, hyperparameter, momentum_rate, non_negative, whole_number
-from gradtx.core.flow import Flow
-from gradtx.core.slots import incremented
-from gradtx.core.tunable import Tunable
+from gradtx.core.spec.fields import (
+    Scalar,
+    hyperparameter,
+    momentum_rate,
+    non_negative,
+    whole_number,
+)
+from gradtx.core.spec.slots import incremented
+from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.runner import Runner
+from gradtx.core.tree_rule import TreeRule
 
 
-class reduce_on_plateau(Tunable):
+class reduce_on_plateau(TreeRule):
     """Multiplies the updates by a ``scale`` that falls whenever ``value`` stops falling.
 
     It goes last in the chain, and needs ``update(grads, state, params, value=loss)``.
@@ -53,14 +60,14 @@ class reduce_on_plateau(Tunable):
         # The largest float32 stands for no value yet, so that the state is finite.
         return {"scale": 1.0, "best_value": np.finfo(np.float32).max, "avg_value": 0.0, **counts}
 
-    def transform(self, flow: Flow, state: Any) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
         value, dtype = flow.extra_args.get("value"), state["scale"].dtype
         if dtypes.dtype_of(value) is None or dtypes.shape_of(value):
             raise TypeError(
                 f"reduce_on_plateau needs one number to watch, got {value!r}. "
                 "Call update(grads, state, params, value=loss)."
             )
-        now, seen = self.in_force(state, dtype), state["value_count"] + 1
+        now, seen = runner.in_force(state, dtype), state["value_count"] + 1
         mean = (state["value_count"] * state["avg_value"] + jnp.asarray(value, dtype)) / seen
         better = mean < (1 - now.rtol) * state["best_value"] - now.atol
         waited = jnp.where(better, 0, incremented(state["plateau_count"]))

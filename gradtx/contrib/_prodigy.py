@@ -1,14 +1,19 @@
 """Prodigy, which estimates its own learning rate."""
 
 import dataclasses
+from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.fields import (
+from gradtx.core.leaf.hyperparameters import blend, one_minus
+from gradtx.core.leaf.squares import squarable
+from gradtx.core.spec.fields import (
     Scalar,
     ScalarOrSchedule,
+    as_state_dtype,
     check_of,
     checked,
     decay_rate,
@@ -17,10 +22,10 @@ from gradtx.core.fields import (
     rate,
     selector,
 )
-from gradtx.core.flow import Flow
-from gradtx.core.slots import COUNT, Slot, Slots
-from gradtx.core.slotted import Narrowable, Slotted
-from gradtx.core.squares import squarable
+from gradtx.core.spec.slots import COUNT, Slot, Slots
+from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.runner import Runner
+from gradtx.core.tree_rule import TreeRule
 from gradtx.selectors import Selector
 from gradtx.transforms.arithmetic import divide, root, square
 
@@ -31,7 +36,7 @@ def _as_betas(value: Any, what: str) -> tuple[Any, ...]:
     return tuple(check_of(decay_rate())(beta, what) for beta in value)
 
 
-class prodigy(Narrowable, Slotted):
+class prodigy(TreeRule):
     """Prodigy (Mishchenko and Defazio, 2024): AdamW that finds its own step size.
 
     The state's ``estim_lr`` grows with the gradients' correlation with the way come so far. It
@@ -61,16 +66,16 @@ class prodigy(Narrowable, Slotted):
     weight_decay: ScalarOrSchedule = rate(default=0.0)
     safeguard_warmup: bool = False
     weight_decay_mask: Selector = selector(default=None)
+    _: KW_ONLY
+    state_dtype: Any = checked(as_state_dtype, default=None)
 
-    def hyperparameters(self) -> dict[str, Any]:
-        return {**super().hyperparameters(), "b1": self.betas[0], "b2": self.betas[1]}
+    def _hyperparameters(self) -> dict[str, Any]:
+        return {**super()._hyperparameters(), "b1": self.betas[0], "b2": self.betas[1]}
 
-    def with_values(self, **values: Any) -> Self:
+    def _with_values(self, values: Mapping[str, Any]) -> Self:
+        values = dict(values)
         betas = values.pop("b1", self.betas[0]), values.pop("b2", self.betas[1])
         return dataclasses.replace(self, betas=betas, **values)
-
-    def acts_on(self, flow: Flow) -> Flow:
-        return flow  # The mask is for the decay alone.
 
     def slots(self) -> Slots:
         return {
@@ -83,24 +88,24 @@ class prodigy(Narrowable, Slotted):
     def shared(self) -> dict[str, Any]:
         return {"estim_lr": self.estim_lr0, "numerator": np.float32(0)}
 
-    def transform(self, flow: Flow, state: Any) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
         flow.refuse_rows("prodigy needs sums over every row")
-        store, estimate = self.store(flow, state), jnp.asarray(state["estim_lr"])
-        now: Any = self.in_force(state, estimate.dtype)
+        store, estimate = runner.store(flow, state), jnp.asarray(state["estim_lr"])
+        now = runner.in_force(state, estimate.dtype)
         count = jnp.asarray(state[COUNT], estimate.dtype) + 1
         beta3 = jnp.sqrt(now.b2) if now.beta3 is None else now.beta3
-        debias = jnp.sqrt(now.one_minus("b2", count)) / now.one_minus("b1", count)
+        debias = jnp.sqrt(one_minus(now, "b2", count)) / one_minus(now, "b1", count)
         step_size = estimate * now.learning_rate * debias
         growth = estimate / self.estim_lr0
         numerator, denominator, moments = beta3 * state["numerator"], jnp.zeros_like(estimate), {}
         for leaf in filter(store.holds, flow):
             dtype = store.dtype(leaf)
-            old, grad = store.read(leaf, dtype), squarable(leaf.values.astype(dtype))
+            old, grad = store.read(leaf), squarable(leaf.values.astype(dtype))
             way = old["params0"] - leaf.weights("prodigy")
             weight = growth * (estimate if self.safeguard_warmup else step_size)
             moments[leaf.path] = new = {
-                "mu": now.blend("b1", old["mu"], estimate * grad),
-                "nu": now.blend("b2", old["nu"], square(squarable(estimate * grad))),
+                "mu": blend(now, "b1", old["mu"], estimate * grad),
+                "nu": blend(now, "b2", old["nu"], square(squarable(estimate * grad))),
                 "grad_sum": beta3 * old["grad_sum"] + weight * grad,
                 "params0": old["params0"],
             }
@@ -108,15 +113,14 @@ class prodigy(Narrowable, Slotted):
             denominator += jnp.sum(jnp.abs(new["grad_sum"]))
         found = now.estim_lr_coef * divide(numerator, denominator)
         estimate = jnp.maximum(estimate, found).astype(estimate.dtype)
-        decayed = super().acts_on(flow).leaves
+        decayed = runner.selected(flow).leaves
         for leaf in filter(store.holds, flow):
             new = moments[leaf.path]
             direction = divide(new["mu"], root(new["nu"]) + estimate * now.eps)
             if leaf.path in decayed:
                 direction += now.weight_decay * leaf.weights("prodigy")
             leaf.values = (-step_size * direction).astype(store.dtype(leaf))
-            store.put(leaf, store.encoded(leaf, new))
-            store.tick(leaf)
+            store.write(leaf, new)
         return {
             **store.state(),
             "estim_lr": estimate,

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from gradtx import dtypes
-from gradtx.core import nested, storage
-from gradtx.core.engine import Step
-from gradtx.core.fields import (
+from gradtx.core.leaf.codec import Codec
+from gradtx.core.rule import Rule
+from gradtx.core.spec.fields import (
     Scalar,
     ScalarOrSchedule,
     as_state_dtype,
@@ -21,14 +21,18 @@ from gradtx.core.fields import (
     rate,
     whole_number,
 )
-from gradtx.core.rule import Rule
-from gradtx.core.slots import COUNT, Arrays, Slot, Slots, incremented
-from gradtx.core.transformation import Stage
-from gradtx.optimizers.recipe import Recipe
+from gradtx.core.spec.slots import COUNT, Arrays, Slot, Slots, incremented
+from gradtx.core.spec.step import Step
+from gradtx.core.transformation import Transform
+from gradtx.core.tree import nested
+from gradtx.core.tree.stage import Stage
+from gradtx.optimizers.recipe import stage
 from gradtx.paths import Leaves, PyTree
 from gradtx.transforms.arithmetic import divide
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.rms import scale_by_rms
+
+_Z = Slot(jnp.asarray)
 
 
 class schedule_free(Rule):
@@ -44,7 +48,7 @@ class schedule_free(Rule):
     b1: Scalar = hyperparameter(0.9, above=0, at_most=1)
 
     def slots(self) -> Slots:
-        return {"z": Slot(jnp.asarray)}
+        return {"z": _Z}
 
     def shared(self) -> dict[str, Any]:
         return {"b1": self.b1, "max_lr": np.float32(0), "weight_sum": np.float32(0)}
@@ -69,7 +73,7 @@ class schedule_free(Rule):
         return warm * learning_rate
 
 
-class schedule_free_adamw(Recipe):
+class schedule_free_adamw(Transform):
     """Schedule-free AdamW (Defazio et al., 2024). Evaluate with ``schedule_free_eval_params``.
 
     Args:
@@ -96,11 +100,11 @@ class schedule_free_adamw(Recipe):
     weight_lr_power: Scalar = non_negative(default=2.0)
     state_dtype: Any = checked(as_state_dtype, default=None)
 
-    def stages(self) -> Sequence[Stage]:
+    def _stages(self) -> Sequence[Stage]:
         return [
-            self.stage(scale_by_rms, {"eps_in_sqrt": False, "bias_correction": True}, decay="b2"),
-            self.stage(add_decayed_weights),
-            self.stage(schedule_free, {"warmup_steps": self.warmup_steps or 0}),
+            stage(self, scale_by_rms, {"eps_in_sqrt": False, "bias_correction": True}, decay="b2"),
+            stage(self, add_decayed_weights),
+            stage(self, schedule_free, {"warmup_steps": self.warmup_steps or 0}),
         ]
 
 
@@ -124,7 +128,7 @@ def schedule_free_eval_params(state: Any, params: PyTree) -> PyTree:
             if z is not None:
                 stored = dtypes.dtype_of(leaves[path])
                 dtype = dtypes.wide(stored)
-                z = storage.decode(z, None, False) if z.dtype in storage.NARROW else z
+                z = Codec("z", _Z).read({"z": z})
                 y, z, b1 = (jnp.asarray(x, dtype) for x in (leaves[path], z, own["b1"]))
                 result[path] = (y + (1 - b1) / b1 * (y - z)).astype(stored)
     return leaves.rebuild(result)

@@ -1,1 +1,1 @@
-"""The transformation protocol, rules and their slots, and the engine that runs them."""
+"""The engine, and the classes that optimizers and rules derive from."""

@@ -1,25 +1,29 @@
 """Any ``(init, update)`` pair as a stage: optax's transformations, or the user's own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
 from gradtx import dtypes
-from gradtx.core import matching
-from gradtx.core.fields import as_function, checked
-from gradtx.core.flow import Flow
-from gradtx.core.transformation import Stage, Transform
-from gradtx.core.tunable import Tunable
+from gradtx.core.spec.fields import as_function, checked
+from gradtx.core.transformation import Transform, pipeline_of
+from gradtx.core.tree import matching
+from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.runner import Runner
+from gradtx.core.tree.stage import Stage
+from gradtx.core.tree_rule import TreeRule
 from gradtx.paths import Leaves, Path, PyTree, quote
 
+_FOREIGN = "it goes through a transformation that is not gradtx's own"
 
-class Foreign(Stage):
+
+class Foreign(Stage, Transform):
     """It sees ``None`` for each leaf that is not trained or is not its own."""
 
     pair: Any
 
-    keeps_bare_state = True
+    _keeps_bare_state = True
     is_foreign = True
 
     @property
@@ -29,21 +33,28 @@ class Foreign(Stage):
     def __repr__(self) -> str:
         return repr(self.pair)
 
+    def _stages(self) -> Sequence[Stage]:
+        return [self]
+
     def init_stage(self, flow: Flow) -> Any:
         return self.pair.init(_params(flow))
 
     @property
-    def reads_loss(self) -> bool:  # type: ignore[override]
+    def reads_loss(self) -> bool:
         return _takes_extra_args(self.pair)
 
     def update_stage(self, flow: Flow, state: Any) -> Any:
+        if flow.kernels:
+            flow.kernels.prevented([leaf.path for leaf in flow], _FOREIGN)
+            if flow.kernels.is_dry_run:  # It may need extra arguments that nobody has given.
+                return state
         extra_args = flow.extra_args if _takes_extra_args(self.pair) else {}
         updates, state = self.pair.update(_gradients(flow), state, _params(flow), **extra_args)
         _take(updates, flow)
         return state
 
 
-class stateless(Tunable):
+class stateless(TreeRule):
     """A stage from a function ``f(updates, params) -> updates`` of whole trees of arrays.
 
     >>> tx = stateless(lambda updates, params: updates + params)
@@ -53,7 +64,7 @@ class stateless(Tunable):
 
     f: Callable[[PyTree, PyTree], PyTree] = checked(as_function)
 
-    def transform(self, flow: Flow, state: Any) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
         _take(self.f(_gradients(flow), _params(flow)), flow)
         return {}
 
@@ -77,7 +88,7 @@ def as_transform(candidate: Any, what: str) -> Transform:
 def owner_of(tx: Any, state: Any, caller: str) -> Transform:
     """``tx`` as a transform, once the state is known to be its own."""
     transform = as_transform(tx, f"{caller}: tx")
-    for _ in transform.pipeline().walk_with_state(state):
+    for _ in pipeline_of(transform).walk_with_state(state):
         pass
     return transform
 

@@ -1,18 +1,44 @@
 """``Rule``: an optimizer stage written as arithmetic on one array."""
 
+import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
+import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.catch_up.gap import Gap
-from gradtx.core.engine import Engine, Step
-from gradtx.core.flow import Flow
-from gradtx.core.slots import Arrays
-from gradtx.core.slotted import Narrowable, Slotted
+from gradtx.core.leaf import hyperparameters
+from gradtx.core.spec.fields import as_state_dtype, checked
+from gradtx.core.spec.gap import Gap
+from gradtx.core.spec.idle import Idle
+from gradtx.core.spec.slots import Arrays, Slots
+from gradtx.core.spec.step import Step
+from gradtx.core.spec.value import field_of
+from gradtx.core.transformation import Transform
+from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.runner import LeafRunner
+from gradtx.core.tree.stage import Stage, snake_case
+from gradtx.paths import Path
+
+_ALWAYS_CALLED = "init", "update", "apply", "slots", "shared", "next_shared"
+_CALLED_BY_CATCH_UP = "idle", "drift", "factor"
 
 
-class Rule(Narrowable, Slotted):
+def _methods_in_use(cls: type) -> set[str]:
+    """Those that the engine calls, or that the rules between ``Rule`` and this class do."""
+    parents = cls.__mro__[1 : cls.__mro__.index(Rule)]
+    methods = {k: x for each in parents for k, x in vars(each).items() if inspect.isfunction(x)}
+    called = {name for method in methods.values() for name in method.__code__.co_names}
+    called.update(methods.keys() & _CALLED_BY_CATCH_UP)
+    inherited = super(cls, cls)
+    return {
+        *_ALWAYS_CALLED,
+        *(x for x in called if inspect.isfunction(getattr(inherited, x, None))),
+    }
+
+
+class Rule(Transform):
     """The base class of rules that treat each element, or each row, on its own.
 
     A subclass is a frozen dataclass. It declares its fields and ``slots``, and gives ``apply``.
@@ -42,9 +68,16 @@ class Rule(Narrowable, Slotted):
     """
 
     _: KW_ONLY
+    state_dtype: Any = checked(as_state_dtype, default=None)
     global_step: bool = False
 
-    needs_whole_leaf: ClassVar[bool] = False
+    when_idle: ClassVar[Idle] = Idle.UNKNOWN
+
+    # What a rule defines.
+
+    def slots(self) -> Slots:
+        """The arrays to keep for each parameter, by name."""
+        return {}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         """The update and the new slots, for a whole leaf or for some of its rows.
@@ -53,9 +86,18 @@ class Rule(Narrowable, Slotted):
         """
         raise NotImplementedError(f"{type(self).__name__} must define apply(grad, slots, step).")
 
+    def shared(self) -> dict[str, Any]:
+        """The first values of what it keeps for the whole tree. Floats get the tree's precision."""
+        return {}
+
     def next_shared(self, state: Any) -> Arrays:
         """The entries of ``shared`` for this step, which ``apply`` finds in ``step.shared``."""
         return {}
+
+    @property
+    def stage_name(self) -> str:
+        """Its key in the state."""
+        return snake_case(type(self).__name__)
 
     # A rule's part in catch-up. `when_idle` says which of these it defines.
 
@@ -71,21 +113,65 @@ class Rule(Narrowable, Slotted):
         """The number that multiplies the update, or the weights that are added to it."""
         raise NotImplementedError
 
+    # What a rule calls.
+
+    def one_minus(self, name: str, power: Any = None) -> Array:
+        """``1 - value``, or ``1 - value**power``, for a hyperparameter in [0, 1].
+
+        Written out in float32, ``1 - b2`` is 19% off at ``b2=0.9999999``. This is not.
+        """
+        return hyperparameters.one_minus(self, name, power)
+
+    def blend(self, name: str, mean: Array, value: Array) -> Array:
+        """The next value of a running mean whose decay is the hyperparameter ``name``."""
+        return hyperparameters.blend(self, name, mean, value)
+
+    def power_of(self, name: str, power: Any) -> Array:
+        """``value**power``, for a hyperparameter in [0, 1]."""
+        return jnp.exp(power * hyperparameters.log_of(self, name))
+
+    def log_of(self, name: str) -> Array:
+        """The logarithm of a hyperparameter in [0, 1], finite at 0 and accurate near 1."""
+        return hyperparameters.log_of(self, name)
+
+    def in_force(self, state: Any, dtype: Any, count: Array | None = None) -> Self:
+        """For ``next_shared``: the rule as ``apply`` sees it, now or at the step ``count``."""
+        values = hyperparameters.resolve(self, self.stage_name, state, dtype, count)
+        return hyperparameters.bound(self, values)
+
     # The rest hands the rule to the engine.
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name in _methods_in_use(cls).intersection(inspect.get_annotations(cls)):
+            raise TypeError(
+                f"{cls.__name__}: the field {name!r} would hide the method of that name, which "
+                "gradtx calls. Rename the field."
+            )
+
     def __post_init__(self) -> None:
+        if not isinstance(self.stage_name, str):
+            raise TypeError(
+                f"{type(self).__name__}: 'stage_name' is its key in the state, and must be a "
+                "string. Rename the field."
+            )
         super().__post_init__()
-        if self.global_step and self.catches_up:
+        if self.global_step and field_of(self, "catch_up"):
             raise ValueError(
                 f"{self.stage_name} catches up by each leaf's own steps, so it cannot have "
                 "global_step too. Turn one of the two off."
             )
 
-    def transform(self, flow: Flow, state: Any) -> dict[str, Any]:
-        return Engine(self, flow, state).update()
+    def _stages(self) -> Sequence[Stage]:
+        return [LeafRunner(self)]
 
-    def flush_stage(self, flow: Flow, state: Any) -> Any:
-        return {**state, **Engine(self, flow, state).flush()} if self.catches_up else state
+    def _runs_alone(self) -> bool:
+        """Whether it must not share a pass over a leaf with other rules."""
+        return False
+
+    def _before_run(self, flow: Flow, typed_name: str) -> Mapping[Path, Mapping[str, Any]]:
+        """Sees its leaves before a step. Returns any fields that differ from leaf to leaf."""
+        return {}
 
 
 class LeafRule(Rule):
@@ -94,8 +180,5 @@ class LeafRule(Rule):
     It refuses ``SparseRows``, and says what to do instead.
     """
 
-    needs_whole_leaf = True
-
-    def transform(self, flow: Flow, state: Any) -> dict[str, Any]:
-        self.acts_on(flow).refuse_rows(f"{self.typed_name} needs the whole array")
-        return super().transform(flow, state)
+    def _stages(self) -> Sequence[Stage]:
+        return [LeafRunner(self, needs_whole_leaf=True)]

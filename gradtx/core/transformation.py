@@ -1,19 +1,17 @@
 """The ``(init, update)`` protocol, and the transforms that implement it as values."""
 
 import dataclasses
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 
-from gradtx.core import placement
-from gradtx.core.catch_up.plan import Idle
-from gradtx.core.flow import Flow
-from gradtx.core.nested import Keys
-from gradtx.core.pipeline import Pipeline
-from gradtx.core.slots import Slots
-from gradtx.core.value import Value
+from gradtx.core.spec.value import Value
+from gradtx.core.tree import placement
+from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.pipeline import Pipeline
+from gradtx.core.tree.stage import Stage
 from gradtx.paths import PyTree
 
 # optax's names for trees, for annotations.
@@ -44,7 +42,8 @@ class GradientTransformation:
             raise TypeError(
                 f"GradientTransformation takes two functions, got {init!r} and {update!r}."
             )
-        vars(self).update(init=init, update=update)
+        object.__setattr__(self, "init", init)
+        object.__setattr__(self, "update", update)
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter((self.init, self.update))
@@ -77,9 +76,12 @@ class EmptyState(NamedTuple):
 
 
 class Transform(Value, GradientTransformationExtraArgs):
-    """A transformation that is a frozen value, made of stages."""
+    """A transformation that is a frozen value, made of stages.
 
-    keeps_bare_state: ClassVar[bool] = False
+    ``Rule`` derives from it, so all but ``init`` and ``update`` keeps out of its users' way.
+    """
+
+    _keeps_bare_state: ClassVar[bool] = False
     """Whether it is one stage whose state, outside a chain, has no dict around it."""
 
     if TYPE_CHECKING:  # A subclass with no fields takes no arguments.
@@ -88,42 +90,31 @@ class Transform(Value, GradientTransformationExtraArgs):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.pipeline()  # Refuses a bad order of stages now, and not at the first update.
+        pipeline_of(self)  # Refuses a bad order of stages now, and not at the first update.
 
-    def stages(self) -> Sequence["Stage"]:
+    def _stages(self) -> Sequence[Stage]:
         raise NotImplementedError
 
-    def pipeline(self) -> Pipeline:
-        if "_pipeline" not in vars(self):
-            vars(self)["_pipeline"] = Pipeline(self.stages(), bare=self.keeps_bare_state)
-        return vars(self)["_pipeline"]
+    @functools.cached_property
+    def _pipeline(self) -> Pipeline:
+        return Pipeline(self._stages(), bare=self._keeps_bare_state)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_pipeline"}
 
-    def with_values(self, **values: Any) -> Self:
-        """A copy with other hyperparameters, which are checked."""
-        return dataclasses.replace(self, **values)
-
     def init(self, params: PyTree) -> Any:
         """The state for these parameters, sharded as they are. Its form never changes."""
-        return placement.placed_init(self, params)
+        return placement.placed_init(self._pipeline, params)
 
     def update(
         self, updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, Any]:
         """Turns gradients into updates for ``apply_updates``, and returns the next state too."""
-        pipeline = self.pipeline()
-        if not pipeline.is_state(state):
-            for name, argument in (("gradients", updates), ("parameters", params)):
-                if pipeline.is_state(argument):
-                    raise TypeError(
-                        f"the {name} and the state are swapped. Call update(grads, state, params)."
-                    )
+        check_not_swapped(self, state, updates, params, "update(grads, state, params)")
 
         def step(grads: PyTree, state: Any, params: PyTree, extra_args: Any) -> tuple[PyTree, Any]:
             flow = Flow.of_grads(grads, params, extra_args)
-            state = pipeline.update(flow, state)
+            state = self._pipeline.update(flow, state)
             return flow.updates(), state
 
         # Dtypes are fixed on the way in and out, so rules may mix real and complex numbers freely.
@@ -131,65 +122,16 @@ class Transform(Value, GradientTransformationExtraArgs):
             return placement.placed_update(step, updates, state, params, extra_args)
 
 
-class Stage(Transform):
-    """A transform with a state of its own, under its own name."""
+def pipeline_of(tx: Transform) -> Pipeline:
+    return tx._pipeline
 
-    when_idle: ClassVar[Idle] = Idle.UNKNOWN
-    is_foreign: ClassVar[bool] = False
-    comes_first: ClassVar[bool] = False
-    """Whether it must see the gradients before any other stage does."""
-    reads_loss: ClassVar[bool] = False
-    """Whether ``train_step`` should pass it the loss, as ``value``."""
 
-    @property
-    def typed_name(self) -> str:
-        """What the user called it: the optimizer that it is a stage of, or else itself."""
-        return vars(self).get("_recipe", type(self).__name__)
+def stages_of(tx: Transform) -> list[Stage]:
+    return list(tx._pipeline.stages.values())
 
-    @property
-    def typed_fields(self) -> Mapping[str, str]:
-        """For a stage of an optimizer, the optimizer's argument that each field comes from."""
-        return vars(self).get("_sources", {})
 
-    @property
-    def stage_name(self) -> str:
-        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
-
-    @property
-    def catches_up(self) -> bool:
-        return getattr(self, "catch_up", False)
-
-    def stages(self) -> Sequence["Stage"]:
-        return (self,)
-
-    def slots(self) -> Slots:
-        """The arrays to keep for each parameter, by name."""
-        return {}
-
-    def acts_on(self, flow: Flow) -> Flow:
-        return flow
-
-    def init_stage(self, flow: Flow) -> Any:
-        raise NotImplementedError
-
-    def update_stage(self, flow: Flow, state: Any) -> Any:
-        """Changes the flow's updates in place, and returns the next state."""
-        raise NotImplementedError
-
-    def flush_stage(self, flow: Flow, state: Any) -> Any:
-        return state
-
-    def check_stage_state(self, state: Any) -> None:
-        """Raises an error for a state that ``init_stage`` did not make."""
-
-    def is_stage_state(self, candidate: Any) -> bool:
-        """For a stage that keeps a bare state: whether this is one."""
-        return False
-
-    def inners(self) -> Mapping[Keys, Transform]:
-        """What a wrapper wraps, by the place of its state within the wrapper's."""
-        return {}
-
-    def inner_flows(self, flow: Flow) -> Mapping[Keys, Flow]:
-        """The leaves that each of those gets."""
-        return {}
+def check_not_swapped(tx: Transform, state: Any, grads: PyTree, params: PyTree, call: str) -> None:
+    if not tx._pipeline.is_state(state):
+        for name, argument in ("gradients", grads), ("parameters", params):
+            if tx._pipeline.is_state(argument):
+                raise TypeError(f"the {name} and the state are swapped. Call {call}.")

@@ -101,6 +101,9 @@ def train(
         mesh = jax.sharding.Mesh(np.array(jax.devices()[: args.devices]), "data")
         split = jax.NamedSharding(mesh, jax.P("data"))
         params = jax.device_put(params, jax.NamedSharding(mesh, jax.P()))
+    backends = gradtx.summary(tx, params, sparse=not args.dense).backends.values()
+    for name, reason in dict.fromkeys((each.name, each.reason) for each in backends):
+        print(f"Each table is updated by {reason}" if name == "native" else f"On XLA: {reason}")
     state = tx.init(params)
     curve, seconds = [], []
     with tqdm(total=args.epochs * (len(seen.stars) // BATCH), unit="step") as bar:

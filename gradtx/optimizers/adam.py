@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
-from gradtx.core.fields import (
+from gradtx.core.spec.fields import (
     Scalar,
     ScalarOrSchedule,
     decay_rate,
@@ -14,8 +14,8 @@ from gradtx.core.fields import (
     selector,
     slot_dtype,
 )
-from gradtx.core.transformation import Stage
-from gradtx.optimizers.recipe import Optimizer
+from gradtx.core.tree.stage import Stage
+from gradtx.optimizers.recipe import Optimizer, stage, stage_if
 from gradtx.selectors import Selector
 from gradtx.transforms.adam import scale_by_adam, scale_by_rowwise_adam
 from gradtx.transforms.adam_variants import (
@@ -30,16 +30,7 @@ from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.scale import scale_by_learning_rate
 
 
-class AdamLike(Optimizer):
-    """The arguments that Adam's relatives start with."""
-
-    learning_rate: ScalarOrSchedule = rate()
-    b1: Scalar = decay_rate(default=0.9)
-    b2: Scalar = decay_rate(default=0.999)
-    eps: Scalar = non_negative(default=1e-8)
-
-
-class adam(AdamLike):
+class adam(Optimizer):
     """Adam (Kingma and Ba, 2015): ``param -= lr * mu / (sqrt(nu) + eps)``, with both debiased.
 
     ``learning_rate`` is a number or a schedule. The other arguments are those of ``scale_by_adam``.
@@ -49,6 +40,10 @@ class adam(AdamLike):
     -0.500
     """
 
+    learning_rate: ScalarOrSchedule = rate()
+    b1: Scalar = decay_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.999)
+    eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
     mu_dtype: Any = slot_dtype(default=None)
     _: KW_ONLY
@@ -115,7 +110,7 @@ class nadamw(adamw):
     nesterov: bool = True
 
 
-class amsgrad(AdamLike):
+class amsgrad(Optimizer):
     """AMSGrad (Reddi et al., 2018), whose ``nu`` never falls. See ``scale_by_amsgrad``.
 
     >>> tx = amsgrad(0.01)
@@ -123,6 +118,10 @@ class amsgrad(AdamLike):
     -0.010
     """
 
+    learning_rate: ScalarOrSchedule = rate()
+    b1: Scalar = decay_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.999)
+    eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
     mu_dtype: Any = slot_dtype(default=None)
     bias_correction_mu: bool = True
@@ -131,13 +130,18 @@ class amsgrad(AdamLike):
     kinds = scale_by_amsgrad, scale_by_learning_rate
 
 
-class adamax(AdamLike):
+class adamax(Optimizer):
     """Adam with the largest recent gradient as its scale. See ``scale_by_adamax``.
 
     >>> tx = adamax(0.01)
     >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
     -0.010
     """
+
+    learning_rate: ScalarOrSchedule = rate()
+    b1: Scalar = decay_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.999)
+    eps: Scalar = non_negative(default=1e-8)
 
     kinds: ClassVar[Any] = scale_by_adamax, scale_by_learning_rate
 
@@ -156,7 +160,7 @@ class adamaxw(adamax):
     kinds = scale_by_adamax, add_decayed_weights, scale_by_learning_rate
 
 
-class adabelief(AdamLike):
+class adabelief(Optimizer):
     """AdaBelief (Zhuang et al., 2020), with the weight decay of ``adamw`` if one is given.
 
     See ``scale_by_belief``.
@@ -166,6 +170,9 @@ class adabelief(AdamLike):
     -0.011
     """
 
+    learning_rate: ScalarOrSchedule = rate()
+    b1: Scalar = decay_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-16)
     eps_root: Scalar = non_negative(default=1e-16)
     weight_decay: ScalarOrSchedule | None = rate(default=None)
@@ -173,12 +180,12 @@ class adabelief(AdamLike):
     _: KW_ONLY
     nesterov: bool = False
 
-    def stages(self) -> Sequence[Stage]:
-        decay = self.stage_if("weight_decay", add_decayed_weights, mask="weight_decay_mask")
-        return [self.stage(scale_by_belief), *decay, self.stage(scale_by_learning_rate)]
+    def _stages(self) -> Sequence[Stage]:
+        decay = stage_if(self, "weight_decay", add_decayed_weights, mask="weight_decay_mask")
+        return [stage(self, scale_by_belief), *decay, stage(self, scale_by_learning_rate)]
 
 
-class radam(AdamLike):
+class radam(Optimizer):
     """Rectified Adam (Liu et al., 2020), which warms itself up. See ``scale_by_radam``.
 
     >>> tx = radam(0.01)
@@ -186,6 +193,10 @@ class radam(AdamLike):
     -0.020
     """
 
+    learning_rate: ScalarOrSchedule = rate()
+    b1: Scalar = decay_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.999)
+    eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
     threshold: Scalar = hyperparameter(5.0, at_least=4)
     _: KW_ONLY
@@ -194,7 +205,7 @@ class radam(AdamLike):
     kinds = scale_by_radam, scale_by_learning_rate
 
 
-class yogi(AdamLike):
+class yogi(Optimizer):
     """Yogi (Zaheer et al., 2018), whose ``nu`` changes by addition. See ``scale_by_yogi``.
 
     >>> tx = yogi(0.01)
@@ -202,6 +213,9 @@ class yogi(AdamLike):
     -0.010
     """
 
+    learning_rate: ScalarOrSchedule = rate()
+    b1: Scalar = decay_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-3)
 
     kinds = scale_by_yogi, scale_by_learning_rate

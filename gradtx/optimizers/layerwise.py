@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gradtx.core.fields import (
+from gradtx.core.spec.fields import (
     Scalar,
     ScalarOrSchedule,
     decay_rate,
@@ -11,9 +11,8 @@ from gradtx.core.fields import (
     rate,
     selector,
 )
-from gradtx.core.transformation import Stage
-from gradtx.optimizers.adam import AdamLike
-from gradtx.optimizers.recipe import Optimizer
+from gradtx.core.tree.stage import Stage
+from gradtx.optimizers.recipe import Optimizer, stage
 from gradtx.selectors import Selector
 from gradtx.transforms.adam import scale_by_adam
 from gradtx.transforms.decay import add_decayed_weights
@@ -22,7 +21,7 @@ from gradtx.transforms.momentum import trace
 from gradtx.transforms.scale import scale_by_learning_rate
 
 
-class lamb(AdamLike):
+class lamb(Optimizer):
     """LAMB (You et al., 2020): the step of ``adamw``, with the norm ``lr * |param|`` in each leaf.
 
     ``mask`` selects the leaves to decay.
@@ -32,17 +31,20 @@ class lamb(AdamLike):
     -0.010
     """
 
+    learning_rate: ScalarOrSchedule = rate()
+    b1: Scalar = decay_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-6)
     eps_root: Scalar = non_negative(default=0.0)
     weight_decay: ScalarOrSchedule = rate(default=0.0)
     mask: Selector = selector(default=None)
 
-    def stages(self) -> Sequence[Stage]:
+    def _stages(self) -> Sequence[Stage]:
         return [
-            self.stage(scale_by_adam),
-            self.stage(add_decayed_weights),
-            self.stage(scale_by_trust_ratio, {"eps": 0.0, "mask": None}),
-            self.stage(scale_by_learning_rate),
+            stage(self, scale_by_adam),
+            stage(self, add_decayed_weights),
+            stage(self, scale_by_trust_ratio, {"eps": 0.0, "mask": None}),
+            stage(self, scale_by_learning_rate),
         ]
 
 
@@ -66,12 +68,12 @@ class lars(Optimizer):
     momentum: Scalar = momentum_rate(default=0.9)
     nesterov: bool = False
 
-    def stages(self) -> Sequence[Stage]:
+    def _stages(self) -> Sequence[Stage]:
         return [
-            self.stage(add_decayed_weights, mask="weight_decay_mask"),
-            self.stage(scale_by_trust_ratio, mask="trust_ratio_mask"),
-            self.stage(scale_by_learning_rate),
-            self.stage(trace, decay="momentum"),
+            stage(self, add_decayed_weights, mask="weight_decay_mask"),
+            stage(self, scale_by_trust_ratio, mask="trust_ratio_mask"),
+            stage(self, scale_by_learning_rate),
+            stage(self, trace, decay="momentum"),
         ]
 
 

@@ -2,40 +2,50 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
-from gradtx.core.slotted import Narrowable
-from gradtx.core.transformation import Stage, Transform
+from gradtx.core.rule import Rule
+from gradtx.core.spec.fields import as_state_dtype, checked
+from gradtx.core.transformation import Transform, stages_of
+from gradtx.core.tree.stage import Stage
 
 
-class Recipe(Transform):
+class Optimizer(Transform):
     """The arguments that the user typed, and the stages that they stand for."""
 
-    kinds: ClassVar[Sequence[type[Stage]]] = ()
-    """The stages, where each takes its arguments under the recipe's own names."""
+    _: KW_ONLY
+    state_dtype: Any = checked(as_state_dtype, default=None)
 
-    def stages(self) -> Sequence[Stage]:
-        return [self.stage(kind) for kind in self.kinds]
+    kinds: ClassVar[Sequence[type[Rule]]] = ()
+    """The stages, where each takes its arguments under the optimizer's own names."""
 
-    def stage(self, kind: type[Stage], fixed: Mapping[str, Any] = {}, **renamed: str) -> Stage:
-        """Builds a stage from the fields that it shares with this recipe.
-
-        Args:
-            fixed: Values for others of its fields.
-            renamed: For others again, the name of the recipe's field to take.
-        """
-        own = {field.name for field in dataclasses.fields(self)} - set(fixed)
-        sources = {x.name: x.name for x in dataclasses.fields(kind) if x.name in own} | renamed
-        stage = kind(**{name: getattr(self, source) for name, source in sources.items()}, **fixed)
-        vars(stage).update(_recipe=type(self).__name__, _sources=sources)
-        return stage
-
-    def stage_if(
-        self, option: str, kind: type[Stage], fixed: Mapping[str, Any] = {}, **renamed: str
-    ) -> list[Stage]:
-        """The stage, unless the field ``option`` is ``None``."""
-        return [] if getattr(self, option) is None else [self.stage(kind, fixed, **renamed)]
+    def _stages(self) -> Sequence[Stage]:
+        return [stage(self, kind) for kind in self.kinds]
 
 
-class Optimizer(Narrowable, Recipe):
-    """A recipe whose stages share one ``state_dtype``."""
+def stage(
+    optimizer: Transform, kind: type[Rule], fixed: Mapping[str, Any] = {}, **renamed: str
+) -> Stage:
+    """Builds a rule from the fields that it shares with the optimizer, and returns its stage.
+
+    Args:
+        fixed: Values for other fields of the rule.
+        renamed: Maps a field of the rule to the optimizer's argument that supplies it.
+    """
+    own = {field.name for field in dataclasses.fields(optimizer)} - set(fixed)
+    sources = {x.name: x.name for x in dataclasses.fields(kind) if x.name in own} | renamed
+    rule = kind(**{name: getattr(optimizer, source) for name, source in sources.items()}, **fixed)
+    runner: Any = stages_of(rule)[0]
+    return dataclasses.replace(runner, recipe=type(optimizer).__name__, sources=sources)
+
+
+def stage_if(
+    optimizer: Transform,
+    option: str,
+    kind: type[Rule],
+    fixed: Mapping[str, Any] = {},
+    **renamed: str,
+) -> list[Stage]:
+    """The stage, unless the optimizer's argument ``option`` is ``None``."""
+    return [] if getattr(optimizer, option) is None else [stage(optimizer, kind, fixed, **renamed)]

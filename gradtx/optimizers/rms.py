@@ -6,8 +6,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gradtx.core import fields
-from gradtx.core.fields import (
+from gradtx.core.spec import fields
+from gradtx.core.spec.fields import (
     Scalar,
     ScalarOrSchedule,
     checked,
@@ -20,8 +20,8 @@ from gradtx.core.fields import (
     starting_value,
     whole_number,
 )
-from gradtx.core.transformation import Stage
-from gradtx.optimizers.recipe import Optimizer
+from gradtx.core.tree.stage import Stage
+from gradtx.optimizers.recipe import Optimizer, stage, stage_if
 from gradtx.optimizers.sgd import decay_of
 from gradtx.selectors import Selector
 from gradtx.transforms.clip import clip_by_block_rms
@@ -70,10 +70,10 @@ class rmsprop(Optimizer):
     decoupled_weight_decay: ScalarOrSchedule | None = rate(default=None)
     catch_up: bool = False
 
-    def stages(self) -> Sequence[Stage]:
-        scaling = self.stage(scale_by_stddev if self.centered else scale_by_rms)
-        momentum = self.stage_if("momentum", trace, decay="momentum")
-        return [scaling, self.stage(scale_by_learning_rate), *momentum, *decay_of(self)]
+    def _stages(self) -> Sequence[Stage]:
+        scaling = stage(self, scale_by_stddev if self.centered else scale_by_rms)
+        momentum = stage_if(self, "momentum", trace, decay="momentum")
+        return [scaling, stage(self, scale_by_learning_rate), *momentum, *decay_of(self)]
 
 
 class adagrad(Optimizer):
@@ -126,9 +126,9 @@ class adadelta(Optimizer):
     weight_decay: ScalarOrSchedule = rate(default=0.0)
     weight_decay_mask: Selector = selector(default=None)
 
-    def stages(self) -> Sequence[Stage]:
-        decay = self.stage(add_decayed_weights, mask="weight_decay_mask")
-        return [decay, self.stage(scale_by_adadelta), self.stage(scale_by_learning_rate)]
+    def _stages(self) -> Sequence[Stage]:
+        decay = stage(self, add_decayed_weights, mask="weight_decay_mask")
+        return [decay, stage(self, scale_by_adadelta), stage(self, scale_by_learning_rate)]
 
 
 class adafactor(Optimizer):
@@ -165,16 +165,18 @@ class adafactor(Optimizer):
     factored: bool = True
     weight_decay_mask: Selector = selector(default=None)
 
-    def stages(self) -> Sequence[Stage]:
+    def _stages(self) -> Sequence[Stage]:
         relative = self.multiply_by_parameter_scale
         mean = {"decay": "momentum", "accumulator_dtype": "dtype_momentum"}
         decay = {"weight_decay": "weight_decay_rate", "mask": "weight_decay_mask"}
         return [
-            self.stage(scale_by_factored_rms, step_offset="decay_offset", epsilon="eps"),
-            *self.stage_if("clipping_threshold", clip_by_block_rms, threshold="clipping_threshold"),
-            self.stage(scale_by_learning_rate, {"flip_sign": False}),
-            *([self.stage(scale_by_param_block_rms)] if relative else []),
-            *self.stage_if("momentum", ema, {"debias": False}, **mean),
-            *self.stage_if("weight_decay_rate", add_decayed_weights, {}, **decay),
-            self.stage(scale, {"step_size": -1.0}),
+            stage(self, scale_by_factored_rms, step_offset="decay_offset", epsilon="eps"),
+            *stage_if(
+                self, "clipping_threshold", clip_by_block_rms, threshold="clipping_threshold"
+            ),
+            stage(self, scale_by_learning_rate, {"flip_sign": False}),
+            *([stage(self, scale_by_param_block_rms)] if relative else []),
+            *stage_if(self, "momentum", ema, {"debias": False}, **mean),
+            *stage_if(self, "weight_decay_rate", add_decayed_weights, {}, **decay),
+            stage(self, scale, {"step_size": -1.0}),
         ]

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
-from gradtx.core.fields import Scalar, ScalarOrSchedule, momentum_rate, rate, slot_dtype
-from gradtx.core.transformation import Stage
-from gradtx.optimizers.recipe import Optimizer
+from gradtx.core.spec.fields import Scalar, ScalarOrSchedule, momentum_rate, rate, slot_dtype
+from gradtx.core.tree.stage import Stage
+from gradtx.optimizers.recipe import Optimizer, stage, stage_if
 from gradtx.transforms.decay import decoupled_decay
 from gradtx.transforms.momentum import trace
 from gradtx.transforms.scale import scale_by_learning_rate
@@ -42,14 +42,14 @@ class sgd(Optimizer):
     decoupled_weight_decay: ScalarOrSchedule | None = rate(default=None)
     catch_up: bool = False
 
-    def stages(self) -> Sequence[Stage]:
+    def _stages(self) -> Sequence[Stage]:
         steps = [
-            *self.stage_if("momentum", trace, decay="momentum"),
-            self.stage(scale_by_learning_rate),
+            *stage_if(self, "momentum", trace, decay="momentum"),
+            stage(self, scale_by_learning_rate),
         ]
         return [*(reversed(steps) if self.lr_in_trace else steps), *decay_of(self)]
 
 
 def decay_of(recipe: Optimizer) -> list[Stage]:
     option = "decoupled_weight_decay"
-    return recipe.stage_if(option, decoupled_decay, weight_decay=option)
+    return stage_if(recipe, option, decoupled_decay, weight_decay=option)

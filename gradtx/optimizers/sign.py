@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gradtx.core.fields import (
+from gradtx.core.spec.fields import (
     Scalar,
     ScalarOrSchedule,
     decay_rate,
@@ -16,8 +16,8 @@ from gradtx.core.fields import (
     slot_dtype,
     starting_value,
 )
-from gradtx.core.transformation import Stage
-from gradtx.optimizers.recipe import Optimizer
+from gradtx.core.tree.stage import Stage
+from gradtx.optimizers.recipe import Optimizer, stage
 from gradtx.selectors import Selector
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.scale import scale, scale_by_learning_rate
@@ -70,5 +70,5 @@ class rprop(Optimizer):
     min_step_size: Scalar = non_negative(default=1e-6)
     max_step_size: Scalar = limit(default=50.0)
 
-    def stages(self) -> Sequence[Stage]:
-        return [self.stage(scale_by_rprop), self.stage(scale, {"step_size": -1.0})]
+    def _stages(self) -> Sequence[Stage]:
+        return [stage(self, scale_by_rprop), stage(self, scale, {"step_size": -1.0})]

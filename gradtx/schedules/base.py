@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.value import Value
+from gradtx.core.spec.value import Value
 
 
 class Curve(Value):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.fields import Schedule, as_count, as_function
+from gradtx.core.spec.fields import Schedule, as_count, as_function
 
 _POINTS = 2000
 

@@ -43,6 +43,17 @@ def value_and_grad(
     >>> print(value, rows.indices, rows.values.shape)
     4.0 [7 3] (2, 2)
     """
+    return differentiated(fn, argnums, has_aux, sparse)
+
+
+def differentiated(
+    fn: Callable[..., Any],
+    argnums: int | Sequence[int],
+    has_aux: bool,
+    sparse: Selector,
+    read_rows: forward.RowReader | None = None,
+) -> Callable[..., tuple[Any, PyTree]]:
+    """``value_and_grad``, whose lookups of whole rows go through ``read_rows`` under ``jit``."""
     if not callable(fn):
         raise TypeError(f"grad: fn must be a function, got {fn!r}.")
     if not isinstance(sparse, bool):
@@ -50,7 +61,7 @@ def value_and_grad(
 
     @functools.wraps(fn)
     def value_and_grad_fn(*args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-        call = _Call(fn, argnums, has_aux, args, kwargs)
+        call = _Call(fn, argnums, has_aux, args, kwargs, read_rows)
         named = set() if isinstance(sparse, bool) else select(sparse, call.leaves, "sparse")
         for path in named.difference(call.paths):
             raise ValueError(f"{quote(path)} is in sparse=, but is not a real or complex array.")
@@ -150,7 +161,9 @@ class _Call:
         has_aux: bool,
         args: Sequence[Any],
         kwargs: dict[str, Any],
+        read_rows: forward.RowReader | None = None,
     ) -> None:
+        self.read_rows = read_rows
         self.fn, self.has_aux, self.args, self.kwargs = fn, has_aux, args, kwargs
         self.several = isinstance(argnums, Sequence)
         given = argnums if isinstance(argnums, Sequence) else [argnums]
@@ -201,7 +214,8 @@ class _Call:
             outputs.extend(None if isinstance(x, jax.core.Tracer) else x for x in leaves)
             return pull_back(), [x for x in leaves if isinstance(x, jax.core.Tracer)]
 
-        values = evaluate(jax.make_jaxpr(both)(*primals), [*map(forward.parameter, primals)])
+        parameters = [forward.parameter(primal, self.read_rows) for primal in primals]
+        values = evaluate(jax.make_jaxpr(both)(*primals), parameters)
         computed = (value.array for value in values[len(primals) :])
         output = structures[0].unflatten(next(computed) if x is None else x for x in outputs)
         return output, values[: len(primals)]

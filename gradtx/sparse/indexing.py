@@ -56,7 +56,7 @@ def zero_padding(ids: Array, values: Array) -> Array:
 
 def read_rows(table: Any, ids: Array) -> Array:
     """``gather`` for coalesced ids. As many as the table has rows are each in their own place."""
-    return jnp.asarray(table) if len(ids) == len(table) else gather(table, ids)
+    return jnp.asarray(table) if len(ids) >= len(table) else gather(table, ids)
 
 
 def write_rows(table: Any, ids: Array, rows: Array) -> Array:

@@ -55,7 +55,7 @@ class SparseRows(Atom):
             indices = jnp.asarray(indices.astype(indexing.id_dtype(num_rows)))
         if not dtypes.is_trainable(values):
             values = values.astype(float)
-        vars(self).update(indices=indices, values=values, num_rows=num_rows, _distinct=None)
+        _fill(self, indices, values, num_rows, None)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -84,7 +84,7 @@ class SparseRows(Atom):
         The result has a flat vector of ids in which padding takes the place of duplicates, and no
         more ids than the table has rows. Padding holds zeros. Values are at least float32.
         """
-        if self._distinct == self.indices.shape:
+        if is_coalesced(self):
             _check(self.indices, self.values, self.num_rows)
             return self
         ids, sums = sum_duplicates(*self.flat(), self.num_rows)
@@ -149,8 +149,7 @@ class SparseRows(Atom):
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "SparseRows":
         rows = object.__new__(cls)
-        names = "indices", "values", "num_rows", "_distinct"
-        vars(rows).update(zip(names, (*children, *static), strict=True))
+        _fill(rows, *children, *static)
         return rows
 
     def _scaled(self, operation: Any, number: Any) -> "SparseRows":
@@ -174,6 +173,15 @@ class SparseRows(Atom):
 def distinct_rows(ids: Array, values: Array, num_rows: int) -> SparseRows:
     """Rows whose ids the caller knows to be coalesced."""
     return SparseRows.tree_unflatten((num_rows, ids.shape), (ids, values))
+
+
+def is_coalesced(rows: SparseRows) -> bool:
+    return rows._distinct == rows.indices.shape
+
+
+def _fill(rows: SparseRows, *values: Any) -> None:
+    for name, value in zip(("indices", "values", "num_rows", "_distinct"), values, strict=True):
+        object.__setattr__(rows, name, value)
 
 
 def _checked_num_rows(num_rows: Any) -> int:

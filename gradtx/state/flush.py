@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from gradtx import dtypes
-from gradtx.core import storage
-from gradtx.core.apply import apply_updates
-from gradtx.core.flow import Flow
 from gradtx.core.foreign import as_transform
-from gradtx.core.placement import placed_update
+from gradtx.core.transformation import pipeline_of
+from gradtx.core.tree.apply import apply_updates
+from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.layout import codecs_of
+from gradtx.core.tree.placement import placed_update
 from gradtx.paths import Leaves, PyTree
 from gradtx.transforms.average import params_ema
 
@@ -30,7 +31,7 @@ def flush(tx: Any, params: PyTree, state: Any) -> tuple[PyTree, Any]:
     >>> print(params, flush(tx, params, state)[0])
     [-1. -1.] [-1.5 -1. ]
     """
-    pipeline = as_transform(tx, "flush: tx").pipeline()
+    pipeline = pipeline_of(as_transform(tx, "flush: tx"))
     if pipeline.is_state(params):
         raise TypeError("the parameters and the state are swapped. Call flush(tx, params, state).")
 
@@ -56,8 +57,8 @@ def averaged_params(tx: Any, state: Any, params: PyTree) -> PyTree:
     >>> print(averaged_params(tx, state, gradtx.apply_updates(params, updates)))
     [-0.5]
     """
-    pipeline = as_transform(tx, "averaged_params: tx").pipeline()
-    if not any(isinstance(stage, params_ema) for stage in pipeline.walk()):
+    pipeline = pipeline_of(as_transform(tx, "averaged_params: tx"))
+    if not any(isinstance(stage.value, params_ema) for stage in pipeline.walk()):
         raise ValueError(
             "this optimizer keeps no average. Use chain(optimizer, params_ema(decay))."
         )
@@ -69,10 +70,10 @@ def averaged_params(tx: Any, state: Any, params: PyTree) -> PyTree:
     leaves = Leaves(params)
     result = dict(leaves)
     for stage, stage_state in pipeline.walk_with_state(state):
-        if isinstance(stage, params_ema):
-            for path, average in Leaves(stage_state["average"]).items():
-                if average is not None:
-                    if average.dtype in storage.NARROW:
-                        average = storage.decode(average, None, squares=False)
+        if isinstance(stage.value, params_ema):
+            (codec,) = codecs_of(stage.layout())
+            for path, stored in Leaves(stage_state[codec.name]).items():
+                if stored is not None:
+                    average = codec.read({codec.name: stored})
                     result[path] = jnp.array(average, dtypes.dtype_of(leaves[path]))
     return leaves.rebuild(result)

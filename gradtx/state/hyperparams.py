@@ -11,10 +11,12 @@ from jax import Array
 
 from gradtx import dtypes
 from gradtx.combinators.inject import Injected
-from gradtx.core import fields, nested
 from gradtx.core.foreign import owner_of
-from gradtx.core.slots import COUNT, OVERRIDES
+from gradtx.core.spec import fields
+from gradtx.core.spec.slots import COUNT, OVERRIDES
+from gradtx.core.spec.value import with_values
 from gradtx.core.transformation import Transform
+from gradtx.core.tree import nested
 from gradtx.state.knobs import Knob, Site, edited, knobs_of
 
 
@@ -53,7 +55,7 @@ def set_hyperparams(tx: Any, state: Any, /, **values: Any) -> Any:
         if value is not None:
             value = fields.as_number(value, f"set_hyperparams: {knob.name}", "a number or None")
             together = {x.name: v for x, v in changes if x.owner is knob.owner and v is not None}
-            knob.owner.with_values(**together)
+            with_values(knob.owner, **together)
         for site in knob.sites:
             state = nested.put(state, site.keys, _set(site, nested.get(state, site.keys), value))
     return state
@@ -65,7 +67,7 @@ def with_live_values(tx: Any, state: Any) -> Transform:
     def edit(owner: Transform, knobs: Sequence[Knob]) -> Transform:
         values = {knob.name: _override(knob.sites[0], state) for knob in knobs}
         changed = {name: value for name, value in values.items() if value is not None}
-        return owner.with_values(**changed) if changed else owner
+        return with_values(owner, **changed) if changed else owner
 
     return edited(owner_of(tx, state, "to_config"), edit)
 

@@ -9,18 +9,18 @@ from gradtx.combinators.chain import chain, named_chain
 from gradtx.combinators.inject import Injected
 from gradtx.combinators.partition import partition
 from gradtx.combinators.wrapper import Wrapper
-from gradtx.core.layout import parts
-from gradtx.core.nested import Keys
-from gradtx.core.transformation import Stage, Transform
-from gradtx.core.tunable import Tunable
-from gradtx.optimizers.recipe import Recipe
+from gradtx.core.spec.value import with_values
+from gradtx.core.transformation import Transform, pipeline_of, stages_of
+from gradtx.core.tree.nested import Keys
+from gradtx.core.tree.runner import Runner
+from gradtx.core.tree.stage import Stage
 
 
 @dataclasses.dataclass(frozen=True)
 class Site:
     """A stage's hyperparameter, and where that stage's state is."""
 
-    stage: Tunable | Injected
+    stage: Runner | Injected
     field: str
     keys: Keys
 
@@ -66,7 +66,7 @@ def knobs_of(tx: Transform) -> dict[str, Knob]:
 
 def edited(tx: Transform, edit: Edit, at: Keys = (), labels: tuple[str, ...] = ()) -> Transform:
     """``tx``, with each optimizer and stage that the user typed replaced by ``edit`` of it."""
-    pipeline = tx.pipeline()
+    pipeline = pipeline_of(tx)
     places = ((name, (*at, *pipeline.place(name))) for name in pipeline.stages)
     return _edited_link(tx, edit, places, labels)
 
@@ -74,12 +74,10 @@ def edited(tx: Transform, edit: Edit, at: Keys = (), labels: tuple[str, ...] = (
 def _edited_link(tx: Any, edit: Edit, places: _Places, labels: tuple[str, ...]) -> Transform:
     if isinstance(tx, chain) and tx.transforms:
         return chain(*(_edited_link(link, edit, places, labels) for link in tx.transforms))
-    own = [(stage, *next(places)) for stage in tx.stages()]
-    _, name, keys = own[0]
-    if isinstance(tx, Recipe):
-        return edit(tx, _recipe_knobs(tx, own, labels))
-    if isinstance(tx, Tunable | Injected):
-        sites = (Site(tx, field, keys) for field in _live_fields(tx))
+    own = [(stage, *next(places)) for stage in stages_of(tx)]
+    first, name, keys = own[0]
+    if first.value is tx and isinstance(first, Runner | Injected):
+        sites = (Site(first, field, keys) for field in _live_fields(first))
         return edit(tx, [Knob(x.field, tx, [x], (*labels, name)) for x in sites])
     if isinstance(tx, named_chain):
         links = zip(tx.transforms.items(), own, strict=False)
@@ -94,21 +92,21 @@ def _edited_link(tx: Any, edit: Edit, places: _Places, labels: tuple[str, ...]) 
         return dataclasses.replace(tx, transforms=groups)
     if isinstance(tx, Wrapper):
         inner = edited(tx.wrapped, edit, (*keys, *tx.inner_at), (*labels, name))
-        return tx.with_values(**{tx.inner_field: inner})
-    return tx
+        return with_values(tx, **{tx.inner_field: inner})
+    return tx if first is tx else edit(tx, _recipe_knobs(tx, own, labels))
 
 
 def _recipe_knobs(
-    recipe: Recipe, own: Sequence[tuple[Stage, str, Keys]], labels: tuple[str, ...]
+    recipe: Transform, own: Sequence[tuple[Stage, str, Keys]], labels: tuple[str, ...]
 ) -> list[Knob]:
     knobs: dict[str, Knob] = {}
     for outer, name, at in own:
-        inside = (x for keys, tx in outer.inners().items() for x in parts(tx, (*at, *keys)))
+        inside = (x for keys, inner in outer.inners().items() for x in inner.parts((*at, *keys)))
         for stage, keys in (outer, at), *((part.stage, part.keys) for part in inside):
-            if not isinstance(stage, Tunable):
+            if not isinstance(stage, Runner):
                 continue
             for field in _live_fields(stage):
-                if typed := stage.typed_fields.get(field):
+                if typed := stage.sources.get(field):
                     earlier = knobs[typed].sites if typed in knobs else []
                     sites = [*earlier, Site(stage, field, keys)]
                     knobs[typed] = Knob(
@@ -118,7 +116,7 @@ def _recipe_knobs(
     return sorted(knobs.values(), key=lambda knob: order.index(knob.name))
 
 
-def _live_fields(stage: Tunable | Injected) -> list[str]:
+def _live_fields(stage: Runner | Injected) -> list[str]:
     names = [name for name, value in stage.hyperparameters().items() if value is not None]
     if isinstance(stage, Injected) and stage.is_declared:
         read = {knob.name for knob in knobs_of(stage.wrapped).values()}

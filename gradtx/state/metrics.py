@@ -7,9 +7,10 @@ from jax import Array
 
 from gradtx.combinators.guard import apply_if_finite
 from gradtx.combinators.precision import dynamic_loss_scale
-from gradtx.core import nested
-from gradtx.core.flow import Flow
 from gradtx.core.foreign import owner_of
+from gradtx.core.transformation import pipeline_of
+from gradtx.core.tree import nested
+from gradtx.core.tree.flow import Flow
 from gradtx.paths import PyTree, join
 from gradtx.state.hyperparams import hyperparams
 from gradtx.transforms.clip import global_norm
@@ -34,7 +35,7 @@ def metrics(tx: Any, state: Any, grads: PyTree = None, updates: PyTree = None) -
     transform, zero = owner_of(tx, state, "metrics"), jnp.zeros((), jnp.int32)
     found = {k: x for k, x in hyperparams(tx, state).items() if k.endswith("learning_rate")}
     found["steps_skipped"] = zero
-    for stage, own in transform.pipeline().walk_with_state(state):
+    for stage, own in pipeline_of(transform).walk_with_state(state):
         if isinstance(stage, apply_if_finite | dynamic_loss_scale):
             found["steps_skipped"] += nested.get(own, ("total_notfinite",))
         if isinstance(stage, dynamic_loss_scale):

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.combinators.wrapper import Wrapper
-from gradtx.core import storage
-from gradtx.core.catch_up.clock import TOTAL
-from gradtx.core.foreign import Foreign, as_transform
-from gradtx.core.layout import Part, parts
-from gradtx.core.slots import COUNT, LEAF_COUNTS, OVERRIDES, Slot, scales_of, to_nearest
-from gradtx.core.store import counted_paths
-from gradtx.core.tunable import Tunable
+from gradtx.core.foreign import as_transform
+from gradtx.core.leaf.codec import Codec
+from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, OVERRIDES
+from gradtx.core.transformation import pipeline_of
+from gradtx.core.tree.layout import Role, codecs_of, keys_of, stamp_from, with_role
+from gradtx.core.tree.runner import Runner
+from gradtx.core.tree.stage import Part
+from gradtx.core.tree.store import counted_paths
 from gradtx.paths import Leaves, Path, PyTree, join, quote_all
 from gradtx.state.old_state import Node, OldState
 
@@ -60,7 +61,7 @@ def migrate(old_state: Any, tx: Any, params: PyTree) -> tuple[Any, Report]:
     transform = as_transform(tx, "migrate: tx")
     fresh = Leaves(transform.init(params))
     migration = _Migration(OldState(old_state), fresh)
-    for part in parts(transform):
+    for part in pipeline_of(transform).parts():
         migration.carry(part)
     return fresh.rebuild({**fresh, **migration.carried}), migration.report()
 
@@ -74,9 +75,10 @@ class _Migration:
         self.old_rows: dict[Path, int] = {}
 
     def carry(self, part: Part) -> None:
-        own = self._own(part)
+        own, layout = self._own(part), part.entries
+        names = [codec.name for codec in codecs_of(layout)]
         nodes = sorted(self._candidates(part, own), key=lambda node: node.keys != part.keys)
-        leaves = counted_paths({p[1:]: x for p, x in own.items() if p[0] == k} for k in part.slots)
+        leaves = counted_paths({p[1:]: x for p, x in own.items() if p[0] == k} for k in names)
         sources = {
             leaf: next((node for node in nodes if self._carry_leaf(part, leaf, node)), None)
             for leaf in leaves
@@ -84,19 +86,19 @@ class _Migration:
         # A stage that is still in its old place keeps its entries for itself.
         free = [x for x in nodes if x.keys == part.keys or (*x.keys, COUNT) not in self.fresh]
         main = next((x for x in nodes if x in free or x in sources.values()), None)
-        trees = {key for name in part.slots for key in (name, scales_of(name))}
         if main:
-            ambiguous = [OVERRIDES] if main.keys != part.keys and len(nodes) > 1 else []
-            for path in own:
-                if not set(path[:1]) & {*trees, LEAF_COUNTS, TOTAL, *ambiguous}:
-                    self._carry_entry(part, path, main)
-        if isinstance(part.stage, Tunable) and self.old.is_optax and self.old.steps:
+            # Where several stages could be the source, it is not known whose settings these are.
+            ambiguous = [Role.SETTING] if main.keys != part.keys and len(nodes) > 1 else []
+            others = keys_of(with_role(layout, Role.SLOT, Role.STAMP, Role.LEAF_COUNT, *ambiguous))
+            for path in (path for path in own if others.isdisjoint(path[:1])):
+                self._carry_entry(part, path, main)
+        if isinstance(part.stage, Runner) and self.old.is_optax and self.old.steps:
             self._set((*part.keys, COUNT), self.old.steps)
             self.used |= self.old.bare_counts()
-        if part.slots and any(sources.values()):
+        if any(sources.values()):
             self._carry_counts(part, own, sources)
-        if part.stage is None and main:
-            self._start_new_rows(part, sources)
+        if main:
+            self._stamp_new_rows(part, list(sources))
 
     def report(self) -> Report:
         if self.old.arrays and not self.old.is_known():
@@ -118,16 +120,17 @@ class _Migration:
 
     def _own(self, part: Part) -> dict[Path, Any]:
         """The part's fresh entries by their paths within it, without those of what it wraps."""
-        depth, inners = len(part.keys), part.stage.inners() if part.stage else ()
+        depth, inners = len(part.keys), part.stage.inners()
         below = {path[depth:]: x for path, x in self.fresh.items() if path[:depth] == part.keys}
         return {p: x for p, x in below.items() if not any(p[: len(at)] == at for at in inners)}
 
     def _candidates(self, part: Part, own: dict[Path, Any]) -> list[Node]:
-        if isinstance(part.stage, Foreign):
+        if part.stage.is_foreign:
             return self.old.named(part.name) or [self.old.node(())]
         if isinstance(part.stage, Wrapper) and part.stage.state_type:
-            return self.old.holding({path[0] for path in own if len(path) == 1} - part.slots.keys())
-        counts = getattr(part.stage, "bias_correction", False)
+            trees = {codec.name for codec in codecs_of(part.entries)}
+            return self.old.holding({path[0] for path in own if len(path) == 1} - trees)
+        counts = getattr(part.stage.value, "bias_correction", False)
         return self.old.named(part.name) + self.old.from_optax(part.name, counts)
 
     def _carry_entry(self, part: Part, path: Path, node: Node) -> None:
@@ -137,58 +140,58 @@ class _Migration:
             self.used.add(node.keys + found)
 
     def _carry_leaf(self, part: Part, leaf: Path, node: Node) -> bool:
-        """Takes all of a leaf's slots, or none, since they only make sense together."""
-        names = [name for name in part.slots if (*part.keys, name, *leaf) in self.fresh]
-        for name in names:
+        """Takes all of a leaf's slots, or none, since they only make sense together.
+
+        A stamp may be missing: the rows are then taken to be up to date.
+        """
+        codecs = [x for x in codecs_of(part.entries) if (*part.keys, x.name, *leaf) in self.fresh]
+        stamps = with_role(part.entries, Role.STAMP)
+        for name in (codec.name for codec in codecs):
             old, new = node.get(name, *leaf), self.fresh[*part.keys, name, *leaf]
             if node.keys != part.keys and (*node.keys, name, *leaf) in self.fresh:
                 return False
-            if name != "log_decay" and (old is None or not _fits(old, new)):
+            if name not in stamps if old is None else not _fits(old, new):
                 return False
-        for name in (name for name in names if node.find(name, *leaf)):
-            keys = name, scales_of(name)
-            olds, news = [node.get(x, *leaf) for x in keys], [(*part.keys, x, *leaf) for x in keys]
-            slot = part.slots[name]
-            if self.old.is_optax and olds[0].dtype == storage.HALF:
-                olds[0] = olds[0].astype(np.float32)  # A plain float16, not gradtx's format.
-            converted = _converted(slot, *olds, stored=self.fresh[news[0]].dtype)
-            for path, array in zip(news, converted, strict=True):
-                if array is not None and array.shape != self.fresh[path].shape:
-                    self.old_rows[path] = len(array)
-                    array = jnp.concatenate([array, self.fresh[path][len(array) :]])
-                if array is not None:
-                    self._set(path, array)
-            self.used |= {node.keys + found for x in keys if (found := node.find(x, *leaf))}
-        return True
+        found = [codec for codec in codecs if node.find(codec.name, *leaf)]
+        for codec in found:
+            self._carry_slot(part, codec, leaf, node)
+        return bool(found)
+
+    def _carry_slot(self, part: Part, codec: Codec, leaf: Path, node: Node) -> None:
+        paths = {key: path for key in codec.any_keys if (path := node.find(key, *leaf))}
+        stored = {key: jnp.asarray(node.arrays[path]) for key, path in paths.items()}
+        dtype = self.fresh[*part.keys, codec.name, *leaf].dtype
+        for key, array in codec.convert(stored, dtype).items():
+            path = (*part.keys, key, *leaf)
+            if array.shape != self.fresh[path].shape:
+                self.old_rows[path] = len(array)
+                array = jnp.concatenate([array, self.fresh[path][len(array) :]])
+            self._set(path, array)
+        self.used |= {node.keys + path for path in paths.values()}
 
     def _carry_counts(self, part: Part, own: Any, sources: dict[Path, Node | None]) -> None:
-        for key in (key for key in (LEAF_COUNTS, TOTAL) if (key,) in own):
+        names = [codec.name for codec in codecs_of(part.entries)]
+        for key in with_role(part.entries, Role.LEAF_COUNT):
             entries = np.array(own[key,])
             for position, (leaf, node) in enumerate(sources.items()):
                 if node and (found := node.find(key)):
-                    entries[position] = np.asarray(node.arrays[found])[
-                        node.position(leaf, part.slots)
-                    ]
+                    entries[position] = np.asarray(node.arrays[found])[node.position(leaf, names)]
                     self.used.add(node.keys + found)
                 elif node and key == LEAF_COUNTS:
                     entries[position] = self.old.steps
             self._set((*part.keys, key), entries)
 
-    def _start_new_rows(self, part: Part, sources: dict[Path, Node | None]) -> None:
-        """Marks the rows that a clock has not seen as up to date."""
-        now = {**self.fresh, **self.carried}
-        for position, leaf in enumerate(sources):
-            marks = {"last_step": now[*part.keys, LEAF_COUNTS][position]}
-            marks["last_tree_step"] = now[*part.keys, COUNT]
-            if "log_decay" in part.slots:
-                marks["log_decay"] = now[*part.keys, TOTAL][position, 0]
-            for name, mark in marks.items():
+    def _stamp_new_rows(self, part: Part, leaves: list[Path]) -> None:
+        """Marks the rows that were not carried over as up to date."""
+        for name, entry in with_role(part.entries, Role.STAMP).items():
+            now = {**self.fresh, **self.carried}
+            for position, leaf in enumerate(leaves):
                 path = (*part.keys, name, *leaf)
-                mark = mark.astype(now[path].dtype)
+                stamp = stamp_from(now[*part.keys, entry.source], position).astype(now[path].dtype)
                 if path in self.old_rows:
-                    self._set(path, now[path].at[self.old_rows[path] :].set(mark))
+                    self._set(path, now[path].at[self.old_rows[path] :].set(stamp))
                 elif path not in self.carried:
-                    self._set(path, jnp.full_like(now[path], mark))
+                    self._set(path, jnp.full_like(now[path], stamp))
 
     def _set(self, path: Path, value: Any) -> None:
         like = self.fresh[path]
@@ -203,17 +206,4 @@ def _fits(old: Any, new: Any) -> bool:
         and shape[1:] == new.shape[1:]
         and shape[:1] <= new.shape[:1]
         and not loses_a_part
-    )
-
-
-def _converted(slot: Slot, array: Any, scales: Any, *, stored: Any) -> tuple[Any, Any]:
-    array, scales = jnp.asarray(array), None if scales is None else jnp.asarray(scales)
-    if array.dtype == stored:
-        return array, scales
-    if slot.is_coded(array.dtype):
-        array = storage.decode(array, scales, slot.real)
-    return (
-        to_nearest(array, stored, slot.real)
-        if slot.is_coded(stored)
-        else (array.astype(stored), None)
     )

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gradtx.core.slots import COUNT, LEAF_COUNTS, OVERRIDES
-from gradtx.core.store import counted_paths
+from gradtx import dtypes
+from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, OVERRIDES
+from gradtx.core.tree.store import counted_paths
 from gradtx.paths import Leaves, Path
 
 # The fields of optax's states that hold what these stages' slots do.
@@ -52,6 +53,9 @@ class OldState:
                 self.children.setdefault(path[:depth], set()).add(key)
         own_keys = {LEAF_COUNTS, OVERRIDES}
         self.is_optax = not any(keys & own_keys for keys in self.children.values())
+        if self.is_optax:  # Its float16 arrays are plain numbers, and not gradtx's narrow format.
+            halves = {p: x for p, x in self.arrays.items() if dtypes.dtype_of(x) == np.float16}
+            self.arrays |= {path: x.astype(np.float32) for path, x in halves.items()}
         self.node = functools.cache(self._node)
 
     def is_known(self) -> bool:

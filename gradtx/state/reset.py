@@ -1,24 +1,20 @@
 """Forgetting what an optimizer has seen."""
 
-from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.combinators.accumulate import MultiSteps
-from gradtx.core import fields, nested
-from gradtx.core.catch_up.clock import TOTAL
-from gradtx.core.catch_up.plan import Idle
-from gradtx.core.foreign import Foreign, owner_of
-from gradtx.core.layout import Part, parts
-from gradtx.core.slots import COUNT, LEAF_COUNTS, scales_of
-from gradtx.core.store import counted_paths
-from gradtx.core.tunable import Tunable
+from gradtx.core.foreign import owner_of
+from gradtx.core.spec import fields
+from gradtx.core.spec.slots import COUNT, LEAF_COUNTS
+from gradtx.core.transformation import pipeline_of
+from gradtx.core.tree import nested
+from gradtx.core.tree.layout import Layout, Role, codecs_of, keys_of, stamp_from, with_role
+from gradtx.core.tree.store import counted_paths
 from gradtx.paths import Leaves, Path, PyTree, quote
 from gradtx.selectors import Selector, freeze_selector, select
-
-_STEP_COUNTS = COUNT, "gradient_step"
+from gradtx.sparse.indexing import per_row
 
 
 def reset(
@@ -49,50 +45,50 @@ def reset(
         paths = select(freeze_selector(where, "reset: where"), leaves, "reset: where")
     fresh = transform.init(params)
     _check_same_model(state, fresh)
-    for part in parts(transform):
+    for part in pipeline_of(transform).parts():
         old, new = (nested.get(x, part.keys) for x in (state, fresh))
-        if isinstance(part.stage, Foreign):
+        if part.stage.is_foreign:
             cleared = _cleared_foreign(old, new, paths, keep_step)
         else:
-            cleared = _cleared(part, old, new, paths, keep_step)
+            cleared = _cleared(part.entries, old, new, paths, keep_step)
         state = nested.put(state, part.keys, cleared)
     return state
 
 
-def _cleared(part: Part, own: Any, fresh: Any, paths: set[Path] | None, keep_step: bool) -> Any:
-    old, new = nested.entries(own), nested.entries(fresh)
-    # A clock holds only steps, and the keys of a partition are the user's labels.
-    if (part.stage is None and keep_step) or (
-        part.stage and part.stage.when_idle is Idle.DELEGATES
-    ):
-        return own
-    trees = [key for name in part.slots for key in (name, scales_of(name)) if key in old]
-    changes = {key: _merged(old[key], new[key], paths) for key in trees}
+def _cleared(layout: Layout, own: Any, fresh: Any, paths: set[Path] | None, keep_step: bool) -> Any:
+    now, new = dict(nested.entries(own)), nested.entries(fresh)
+    for entry in with_role(layout, Role.SLOT).values():
+        for key in entry.codec.keys if entry.codec else ():
+            olds, news = Leaves(now[key]), Leaves(new[key])
+            picked = (x for x in news if paths is None or entry.leaf_of(x, paths) in paths)
+            now[key] = olds.rebuild({**olds, **{path: news[path] for path in picked}})
     if paths is None:
-        shared = part.stage.shared() if isinstance(part.stage, Tunable) else ()
-        waiting = ("mini_step", "skip_state") if isinstance(part.stage, MultiSteps) else ()
-        counts = () if keep_step else _STEP_COUNTS
-        changes |= {key: new[key] for key in (*shared, *waiting, *counts) if key in old}
-    if trees and LEAF_COUNTS in old and not keep_step:
-        counted = counted_paths(Leaves(old[key]) for key in trees)
-        stays = np.array([paths is not None and path not in paths for path in counted] or [False])
-        changes[LEAF_COUNTS] = jnp.where(stays, old[LEAF_COUNTS], 0)
-        if TOTAL in old:
-            changes[TOTAL] = jnp.where(stays[:, None], old[TOTAL], 0)
-        if part.stage is None and paths is not None:
-            steps = Leaves(old["last_tree_step"])
-            now = {path: jnp.full_like(steps[path], old[COUNT]) for path in paths & set(counted)}
-            changes["last_tree_step"] = steps.rebuild({**steps, **now})
-    for key, value in changes.items():
-        own = nested.put(own, (key,), value)
+        roles = [Role.SHARED] if keep_step else [Role.SHARED, Role.COUNT]
+        now |= {key: new[key] for key in with_role(layout, *roles)}
+    if not keep_step:
+        now |= _restarted(layout, now, paths)
+    for key in keys_of(layout):
+        own = nested.put(own, (key,), now[key])
     return own
 
 
-def _merged(old: PyTree, fresh: PyTree, paths: Collection[Path] | None) -> PyTree:
-    olds, news = Leaves(old), Leaves(fresh)
-    # The buffers of MultiSteps are one level below their leaves.
-    picked = (p for p in news if paths is None or p in paths or p[:-1] in paths)
-    return olds.rebuild({**olds, **{path: news[path] for path in picked}})
+def _restarted(layout: Layout, state: dict[str, Any], paths: set[Path] | None) -> dict[str, Any]:
+    """The entries that count the cleared leaves' steps, from 0 again."""
+    counted = counted_paths(Leaves(state[codec.name]) for codec in codecs_of(layout))
+    stays: Any = np.array([paths is not None and path not in paths for path in counted] or [False])
+    changes = {
+        key: jnp.where(per_row(stays, jnp.ndim(state[key])), state[key], 0)
+        for key in with_role(layout, Role.LEAF_COUNT)
+    }
+    for key, entry in with_role(layout, Role.STAMP).items():
+        stamps = Leaves(state[key])
+        now = {
+            path: jnp.full_like(stamps[path], stamp_from((state | changes)[entry.source], position))
+            for position, path in enumerate(counted)
+            if not stays[position]
+        }
+        changes[key] = stamps.rebuild({**stamps, **now})
+    return changes
 
 
 def _cleared_foreign(own: Any, fresh: Any, paths: set[Path] | None, keep_step: bool) -> Any:

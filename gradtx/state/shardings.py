@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gradtx.core import placement
 from gradtx.core.foreign import as_transform
+from gradtx.core.transformation import pipeline_of
+from gradtx.core.tree import placement
 from gradtx.paths import Leaves, PyTree
 
 
@@ -41,4 +42,4 @@ def state_shardings(
             f"state_shardings: split_over names {unknown[0]!r}, but the axes of the mesh are "
             f"{list(mesh.axis_names)}."
         )
-    return placement.shardings_for(transform, leaves, mesh, split)
+    return placement.shardings_for(pipeline_of(transform), leaves, mesh, split)

@@ -3,22 +3,25 @@
 import dataclasses
 import html
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from gradtx import dtypes
-from gradtx.core.catch_up.clock import CLOCK
-from gradtx.core.flow import Flow
 from gradtx.core.foreign import as_transform
-from gradtx.core.nested import Keys
-from gradtx.core.transformation import Stage, Transform
-from gradtx.core.value import arguments_of, is_default, shown
+from gradtx.core.spec.value import arguments_of, is_default, shown
+from gradtx.core.transformation import pipeline_of
+from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.nested import Keys
+from gradtx.core.tree.stage import Stage, Stages
 from gradtx.paths import Leaves, Path, PyTree, join
+from gradtx.selectors import Selector, freeze_selector
+from gradtx.state.backends import Backend, backends
 
 _HEADINGS = "Stage", "Hyperparameters", "Leaves", "State"
+_BACKEND_HEADINGS = "Back end", "Leaves", "Why"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +37,12 @@ class Row:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
-    """Prints as text, and shows as HTML in a notebook."""
+    """Prints as text, and shows as HTML in a notebook. ``backends`` has each leaf's, by path."""
 
     rows: tuple[Row, ...]
     leaf_count: int
     parameter_count: int
+    backends: Mapping[str, Backend] = dataclasses.field(default_factory=dict, hash=False)
 
     @property
     def nbytes(self) -> int:
@@ -46,24 +50,28 @@ class Summary:
         return sum(row.nbytes for row in self.rows)
 
     def __repr__(self) -> str:
-        table = [_HEADINGS, *(self._cells(row, "  ") for row in self.rows)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
-        return "\n".join([*lines, self._total()])
+        stages = _as_text([_HEADINGS, *(self._cells(row, "  ") for row in self.rows)])
+        return "\n".join([stages, self._total(), _as_text(self._backend_table())])
 
     def _repr_html_(self) -> str:
-        def line(tag: str, cells: Any) -> str:
-            inner = (f'<{tag} style="text-align: left">{html.escape(x)}</{tag}>' for x in cells)
-            return f"<tr>{''.join(inner)}</tr>"
-
-        body = "".join(line("td", self._cells(row, "\N{EM SPACE}")) for row in self.rows)
-        return f"<table>{line('th', _HEADINGS)}{body}</table><p>{self._total()}</p>"
+        stages = _as_html([_HEADINGS, *(self._cells(row, "\N{EM SPACE}") for row in self.rows)])
+        return f"{stages}<p>{self._total()}</p>{_as_html(self._backend_table())}"
 
     def _cells(self, row: Row, indent: str) -> tuple[str, ...]:
-        more = f" and {len(row.leaves) - 3} more" * (len(row.leaves) > 3)
-        leaves = ", ".join(row.leaves[:3]) + more or "none"
-        leaves = "all" if len(row.leaves) == self.leaf_count else leaves
-        return indent * row.depth + row.name, row.settings, leaves, f"{row.nbytes:,} B"
+        name = indent * row.depth + row.name
+        return name, row.settings, self._listed(row.leaves), f"{row.nbytes:,} B"
+
+    def _backend_table(self) -> list[tuple[str, ...]]:
+        alike: dict[tuple[str, str], list[str]] = {}
+        for path, backend in self.backends.items():
+            alike.setdefault((backend.name, backend.reason), []).append(path)
+        rows = ((name, self._listed(paths), reason) for (name, reason), paths in alike.items())
+        return [_BACKEND_HEADINGS, *rows]
+
+    def _listed(self, leaves: Sequence[str]) -> str:
+        if len(leaves) == self.leaf_count:
+            return "all"
+        return ", ".join(leaves[:3]) + f" and {len(leaves) - 3} more" * (len(leaves) > 3) or "none"
 
     def _total(self) -> str:
         each = self.nbytes / max(self.parameter_count, 1)
@@ -73,17 +81,40 @@ class Summary:
         )
 
 
-def summary(tx: Any, params: PyTree) -> Summary:
-    """Each stage with its hyperparameters, the leaves that it acts on and the bytes of its state.
+def _as_text(table: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
 
-    ``params`` may hold ``jax.ShapeDtypeStruct``. Nothing is allocated.
+
+def _as_html(table: Sequence[Sequence[str]]) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        inner = (f'<{tag} style="text-align: left">{html.escape(x)}</{tag}>' for x in cells)
+        return f"<tr>{''.join(inner)}</tr>"
+
+    body = "".join(line("td", cells) for cells in table[1:])
+    return f"<table>{line('th', table[0])}{body}</table>"
+
+
+def summary(tx: Any, params: PyTree, *, sparse: Selector = False) -> Summary:
+    """Each stage's hyperparameters, leaves and bytes of state, and each leaf's back end.
+
+    The back end is the one that ``train_step`` and ``apply_gradients`` give the leaf by default: a
+    native kernel, or XLA and why. ``summary(...).backends[path].source`` is the kernel's C++.
+
+    Args:
+        tx: The optimizer.
+        params: The parameters, or ``jax.ShapeDtypeStruct``. No array is allocated.
+        sparse: A selector of the leaves that get ``SparseRows``, whose kernels differ.
 
     >>> import gradtx
     >>> summary(gradtx.sgd(0.1, 0.9), {"w": jax.ShapeDtypeStruct((1000,), "float32")})
+    ... # doctest: +ELLIPSIS
     Stage                   Hyperparameters    Leaves  State
     trace                   decay=0.9          all     4,032 B
     scale_by_learning_rate  learning_rate=0.1  all     16 B
     4,048 bytes of state for 1,000 parameters: 4.05 each
+    Back end  Leaves  Why
+    ...
     """
     transform, leaves, flow = (
         as_transform(tx, "summary: tx"),
@@ -95,20 +126,21 @@ def summary(tx: Any, params: PyTree) -> Summary:
     arrays = ((path, x) for path, x in Leaves(state).items() if x is not None)
     sizes = {path: x.size * x.dtype.itemsize for path, x in arrays}
     count = sum(math.prod(dtypes.shape_of(param)) for param in trained.values())
-    return Summary(tuple(_rows(transform, flow, sizes, (), 0)), len(trained), count)
+    rows = tuple(_rows(pipeline_of(transform), flow, sizes, (), 0))
+    where = backends(transform, params, state, freeze_selector(sparse, "summary: sparse"))
+    return Summary(rows, len(trained), count, where)
 
 
-def _rows(tx: Transform, flow: Flow, sizes: dict[Path, int], at: Keys, depth: int) -> Iterator[Row]:
+def _rows(
+    pipeline: Stages, flow: Flow, sizes: dict[Path, int], at: Keys, depth: int
+) -> Iterator[Row]:
     def below(keys: Keys) -> int:
         return sum(size for path, size in sizes.items() if path[: len(keys)] == keys)
 
     def names(flow: Flow) -> tuple[str, ...]:
         return tuple(join(leaf.path) for leaf in flow)
 
-    pipeline = tx.pipeline()
-    if pipeline.clock:
-        yield Row(CLOCK, depth, "", names(flow), below((*at, CLOCK)))
-    for name, stage in pipeline.stages.items():
+    for name, stage in pipeline.owners.items():
         keys = (*at, *pipeline.place(name))
         own = below(keys) - sum(below(keys + inner) for inner in stage.inners())
         yield Row(name, depth, _settings(stage), names(stage.acts_on(flow)), own)
@@ -124,8 +156,8 @@ def _rows(tx: Transform, flow: Flow, sizes: dict[Path, int], at: Keys, depth: in
 
 def _settings(stage: Stage) -> str:
     settings = []
-    for field in arguments_of(stage):
-        value = getattr(stage, field.name)
+    for field in arguments_of(stage.value) if stage.value else ():
+        value = getattr(stage.value, field.name)
         plain = isinstance(value, int | float | np.dtype) or field.metadata.get("live")
         if plain and (isinstance(value, float) or not is_default(field, value)):
             settings.append(f"{field.name}={shown(value)}")

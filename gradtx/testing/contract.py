@@ -15,6 +15,7 @@ _CHECKS: dict[str, Callable[[Subject], None]] = {
         structure.transformations,
         structure.none_leaves,
         structure.all_rows_equal_dense,
+        structure.backends_agree,
         structure.no_table_scratch,
         structure.converges,
         hard_input.mismatches,

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.slots import COUNT, LEAF_COUNTS
+from gradtx.core.spec.slots import COUNT, LEAF_COUNTS
 from gradtx.testing.subject import Subject, assert_close, assert_same_types, gradients, tree
 from gradtx.transforms.momentum import ema, trace
 

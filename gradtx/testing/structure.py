@@ -1,5 +1,6 @@
 """Checks that a transformation works wherever a training step puts it."""
 
+import functools
 from typing import Any
 
 import chex
@@ -8,15 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradtx.core.apply import apply_updates
+from gradtx.combinators.mask import masked
+from gradtx.core.apply_gradients import apply_gradients
+from gradtx.core.foreign import as_transform
+from gradtx.core.transformation import pipeline_of
+from gradtx.core.tree.apply import apply_updates
+from gradtx.core.tree.runner import LeafRunner
 from gradtx.sparse.rows import SparseRows
 from gradtx.testing.subject import (
+    SOME_ROWS,
     Subject,
     as_rows,
     assert_close,
+    assert_same_to_rounding,
     assert_same_types,
     gradients,
+    some_rows,
     tree,
+    with_more_rows,
 )
 from gradtx.transforms.sign import scale_by_rprop
 
@@ -67,9 +77,33 @@ def none_leaves(subject: Subject) -> None:
 
 
 def all_rows_equal_dense(subject: Subject) -> None:
-    """``SparseRows`` that touch every row give the dense result."""
+    """``SparseRows`` of every row give the dense result, and a ``Rule`` treats each row on its own.
+
+    A rule whose rows depend on each other should be a ``LeafRule``.
+    """
     if not subject.refuses_rows:
         assert_close(subject.run([as_rows(grads) for grads in gradients()])[0], subject.expected)
+    for stage in pipeline_of(as_transform(subject.tx, "tx")).walk():
+        alone = isinstance(stage, LeafRunner) and Subject(masked(stage.rule, "table"), {})
+        if alone and not alone.refuses_rows:
+            got = alone.run([some_rows(grads) for grads in gradients()], with_more_rows(tree(0)))[0]
+            assert_close(got["table"][SOME_ROWS], alone.expected["table"][SOME_ROWS])
+
+
+def backends_agree(subject: Subject) -> None:
+    """Native kernels give XLA's parameters and state, to rounding, dense and sparse."""
+    cases = [(tree(0), gradients())]
+    if not subject.refuses_rows:
+        cases += [(with_more_rows(tree(0)), [some_rows(grads) for grads in gradients()])]
+    for start, all_grads in cases:
+        ends = []
+        for fused in None, False:
+            step = functools.partial(apply_gradients, subject.tx, fused=fused, **subject.extra_args)
+            jitted, params, state = jax.jit(step), start, subject.tx.init(start)
+            for grads in all_grads:
+                params, state = jitted(params, grads, state)
+            ends.append((params, state))
+        assert_same_to_rounding(*ends)
 
 
 def no_table_scratch(subject: Subject) -> None:

@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.apply import apply_updates
+from gradtx.core.tree.apply import apply_updates
 from gradtx.paths import PyTree
 from gradtx.sparse.rows import SparseRows
 
 ROWS = 6
 SHAPES = {"table": (ROWS, 4), "bias": (4,)}
 STEPS = 4
+MORE_ROWS, SOME_ROWS = 32, np.array([4, 0, 2])
 
 
 def tree(seed: int, dtype: Any = jnp.float32) -> dict[str, Any]:
@@ -33,6 +34,32 @@ def as_rows(grads: dict[str, Any]) -> dict[str, Any]:
     ids = np.array([3, 0, 5, 1, -1, 4, 2, 0])
     shares = np.array([1, 0.5, 1, 1, 7, 1, 1, 0.5], np.float32)[:, None]
     return {**grads, "table": SparseRows(ids, np.asarray(grads["table"])[ids] * shares, ROWS)}
+
+
+def with_more_rows(params: dict[str, Any]) -> dict[str, Any]:
+    """With a table that has more rows than a gradient has ids, so that its rows are gathered."""
+    return {**params, "table": jnp.resize(params["table"], (MORE_ROWS, *SHAPES["table"][1:]))}
+
+
+def some_rows(grads: dict[str, Any]) -> dict[str, Any]:
+    """The gradients of ``SOME_ROWS`` alone, shuffled, repeated and padded, for that table."""
+    ids = np.array([4, -1, 0, 2, 0])
+    shares = np.array([1, 7, 0.5, 1, 0.5], np.float32)[:, None]
+    return {**grads, "table": SparseRows(ids, np.asarray(grads["table"])[ids] * shares, MORE_ROWS)}
+
+
+def assert_same_to_rounding(got: PyTree, want: PyTree) -> None:
+    """For whole states. The last bit of a float32 can tip a narrow slot to the next code."""
+    chex.assert_trees_all_equal_shapes_and_dtypes(got, want)
+    pairs = list(zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True))
+    narrow = [pair for pair in pairs if pair[0].dtype.itemsize < 4 and pair[0].dtype != bool]
+    if all(np.array_equal(*pair) for pair in narrow):
+        assert_close(got, want)
+        return
+    for ours, theirs in pairs:
+        ours, theirs = np.asarray(ours), np.asarray(theirs)
+        tolerance = {"atol": 1} if ours.dtype.kind in "iu" else {"rtol": 2**-6, "atol": 2e-5}
+        np.testing.assert_allclose(ours.astype(complex), theirs.astype(complex), **tolerance)
 
 
 def assert_close(got: PyTree, want: PyTree) -> None:

@@ -6,45 +6,40 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.catch_up.gap import Gap
-from gradtx.core.catch_up.plan import Idle
-from gradtx.core.engine import Step
-from gradtx.core.fields import Scalar, decay_rate, non_negative, slot_dtype
 from gradtx.core.rule import Rule
-from gradtx.core.slots import Arrays, Slot, Slots
+from gradtx.core.spec.fields import Scalar, decay_rate, non_negative, slot_dtype
+from gradtx.core.spec.gap import Gap
+from gradtx.core.spec.idle import Idle
+from gradtx.core.spec.slots import Arrays, Slot, Slots
+from gradtx.core.spec.step import Step
 from gradtx.transforms.arithmetic import divide, root, row_mean, square
 
 
-class Moments(Rule):
-    """The base of rules with a running mean ``mu`` of the gradient, and ``nu`` of its size."""
-
-    b1: Scalar = decay_rate(default=0.9)
-    b2: Scalar = decay_rate(default=0.999)
-    eps: Scalar = non_negative(default=1e-8)
-
-    def slots(self) -> Slots:
-        return {"mu": Slot(dtype=getattr(self, "mu_dtype", None)), "nu": Slot(real=True)}
-
-    def debiased(self, mu: Array, grad: Array, count: Array) -> Array:
-        mean = self.mu_weight(count) * mu
-        if getattr(self, "nesterov", False):
-            return mean + self.one_minus("b1") / self.one_minus("b1", count) * grad
-        return mean
-
-    def mu_weight(self, count: Array) -> Array:
-        if getattr(self, "nesterov", False):
-            return self.b1 / self.one_minus("b1", count + int(getattr(self, "debias_ahead", True)))
-        return 1 / self.one_minus("b1", count)
-
-    def scaled(self, mean: Array, power: Array, bias: Any = 1.0) -> Array:
-        """``mean`` over the root of ``power / bias``."""
-        eps_root = getattr(self, "eps_root", 0.0)
-        if getattr(self, "eps_hat", False):
-            return divide(jnp.sqrt(bias) * mean, root(power + eps_root) + self.eps)
-        return divide(mean, root(power * (1 / bias) + eps_root) + self.eps)
+def debiased(
+    rule: Any, mu: Array, grad: Array, count: Array, nesterov: bool = False, ahead: bool = True
+) -> Array:
+    """The running mean ``mu`` with the decay ``rule.b1``, after bias correction."""
+    mean = mu_weight(rule, count, nesterov, ahead) * mu
+    return mean + rule.one_minus("b1") / rule.one_minus("b1", count) * grad if nesterov else mean
 
 
-class scale_by_adam(Moments):
+def mu_weight(rule: Any, count: Array, nesterov: bool, ahead: bool) -> Array:
+    """What ``debiased`` multiplies ``mu`` by."""
+    if nesterov:
+        return rule.b1 / rule.one_minus("b1", count + int(ahead))
+    return 1 / rule.one_minus("b1", count)
+
+
+def scaled(
+    mean: Array, power: Array, bias: Any, eps: Any, eps_root: Any = 0.0, eps_hat: bool = False
+) -> Array:
+    """``mean`` over the root of ``power / bias``."""
+    if eps_hat:
+        return divide(jnp.sqrt(bias) * mean, root(power + eps_root) + eps)
+    return divide(mean, root(power * (1 / bias) + eps_root) + eps)
+
+
+class scale_by_adam(Rule):
     """Adam's direction (Kingma and Ba, 2015).
 
     ``mu`` and ``nu`` are running means of the gradient and of its square. With each divided by
@@ -70,6 +65,9 @@ class scale_by_adam(Moments):
     1.000
     """
 
+    b1: Scalar = decay_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.999)
+    eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
     mu_dtype: Any = slot_dtype(default=None)
     _: KW_ONLY
@@ -89,11 +87,14 @@ class scale_by_adam(Moments):
                 "no gradient would not shrink. Keep b1 below sqrt(b2), or do without catch_up."
             )
 
+    def slots(self) -> Slots:
+        return {"mu": Slot(dtype=self.mu_dtype), "nu": Slot(real=True)}
+
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        mu = step.as_stored("mu", self.blend("b1", slots["mu"], grad))
-        nu = step.as_stored("nu", self.blend("b2", slots["nu"], self._square(grad)))
-        mean = self.debiased(mu, grad, step.count)
-        return self.scaled(mean, nu, self.one_minus("b2", step.count)), {"mu": mu, "nu": nu}
+        mu = self.blend("b1", slots["mu"], grad)
+        nu = self.blend("b2", slots["nu"], self._square(grad))
+        mean = debiased(self, mu, grad, step.count, self.nesterov, self.debias_ahead)
+        return self._scaled(mean, nu, self.one_minus("b2", step.count)), {"mu": mu, "nu": nu}
 
     def idle(self, slots: Arrays, gap: Gap) -> Arrays:
         return {
@@ -105,13 +106,16 @@ class scale_by_adam(Moments):
         # The steps shrink by b1 / sqrt(b2) if eps is negligible, and by b1 if it dominates. One
         # step with the two sums as its coefficients is right at both ends.
         missed = gap.series(self.log_of("b1") - self.log_of("b2") / 2)
-        mu_weight = self.mu_weight(missed.count)
+        weight = mu_weight(self, missed.count, self.nesterov, self.debias_ahead)
         root_bias = jnp.sqrt(self.one_minus("b2", missed.count))
         faded = self.power_of("b2", missed.lag / 2)
-        without_eps = missed.sum(mu_weight * root_bias)
-        eps_alone = missed.sum(mu_weight * faded * (root_bias if self.eps_hat else 1))
+        without_eps = missed.sum(weight * root_bias)
+        eps_alone = missed.sum(weight * faded * (root_bias if self.eps_hat else 1))
         ratio = divide(eps_alone, without_eps)
-        return self.scaled(eps_alone * slots["mu"], ratio**2 * slots["nu"])
+        return self._scaled(eps_alone * slots["mu"], ratio**2 * slots["nu"], 1.0)
+
+    def _scaled(self, mean: Array, power: Array, bias: Any) -> Array:
+        return scaled(mean, power, bias, self.eps, self.eps_root, self.eps_hat)
 
     def _square(self, grad: Array) -> Array:
         return square(grad)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx.core.engine import Step
-from gradtx.core.fields import (
+from gradtx.core.rule import Rule
+from gradtx.core.spec.fields import (
     Scalar,
     decay_rate,
     hyperparameter,
@@ -16,13 +16,13 @@ from gradtx.core.fields import (
     slot_dtype,
     starting_value,
 )
-from gradtx.core.rule import Rule
-from gradtx.core.slots import COUNT, Arrays, Slot, Slots
-from gradtx.transforms.adam import Moments
+from gradtx.core.spec.slots import COUNT, Arrays, Slot, Slots
+from gradtx.core.spec.step import Step
+from gradtx.transforms.adam import debiased, scaled
 from gradtx.transforms.arithmetic import divide, root, square
 
 
-class scale_by_amsgrad(Moments):
+class scale_by_amsgrad(Rule):
     """AMSGrad's direction (Reddi et al., 2018): Adam's, with the largest ``nu`` so far.
 
     As in optax, and unlike the paper and PyTorch, it is the largest of the corrected values.
@@ -38,6 +38,9 @@ class scale_by_amsgrad(Moments):
     1.000
     """
 
+    b1: Scalar = decay_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.999)
+    eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
     mu_dtype: Any = slot_dtype(default=None)
     bias_correction_mu: bool = True
@@ -54,18 +57,19 @@ class scale_by_amsgrad(Moments):
             )
 
     def slots(self) -> Slots:
-        return {**super().slots(), "nu_max": Slot(real=True)}
+        return {"mu": Slot(dtype=self.mu_dtype), "nu": Slot(real=True), "nu_max": Slot(real=True)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu, nu = self.blend("b1", slots["mu"], grad), self.blend("b2", slots["nu"], square(grad))
-        mean = self.debiased(mu, grad, step.count) if self.bias_correction_mu else mu
+        mean = debiased(self, mu, grad, step.count) if self.bias_correction_mu else mu
         bias = self.one_minus("b2", step.count) if self.bias_correction_nu else 1.0
         before, after = (1.0, bias) if self.max_first else (bias, 1.0)
         nu_max = jnp.maximum(slots["nu_max"], nu / before)
-        return self.scaled(mean, nu_max, after), {"mu": mu, "nu": nu, "nu_max": nu_max}
+        update = scaled(mean, nu_max, after, self.eps, self.eps_root, self.eps_hat)
+        return update, {"mu": mu, "nu": nu, "nu_max": nu_max}
 
 
-class scale_by_adamax(Moments):
+class scale_by_adamax(Rule):
     """Adamax's direction (Kingma and Ba, 2015).
 
     ``nu = max(b2 * nu, |grad| + eps)``, and ``update = mu / nu`` with ``mu`` debiased. With
@@ -76,17 +80,23 @@ class scale_by_adamax(Moments):
     1.000
     """
 
+    b1: Scalar = decay_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.999)
+    eps: Scalar = non_negative(default=1e-8)
     _: KW_ONLY
     eps_in_max: bool = True
+
+    def slots(self) -> Slots:
+        return {"mu": Slot(), "nu": Slot(real=True)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         inside, outside = (self.eps, 0.0) if self.eps_in_max else (0.0, self.eps)
         mu = self.blend("b1", slots["mu"], grad)
         nu = jnp.maximum(self.b2 * slots["nu"], jnp.abs(grad) + inside)
-        return divide(self.debiased(mu, grad, step.count), nu + outside), {"mu": mu, "nu": nu}
+        return divide(debiased(self, mu, grad, step.count), nu + outside), {"mu": mu, "nu": nu}
 
 
-class scale_by_belief(Moments):
+class scale_by_belief(Rule):
     """AdaBelief's direction (Zhuang et al., 2020): Adam's, with ``nu`` of ``(grad - mu)**2``.
 
     ``eps_root`` is added to ``nu`` in every step. The other arguments are as in ``scale_by_adam``.
@@ -96,19 +106,25 @@ class scale_by_belief(Moments):
     1.111
     """
 
+    b1: Scalar = decay_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-16)
     eps_root: Scalar = non_negative(default=1e-16)
     _: KW_ONLY
     nesterov: bool = False
 
+    def slots(self) -> Slots:
+        return {"mu": Slot(), "nu": Slot(real=True)}
+
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu = self.blend("b1", slots["mu"], grad)
         nu = self.blend("b2", slots["nu"], square(grad - mu)) + self.eps_root
         spread = root(nu / self.one_minus("b2", step.count)) + self.eps
-        return divide(self.debiased(mu, grad, step.count), spread), {"mu": mu, "nu": nu}
+        mean = debiased(self, mu, grad, step.count, self.nesterov)
+        return divide(mean, spread), {"mu": mu, "nu": nu}
 
 
-class scale_by_yogi(Moments):
+class scale_by_yogi(Rule):
     """Yogi's direction (Zaheer et al., 2018): ``nu += (1 - b2) * sign(grad**2 - nu) * grad**2``.
 
     ``nu`` starts from ``initial_accumulator_value``. As in optax, and unlike the paper, both means
@@ -119,6 +135,8 @@ class scale_by_yogi(Moments):
     0.999
     """
 
+    b1: Scalar = decay_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-3)
     eps_root: Scalar = non_negative(default=0.0)
     initial_accumulator_value: Scalar = starting_value(default=1e-6)
@@ -129,11 +147,12 @@ class scale_by_yogi(Moments):
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu, power = self.blend("b1", slots["mu"], grad), square(grad)
         nu = slots["nu"] + self.one_minus("b2") * jnp.sign(power - slots["nu"]) * power
-        mean = self.debiased(mu, grad, step.count)
-        return self.scaled(mean, nu, self.one_minus("b2", step.count)), {"mu": mu, "nu": nu}
+        mean = debiased(self, mu, grad, step.count)
+        update = scaled(mean, nu, self.one_minus("b2", step.count), self.eps, self.eps_root)
+        return update, {"mu": mu, "nu": nu}
 
 
-class scale_by_radam(Moments):
+class scale_by_radam(Rule):
     """Rectified Adam's direction (Liu et al., 2020).
 
     ``rho`` is the length of the plain mean that ``nu`` is worth so far. Until it reaches
@@ -146,19 +165,26 @@ class scale_by_radam(Moments):
     2.000
     """
 
+    b1: Scalar = decay_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.999)
+    eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
     threshold: Scalar = hyperparameter(5.0, at_least=4)
     _: KW_ONLY
     nesterov: bool = False
     eps_hat: bool = False
 
+    def slots(self) -> Slots:
+        return {"mu": Slot(), "nu": Slot(real=True)}
+
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu, nu = self.blend("b1", slots["mu"], grad), self.blend("b2", slots["nu"], square(grad))
-        mean = self.debiased(mu, grad, step.count)
+        mean = debiased(self, mu, grad, step.count, self.nesterov)
         longest = 2 / self.one_minus("b2") - 1
         rho = self._rho(step.count, longest)
         now, last = _trust(rho), _trust(longest)
-        adaptive = self.scaled(mean, nu, self.one_minus("b2", step.count))
+        bias = self.one_minus("b2", step.count)
+        adaptive = scaled(mean, nu, bias, self.eps, self.eps_root, self.eps_hat)
         update = jnp.where(rho >= self.threshold, root(divide(now, last)) * adaptive, mean)
         return update, {"mu": mu, "nu": nu}
 
@@ -183,7 +209,7 @@ def _trust(rho: Array) -> Array:
     return (rho - 4) * (1 - 2 / rho)
 
 
-class scale_by_nadam(Moments):
+class scale_by_nadam(Rule):
     """NAdam's direction with its momentum schedule (Dozat, 2016), as in PyTorch and Keras.
 
     With ``m(t) = b1 * (1 - 0.96**(t * momentum_decay) / 2)`` and ``P(t)`` the product of those so
@@ -195,11 +221,14 @@ class scale_by_nadam(Moments):
     1.056
     """
 
+    b1: Scalar = decay_rate(default=0.9)
+    b2: Scalar = decay_rate(default=0.999)
+    eps: Scalar = non_negative(default=1e-8)
     momentum_decay: Scalar = non_negative(default=0.004)
 
     def slots(self) -> Slots:
         own = {} if self.global_step else {"product": Slot(1.0, real=True, axes=())}
-        return {**super().slots(), **own}
+        return {"mu": Slot(), "nu": Slot(real=True), **own}
 
     def shared(self) -> dict[str, Any]:
         return {"product": np.float32(1)} if self.global_step else {}
@@ -217,7 +246,8 @@ class scale_by_nadam(Moments):
         own = {} if self.global_step else {"product": slots["product"] * now}
         product = (own or step.shared)["product"]
         mean = ahead / (1 - product * ahead) * mu + (1 - now) / (1 - product) * grad
-        return self.scaled(mean, nu, self.one_minus("b2", step.count)), {"mu": mu, "nu": nu, **own}
+        update = scaled(mean, nu, self.one_minus("b2", step.count), self.eps)
+        return update, {"mu": mu, "nu": nu, **own}
 
     def _momentum(self, count: Array) -> Array:
         return self.b1 * (1 - 0.96 ** (count * self.momentum_decay) / 2)

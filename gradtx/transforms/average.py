@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
-from gradtx.core.catch_up.gap import Gap
-from gradtx.core.catch_up.plan import Idle
-from gradtx.core.engine import Step
-from gradtx.core.fields import Scalar, decay_rate, whole_number
-from gradtx.core.flow import Flow
 from gradtx.core.rule import Rule
-from gradtx.core.slots import Arrays, Slot, Slots
+from gradtx.core.spec.fields import Scalar, decay_rate, whole_number
+from gradtx.core.spec.gap import Gap
+from gradtx.core.spec.idle import Idle
+from gradtx.core.spec.slots import Arrays, Slot, Slots
+from gradtx.core.spec.step import Step
+from gradtx.core.tree.flow import Flow
+from gradtx.paths import Path
 from gradtx.transforms.arithmetic import divide
 
 
@@ -59,13 +60,16 @@ class params_ema(Rule):
     def slots(self) -> Slots:
         return {"average": Slot(jnp.asarray)}
 
-    def transform(self, flow: Flow, state: Any) -> dict[str, Any]:
+    def _runs_alone(self) -> bool:
+        return self.global_step  # Earlier rules must not see the zeros that it fills in.
+
+    def _before_run(self, flow: Flow, typed_name: str) -> dict[Path, Any]:
         for leaf in flow.leaves.values() if self.global_step else ():
             if leaf.update is None and dtypes.is_trainable(leaf.param):
                 leaf.update = jnp.zeros_like(leaf.param)
         if self.overwrite_every:
             flow.refuse_rows("params_ema overwrites every row")
-        return super().transform(flow, state)
+        return {}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         param = step.param + grad

@@ -7,13 +7,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx import dtypes
-from gradtx.core.catch_up.plan import Idle
-from gradtx.core.engine import Step
-from gradtx.core.fields import Scalar, as_axes, checked, limit, non_negative, optional, selector
-from gradtx.core.flow import Flow
 from gradtx.core.rule import LeafRule, Rule
-from gradtx.core.slots import Arrays
-from gradtx.core.tunable import Tunable
+from gradtx.core.spec.fields import (
+    Scalar,
+    as_axes,
+    checked,
+    limit,
+    non_negative,
+    optional,
+    selector,
+)
+from gradtx.core.spec.idle import Idle
+from gradtx.core.spec.slots import Arrays
+from gradtx.core.spec.step import Step
+from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.runner import Runner
+from gradtx.core.tree_rule import TreeRule
 from gradtx.paths import PyTree, quote
 from gradtx.selectors import Selector
 from gradtx.transforms.arithmetic import norm, root, shortened, square
@@ -36,7 +45,7 @@ class clip(Rule):
         return lax.complex(real, imag) if jnp.iscomplexobj(grad) else real, {}
 
 
-class clip_by_global_norm(Tunable):
+class clip_by_global_norm(TreeRule):
     """Scales all updates by one factor, so that their joint L2 norm is at most ``max_norm``.
 
     From Pascanu et al., 2013. Duplicate rows are summed first, so the norm is the dense one.
@@ -50,15 +59,15 @@ class clip_by_global_norm(Tunable):
 
     when_idle = Idle.RESTS
 
-    def transform(self, flow: Flow, state: Any) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
         dtype = flow.real_dtype
-        max_norm = self.in_force(state, dtype).max_norm
+        max_norm = runner.in_force(state, dtype).max_norm
         unit, size = _scaled_norm([leaf.values for leaf in flow], jnp.zeros((), dtype))
         fits = size <= max_norm * unit
         first = jnp.where(fits, 1, unit)
         second = jnp.where(fits, 1, max_norm) / jnp.where(fits, 1, size)
         for leaf in flow:
-            leaf.values = (leaf.values.astype(leaf.dtype) * first * second).astype(leaf.dtype)
+            leaf.factors = first, second
         return {}
 
 

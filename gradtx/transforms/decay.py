@@ -5,11 +5,11 @@ from typing import Any
 
 from jax import Array
 
-from gradtx.core.catch_up.plan import Idle
-from gradtx.core.engine import Step
-from gradtx.core.fields import ScalarOrSchedule, rate, selector
 from gradtx.core.rule import Rule
-from gradtx.core.slots import Arrays
+from gradtx.core.spec.fields import ScalarOrSchedule, rate, selector
+from gradtx.core.spec.idle import Idle
+from gradtx.core.spec.slots import Arrays
+from gradtx.core.spec.step import Step
 from gradtx.selectors import Selector
 
 

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from gradtx.core.catch_up.plan import Idle
-from gradtx.core.flow import Flow
-from gradtx.core.tunable import Tunable
+from gradtx.core.spec.idle import Idle
+from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.runner import Runner
+from gradtx.core.tree_rule import TreeRule
 
 
-class densify(Tunable):
+class densify(TreeRule):
     """Turns ``SparseRows`` into arrays, so that later stages update every row, at dense cost.
 
     >>> tx = densify()
@@ -17,7 +18,7 @@ class densify(Tunable):
 
     when_idle = Idle.WAKES
 
-    def transform(self, flow: Flow, state: Any) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
         for leaf in flow:
             if leaf.is_sparse:
                 leaf.update = leaf.update.to_dense()

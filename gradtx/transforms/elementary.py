@@ -9,13 +9,14 @@ import numpy as np
 from jax import Array
 
 from gradtx import dtypes
-from gradtx.core.catch_up.plan import Idle
-from gradtx.core.engine import Step
-from gradtx.core.fields import Scalar, as_count, checked, non_negative, selector
-from gradtx.core.flow import Flow
 from gradtx.core.rule import Rule
-from gradtx.core.slots import COUNT, Arrays, Slot, Slots
-from gradtx.core.tunable import Tunable
+from gradtx.core.spec.fields import Scalar, as_count, checked, non_negative, selector
+from gradtx.core.spec.idle import Idle
+from gradtx.core.spec.slots import COUNT, Arrays, Slot, Slots
+from gradtx.core.spec.step import Step
+from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.runner import Runner
+from gradtx.core.tree_rule import TreeRule
 from gradtx.selectors import Selector
 from gradtx.transforms.arithmetic import row_mean
 
@@ -65,6 +66,9 @@ class zero_nans(Rule):
         missing = jnp.isnan(grad)
         return jnp.where(missing, 0, grad), {"found_nan": jnp.any(missing, keepdims=True)}
 
+    def _runs_alone(self) -> bool:
+        return True  # Its slot sums up the whole leaf, which the other rules need not wait for.
+
 
 class centralize(Rule):
     """Takes each row's mean from it (Yong et al., 2020). Vectors pass unchanged.
@@ -95,7 +99,7 @@ def _as_key(value: Any, what: str) -> Any:
     return tuple(as_count(word, what, "a PRNG key", at_least=0) for word in np.asarray(value))
 
 
-class add_noise(Tunable):
+class add_noise(TreeRule):
     """Adds Gaussian noise of variance ``eta / count**gamma`` (Neelakantan et al., 2015).
 
     Of a sparse update, only the rows touched get noise.
@@ -128,8 +132,8 @@ class add_noise(Tunable):
             "key_data": jnp.asarray(key, jnp.uint32) if np.ndim(key) else jax.random.PRNGKey(key)
         }
 
-    def transform(self, flow: Flow, state: Any) -> dict[str, Any]:
-        now = self.in_force(state, flow.real_dtype)
+    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
+        now = runner.in_force(state, flow.real_dtype)
         deviation = jnp.sqrt(
             now.eta / (jnp.asarray(state[COUNT], flow.real_dtype) + 1) ** now.gamma
         )

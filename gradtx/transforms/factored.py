@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.engine import Step
-from gradtx.core.fields import (
+from gradtx.core.rule import LeafRule
+from gradtx.core.spec.fields import (
     Scalar,
     as_function,
     checked,
@@ -15,8 +15,8 @@ from gradtx.core.fields import (
     optional,
     whole_number,
 )
-from gradtx.core.rule import LeafRule
-from gradtx.core.slots import Arrays, Shape, Slot, Slots
+from gradtx.core.spec.slots import Arrays, Shape, Slot, Slots
+from gradtx.core.spec.step import Step
 from gradtx.transforms.arithmetic import divide, root, square
 
 

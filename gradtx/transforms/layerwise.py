@@ -6,8 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.engine import Step
-from gradtx.core.fields import (
+from gradtx.core.leaf.squares import square_limit
+from gradtx.core.rule import LeafRule
+from gradtx.core.spec.fields import (
     Scalar,
     ScalarOrSchedule,
     decay_rate,
@@ -17,9 +18,8 @@ from gradtx.core.fields import (
     selector,
     slot_dtype,
 )
-from gradtx.core.rule import LeafRule
-from gradtx.core.slots import Arrays, Slot, Slots
-from gradtx.core.squares import square_limit
+from gradtx.core.spec.slots import Arrays, Slot, Slots
+from gradtx.core.spec.step import Step
 from gradtx.selectors import Selector
 from gradtx.transforms.arithmetic import divide, norm, normalized, root, shortened
 

@@ -6,12 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.catch_up.gap import Gap
-from gradtx.core.catch_up.plan import Idle
-from gradtx.core.engine import Step
-from gradtx.core.fields import Scalar, decay_rate, momentum_rate, slot_dtype
 from gradtx.core.rule import Rule
-from gradtx.core.slots import Arrays, Slot, Slots
+from gradtx.core.spec.fields import Scalar, decay_rate, momentum_rate, slot_dtype
+from gradtx.core.spec.gap import Gap
+from gradtx.core.spec.idle import Idle
+from gradtx.core.spec.slots import Arrays, Slot, Slots
+from gradtx.core.spec.step import Step
 
 
 class trace(Rule):
@@ -45,7 +45,7 @@ class trace(Rule):
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         share = 1 if self.dampening is None else jnp.where(step.count > 1, 1 - self.dampening, 1)
-        trace = step.as_stored("trace", self.decay * slots["trace"] + share * grad)
+        trace = self.decay * slots["trace"] + share * grad
         update = self.decay * trace + grad if self.nesterov else trace
         return update, {"trace": trace}
 

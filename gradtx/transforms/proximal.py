@@ -6,8 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.engine import Step
-from gradtx.core.fields import (
+from gradtx.core.leaf.squares import saturated
+from gradtx.core.rule import Rule
+from gradtx.core.spec.fields import (
     Scalar,
     ScalarOrSchedule,
     hyperparameter,
@@ -15,9 +16,8 @@ from gradtx.core.fields import (
     rate,
     starting_value,
 )
-from gradtx.core.rule import Rule
-from gradtx.core.slots import Arrays, Slot, Slots
-from gradtx.core.squares import saturated
+from gradtx.core.spec.slots import Arrays, Slot, Slots
+from gradtx.core.spec.step import Step
 from gradtx.transforms.arithmetic import divide, square
 
 

@@ -5,13 +5,13 @@ from dataclasses import KW_ONLY
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.catch_up.gap import Gap
-from gradtx.core.catch_up.plan import Idle
-from gradtx.core.engine import Step
-from gradtx.core.fields import Scalar, decay_rate, non_negative, starting_value
+from gradtx.core.leaf.squares import saturated
 from gradtx.core.rule import Rule
-from gradtx.core.slots import Arrays, Slot, Slots
-from gradtx.core.squares import saturated
+from gradtx.core.spec.fields import Scalar, decay_rate, non_negative, starting_value
+from gradtx.core.spec.gap import Gap
+from gradtx.core.spec.idle import Idle
+from gradtx.core.spec.slots import Arrays, Slot, Slots
+from gradtx.core.spec.step import Step
 from gradtx.transforms.arithmetic import divide, root, row_mean, square
 
 

@@ -5,9 +5,8 @@ from typing import Any
 
 from jax import Array
 
-from gradtx.core.catch_up.plan import Idle
-from gradtx.core.engine import Step
-from gradtx.core.fields import (
+from gradtx.core.rule import Rule
+from gradtx.core.spec.fields import (
     Scalar,
     ScalarOrSchedule,
     Schedule,
@@ -15,8 +14,9 @@ from gradtx.core.fields import (
     non_negative,
     rate,
 )
-from gradtx.core.rule import Rule
-from gradtx.core.slots import Arrays, Slot, Slots
+from gradtx.core.spec.idle import Idle
+from gradtx.core.spec.slots import Arrays, Slot, Slots
+from gradtx.core.spec.step import Step
 
 
 class _Scaling(Rule):

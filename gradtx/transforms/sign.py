@@ -7,9 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.catch_up.plan import Idle
-from gradtx.core.engine import Step
-from gradtx.core.fields import (
+from gradtx.core.rule import Rule
+from gradtx.core.spec.fields import (
     Scalar,
     decay_rate,
     hyperparameter,
@@ -19,8 +18,9 @@ from gradtx.core.fields import (
     slot_dtype,
     starting_value,
 )
-from gradtx.core.rule import Rule
-from gradtx.core.slots import Arrays, Slot, Slots
+from gradtx.core.spec.idle import Idle
+from gradtx.core.spec.slots import Arrays, Slot, Slots
+from gradtx.core.spec.step import Step
 
 
 class scale_by_sign(Rule):

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx import dtypes
-from gradtx.core import fields, matching
-from gradtx.core.fields import Scalar
+from gradtx.core.spec import fields
+from gradtx.core.spec.fields import Scalar
+from gradtx.core.tree import matching
 from gradtx.paths import Leaves, PyTree, quote
 from gradtx.sparse.rows import SparseRows
 

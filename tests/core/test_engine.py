@@ -51,7 +51,7 @@ def test_scratch_stays_under_16_mb_for_a_table_of_50m_rows():
 @pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="The CPU drops barriers.")
 def test_the_kernels_that_gather_slots_do_not_repeat_the_gradients_guard():
     tx, table = g.adam(0.1), abstract(10**6, 64)
-    step = g.train_step(lambda table, ids: jnp.sum(table[ids] ** 2), tx, sparse=True)
+    step = g.train_step(lambda table, ids: jnp.sum(table[ids] ** 2), tx, sparse=True, fused=False)
     lowered = step.lower(table, jax.eval_shape(tx.init, table), abstract(4096, dtype=np.int32))
     lines = lowered.compile().as_text().splitlines()
     assert sum(" clamp(" in line and "= f32[4096,64]" in line for line in lines) == 1
@@ -235,3 +235,68 @@ def test_a_rule_that_returns_the_wrong_thing_is_told_so(result, message):
 
     with pytest.raises((TypeError, ValueError), match=message):
         run(Broken(), tree(0), [tree(1)])
+
+
+def rule_with_a_field(name, base=g.Rule):
+    def apply(self, grad, slots, step):
+        return getattr(self, name) * grad, slots
+
+    members = {"__annotations__": {name: float}, name: g.hyperparameter(2.0), "apply": apply}
+    return type("Mine", (base,), members)()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["transform", "stages", "store", "pipeline", "factor", "drift", "blend", "value", "rule"],
+)
+def test_a_rules_field_may_have_an_ordinary_name(name):
+    tx = rule_with_a_field(name)
+    assert run(tx, 0.0, [1.0])[0] == run(g.chain(tx), 0.0, [1.0], jit=True)[0] == 2
+    assert g.hyperparams(tx, tx.init(0.0)) == {name: 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "base"),
+    [
+        *((name, g.Rule) for name in ("init", "update", "slots", "shared", "stage_name")),
+        ("blend", g.scale_by_adam),
+        ("factor", g.add_decayed_weights),
+    ],
+)
+def test_a_field_that_would_hide_a_method_in_use_is_refused_by_name(name, base):
+    with pytest.raises(TypeError, match=f"'{name}'.*Rename the field"):
+        rule_with_a_field(name, base)
+
+
+def test_a_rule_that_reads_the_path_gets_each_leafs_own():
+    class ByName(g.Rule):
+        def apply(self, grad, slots, step):
+            return int(step.path[0]) * grad, {}
+
+    params = [jnp.ones(2)] * 9
+    want = [jnp.full(2, 1.0 + n) for n in range(9)]
+    assert_equal(run(ByName(), params, [params], jit=True)[0], want)
+    step = jax.jit(lambda x: g.apply_gradients(ByName(), x, x, ByName().init(x))[0])
+    assert_equal(step(params), want)
+
+
+@pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
+def test_outside_jit_a_users_rule_and_schedule_may_branch_on_their_numbers(state_dtype):
+    class Branching(SignMomentum):
+        def apply(self, grad, slots, step):
+            return grad if grad > 0 else 0 * grad, {"mean": step.as_stored("mean", grad)}
+
+    tx = g.chain(Branching(state_dtype=state_dtype), g.sgd(lambda step: 1.0 if step < 2 else 2.0))
+    assert run(tx, 0.0, [1.0, -1.0, 1.0])[0] == -3
+    assert g.apply_gradients(tx, 0.0, 1.0, tx.init(0.0))[0] == -1
+
+
+def test_outside_jit_new_hyperparameters_compile_nothing(caplog):
+    def step(rate):
+        return run(g.chain(g.clip_by_global_norm(rate), g.adamw(rate)), tree(0), [tree(1)])[0]
+
+    step(0.1)
+    with jax.log_compiles():
+        got = step(0.3)
+    assert not [record for record in caplog.records if "Compiling" in record.getMessage()]
+    assert_close(got["bias"], tree(0)["bias"] - 0.3 * jnp.sign(tree(1)["bias"]), 1e-3)

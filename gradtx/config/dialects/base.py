@@ -10,7 +10,7 @@ from gradtx.config import registry
 from gradtx.config.dialects.outline import Outline
 from gradtx.config.typed import DECIMAL_COMMA, as_typed, check_keys, located
 from gradtx.config.writing import encode
-from gradtx.core.fields import as_flag, as_number
+from gradtx.core.spec.fields import as_flag, as_number
 from gradtx.core.transformation import Transform
 
 Options: TypeAlias = dict[str, Any]

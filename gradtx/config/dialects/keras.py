@@ -8,7 +8,7 @@ from gradtx.combinators.chain import chain
 from gradtx.config.dialects import keras_schedules
 from gradtx.config.dialects.base import Dialect, Options, unsupported
 from gradtx.config.dialects.outline import Outline
-from gradtx.core.fields import check_of, hyperparameter
+from gradtx.core.spec.fields import check_of, hyperparameter
 from gradtx.core.transformation import Transform
 from gradtx.optimizers.rms import rmsprop
 from gradtx.optimizers.sgd import sgd

@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from gradtx.combinators.accumulate import MultiSteps
-from gradtx.core.transformation import Stage, Transform
-from gradtx.core.value import Value, arguments_of
+from gradtx.core.spec.value import Value, arguments_of
+from gradtx.core.transformation import Transform, stages_of
 from gradtx.schedules import (
     constant_schedule,
     inverse_time_schedule,
@@ -22,8 +22,8 @@ class Outline:
 
     def __init__(self, tx: Transform) -> None:
         self.stages: list[Any] = []
-        for stage in tx.stages():
-            self._add(stage)
+        for stage in stages_of(tx):
+            self._add(stage.value)
 
     def find(self, *kinds: str) -> Any:
         """The first stage of one of these kinds, or ``None``."""
@@ -75,11 +75,11 @@ class Outline:
             stage = self._with_earlier_decay(stage)
         self.stages.append(stage)
         if isinstance(stage, MultiSteps):
-            for inner in stage.opt.stages():
-                self._add(inner)
+            for inner in stages_of(stage.opt):
+                self._add(inner.value)
             self.stages.append(_End())
 
-    def _with_earlier_decay(self, stage: Any) -> Stage:
+    def _with_earlier_decay(self, stage: Any) -> Any:
         last, rate = next(reversed(self.stages), None), stage.learning_rate
         decay: Any = last.step_size_fn if isinstance(last, scale_by_schedule) else None
         if isinstance(rate, float) and isinstance(decay, inverse_time_schedule):
@@ -90,10 +90,8 @@ class Outline:
         return dataclasses.replace(stage, learning_rate=rate)
 
 
-class _End(Stage):
-    @property
-    def stage_name(self) -> str:
-        return "the end of multi_steps"
+class _End(Value):
+    stage_name = "the end of multi_steps"
 
 
 def _does_nothing(stage: Any) -> bool:

@@ -3,20 +3,30 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from gradtx import meshes
+from gradtx.jaxprs import bind
 
 Term: TypeAlias = Callable[[], tuple[Array, Array]]
 """Computes a vector of clean ids and their rows."""
 
-Lookup: TypeAlias = Callable[[Array], Array]
+
+@dataclasses.dataclass(frozen=True)
+class Lookup:
+    """A gather or a slice, which can be run on any array of its table's shape."""
+
+    eqn: JaxprEqn
+    where: Sequence[Any]
+    changes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, array: Array) -> Array:
+        return bind(self.eqn, array, *self.where, **self.changes)
 
 
 @dataclasses.dataclass
@@ -76,17 +86,6 @@ class Rows:
 
 
 Value: TypeAlias = Dense | Rows
-
-
-def bind(eqn: JaxprEqn, *arrays: Any, **changes: Any) -> Any:
-    """Runs an equation as JAX would, perhaps with some of its parameters changed."""
-    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with (
-        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
-        eqn.ctx.manager,
-    ):
-        return eqn.primitive.bind(*arrays, **params)
 
 
 def bind_rows(eqn: JaxprEqn, *arrays: Any, **changes: Any) -> Any:

@@ -1,0 +1,115 @@
+"""``apply_gradients``: the update and its application in one call."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax import Array
+
+from gradtx.core.backends.dispatch import Kernels
+from gradtx.core.backends.native.availability import Unavailable, check_environment
+from gradtx.core.backends.native.choice import required_error
+from gradtx.core.foreign import Foreign, as_transform
+from gradtx.core.spec.fields import as_flag
+from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of
+from gradtx.core.tree import apply
+from gradtx.core.tree.flow import Flow
+from gradtx.paths import Leaves, PyTree
+
+
+def apply_gradients(
+    tx: Any,
+    params: PyTree,
+    grads: PyTree,
+    state: Any,
+    *,
+    fused: bool | None = None,
+    key: Array | None = None,
+    **extra_args: Any,
+) -> tuple[PyTree, Any]:
+    """``tx.update`` and ``apply_updates`` in one call. Returns the new parameters and state.
+
+    On the CPU, that lets the whole chain run as one native kernel for each leaf, which reads and
+    writes the parameter and its slots once. It works in place when the outermost ``jit`` donates
+    ``params`` and ``state``. ``summary`` says which leaves get a kernel.
+
+    Args:
+        tx: The optimizer.
+        params: The parameters.
+        grads: Their gradients, each an array, ``SparseRows`` or ``None``.
+        state: The optimizer's state.
+        fused: ``None`` uses native kernels wherever they are safe, and XLA elsewhere. ``True``
+            raises an error that says what prevents one, except for leaves that a stage needs whole,
+            which stay with XLA. ``False`` uses XLA alone.
+        key: A new PRNG key for each step, to round 16-bit weights stochastically, as in
+            ``apply_updates``.
+        extra_args: Passed to ``tx.update``, such as the ``value`` of the loss.
+
+    >>> import gradtx, jax.numpy as jnp
+    >>> tx, table = gradtx.sgd(0.5, momentum=0.9), jnp.ones(4)
+    >>> grads = gradtx.SparseRows([1, 3, 1], [1.0, 1.0, 1.0], num_rows=4)
+    >>> table, state = apply_gradients(tx, table, grads, tx.init(table))
+    >>> print(table)
+    [1.  0.  1.  0.5]
+    """
+    transform = as_transform(tx, "apply_gradients: tx")
+    call = "apply_gradients(tx, params, grads, state)"
+    check_not_swapped(transform, state, grads, params, call)
+    apply.check_key(key, "apply_gradients")
+    fused = checked_fused(fused, "apply_gradients")
+    kernels = kernels_for(transform, fused, (params, grads, state))
+    if kernels is None or params is None:
+        updates, state = tx.update(grads, state, params, **extra_args)
+        return apply.apply_updates(params, updates, key=key), state
+    return stepped(transform, params, grads, state, kernels, key, extra_args)
+
+
+def stepped(
+    tx: Transform,
+    params: PyTree,
+    grads: PyTree,
+    state: Any,
+    kernels: Kernels,
+    key: Array | None,
+    extra_args: dict[str, Any],
+) -> tuple[PyTree, Any]:
+    """The parameters and the state after a step in which kernels may apply the updates."""
+    old = Leaves(params)
+    new = dict(old)
+    with jax.numpy_dtype_promotion("standard"):
+        flow = Flow.of_grads(grads, params, extra_args, kernels)
+        flow = dataclasses.replace(flow, applies=True, key=key)
+        state = pipeline_of(tx).update(flow, state)
+        for path, leaf in flow.leaves.items():
+            leaf.settle()
+            if leaf.stepped is not None:
+                new[path] = leaf.stepped
+            elif leaf.update is not None:
+                new[path] = apply.add(old[path], leaf.update, path, key)
+    return old.rebuild(new), state
+
+
+def checked_fused(fused: Any, caller: str) -> bool | None:
+    try:
+        return None if fused is None else as_flag(fused, "fused")
+    except TypeError:
+        raise TypeError(f"{caller}: fused must be None, True or False, got {fused!r}.") from None
+
+
+def kernels_for(tx: Transform, fused: bool | None, arrays: PyTree) -> Kernels | None:
+    """Permission to use native kernels on these arrays, or ``None`` if XLA is to run everything."""
+    if fused is False:
+        return None
+    try:
+        check_may_fuse(tx, arrays, required=bool(fused))
+    except Unavailable as reason:
+        if fused:
+            raise required_error(str(reason)) from None
+        return None
+    return Kernels(required=bool(fused))
+
+
+def check_may_fuse(tx: Transform, arrays: PyTree, *, required: bool) -> None:
+    check_environment(arrays, required=required)
+    if isinstance(tx, Foreign) or type(tx).update is not Transform.update:
+        raise Unavailable("the optimizer's update is not gradtx's own")

@@ -1,0 +1,90 @@
+"""What a back end is given and returns: leaves of one type, with their whole arrays."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradtx.core.leaf.codec import Format
+from gradtx.core.leaf.step import Inputs, LeafStep, Scalars
+from gradtx.core.spec.slots import Arrays, Shape
+from gradtx.sparse import indexing
+from gradtx.sparse.rows import SparseRows
+
+
+class Member(NamedTuple):
+    """One leaf.
+
+    Attributes:
+        grad: An array, or ``SparseRows`` with a vector of clean ids, which may repeat.
+        drift: In the shape of the gradient, or of its coalesced values.
+        key: The PRNG key to round the new parameter with, if it is rounded stochastically.
+    """
+
+    grad: Any
+    param: Array | None
+    drift: Array | None
+    slots: Mapping[str, Arrays]
+    key: Array | None = None
+
+
+class Batch(NamedTuple):
+    """The operands of one ``LeafStep``. ``places`` has a ``uint32`` for each stage and member."""
+
+    scalars: Scalars
+    places: Mapping[str, Any]
+    members: list[Member]
+
+    def only(self, start: int, stop: int) -> "Batch":
+        places = {key: vector[start:stop] for key, vector in self.places.items()}
+        return Batch(self.scalars, places, self.members[start:stop])
+
+    def coalesced(self) -> "Batch":
+        if not isinstance(self.members[0].grad, SparseRows):
+            return self
+        return self._replace(members=[x._replace(grad=x.grad.coalesce()) for x in self.members])
+
+
+class Result(NamedTuple):
+    """A member's new slots, with its update and drift, or else with its new parameter."""
+
+    slots: Mapping[str, Arrays]
+    update: Any = None
+    drift: Array | None = None
+    param: Array | None = None
+
+
+def has_rows(formats: tuple[Format, ...], key: str) -> bool:
+    """Whether the array under this key has the parameter's first axis as its own."""
+    return any(key in each.keys and each.axes[:1] == (0,) for each in formats)
+
+
+def inputs_of(step: LeafStep, member: Member) -> Inputs:
+    """The member's whole arrays, or for coalesced rows the same rows of each."""
+    ids = member.grad.indices if isinstance(member.grad, SparseRows) else None
+    grad, formats = member.grad if ids is None else member.grad.values, step.formats
+
+    def read(array: Any, by_row: bool = True) -> Array:
+        return indexing.read_rows(array, ids) if by_row and ids is not None else jnp.asarray(array)
+
+    slots = {
+        stage: {key: read(array, has_rows(formats[stage], key)) for key, array in arrays.items()}
+        for stage, arrays in member.slots.items()
+    }
+    coded = {each.axes for own in formats.values() for each in own if each.coded}
+    indices = {axes: element_index([grad.shape[x] for x in axes], ids) for axes in coded}
+    param = None if member.param is None else read(member.param)
+    real_rows = None if ids is None else ids != indexing.PADDING
+    return Inputs(grad, param, member.drift, slots, indices, real_rows)
+
+
+def element_index(shape: Shape | list[int], ids: Array | None) -> Array:
+    """Each element's index in the flattened table, whose rows ``ids`` the first axis stands for."""
+    index = jnp.zeros((1,) * len(shape), jnp.uint32)
+    for axis, size in enumerate(shape):
+        along = jnp.arange(size, dtype=jnp.uint32) if axis or ids is None else ids
+        others = [other for other in range(len(shape)) if other != axis]
+        index = index * np.uint32(size % 2**32) + jnp.expand_dims(along.astype(jnp.uint32), others)
+    return index

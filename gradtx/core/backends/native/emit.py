@@ -1,0 +1,345 @@
+"""Writing a kernel's loops.
+
+Each value is taken as flat, in row-major order. A value with fewer elements than the leaf has one
+for each row, or for each block of a row, and is computed in the loop of that depth. So a reshape is
+nothing, a broadcast is a use in an inner loop, and a reduction is an inner loop of its own, which
+recomputes its operand from the row while that is in the cache. Whatever does not fit this pattern
+would mix rows, and is refused.
+"""
+
+import dataclasses
+import itertools
+import math
+import textwrap
+from typing import Any
+
+import jax.numpy as jnp
+
+from gradtx.core.backends.native import operations
+from gradtx.core.backends.native.availability import Unavailable
+from gradtx.core.backends.native.operations import literal, stored_type, value_type
+from gradtx.core.backends.native.split import SAME_VALUES, Kind, Split
+from gradtx.core.backends.program import size_of
+from gradtx.jaxprs import Node
+
+_NUMBERS = Kind.NUMBER, Kind.NUMBER_OF_LEAF
+_PREPARED = Kind.SCALAR, Kind.COALESCED
+_ARRAYS = Kind.GRAD, Kind.TABLE
+_REDUCTIONS = {
+    "reduce_sum": ("+", "{0} + {1}"),
+    "reduce_prod": ("*", "{0} * {1}"),
+    "reduce_or": ("|", "{0} | {1}"),
+    "reduce_and": ("&", "{0} & {1}"),
+    "reduce_max": ("max", "{1} > {0} ? {1} : {0}"),
+    "reduce_min": ("min", "{1} < {0} ? {1} : {0}"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A kernel's source, and what a call passes to it.
+
+    Attributes:
+        numbers: The operands that all leaves share.
+        prepared: Each leaf's first operands, which XLA computes.
+        arrays: Its others: the gradient, the parameter and the slots.
+        rows: How many times the outermost loop runs over a dense leaf.
+        widths: How many values there are in each of those runs, at each depth.
+    """
+
+    source: str
+    numbers: list[Node]
+    prepared: list[Node]
+    arrays: list[Node]
+    rows: int
+    widths: list[int]
+
+    def place_of(self, array: Node) -> int:
+        """Among one leaf's operands."""
+        return len(self.prepared) + self.arrays.index(array)
+
+
+def emit(split: Split, *, sparse: bool) -> Kernel:
+    try:
+        return _Writer(split, sparse).kernel()
+    except RecursionError:
+        raise Unavailable("its rule is too long to translate") from None
+
+
+@dataclasses.dataclass
+class _Scope:
+    """The body of a loop. Depth 0 runs over rows, and -1 is the function's own."""
+
+    depth: int
+    parent: "_Scope | None" = None
+    lines: list[str] = dataclasses.field(default_factory=list)
+    names: dict[Node, str] = dataclasses.field(default_factory=dict)
+    has_loops: bool = False
+
+    def at(self, depth: int) -> "_Scope":
+        return self.parent.at(depth) if self.parent and self.depth > depth else self
+
+    def down_to(self, depth: int) -> "_Scope":
+        return self if self.depth >= depth else _Scope(self.depth + 1, self).down_to(depth)
+
+
+class _Writer:
+    def __init__(self, split: Split, sparse: bool) -> None:
+        self.split, self.sparse, self.reads = split, sparse, split.reads
+        self.numbers = [node for node, kind in self.reads.items() if kind in _NUMBERS]
+        self.prepared = [node for node, kind in self.reads.items() if kind in _PREPARED]
+        self.arrays = [node for node, kind in self.reads.items() if kind in _ARRAYS]
+        self.arrays += [x.over for x in split.outputs if x.over and x.over not in self.arrays]
+        self.uniform = self._uniform()
+        varying = [x for x in (*self.reads, *split.computed) if x not in self.uniform]
+        sizes = {size_of(x) for x in (*varying, *(output.value for output in split.outputs))}
+        self.sizes = sorted(sizes | ({split.rows} if sparse else set()))
+        if any(large % small for small, large in itertools.pairwise([split.rows, *self.sizes])):
+            raise _mixes_rows()
+        self.top = _Scope(-1)
+        self.serial = itertools.count()
+
+    def kernel(self) -> Kernel:
+        widths = [size // self.sizes[0] for size in self.sizes]
+        self.top.lines += [
+            f"const int64_t width{n} = leaf.widths[{n}];" for n in range(1, len(widths))
+        ]
+        self._declare_arrays()
+        deepest = self.top.down_to(max(self._depth(x.value) for x in self.split.outputs))
+        stores = [self._store(n, deepest) for n in range(len(self.split.outputs))]
+        # Each depth stores after its inner loops, so that in place every read comes before.
+        scope = deepest
+        while scope.parent:
+            scope.lines += [line for depth, line in stores if depth == scope.depth]
+            scope = self._close(scope)
+        coalesced = sum(output.over is None for output in self.split.outputs)
+        inputs = len(self.prepared) + len(self.arrays)
+        counts = len(self.numbers), inputs, len(self.split.outputs), coalesced
+        source = (
+            '#include "kernel.h"\n\n'
+            "static void run(const Leaf& leaf, int64_t begin, int64_t end) {\n"
+            f"{_indented(self.top.lines)}\n}}\n\n"
+            "// sparse, and the counts of numbers, inputs, outputs and outputs that are no tables\n"
+            f"HANDLER(run, {str(self.sparse).lower()}, {', '.join(map(str, counts))})\n"
+        )
+        return Kernel(source, self.numbers, self.prepared, self.arrays, self.sizes[0], widths)
+
+    def _uniform(self) -> set[Node]:
+        """The values that are the same for every element, whatever their shape."""
+        found = {x for x, kind in self.reads.items() if kind in (*_NUMBERS, Kind.SCALAR, Kind.TRUE)}
+        for node in self.split.computed:
+            found.update(x for x in node.operands if x.constant is not None)
+            if node.operation not in _REDUCTIONS and found.issuperset(node.operands):
+                found.add(node)
+        return found | {x.value for x in self.split.outputs if x.value.constant is not None}
+
+    def _depth(self, node: Node) -> int:
+        return self.sizes.index(size_of(node))
+
+    def _array(self, node: Node) -> str:
+        """Names come from roles alone: nothing that the user typed enters the source."""
+        inputs: Any = self.split.program.inputs
+        if node in (inputs.grad, inputs.param):
+            return "grad" if node is inputs.grad else "param"
+        return f"slot{self.arrays.index(node)}"
+
+    def _source(self, node: Node) -> str:
+        return f"given{self.prepared.index(node)}" if node in self.prepared else self._array(node)
+
+    def _target(self, n: int) -> str:
+        over = self.split.outputs[n].over
+        return f"new_{self._array(over)}" if over else f"update{n}"
+
+    def _declare_arrays(self) -> None:
+        for n, node in enumerate([*self.prepared, *self.arrays]):
+            if n < len(self.prepared) or self.reads.get(node) in _ARRAYS:
+                kind, name = stored_type(node.aval.dtype), self._source(node)
+                name = "values" if self.sparse and name == "grad" else name
+                self.top.lines.append(f"const {kind}* {name} = (const {kind}*)leaf.in[{n}];")
+        for n, output in enumerate(self.split.outputs):
+            kind = stored_type(output.value.aval.dtype)
+            self.top.lines.append(f"{kind}* {self._target(n)} = ({kind}*)leaf.out[{n}];")
+
+    def _element(self, kind: Kind, depth: int) -> str:
+        """The index, in an array of this kind, of the value that the loops have reached."""
+        if self.sparse and kind is Kind.GRAD:
+            return f"j{depth}" if depth else "0"
+        row = "position" if self.sparse and kind is Kind.COALESCED else "row"
+        return f"{row} * width{depth} + j{depth}" if depth else row
+
+    def _store(self, n: int, scope: _Scope) -> tuple[int, str]:
+        output = self.split.outputs[n]
+        node, depth = output.value, self._depth(output.value)
+        if output.over and (output.over.aval.shape, output.over.aval.dtype) != (
+            node.aval.shape,
+            node.aval.dtype,
+        ):
+            raise Unavailable("its state does not have the shapes that init gives")
+        at = self._element(Kind.TABLE if output.over else Kind.COALESCED, depth)
+        value = operations.stored(self._value(node, scope), node.aval.dtype)
+        return depth, f"{self._target(n)}[{at}] = {value};"
+
+    def _value(self, node: Node, scope: _Scope) -> str:
+        """A name for the node's value, which is computed in the outermost loop that can."""
+        if node.constant is not None:
+            return literal(node.constant, node.aval.dtype)
+        scope = scope.at(-1 if node in self.uniform else self._depth(node))
+        if node in scope.names:
+            return scope.names[node]
+        if node in self.reads:
+            name = self._define(node, scope, self._read(node, scope.depth))
+        elif node.operation in _REDUCTIONS:
+            name = self._reduced(node, scope)
+        elif node.operation in SAME_VALUES:
+            self._check_order(node)
+            name = self._value(node.operands[0], scope)
+        else:
+            operations.expression(node, ["x"] * len(node.operands))  # Refuses it, if it must be.
+            for operand in node.operands:
+                self._check_broadcast(operand, operand.aval.shape, node)
+            operands = [self._value(operand, scope) for operand in node.operands]
+            name = self._define(node, scope, operations.expression(node, operands))
+        scope.names[node] = name
+        return name
+
+    def _define(self, node: Node, scope: _Scope, expression: str) -> str:
+        name = f"{'c' if scope.depth < 0 else 'v'}{next(self.serial)}"
+        scope.lines.append(f"const {value_type(node.aval.dtype)} {name} = {expression};")
+        return name
+
+    def _read(self, node: Node, depth: int) -> str:
+        kind, dtype = self.reads[node], node.aval.dtype
+        if kind is Kind.TRUE:
+            return "true"
+        if kind is Kind.INDEX:
+            return f"uint32_t({self._element(Kind.TABLE, depth)})"
+        if kind in _NUMBERS:
+            array = f"((const {stored_type(dtype)}*)leaf.numbers[{self.numbers.index(node)}])"
+            at = "0" if kind is Kind.NUMBER else "leaf.index"
+        else:
+            array, at = (
+                self._source(node),
+                "0" if kind is Kind.SCALAR else self._element(kind, depth),
+            )
+        return operations.loaded(f"{array}[{at}]", dtype)
+
+    def _reduced(self, node: Node, scope: _Scope) -> str:
+        assert node.eqn
+        assert node.operation
+        (operand,), dtype = node.operands, node.aval.dtype
+        shape = operand.aval.shape
+        kept = [1 if axis in node.eqn.params["axes"] else n for axis, n in enumerate(shape)]
+        if not _is_prefix(kept, shape) or size_of(operand) not in self.sizes:
+            raise _mixes_rows()
+        if size_of(operand) == size_of(node):
+            return self._value(operand, scope)
+        is_float, (operator, combined) = (
+            value_type(dtype) in ("float", "double"),
+            (_REDUCTIONS[node.operation]),
+        )
+        if dtype.itemsize < 4 and dtype != jnp.bool_:
+            raise operations.no_translation(node)
+        name, inner = f"v{next(self.serial)}", scope.down_to(self._depth(operand))
+        value = self._value(operand, inner)
+        kind = "int" if dtype == jnp.bool_ else value_type(dtype)
+        scope.lines.append(f"{kind} {name} = {literal(_identity(operator, dtype), dtype)};")
+        inner.lines.append(f"{name} = {combined.format(name, value)};")
+        clauses = f" reduction({operator}:{name})"
+        skips_nan = is_float and operator in ("max", "min")
+        if skips_nan:
+            scope.lines.append(f"int {name}_nan = 0;")
+            inner.lines.append(f"{name}_nan |= {value} != {value};")
+            clauses += f" reduction(|:{name}_nan)"
+        while inner is not scope:
+            inner = self._close(inner, clauses)
+        if skips_nan:
+            scope.lines.append(f"if ({name}_nan) {name} = {literal(math.nan, dtype)};")
+        return self._define(node, scope, name) if dtype == jnp.bool_ else name
+
+    def _close(self, scope: _Scope, clauses: str = "") -> _Scope:
+        """Adds the finished loop to the scope around it, and returns that."""
+        assert scope.parent
+        depth, lines = scope.depth, scope.lines
+        pragma = [] if scope.has_loops else [f"#pragma omp simd{clauses}"]
+        if depth > 1:
+            size = f"width{depth} / width{depth - 1}"
+            head = f"for (int64_t j{depth} = j{depth - 1} * size{depth}; "
+            head += f"j{depth} < (j{depth - 1} + 1) * size{depth}; j{depth}++) {{"
+            if (declaration := f"const int64_t size{depth} = {size};") not in self.top.lines:
+                self.top.lines.append(declaration)
+        elif depth:
+            head = "for (int64_t j1 = 0; j1 < width1; j1++) {"
+        elif self.sparse:
+            head, pragma = "for (int64_t r = begin - AHEAD; r < end; r++) {", []
+            lines = [*self._start_of_row(), *lines]
+        else:
+            head = "for (int64_t row = begin; row < end; row++) {"
+        scope.parent.lines += [*pragma, head, _indented(lines), "}"]
+        scope.parent.has_loops = True
+        return scope.parent
+
+    def _start_of_row(self) -> list[str]:
+        def width(node: Node) -> str:
+            return f"width{depth}" if (depth := self._depth(node)) else "1"
+
+        ahead, grad = [], []
+        for node, kind in self.reads.items():
+            if kind is Kind.TABLE:
+                ahead.append(
+                    f"prefetch({self._array(node)} + next * {width(node)}, {width(node)});"
+                )
+            if kind is Kind.GRAD:
+                first = "leaf.rows.positions[leaf.rows.starts[r + AHEAD]]"
+                ahead.append(f"prefetch(values + {first} * {width(node)}, {width(node)});")
+                kind_name = stored_type(node.aval.dtype)
+                grad = [f"const {kind_name}* grad = summed(leaf.rows, values, r, {width(node)});"]
+        return [
+            "if (r + AHEAD < end) {",
+            _indented(["const int64_t next = leaf.rows.ids[r + AHEAD];", *ahead]),
+            "}",
+            "if (r < begin) continue;",
+            "const int64_t row = leaf.rows.ids[r], position = position_of(leaf.rows, r);",
+            *grad,
+        ]
+
+    def _check_order(self, node: Node) -> None:
+        assert node.eqn
+        operand, params = node.operands[0], node.eqn.params
+        if node.operation == "broadcast_in_dim":
+            axes = params["broadcast_dimensions"]
+            sizes = dict(zip(axes, operand.aval.shape, strict=True))
+            self._check_broadcast(operand, [sizes.get(x, 1) for x in range(node.aval.ndim)], node)
+            if list(axes) != sorted(axes) and operand not in self.uniform:
+                raise _mixes_rows()
+        if params.get("dimensions") is not None and node.operation == "reshape":
+            raise operations.no_translation(node)
+
+    def _check_broadcast(self, operand: Node, shape: Any, user: Node) -> None:
+        if operand not in self.uniform and shape and not _is_prefix(shape, user.aval.shape):
+            raise _mixes_rows()
+
+
+def _is_prefix(small: Any, large: Any) -> bool:
+    """Whether ``small`` is the first sizes of ``large``, and then ones."""
+    same = next(
+        (n for n, (a, b) in enumerate(zip(small, large, strict=False)) if a != b), len(small)
+    )
+    return len(small) == len(large) and all(size == 1 for size in small[same:])
+
+
+def _identity(operator: str, dtype: Any) -> Any:
+    if operator in ("+", "|", "*"):
+        return int(operator == "*")
+    if dtype == jnp.bool_:
+        return operator != "max"
+    if jnp.issubdtype(dtype, jnp.floating):
+        return -math.inf if operator == "max" else math.inf
+    return {"max": jnp.iinfo(dtype).min, "min": jnp.iinfo(dtype).max, "&": -1}[operator]
+
+
+def _mixes_rows() -> Unavailable:
+    return Unavailable("its rule computes one row from others")
+
+
+def _indented(lines: list[str]) -> str:
+    return textwrap.indent("\n".join(lines), "  ")

@@ -1,0 +1,100 @@
+"""From a step and a batch to one operation that runs them in a native kernel."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+
+from gradtx import dtypes
+from gradtx.core.backends import xla
+from gradtx.core.backends.batch import Batch, Member, Result, has_rows, inputs_of
+from gradtx.core.backends.native import build
+from gradtx.core.backends.native.availability import Unavailable
+from gradtx.core.backends.native.call import Call
+from gradtx.core.backends.native.choice import either
+from gradtx.core.backends.native.emit import emit
+from gradtx.core.backends.native.split import Split
+from gradtx.core.backends.program import Trace, traced
+from gradtx.core.leaf.step import LeafStep
+from gradtx.core.leaf.weights import moved, settled
+from gradtx.sparse.rows import SparseRows, distinct_rows
+
+_MOST_IDS = 2**28  # The kernel counts them in 32 bits.
+
+
+def run(
+    step: LeafStep, batch: Batch, applies: bool, required: bool, *, in_place: bool
+) -> tuple[list[Result], str]:
+    """The results and the kernel's source, or ``Unavailable``."""
+    first = batch.members[0]
+    sparse = isinstance(first.grad, SparseRows)
+    for member in batch.members if sparse else [first]:
+        _check_shapes(step, member)
+    like = jax.eval_shape(functools.partial(inputs_of, step), _as_if_coalesced(first))
+    trace, constants = traced(step, batch, like)
+    if trace.obstacle:
+        raise Unavailable(trace.obstacle)
+    split = Split(trace, applies=applies, rounds=applies and first.key is not None)
+    kernel = emit(split, sparse=sparse)
+    native = Call(split, kernel, build.kernel_target(kernel.source), in_place=in_place)
+    types = [_result_type(split, member, applies) for member in batch.members]
+    with_xla = functools.partial(_with_xla, trace, applies)
+    return either(native, with_xla, types, constants, batch, required=required), kernel.source
+
+
+def is_empty(grad: Any) -> bool:
+    """Whether the gradient has no elements, so that there is nothing for a kernel to do."""
+    return 0 in (*grad.shape, *(grad.indices.shape if isinstance(grad, SparseRows) else ()))
+
+
+def _check_shapes(step: LeafStep, member: Member) -> None:
+    """A kernel's loops are only as safe as these."""
+    grad, formats = member.grad, step.formats
+    sizes = *grad.shape, *(grad.indices.shape if isinstance(grad, SparseRows) else ())
+    if not all(isinstance(size, int) for size in sizes):
+        raise Unavailable("its shape is symbolic")
+    if not isinstance(grad, SparseRows):
+        return
+    if math.prod(grad.indices.shape) > _MOST_IDS:
+        raise Unavailable(f"it has more than {_MOST_IDS:,} ids")
+    tables = [member.param] + [
+        array
+        for stage, arrays in member.slots.items()
+        for key, array in arrays.items()
+        if has_rows(formats[stage], key)
+    ]
+    if any(table.shape[:1] != (grad.num_rows,) for table in tables if table is not None):
+        raise Unavailable("its state does not have the shapes that init gives")
+
+
+def _as_if_coalesced(member: Member) -> Member:
+    if not isinstance(rows := member.grad, SparseRows):
+        return member
+    count = min(len(rows.indices), rows.num_rows)
+    ids: Any = jax.ShapeDtypeStruct((count,), rows.indices.dtype)
+    values: Any = jax.ShapeDtypeStruct((count, *rows.shape[1:]), dtypes.wide(rows.dtype))
+    return member._replace(grad=distinct_rows(ids, values, rows.num_rows))
+
+
+def _result_type(split: Split, member: Member, applies: bool) -> Result:
+    outputs: Any = split.program.outputs
+    slots = {stage: member.slots[stage] for stage in outputs.slots}
+    if applies:
+        return Result(slots, param=member.param)
+    update, drift = outputs.update.aval, outputs.drift and outputs.drift.aval
+    if isinstance(member.grad, SparseRows):
+        update = distinct_rows(_as_if_coalesced(member).grad.indices, update, member.grad.num_rows)
+    return Result(slots, update, drift)
+
+
+def _with_xla(trace: Trace, applies: bool, constants: list[Any], batch: Batch) -> list[Result]:
+    results = xla.run_trace(trace, constants, batch.coalesced())
+    if not applies:
+        return results
+
+    def applied(member: Member, result: Result) -> Result:
+        update = settled(result.update, result.drift)
+        return Result(result.slots, param=moved(member.param, update, member.key))
+
+    return list(map(applied, batch.members, results))

@@ -1,0 +1,140 @@
+// What a generated kernel is given, and the arithmetic that it calls. Each function here has the
+// meaning of the XLA operation of that name, also where C++ leaves the result undefined.
+#pragma once
+#include <stdint.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+// The distinct rows of a sparse gradient.
+struct Rows {
+  const int64_t* ids;       // Each is inside the table.
+  const int32_t* starts;    // Row r sums the values at positions[starts[r] .. starts[r + 1]).
+  const int32_t* positions;
+  bool in_table_order;      // Whether arrays of coalesced rows have one for each row of the table.
+  void* sum;                // Room for one row, which is this thread's own.
+};
+
+struct Leaf {
+  void* const* numbers;     // Scalars for all leaves, and vectors with an entry for each.
+  int64_t index;            // This leaf's entry.
+  void* const* in;
+  void* const* out;
+  const int64_t* widths;    // How many values a row has, at each depth of the loops.
+  Rows rows;
+};
+
+struct Kernel {
+  void (*run)(const Leaf& leaf, int64_t begin, int64_t end);
+  bool sparse;
+  int numbers, inputs, outputs;
+  int coalesced;            // The last outputs, which hold coalesced rows and are not tables.
+};
+
+// Memory. Rows are requested this many ahead, so that their cache misses overlap.
+
+constexpr int64_t AHEAD = 8;
+
+template <class T> INLINE void prefetch(const T* row, int64_t width) {
+  const char* start = (const char*)row;
+  const int64_t bytes = width * (int64_t)sizeof(T);
+  // The processor follows a long row by itself.
+  for (int64_t at = 0; at < bytes && at < 1024; at += 64) __builtin_prefetch(start + at);
+  if (bytes % 64) __builtin_prefetch(start + bytes - 1);
+}
+
+INLINE int64_t position_of(const Rows& rows, int64_t r) {
+  return rows.in_table_order ? rows.ids[r] : rows.positions[rows.starts[r]];
+}
+
+// The gradient of row r. Repeats are added in the order in which they were given.
+template <class T> INLINE const T* summed(const Rows& rows, const T* values, int64_t r, int64_t width) {
+  const int32_t start = rows.starts[r], end = rows.starts[r + 1];
+  const T* first = values + rows.positions[start] * width;
+  if (end - start == 1) return first;
+  T* sum = (T*)rows.sum;
+#pragma omp simd
+  for (int64_t j = 0; j < width; j++) sum[j] = first[j];
+  for (int32_t k = start + 1; k < end; k++) {
+    if (k + AHEAD < end) prefetch(values + rows.positions[k + AHEAD] * width, width);
+    const T* next = values + rows.positions[k] * width;
+#pragma omp simd
+    for (int64_t j = 0; j < width; j++) sum[j] += next[j];
+  }
+  return sum;
+}
+
+// Conversions. A bfloat16 or float16 value is held in a float, and stored as its 16 bits.
+
+template <class To, class From> INLINE To bitcast(From x) { return __builtin_bit_cast(To, x); }
+
+INLINE float from_bfloat16(uint16_t bits) { return bitcast<float>((uint32_t)bits << 16); }
+
+INLINE uint16_t to_bfloat16(float x) {
+  const uint32_t bits = bitcast<uint32_t>(x);
+  const uint32_t nearest_even = bits + 0x7FFF + ((bits >> 16) & 1);
+  return (x != x ? bits | 0x400000 : nearest_even) >> 16;
+}
+
+INLINE float from_float16(uint16_t bits) {
+  const uint32_t size = bits & 0x7FFF, sign = (uint32_t)(bits & 0x8000) << 16;
+  const uint32_t normal = (size << 13) + (size >= 0x7C00 ? 224u << 23 : 112u << 23);
+  const uint32_t subnormal = bitcast<uint32_t>((float)(int32_t)size * 0x1p-24f);
+  return bitcast<float>(sign | (size < 0x400 ? subnormal : normal));
+}
+
+INLINE uint16_t to_float16(float x) {
+  const uint32_t bits = bitcast<uint32_t>(x), size = bits & 0x7FFFFFFF;
+  const uint32_t normal = (size - (112u << 23) + 0xFFF + ((size >> 13) & 1)) >> 13;
+  // The floats from 0.5 up are as far apart as float16's subnormals, so the sum does the rounding.
+  const uint32_t subnormal = bitcast<uint32_t>(bitcast<float>(size) + 0.5f) - (126u << 23);
+  const uint32_t finite = size < 113u << 23 ? subnormal : size < 143u << 23 ? normal : 0x7C00;
+  return ((bits >> 16) & 0x8000) | (size > 0x7F800000 ? 0x7E00 : finite);
+}
+
+// A float as an integer: NaN is 0, and what does not fit is the nearest that does.
+template <class To, class From> INLINE To saturated(From x, To least, To most) {
+  const bool low = x <= (From)least, high = x >= (From)most;
+  const To inside = (To)(low | high | (x != x) ? (From)0 : x);
+  return low ? least : high ? most : inside;
+}
+
+// Arithmetic. NaN passes through maximum and minimum.
+
+template <class T> INLINE T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }
+template <class T> INLINE T minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }
+template <class T> INLINE T sign(T x) { return x > 0 ? (T)1 : x < 0 ? (T)-1 : x; }
+
+template <class T> INLINE T quotient(T a, T b) {
+  return b == 0 ? (T)-1 : (T)-1 < 0 && b == (T)-1 ? (T)-a : (T)(a / b);
+}
+
+template <class T> INLINE T remainder_of(T a, T b) {
+  return b == 0 ? a : (T)-1 < 0 && b == (T)-1 ? (T)0 : (T)(a % b);
+}
+
+// These take unsigned integers.
+template <class T> INLINE T shift_left(T x, T by) { return by < sizeof(T) * 8 ? x << by : 0; }
+template <class T> INLINE T shift_right(T x, T by) { return by < sizeof(T) * 8 ? x >> by : 0; }
+
+// glibc has vector forms of these, but declares them only under -ffast-math.
+#if defined(__x86_64__) && !defined(__clang__) && defined(__GLIBC__) && __GLIBC_MINOR__ >= 35
+#define VECTORISED __attribute__((simd("notinbranch")))
+#define UNARY(f) extern "C" VECTORISED float f##f(float) noexcept; \
+                 extern "C" VECTORISED double f(double) noexcept;
+#define BINARY(f) extern "C" VECTORISED float f##f(float, float) noexcept; \
+                  extern "C" VECTORISED double f(double, double) noexcept;
+UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log1p) UNARY(cbrt) UNARY(erf)
+UNARY(erfc) UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh)
+UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh) BINARY(pow) BINARY(atan2)
+#endif
+
+// Defines the function that XLA calls. The loader points `runtime` to run_kernel in runtime.cc.
+#define HANDLER(...)                                                       \
+  extern "C" {                                                             \
+  __attribute__((visibility("default"))) void* (*runtime)(void*, const Kernel*); \
+  }                                                                        \
+  EXPORT void* handler(void* frame) {                                      \
+    static const Kernel kernel = {__VA_ARGS__};                            \
+    return runtime(frame, &kernel);                                        \
+  }

@@ -1,0 +1,140 @@
+"""Dividing a step between the kernel and XLA.
+
+The kernel computes whatever depends on the gradient, the parameter or a slot with rows. XLA
+computes the rest and passes it in: hyperparameters, schedules, bias corrections, and catch-up's
+factors for each row. So those may use any operation, and one kernel serves all values of them.
+"""
+
+import dataclasses
+import enum
+from typing import Any
+
+import jax
+
+from gradtx import jaxprs
+from gradtx.core.backends.batch import has_rows
+from gradtx.core.backends.native.availability import Unavailable
+from gradtx.core.backends.native.operations import no_translation
+from gradtx.core.backends.program import Program, Trace, size_of
+from gradtx.core.leaf.catch_up import CLOCK
+from gradtx.core.leaf.weights import added
+from gradtx.jaxprs import Node
+
+SAME_VALUES = frozenset(
+    {"reshape", "squeeze", "broadcast_in_dim", "name", "copy", "copy_p", "stop_gradient"}
+)
+"""Operations that only rearrange or repeat their operand."""
+
+
+class Kind(enum.Enum):
+    """Where a kernel finds a value."""
+
+    NUMBER = enum.auto()  # One scalar for all leaves.
+    NUMBER_OF_LEAF = enum.auto()  # A vector with an entry for each leaf.
+    SCALAR = enum.auto()  # One of the leaf's own inputs, of size 1.
+    GRAD = enum.auto()  # The gradient, with the values of repeated ids summed.
+    TABLE = enum.auto()  # The parameter or a slot, at the row's id.
+    COALESCED = enum.auto()  # An array with a row for each row of the coalesced gradient.
+    INDEX = enum.auto()  # No array: the element's index in its table.
+    TRUE = enum.auto()  # No array: a kernel visits no padding.
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """What the kernel writes: to the table of the input ``over``, or else as coalesced rows."""
+
+    value: Node
+    over: Node | None = None
+
+
+class Split:
+    """What a kernel reads, computes and writes.
+
+    Attributes:
+        rowless_slots: The new values of the other slots, which XLA computes.
+        noise: The input that rounds the new parameter stochastically, if one does.
+        reads: The kernel's inputs, and where it finds each.
+        computed: The values that it computes from those, operands first.
+        outputs: The slots with rows, and then the new parameter, or the update and the drift.
+    """
+
+    def __init__(self, trace: Trace, *, applies: bool, rounds: bool) -> None:
+        self.program = program = Program(trace, jaxprs.CALLS_WITH_DERIVATIVES)
+        inputs: Any = program.inputs
+        results: Any = program.outputs
+        shape, formats = inputs.grad.aval.shape, trace.step.formats
+        self.rows = shape[0] if shape else 1
+        self.noise = Node(jax.core.ShapedArray(shape, "uint32")) if rounds else None
+        tables = {
+            node: stage
+            for stage, arrays in inputs.slots.items()
+            for key, node in arrays.items()
+            if has_rows(formats[stage], key) or not shape
+        }
+        slots = [
+            Output(node, inputs.slots[stage][key])
+            for stage, arrays in results.slots.items()
+            for key, node in arrays.items()
+        ]
+        self.outputs = [slot for slot in slots if slot.over in tables]
+        self.rowless_slots = [slot.value for slot in slots if slot.over not in tables]
+        if applies:
+            self.outputs.append(Output(self._new_param(), inputs.param))
+        else:
+            self.outputs += [Output(x) for x in (results.update, results.drift) if x is not None]
+
+        self._own = {inputs.grad: Kind.GRAD, inputs.param: Kind.TABLE, inputs.real_rows: Kind.TRUE}
+        self._own |= dict.fromkeys(inputs.indices.values(), Kind.INDEX)
+        self._own |= {node: Kind.TABLE for node, stage in tables.items() if stage != CLOCK}
+        self._own.pop(None, None)
+        nodes = jaxprs.needed([*jax.tree.leaves(results), *(x.value for x in self.outputs)])
+        by_row = [x for x, stage in tables.items() if stage == CLOCK] + [inputs.drift, self.noise]
+        self._streamed = jaxprs.downstream(nodes, self._own)
+        self._by_row = jaxprs.downstream(nodes, filter(None, by_row))
+        self._given = jaxprs.downstream(nodes, (x for x in nodes if x.is_input))
+        self.reads: dict[Node, Kind] = {}
+        self.computed: list[Node] = []
+        self._walk()
+        if not self._streamed.isdisjoint(self.rowless_slots):
+            raise Unavailable("its rule keeps a slot that sums up all the rows")
+
+    def _new_param(self) -> Node:
+        def add(param: Any, update: Any, drift: Any, noise: Any) -> Any:
+            return added(param, update if drift is None else update + drift, noise)
+
+        program = self.program
+        nodes = program.inputs.param, program.outputs.update, program.outputs.drift, self.noise
+        closed = jax.make_jaxpr(add)(*jax.tree.map(lambda node: node.aval, nodes))
+        return jaxprs.graph(closed, jax.tree.leaves(nodes), jaxprs.CALLS_WITH_DERIVATIVES)[0]
+
+    def _walk(self) -> None:
+        seen, waiting = set(), [output.value for output in self.outputs]
+        while waiting:
+            if (node := waiting.pop()) in seen:
+                continue
+            seen.add(node)
+            if kind := self._kind_of(node):
+                self.reads[node] = kind
+            elif node.eqn:
+                self.computed.append(node)
+                waiting.extend(node.operands)
+            elif size_of(node) != 1:
+                raise Unavailable("its rule holds an array of its own")
+        self.reads = dict(sorted(self.reads.items(), key=lambda item: item[0].serial))
+        self.computed.sort(key=lambda node: node.serial)
+
+    def _kind_of(self, node: Node) -> Kind | None:
+        """``None`` for what the kernel computes itself, and for constants."""
+        if node in self._streamed:
+            return self._own.get(node)
+        if node.operation in SAME_VALUES and size_of(node.operands[0]) == 1:
+            return None
+        if node in self._by_row and (node.is_input or size_of(node) == self.rows):
+            return Kind.COALESCED
+        if node.eqn and not node.operands:
+            raise no_translation(node)
+        if size_of(node) != 1 or node not in self._given:
+            return None
+        if node not in self.program.numbers:
+            return Kind.SCALAR
+        return Kind.NUMBER_OF_LEAF if node in self.program.varies else Kind.NUMBER

@@ -1,0 +1,149 @@
+"""Between a slot as a rule sees it, and the arrays that hold it in the state."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradtx import dtypes
+from gradtx.core.leaf import narrow
+from gradtx.core.spec.slots import Arrays, Shape, Slot
+
+SCALES = "_scales"
+"""Ends the key of a quantized slot's scales."""
+
+
+class Format(NamedTuple):
+    """How one leaf's slot is stored.
+
+    Attributes:
+        axes: The parameter's axes that it keeps.
+        coded: Whether ``dtype`` stands for one of the narrow formats.
+    """
+
+    name: str
+    axes: Shape
+    dtype: np.dtype
+    real: bool
+    coded: bool
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        blocks = self.coded and self.dtype == narrow.BLOCKS
+        return (self.name, self.name + SCALES) if blocks else (self.name,)
+
+    def decode(self, stored: Arrays, rank: int, dtype: Any) -> Array:
+        """The slot with the parameter's rank, widened to ``dtype`` if it holds floats."""
+        array = stored[self.name]
+        if self.coded:
+            array = narrow.decode(array, stored.get(self.name + SCALES), self.real)
+        if dtypes.is_trainable(array):
+            array = array.astype(dtypes.real(dtype) if self.real else dtype)
+        return jnp.expand_dims(array, [axis for axis in range(rank) if axis not in self.axes])
+
+    def encode(self, value: Array, noise: Callable[["Format"], Array] | None = None) -> Arrays:
+        """The entries that hold the slot. Narrow formats need ``noise``, to round with."""
+        value = value.reshape([value.shape[axis] for axis in self.axes])
+        if not self.coded or noise is None:
+            return {self.name: value.astype(self.dtype)}
+        arrays = narrow.encode(value, self.dtype, self.real, noise(self))
+        return dict(zip(self.keys, arrays, strict=False))  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True)
+class Codec:
+    """How a stage stores one of its slots, for any leaf."""
+
+    name: str
+    slot: Slot
+    state_dtype: Any = None
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """Its entries in the stage's state, each a tree like the parameters."""
+        blocks = self.state_dtype is not None and self.state_dtype == narrow.BLOCKS
+        return self.any_keys if blocks and self._quantizable else (self.name,)
+
+    @property
+    def any_keys(self) -> tuple[str, ...]:
+        """The entries that it has with one ``state_dtype`` or another."""
+        return self.name, self.name + SCALES
+
+    def axes_of(self, key: str, shape: Shape) -> Shape | None:
+        """The parameter's axis behind each axis of that entry."""
+        return self.slot.kept_axes(shape) if key == self.name else (0, 1)
+
+    def format(self, shape: Shape, stored: Any) -> Format | None:
+        axes = self.slot.kept_axes(shape)
+        if axes is None:
+            return None
+        return Format(self.name, tuple(axes), stored, self.slot.real, self.is_coded(stored))
+
+    def dtype_for(self, param: Any) -> Any:
+        slot, shape = self.slot, dtypes.shape_of(param)
+        dtype = dtypes.wide(dtypes.dtype_of(param))
+        if slot.real:
+            dtype = dtypes.real(dtype)
+        asked = slot.dtype
+        summarises = slot.axes is not None and len(slot.kept_axes(shape) or ()) < max(len(shape), 1)
+        if asked is None and self.state_dtype is not None and not summarises:
+            asked = narrow.stored_dtype(self.state_dtype, shape, self._quantizable)
+        # A narrow real dtype would drop the imaginary part.
+        if asked is None or (dtype.kind == "c" and np.dtype(asked).kind != "c"):
+            return dtype
+        return jax.dtypes.canonicalize_dtype(asked)
+
+    def is_coded(self, stored: Any) -> bool:
+        """Whether an array of this dtype holds the slot in one of the narrow formats."""
+        return self.slot.dtype is None and stored in narrow.NARROW
+
+    def create(self, param: Any) -> Arrays:
+        """The entries for the slot's first value. There are none if this leaf needs no slot."""
+        initial, shape, stored = self.slot.initial, dtypes.shape_of(param), self.dtype_for(param)
+        axes = self.slot.kept_axes(shape)
+        if axes is None:
+            return {}
+        dtype = np.dtype(np.float32) if self.is_coded(stored) else stored
+        if callable(initial):
+            # Without the copy the slot could share the parameter's buffer, and donation would fail.
+            array = jnp.copy(jnp.asarray(initial(jnp.asarray(param))).astype(dtype))
+        elif len(axes) < len(shape):
+            array = jnp.full([shape[axis] for axis in axes], initial, dtype)
+        else:
+            array = jnp.full_like(param, initial, dtype)
+        return self._written(array, stored)
+
+    def read(self, stored: Arrays) -> Array:
+        """The numbers that these entries hold, whatever ``state_dtype`` they were made with."""
+        array = jnp.asarray(stored[self.name])
+        if not self.is_coded(array.dtype):
+            return array
+        return narrow.decode(array, stored.get(self.name + SCALES), self.slot.real)
+
+    def convert(self, stored: Arrays, dtype: Any) -> Arrays:
+        """The same slot stored as ``dtype``, rounded to the nearest."""
+        same = stored[self.name].dtype == dtype
+        return stored if same else self._written(self.read(stored), dtype)
+
+    def _written(self, array: Array, dtype: Any) -> Arrays:
+        if not self.is_coded(dtype):
+            return {self.name: array.astype(dtype)}
+        array, scales = _to_nearest(array, dtype, self.slot.real)
+        return {self.name: array} | ({} if scales is None else {self.name + SCALES: scales})
+
+    @property
+    def _quantizable(self) -> bool:
+        """Copies of the weights are not: eight bits would be too few."""
+        slot = self.slot
+        return slot.dtype is None and not (
+            slot.per_row or slot.axes == () or callable(slot.initial)
+        )
+
+
+@jax.jit(static_argnums=(1, 2))
+def _to_nearest(array: Array, stored: np.dtype, squares: bool) -> tuple[Array, Array | None]:
+    return narrow.encode(array, stored, squares, jnp.full_like(array, 2**15, jnp.uint32))

@@ -1,0 +1,21 @@
+"""Names for values inside a step. They change no number, and a back end may act on them."""
+
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from gradtx.jaxprs import Node
+
+GUARDED = "gradtx.guarded"
+"""The gradient, after the guard against squares that overflow."""
+TERMS = "gradtx.terms"
+"""The terms of a sum over missed steps."""
+DRIFT = "gradtx.drift"
+"""How far the missed steps move a row."""
+
+
+def marked(value: Array, mark: str) -> Array:
+    return checkpoint_name(value, mark)
+
+
+def mark_of(node: Node) -> str | None:
+    return node.eqn.params["name"] if node.eqn and node.operation == "name" else None

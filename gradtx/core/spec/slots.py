@@ -1,0 +1,59 @@
+"""Slots: the arrays that a rule keeps for each parameter, and the names of a stage's entries."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Arrays: TypeAlias = dict[str, Array]
+Shape: TypeAlias = tuple[int, ...]
+
+COUNT = "count"
+LEAF_COUNTS = "leaf_counts"
+OVERRIDES = "overrides"
+_LAST_COUNT = np.iinfo(np.int32).max
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """Declares an array that a ``Rule`` keeps for each parameter.
+
+    ``apply`` sees every slot with the parameter's rank, so that it broadcasts.
+
+    Attributes:
+        initial: A number to fill it with, or a function from the parameter to its first value.
+        dtype: How it is stored, whatever ``state_dtype`` is. By default like the parameter, and at
+            least float32.
+        real: Whether it is a size, such as a sum of squares. It then stays real for a complex
+            parameter and is never quantized to zero, and the rule gets no gradient too large to
+            square.
+        per_row: Whether it holds one number for each row.
+        axes: The parameter's axes that it keeps, such as ``()`` for one number. Or a function to
+            them from the parameter's shape, which returns ``None`` where no slot is needed.
+    """
+
+    initial: Any = 0.0
+    _: dataclasses.KW_ONLY
+    dtype: Any = None
+    real: bool = False
+    per_row: bool = False
+    axes: Shape | Callable[[Shape], Shape | None] | None = None
+
+    def kept_axes(self, shape: Shape) -> Shape | None:
+        if callable(self.axes):
+            return self.axes(shape)
+        every = tuple(range(len(shape)))
+        return self.axes if self.axes is not None else every[:1] if self.per_row else every
+
+
+Slots: TypeAlias = Mapping[str, Slot]
+
+
+@jax.jit(inline=True)
+def incremented(count: Array, by: Any = 1) -> Array:
+    """Counts stop at the limit of int32."""
+    return count + jnp.where(count < _LAST_COUNT, by, 0).astype(jnp.int32)

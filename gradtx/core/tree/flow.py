@@ -1,0 +1,250 @@
+"""What passes from stage to stage during one call."""
+
+import dataclasses
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx import dtypes
+from gradtx.core.backends.dispatch import Kernels
+from gradtx.core.leaf.step import missing_params_error, rescaled
+from gradtx.core.leaf.weights import settled
+from gradtx.core.tree import matching
+from gradtx.paths import Leaves, Path, PyTree, quote
+from gradtx.selectors import Selector, select
+from gradtx.sparse import indexing
+from gradtx.sparse.rows import SparseRows, distinct_rows, is_coalesced
+
+
+@dataclasses.dataclass
+class Leaf:
+    """One parameter and its update so far.
+
+    ``values``, ``read`` and ``write`` deal in the rows of a sparse update and in the whole array
+    otherwise, so stages need not tell the two apart. They are for a leaf that has been resolved.
+
+    Attributes:
+        update: An array, rows, or ``None`` to skip the leaf. Resolved rows are coalesced, and their
+            padding is zero. Until then a native kernel may take them as they came.
+        factors: Numbers that the update is still to be multiplied by, in the next run's kernel.
+        enabled: Whether the leaf has a gradient, where that is only known at run time.
+        drift: Under catch-up, how far the missed steps move it. It joins the finished update.
+        stepped: The new parameter, once a kernel has applied the update.
+    """
+
+    path: Path
+    param: Any = None
+    update: Any = None
+    enabled: Array | None = None
+    drift: Array | None = None
+    factors: tuple[Array, ...] = ()
+    stepped: Array | None = None
+
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.update, SparseRows)
+
+    @property
+    def values(self) -> Array:
+        return self.update.values if self.is_sparse else self.update
+
+    @values.setter
+    def values(self, values: Array) -> None:
+        values = self.if_enabled(values, 0)
+        if self.is_sparse:
+            ids = self.update.indices
+            self.update = distinct_rows(
+                ids, indexing.zero_padding(ids, values), self.update.num_rows
+            )
+        else:
+            self.update = values
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype to compute in."""
+        known = (x for x in (self.update, self.param) if x is not None)
+        return dtypes.wide(*map(dtypes.dtype_of, known))
+
+    def read(self, table: Any) -> Array:
+        return (
+            indexing.read_rows(table, self.update.indices) if self.is_sparse else jnp.asarray(table)
+        )
+
+    def write(self, table: Any, new: Array) -> Array:
+        if self.is_sparse:
+            return indexing.write_rows(table, self.if_enabled(self.update.indices, -1), new)
+        return self.if_enabled(new.astype(dtypes.dtype_of(table)), table)
+
+    def if_enabled(self, value: Any, otherwise: Any) -> Any:
+        return value if self.enabled is None else jnp.where(self.enabled, value, otherwise)
+
+    def weights(self, reader: str) -> Array:
+        """The parameter as this step finds it, caught up if it lags."""
+        if self.param is None:
+            raise missing_params_error(reader, self.path)
+        weights = self.read(self.param).astype(self.dtype)
+        return weights if self.drift is None else weights + self.drift
+
+    def resolve(self) -> None:
+        """Does to the update what was left for the next run, for a stage that reads it."""
+        if self.is_sparse and not is_coalesced(self.update):
+            self.update = self.update.coalesce()
+        if self.factors and self.update is not None:
+            self.values = rescaled(self.values, self.factors, self.dtype)
+        self.factors = ()
+
+    def settle(self) -> None:
+        """Makes the update whole, with the drift in it."""
+        self.resolve()
+        self.update, self.drift = settled(self.update, self.drift), None
+
+
+@dataclasses.dataclass
+class Flow:
+    """The leaves that a stage acts on. Stages change the leaves in place.
+
+    Attributes:
+        grads: The gradients as they were given. For ``init`` and ``flush``, the parameters.
+        params: All the parameters, if they were given.
+        kernels: Unless it is ``None``, native kernels may run.
+        applies: Whether no later stage changes these updates, so that a kernel may apply them.
+        key: The PRNG key that narrow parameters are then rounded with.
+    """
+
+    leaves: dict[Path, Leaf]
+    grads: Leaves
+    params: Leaves | None
+    extra_args: dict[str, Any] = dataclasses.field(default_factory=dict)
+    kernels: Kernels | None = None
+    applies: bool = False
+    key: Array | None = None
+
+    @classmethod
+    def of_params(cls, tree: PyTree) -> "Flow":
+        """Each trainable leaf, with a dense update of which only the shape and dtype count."""
+        params = Leaves(tree)
+        matching.check_against_params(params, params, "gradient")
+        trained = (path for path, param in params.items() if dtypes.is_trainable(param))
+        return cls(
+            {path: Leaf(path, params[path], params[path]) for path in trained}, params, params
+        )
+
+    @classmethod
+    def of_grads(
+        cls,
+        tree: PyTree,
+        params_tree: PyTree,
+        extra_args: dict[str, Any],
+        kernels: Kernels | None = None,
+    ) -> "Flow":
+        """With ``kernels``, rows are left for a kernel to coalesce."""
+        grads = Leaves(tree)
+        params = None if params_tree is None else Leaves(params_tree)
+        if params is not None:
+            matching.check_against_params(grads, params, "gradient")
+        leaves = {}
+        for path, grad in grads.items():
+            param = None if params is None else params.get(path)
+            trained = param is None or dtypes.is_trainable(param)
+            update = _as_update(grad, path, coalesce=kernels is None) if trained else None
+            leaves[path] = Leaf(path, param, update)
+        return cls(leaves, grads, params, extra_args, kernels)
+
+    def __iter__(self) -> Iterator[Leaf]:
+        """The leaves that have an update."""
+        return (leaf for leaf in self.leaves.values() if leaf.update is not None)
+
+    @property
+    def real_dtype(self) -> Any:
+        """The dtype for numbers that all the leaves share."""
+        return dtypes.real(dtypes.wide(*(leaf.dtype for leaf in self)))
+
+    def refuse_rows(self, reason: str) -> None:
+        for leaf in self:
+            if leaf.is_sparse:
+                raise TypeError(
+                    f"{reason}, but {quote(leaf.path)} has a SparseRows gradient.\n"
+                    "  Give that leaf another optimizer with partition(), or put densify() first "
+                    "in the chain."
+                )
+
+    def copy(self) -> "Flow":
+        """With leaves of its own, to be changed inside a branch."""
+        leaves = {path: dataclasses.replace(leaf) for path, leaf in self.leaves.items()}
+        return dataclasses.replace(self, leaves=leaves)
+
+    @property
+    def reference(self) -> Leaves:
+        """The tree that selectors see: the parameters, or else the gradients."""
+        if self.params is not None:
+            return self.params
+        shapes = {
+            path: jax.ShapeDtypeStruct(grad.shape, grad.dtype)
+            for path, grad in self.grads.items()
+            if isinstance(grad, SparseRows)
+        }
+        return Leaves(self.grads.rebuild({**self.grads, **shapes}))
+
+    def select(self, selector: Selector, what: str) -> set[Path]:
+        return select(selector, self.reference, what, whole=self.params is not None)
+
+    def only(self, paths: Collection[Path]) -> "Flow":
+        leaves = {path: leaf for path, leaf in self.leaves.items() if path in paths}
+        return dataclasses.replace(self, leaves=leaves)
+
+    def part(self, paths: Collection[Path]) -> "Flow":
+        """Like ``only``, with each ``None`` that may stand for a subtree of those leaves."""
+        above = {path[:length] for path in paths for length in range(len(path))}
+        return self.only(above.union(paths))
+
+    def own_extra_args(self) -> dict[str, Any]:
+        """The extra arguments, with those shaped like the gradients cut down to these leaves."""
+
+        def own(argument: Any) -> Any:
+            leaves = Leaves(argument)
+            if leaves.keys() != self.grads.keys():
+                return argument
+            return leaves.rebuild({path: leaves[path] for path in self.leaves})
+
+        return {name: own(argument) for name, argument in self.extra_args.items()}
+
+    def updates(self) -> PyTree:
+        """The finished updates, in the gradients' structure."""
+        updates = {}
+        for path, leaf in self.leaves.items():
+            leaf.settle()
+            grad = self.grads[path]
+            if leaf.update is not None:
+                updates[path] = leaf.update
+            elif dtypes.dtype_of(grad) is not None:
+                # Zeros and not None, so that code which adds with `p + u` leaves integers alone.
+                like = grad if leaf.param is None else leaf.param
+                usable = dtypes.is_kind(like, jnp.number) or dtypes.is_kind(like, jnp.bool_)
+                dtype = dtypes.dtype_of(like) if usable else jnp.int32
+                updates[path] = jnp.zeros(dtypes.shape_of(grad), dtype)
+        return self.grads.rebuild(updates)
+
+
+def _as_update(grad: Any, path: Path, *, coalesce: bool) -> Any:
+    if grad is None:
+        return None
+    matching.check_is_array(grad, path, "gradient")
+    if isinstance(grad, SparseRows):
+        return checked_rows(grad, path, coalesce=coalesce)
+    if dtypes.is_trainable(grad):
+        return jnp.asarray(grad)
+    return jnp.asarray(grad, jnp.float32) if dtypes.is_kind(grad, jnp.integer) else None
+
+
+def checked_rows(rows: SparseRows, path: Path, *, coalesce: bool = True) -> SparseRows:
+    """Coalesced, or at least with a vector of clean ids. Errors have the leaf's path."""
+    try:
+        if coalesce or is_coalesced(rows):
+            return rows.coalesce()
+        return SparseRows(*rows.flat(), rows.num_rows)
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"at {quote(path)}, {error}") from None

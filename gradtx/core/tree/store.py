@@ -1,0 +1,145 @@
+"""One stage's slots and step counts, as they are in the state."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx import dtypes
+from gradtx.core.backends.batch import element_index
+from gradtx.core.leaf.codec import Codec, Format
+from gradtx.core.leaf.link import noise_for
+from gradtx.core.spec.slots import LEAF_COUNTS, Arrays, incremented
+from gradtx.core.tree import matching
+from gradtx.core.tree.flow import Flow, Leaf
+from gradtx.paths import Leaves, Path, quote
+
+
+def counted_paths(trees: Any) -> list[Path]:
+    """The leaves of ``leaf_counts``. The order of the paths survives a trip through plain dicts."""
+    return sorted({path for tree in trees for path, array in tree.items() if array is not None})
+
+
+def init_slots(codecs: Sequence[Codec], flow: Flow) -> dict[str, Any]:
+    if not codecs:
+        return {}
+    trees, paths = {}, set()
+    for codec in codecs:
+        made = {leaf.path: codec.create(leaf.param) for leaf in flow}
+        paths |= {path for path, arrays in made.items() if arrays}
+        for key in codec.keys:
+            alike = key == codec.name and codec.slot.axes is None and not codec.slot.per_row
+            arrays = {path: own.get(key) for path, own in made.items()}
+            trees[key] = flow.reference.rebuild(arrays, unboxed=() if alike else arrays)
+    # At least one entry, since orbax refuses empty arrays.
+    return {LEAF_COUNTS: jnp.zeros(max(len(paths), 1), jnp.int32), **trees}
+
+
+class SlotStore:
+    """Reads and writes one stage's slots, leaf by leaf, after checking that they fit the flow."""
+
+    def __init__(
+        self, codecs: Sequence[Codec], state: Mapping[str, Any], flow: Flow, owner: str
+    ) -> None:
+        self.codecs, self.owner = codecs, owner
+        self.trees = {key: Leaves(state[key]) for codec in codecs for key in codec.keys}
+        self.arrays = {key: dict(tree) for key, tree in self.trees.items()}
+        paths = counted_paths(self.arrays.values())
+        self.positions = {path: position for position, path in enumerate(paths)}
+        self.counts = jnp.asarray(state[LEAF_COUNTS])
+        self.ticks: list[Any] = [0] * max(len(paths), 1)
+        self._check(flow)
+
+    def holds(self, leaf: Leaf) -> bool:
+        return leaf.path in self.positions
+
+    def formats(self, leaf: Leaf) -> tuple[Format, ...]:
+        """Of the slots that this leaf has."""
+        shape = dtypes.shape_of(leaf.update)
+        stored = (dtypes.dtype_of(self.arrays[x.name].get(leaf.path)) for x in self.codecs)
+        formats = (x.format(shape, dtype) for x, dtype in zip(self.codecs, stored, strict=True))
+        return tuple(each for each in formats if each is not None)
+
+    def get(self, leaf: Leaf) -> Arrays:
+        """The leaf's whole arrays, as they are stored."""
+        arrays = ((key, tree.get(leaf.path)) for key, tree in self.arrays.items())
+        return {key: array for key, array in arrays if array is not None}
+
+    def put(self, leaf: Leaf, arrays: Arrays) -> None:
+        for key, array in arrays.items():
+            self.arrays[key][leaf.path] = array
+
+    def tick(self, leaf: Leaf) -> None:
+        self.ticks[self.positions[leaf.path]] = leaf.if_enabled(1, 0)
+
+    def dtype(self, leaf: Leaf) -> Any:
+        """The dtype to compute in."""
+        return dtypes.wide(leaf.dtype, *(each.dtype for each in self.formats(leaf)))
+
+    def read(self, leaf: Leaf) -> Arrays:
+        """A dense leaf's slots, for a stage that works on the whole tree."""
+        stored = {key: jnp.asarray(array) for key, array in self.get(leaf).items()}
+        rank, dtype = leaf.update.ndim, self.dtype(leaf)
+        return {each.name: each.decode(stored, rank, dtype) for each in self.formats(leaf)}
+
+    def write(self, leaf: Leaf, slots: Arrays) -> None:
+        """Stores what ``read`` gave, after a step."""
+        formats, shape = self.formats(leaf), leaf.update.shape
+        coded = (each.axes for each in formats if each.coded)
+        indices = {axes: element_index([shape[axis] for axis in axes], None) for axes in coded}
+        noise = noise_for(self.owner, self.counts, self.positions[leaf.path], indices)
+        for each in formats:
+            for key, array in each.encode(slots[each.name], noise).items():
+                self.put(leaf, {key: leaf.if_enabled(array, self.arrays[key][leaf.path])})
+        self.tick(leaf)
+
+    def state(self) -> dict[str, Any]:
+        static = all(isinstance(tick, int) for tick in self.ticks)
+        convert: Callable[..., Any] = np.array if static else jnp.array
+        counts = incremented(self.counts, convert(self.ticks, np.int32))
+        trees = {key: tree.rebuild(self.arrays[key]) for key, tree in self.trees.items()}
+        return {LEAF_COUNTS: counts, **trees}
+
+    def _check(self, flow: Flow) -> None:
+        updates = {path: leaf.update for path, leaf in flow.leaves.items()}
+        # Without the parameters, a leaf with None for its slots is taken to be an integer.
+        known = next(iter(self.trees.values())) if flow.params is None else self.positions
+        words = f"the gradients do not match the parameters that {self.owner}'s state was made for"
+        matching.check_paths(updates, self.positions, known, words)
+        if self.counts.shape != (len(self.ticks),):
+            raise matching.foreign_state_error(
+                f"{self.owner} has slots for {len(self.positions)} leaves, but {LEAF_COUNTS} has "
+                f"shape {self.counts.shape}"
+            )
+        checked = set()
+        for leaf in filter(self.holds, flow):
+            for codec in self.codecs:
+                arrays = leaf.update, self.arrays[codec.name].get(leaf.path)
+                types = codec.name, *((dtypes.shape_of(x), dtypes.dtype_of(x)) for x in arrays)
+                if types not in checked:
+                    self._check_slot(leaf, codec)
+                    checked.add(types)
+
+    def _check_slot(self, leaf: Leaf, codec: Codec) -> None:
+        name, slot, stored = codec.name, codec.slot, self.arrays[codec.name].get(leaf.path)
+        if (axes := slot.kept_axes(leaf.update.shape)) is None:
+            return
+        what, against = f"the gradient of {quote(leaf.path)}", f"its slot {name!r} in {self.owner}"
+        if stored is None:
+            raise ValueError(f"{what} has shape {leaf.update.shape}, which {against} is not for.")
+        shape = dtypes.shape_of(stored)
+        if len(shape) == len(axes):
+            sizes = dict(zip(axes, shape, strict=True))
+            shape = tuple(sizes.get(axis, size) for axis, size in enumerate(leaf.update.shape))
+        matching.check_shape(leaf.update, shape, what, against)
+        if not slot.real:
+            matching.check_not_complex(leaf.update, stored, leaf.path, "gradient")
+        got = dtypes.dtype_of(stored)
+        want = codec.dtype_for(leaf.update if codec.is_coded(got) else stored)
+        summary = len(axes) < len(shape) and not slot.per_row
+        if got != want and (codec.is_coded(got) or codec.is_coded(want)) and not summary:
+            raise ValueError(
+                f"{self.owner}: the slot {name!r} of {quote(leaf.path)} was made with another "
+                "state_dtype. Convert the state with gradtx.migrate(state, tx, params)."
+            )

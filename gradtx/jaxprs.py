@@ -1,0 +1,133 @@
+"""A jaxpr as a graph of values, and evaluating parts of it."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+CALLS = {"jit": "jaxpr"}
+"""The operations that only call another jaxpr, with the parameter that holds it."""
+
+CALLS_WITH_DERIVATIVES = {
+    **CALLS,
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "remat2": "jaxpr",
+}
+"""With those that may be inlined only if nothing differentiates the result."""
+
+_serial = itertools.count()
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Node:
+    """An input, a constant, or a result of the equation ``eqn``.
+
+    Attributes:
+        results: All the results of that equation, this one included.
+        serial: Rises from operands to results.
+    """
+
+    aval: Any
+    eqn: JaxprEqn | None = None
+    operands: Sequence["Node"] = ()
+    constant: Any = None
+    results: Sequence["Node"] = ()
+    serial: int = dataclasses.field(default_factory=_serial.__next__)
+
+    @property
+    def operation(self) -> str | None:
+        return self.eqn.primitive.name if self.eqn else None
+
+    @property
+    def is_input(self) -> bool:
+        return self.eqn is None and self.constant is None
+
+
+Replace: TypeAlias = Callable[[Node, Any], Any]
+"""From a node and the value just computed for it, to the value that its users get."""
+
+
+def graph(program: Any, inputs: Sequence[Node], calls: Mapping[str, str] = CALLS) -> list[Node]:
+    """The outputs of a jaxpr, closed or not, with ``calls`` inlined.
+
+    The inputs of an open jaxpr start with its constants.
+    """
+    jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    if len(inputs) < len(variables):
+        inputs = [*(Node(jax.typeof(x), constant=x) for x in constants), *inputs]
+    nodes = dict(zip(variables, inputs, strict=True))
+
+    def read(atom: Any) -> Node:
+        return Node(atom.aval, constant=atom.val) if isinstance(atom, Literal) else nodes[atom]
+
+    for eqn in jaxpr.eqns:
+        operands = [read(atom) for atom in eqn.invars]
+        if eqn.primitive.name in calls:
+            results = graph(eqn.params[calls[eqn.primitive.name]], operands, calls)
+        else:
+            results = []
+            results += [Node(var.aval, eqn, operands, results=results) for var in eqn.outvars]
+        nodes.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def needed(targets: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """What the targets are computed from, operands first. It ends at known nodes, and has them."""
+    found, waiting = set(), list(targets)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting.extend(() if node in known else node.operands)
+    return sorted(found, key=lambda node: node.serial)
+
+
+def downstream(nodes: Sequence[Node], sources: Iterable[Node]) -> set[Node]:
+    """The sources, and those of the nodes, given operands first, that depend on any."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.operands):
+            found.add(node)
+    return found
+
+
+def evaluate(
+    targets: Sequence[Node],
+    values: dict[Node, Any],
+    replace: Replace = lambda node, value: value,
+) -> list[Any]:
+    """The targets' values. It adds all that it computes to ``values``, through ``replace``."""
+    for node in needed(targets, values):
+        if node in values:
+            continue
+        if node.eqn is None:
+            values[node] = node.constant
+            continue
+        result = bind(node.eqn, *(values[operand] for operand in node.operands))
+        results = result if node.eqn.primitive.multiple_results else [result]
+        for each, value in zip(node.results, results, strict=True):
+            values[each] = replace(each, value)
+    return [values[node] for node in targets]
+
+
+def bind(eqn: JaxprEqn, *arrays: Any, **changes: Any) -> Any:
+    """Runs an equation as JAX would, perhaps with some of its parameters changed."""
+    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        return eqn.primitive.bind(*arrays, **params)
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded, as under ``jit``, and not run one by one."""
+    return isinstance(lax.neg(np.int32(0)), jax.core.Tracer)
