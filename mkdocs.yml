@@ -17,6 +17,7 @@ nav:
       - choosing.md
       - from-optax.md
       - sparse-updates.md
+      - kernels.md
       - precision.md
       - saving.md
       - porting.md

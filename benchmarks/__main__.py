@@ -3,8 +3,11 @@
 import argparse
 import gc
 import os
+import tempfile
 import time
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
 
@@ -14,59 +17,67 @@ import numpy as np
 import optax
 
 import gradtx
-from benchmarks import floors, torch_steps
-from benchmarks.jax_steps import training, update_step, updating, zipf_batches
-from benchmarks.timing import machine, race, report
+from benchmarks import encoder, torch_steps
+from benchmarks.jax_steps import stepping, training, update, update_step, updating, zipf_batches
+from benchmarks.timing import Contender, machine, race, report
 
 MILLION, IDS = [10**6], 4096
+
+
+def _both(tx: Any, tables: list[int], name: str = "gradtx") -> dict[str, Contender]:
+    """The default step, which on the CPU has native kernels, and the XLA back end's."""
+    return {name: training(tx, tables), f"{name}, XLA": training(tx, tables, fused=False)}
+
+
+def _against(peer: str) -> list[tuple[str, str]]:
+    return [(peer, "gradtx"), (peer, "gradtx, XLA")]
+
+
+def _relative_to(peer: str) -> list[tuple[str, str]]:
+    return [pair[::-1] for pair in _against(peer)]
 
 
 def adam() -> None:
     contenders = {
         "optax": training(optax.adam(1e-3), MILLION),
         "SparseAdam": torch_steps.sparse_adam(MILLION),
-        "gradtx": training(gradtx.adam(1e-3), MILLION),
-        "gradtx adamw": training(gradtx.adamw(1e-3), MILLION),
-        "gradtx adamw, caught up": training(gradtx.adamw(1e-3, catch_up=True), MILLION),
-        "gradtx, bfloat16 state": training(gradtx.adam(1e-3, state_dtype="bfloat16"), MILLION),
-        "gradtx, int8 state": training(gradtx.adam(1e-3, state_dtype="int8"), MILLION),
-        "floor: unsummed Adam": floors.unsummed_adam(*MILLION),
-        "floor: gradient alone": floors.gradient_alone(*MILLION),
+        **_both(gradtx.adam(1e-3), MILLION),
     }
-    ratios = (
-        ("optax", "gradtx"),
-        ("SparseAdam", "gradtx"),
-        ("gradtx adamw, caught up", "gradtx adamw"),
-        ("SparseAdam", "floor: unsummed Adam"),
-    )
-    report("Adam, 1M x 64, 4,096 ids", race(contenders, zipf_batches(MILLION, IDS)), *ratios)
+    times = race(contenders, zipf_batches(MILLION, IDS))
+    report("Adam, 1M x 64, 4,096 ids", times, *_against("optax"), *_against("SparseAdam"))
+
+
+def variants() -> None:
+    contenders = {
+        **_both(gradtx.adamw(1e-3), MILLION, "frozen"),
+        **_both(gradtx.adamw(1e-3, catch_up=True), MILLION, "caught up"),
+        **_both(gradtx.adamw(1e-3, state_dtype="bfloat16"), MILLION, "bfloat16 state"),
+        **_both(gradtx.adamw(1e-3, state_dtype="int8"), MILLION, "int8 state"),
+    }
+    report("AdamW, the same", race(contenders, zipf_batches(MILLION, IDS)), ("caught up", "frozen"))
 
 
 def rowwise() -> None:
     contenders = {
         "FBGEMM": torch_steps.fbgemm_rowwise_adagrad(MILLION[0], IDS),
-        "gradtx": training(gradtx.rowwise_adagrad(0.1), MILLION),
-        "floor: gradient alone": floors.gradient_alone(*MILLION),
+        **_both(gradtx.rowwise_adagrad(0.1), MILLION),
     }
-    report(
-        "Row-wise Adagrad, the same",
-        race(contenders, zipf_batches(MILLION, IDS)),
-        ("FBGEMM", "gradtx"),
-        ("FBGEMM", "floor: gradient alone"),
-    )
+    times = race(contenders, zipf_batches(MILLION, IDS))
+    report("Row-wise Adagrad, the same", times, *_against("FBGEMM"))
 
 
 def rows() -> None:
-    contenders = {f"{n}M rows": training(gradtx.adam(1e-3), [n * 10**6]) for n in (1, 10)}
-    report("Adam by rows", race(contenders, zipf_batches([10**7], IDS)), ("10M rows", "1M rows"))
+    for fused, suffix in (None, ""), (False, ", XLA"):
+        names = [f"{n}M rows{suffix}" for n in (10, 1)]
+        steps = (training(gradtx.adam(1e-3), [n * 10**6], fused=fused) for n in (10, 1))
+        times = race(dict(zip(names, steps, strict=True)), zipf_batches([10**7], IDS))
+        report("Adam by rows", times, (names[0], names[1]))
+        gc.collect()
 
 
 def _against_sparse_adam(title: str, tables: list[int], ids: int) -> None:
-    contenders = {
-        "SparseAdam": torch_steps.sparse_adam(tables),
-        "gradtx": training(gradtx.adam(1e-3), tables),
-    }
-    report(title, race(contenders, zipf_batches(tables, ids)), ("SparseAdam", "gradtx"))
+    contenders = {"SparseAdam": torch_steps.sparse_adam(tables), **_both(gradtx.adam(1e-3), tables)}
+    report(title, race(contenders, zipf_batches(tables, ids)), *_against("SparseAdam"))
 
 
 def tables() -> None:
@@ -75,14 +86,14 @@ def tables() -> None:
 
 
 def ids() -> None:
-    for count in 4096, 16_384, 65_536:
+    for count in 16_384, 65_536:
         _against_sparse_adam(f"Adam, 1M x 64, {count:,} ids", MILLION, count)
 
 
 def small() -> None:
     for size in 100, 1000, 4000:
-        forms = {"sparse": True, "dense": False}
-        contenders = {k: training(gradtx.adam(1e-3), [size], sparse=x) for k, x in forms.items()}
+        tx = gradtx.adam(1e-3)
+        contenders = {**_both(tx, [size], "sparse"), "dense": training(tx, [size], sparse=False)}
         times = race(contenders, zipf_batches([size], IDS))
         report(f"Adam, {size:,} rows, 4,096 ids", times, ("sparse", "dense"))
 
@@ -91,41 +102,79 @@ def gpt2() -> None:
     block = [(768, 2304), (2304,), (768, 768), (768, 3072), (3072,), (3072, 768), *[(768,)] * 6]
     shapes = [(50257, 768), (1024, 768), (768,), (768,), *block * 6]
     grads = [jax.random.normal(jax.random.key(0), shape) for shape in shapes]
-    txs = {
-        "optax": optax.adamw(1e-3),
-        "gradtx": gradtx.adamw(1e-3),
-        "gradtx, bfloat16 state": gradtx.adamw(1e-3, state_dtype="bfloat16"),
+    narrow = gradtx.adamw(1e-3, state_dtype="bfloat16")
+    forms = {
+        "optax": (optax.adamw(1e-3), False),
+        "gradtx": (gradtx.adamw(1e-3), None),
+        "gradtx, XLA": (gradtx.adamw(1e-3), False),
+        "bfloat16 state": (narrow, None),
+        "bfloat16 state, XLA": (narrow, False),
     }
-    contenders = {name: updating(tx, grads) for name, tx in txs.items()}
+    contenders = {name: updating(x[0], grads, update_step(*x)) for name, x in forms.items()}
     times = race({**contenders, "fused PyTorch": torch_steps.fused_adamw(grads)})
-    ratios = ("gradtx", "optax"), ("gradtx", "fused PyTorch"), ("gradtx, bfloat16 state", "optax")
-    report(f"AdamW update of {sum(x.size for x in grads) / 1e6:.0f}M parameters", times, *ratios)
-    for name, tx in txs.items():
-        compiled = update_step(tx).lower(grads, jax.eval_shape(tx.init, grads), grads).compile()
+    title = f"AdamW update of {sum(x.size for x in grads) / 1e6:.0f}M parameters"
+    report(title, times, *_relative_to("optax"), *_relative_to("fused PyTorch"))
+    for name, (tx, fused) in forms.items():
+        compiled = (
+            update_step(tx, fused).lower(grads, jax.eval_shape(tx.init, grads), grads).compile()
+        )
         print(f"  scratch, {name}: {compiled.memory_analysis().temp_size_in_bytes / 1e6:.1f} MB")
 
 
 def leaves() -> None:
     block = [(64, 192), (192,), (64, 64), (64, 256), (256,), (256, 64), *[(64,)] * 6]
     grads = [jnp.full(shape, 0.1) for shape in block * 84]
-    txs = {"optax": optax.adamw(1e-3), "gradtx": gradtx.adamw(1e-3)}
-    compiling: dict[str, list[float]] = {name: [] for name in txs}
-    stepping: dict[str, list[float]] = {name: [] for name in txs}
+    forms = {
+        "optax": (optax.adamw(1e-3), False),
+        "gradtx": (gradtx.adamw(1e-3), None),
+        "gradtx, XLA": (gradtx.adamw(1e-3), False),
+    }
+    compiling: dict[str, list[float]] = {name: [] for name in forms}
+    steps: dict[str, list[float]] = {name: [] for name in forms}
     # Two compilations of one program can differ by a tenth in speed, so each one's step is timed.
-    for _ in range(7):
+    for _ in range(5):
         contenders = {}
-        for name, tx in txs.items():
+        for name, (tx, fused) in forms.items():
             state = jax.eval_shape(tx.init, grads)
             jax.clear_caches()
             gc.collect()
-            start = time.perf_counter()
-            step = update_step(tx).lower(grads, state, grads).compile()
-            compiling[name].append(1e3 * (time.perf_counter() - start))
+            # With an empty cache, the time includes building the kernels.
+            with (
+                tempfile.TemporaryDirectory() as cache,
+                mock.patch.dict(os.environ, GRADTX_CACHE_DIR=cache),
+            ):
+                start = time.perf_counter()
+                step = update_step(tx, fused).lower(grads, state, grads).compile()
+                compiling[name].append(1e3 * (time.perf_counter() - start))
             contenders[name] = updating(tx, grads, step)
         for name, each in race(contenders, rounds=4).items():
-            stepping[name].extend(each)
-    report("Trace and compile AdamW, 1,008 leaves", compiling, ("gradtx", "optax"))
-    report("Its step", stepping, ("gradtx", "optax"))
+            steps[name].extend(each)
+    report("Trace and compile AdamW, 1,008 leaves", compiling, *_relative_to("optax"))
+    report("Its step", steps, *_relative_to("optax"))
+
+
+def eager() -> None:
+    grads = [jnp.full(shape, 0.1) for shape in [(64, 64), (64,)] * 10]
+    forms = {"optax": (optax, False), "gradtx": (gradtx, None), "gradtx, XLA": (gradtx, False)}
+    contenders = {}
+    for name, (library, fused) in forms.items():
+        tx = library.chain(library.clip_by_global_norm(1.0), library.adamw(1e-3))
+        contenders[name] = updating(tx, grads, update(tx, fused))
+    report("Un-jitted clip and AdamW, 20 leaves", race(contenders), *_relative_to("optax"))
+
+
+def muon() -> None:
+    def contender(library: Any, **options: Any) -> Contender:
+        tx = library.contrib.muon(0.02, muon_weight_dimension_numbers=encoder.matrices(library))
+        return stepping(encoder.loss, tx, encoder.make_params(3), **options)
+
+    contenders = {
+        "optax": contender(optax),
+        "gradtx": contender(gradtx, sparse="words"),
+        "gradtx, XLA": contender(gradtx, sparse="words", fused=False),
+    }
+    times = race(contenders, encoder.batches())
+    report("Muon on a three-layer MiniLM, 8 x 32 tokens", times, *_relative_to("optax"))
 
 
 def sizes(picture: Path | None = None) -> None:
@@ -153,7 +202,8 @@ def sizes(picture: Path | None = None) -> None:
 
 
 def main() -> None:
-    cases = {x.__name__: x for x in (adam, rowwise, rows, tables, ids, small, gpt2, leaves, sizes)}
+    sparse = adam, variants, rowwise, rows, tables, ids, small, sizes
+    cases = {x.__name__: x for x in (*sparse, gpt2, leaves, eager, muon)}
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {list(cases)}; default: all")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the case 'sizes'")

@@ -1,5 +1,6 @@
 """The work, for gradtx and for optax. Every step is jitted, and donates its buffers."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,8 +44,16 @@ def head(params: Any, x: jax.Array) -> jax.Array:
     return jnp.mean((x - 1) ** 2)
 
 
-def training(tx: Any, tables: Sequence[int], *, sparse: bool = True) -> Contender:
+def training(
+    tx: Any, tables: Sequence[int], *, sparse: bool = True, fused: bool | None = None
+) -> Contender:
     """The whole step: lookup, gradient and update."""
+    step = stepping(loss, tx, make_params(tables), sparse=sparse, fused=fused)
+    return lambda batch: step(batch % np.array(tables, np.int32)[:, None])
+
+
+def stepping(loss: Any, tx: Any, params: Any, **options: Any) -> Contender:
+    """The same for any loss of the parameters and some ids. ``options`` are ``train_step``'s."""
 
     def with_optax(params: Any, state: Any, ids: jax.Array) -> Any:
         value, grads = jax.value_and_grad(loss)(params, ids)
@@ -52,14 +61,13 @@ def training(tx: Any, tables: Sequence[int], *, sparse: bool = True) -> Contende
         return optax.apply_updates(params, updates), state, value
 
     if isinstance(tx, gradtx.GradientTransformation):
-        step = gradtx.train_step(loss, tx, sparse=sparse)
+        step = gradtx.train_step(loss, tx, **options)
     else:
         step = jax.jit(with_optax, donate_argnums=(0, 1))
-    params = make_params(tables)
     carry = [params, tx.init(params)]
 
     def prepare(batch: np.ndarray) -> Callable[[], None]:
-        ids = jnp.asarray(batch % np.array(tables, np.int32)[:, None]).block_until_ready()
+        ids = jnp.asarray(batch).block_until_ready()
 
         def run() -> None:
             *carry[:], value = step(*carry, ids)
@@ -70,23 +78,32 @@ def training(tx: Any, tables: Sequence[int], *, sparse: bool = True) -> Contende
     return prepare
 
 
-def update_step(tx: Any) -> Any:
+def update(tx: Any, fused: bool | None = None) -> Callable[..., Any]:
+    """``step(params, state, grads)``. With ``fused=False`` it is the code of optax's users."""
     library = gradtx if isinstance(tx, gradtx.GradientTransformation) else optax
 
     def step(params: Any, state: Any, grads: Any) -> Any:
+        if library is gradtx and fused is not False:
+            return gradtx.apply_gradients(tx, params, grads, state, fused=fused)
         updates, state = tx.update(grads, state, params)
         return library.apply_updates(params, updates), state
 
-    return jax.jit(step, donate_argnums=(0, 1))
+    return step
 
 
-def updating(tx: Any, grads: Any, step: Any = None) -> Contender:
+def update_step(tx: Any, fused: bool | None = None) -> Any:
+    return jax.jit(update(tx, fused), donate_argnums=(0, 1))
+
+
+def updating(tx: Any, grads: Any, step: Any) -> Contender:
     """The update alone, from given gradients."""
-    step, params = step or update_step(tx), jax.tree.map(jnp.ones_like, grads)
+    params = jax.tree.map(jnp.ones_like, grads)
     carry = [params, tx.init(params)]
+    # Un-jitted, each leaf's results are ready in their own time.
+    ready = (lambda: carry) if inspect.isfunction(step) else lambda: carry[0][0]
 
     def run() -> None:
         carry[:] = step(*carry, grads)
-        carry[0][0].block_until_ready()
+        jax.block_until_ready(ready())
 
     return lambda _: run

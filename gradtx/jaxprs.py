@@ -108,6 +108,7 @@ def evaluate(
         if node in values:
             continue
         if node.eqn is None:
+            assert not node.is_input, "an input has no value"
             values[node] = node.constant
             continue
         result = bind(node.eqn, *(values[operand] for operand in node.operands))

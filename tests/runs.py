@@ -1,5 +1,7 @@
 """Running optimizers on given gradients, and reading compiled steps."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -74,3 +76,11 @@ def scratch_bytes(loss, tx, params, *batch):
     steps = (gradtx.train_step(loss, tx, sparse=True, fused=fused) for fused in (None, False))
     programs = (step.lower(params, state, *batch).compile() for step in steps)
     return max(program.memory_analysis().temp_size_in_bytes for program in programs)
+
+
+def dense_scratch(tx, params, *, fused):
+    step = jax.jit(
+        functools.partial(gradtx.apply_gradients, tx, fused=fused), donate_argnums=(0, 2)
+    )
+    program = step.lower(params, params, jax.eval_shape(tx.init, params)).compile()
+    return program.memory_analysis().temp_size_in_bytes

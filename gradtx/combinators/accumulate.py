@@ -23,6 +23,7 @@ from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.core.tree.layout import Entry, Layout, Role
 from gradtx.paths import Leaves, Path, PyTree, quote
 from gradtx.selectors import FrozenMap, freeze_selector
+from gradtx.sparse.fence import fence
 
 
 class MultiStepsState(NamedTuple):
@@ -173,6 +174,8 @@ class MultiSteps(Wrapper):
             return dataclasses.replace(flow, leaves=leaves)
 
         inner_state = update_if(done, self.pipeline, flow, state.inner_opt_state, gathered)
+        # Cleared only once the optimizer has read them, or XLA would copy them first.
+        done, _ = fence((done, [x for x in jax.tree.leaves(inner_state) if not jnp.ndim(x)]))
         arrays: dict[Path, Array] = {}
         for path, accumulator in accumulators.items():
             arrays.update(accumulator.cleared(done).entries(path))

@@ -72,7 +72,7 @@ class selective_transform(Wrapper):
         for leaf in flow:
             if leaf.path in trained.leaves:
                 continue
-            if flow.applies:
+            if flow.is_final and flow.kernels:  # Only apply_gradients sees this update.
                 leaf.update = None
             else:
                 leaf.resolve()

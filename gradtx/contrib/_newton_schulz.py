@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.transforms.arithmetic import divide, norm, normalized, polar, root
+from gradtx.core.leaf.arithmetic import divide, norm, normalized, polar, root
 
 
 def orthogonalized(
@@ -39,4 +39,5 @@ def _within_one(x: Array, preconditioning: str, eps: Any) -> Array:
 
 
 def _gram(x: Array) -> Array:
-    return x @ x.mT.conj()
+    """``x @ x.mT.conj()``, as one contraction, with no transposed copy of ``x``."""
+    return jnp.einsum("...ik,...jk->...ij", x, x.conj())

@@ -8,6 +8,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx.core.leaf.arithmetic import divide, root, square
 from gradtx.core.leaf.hyperparameters import blend, one_minus
 from gradtx.core.leaf.squares import squarable
 from gradtx.core.spec.fields import (
@@ -27,7 +28,6 @@ from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.runner import Runner
 from gradtx.core.tree_rule import TreeRule
 from gradtx.selectors import Selector
-from gradtx.transforms.arithmetic import divide, root, square
 
 
 def _as_betas(value: Any, what: str) -> tuple[Any, ...]:

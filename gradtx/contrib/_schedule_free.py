@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.core.leaf.arithmetic import divide
 from gradtx.core.leaf.codec import Codec
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import (
@@ -28,7 +29,6 @@ from gradtx.core.tree import nested
 from gradtx.core.tree.stage import Stage
 from gradtx.optimizers.recipe import stage
 from gradtx.paths import Leaves, PyTree
-from gradtx.transforms.arithmetic import divide
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.rms import scale_by_rms
 

@@ -78,7 +78,7 @@ def stepped(
     new = dict(old)
     with jax.numpy_dtype_promotion("standard"):
         flow = Flow.of_grads(grads, params, extra_args, kernels)
-        flow = dataclasses.replace(flow, applies=True, key=key)
+        flow = dataclasses.replace(flow, is_final=True, key=key)
         state = pipeline_of(tx).update(flow, state)
         for path, leaf in flow.leaves.items():
             leaf.settle()

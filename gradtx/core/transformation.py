@@ -114,7 +114,7 @@ class Transform(Value, GradientTransformationExtraArgs):
 
         def step(grads: PyTree, state: Any, params: PyTree, extra_args: Any) -> tuple[PyTree, Any]:
             flow = Flow.of_grads(grads, params, extra_args)
-            state = self._pipeline.update(flow, state)
+            state = self._pipeline.update(dataclasses.replace(flow, is_final=True), state)
             return flow.updates(), state
 
         # Dtypes are fixed on the way in and out, so rules may mix real and complex numbers freely.

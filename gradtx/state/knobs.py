@@ -93,7 +93,8 @@ def _edited_link(tx: Any, edit: Edit, places: _Places, labels: tuple[str, ...]) 
     if isinstance(tx, Wrapper):
         inner = edited(tx.wrapped, edit, (*keys, *tx.inner_at), (*labels, name))
         return with_values(tx, **{tx.inner_field: inner})
-    return tx if first is tx else edit(tx, _recipe_knobs(tx, own, labels))
+    is_optimizer = first.value is not tx
+    return edit(tx, _recipe_knobs(tx, own, labels)) if is_optimizer else tx
 
 
 def _recipe_knobs(

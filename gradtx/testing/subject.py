@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx.core.leaf import narrow
 from gradtx.core.tree.apply import apply_updates
 from gradtx.paths import PyTree
 from gradtx.sparse.rows import SparseRows
@@ -49,17 +50,19 @@ def some_rows(grads: dict[str, Any]) -> dict[str, Any]:
 
 
 def assert_same_to_rounding(got: PyTree, want: PyTree) -> None:
-    """For whole states. The last bit of a float32 can tip a narrow slot to the next code."""
+    """For whole states, in which a float32's last bit can tip a narrow number to the next one."""
     chex.assert_trees_all_equal_shapes_and_dtypes(got, want)
-    pairs = list(zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True))
-    narrow = [pair for pair in pairs if pair[0].dtype.itemsize < 4 and pair[0].dtype != bool]
-    if all(np.array_equal(*pair) for pair in narrow):
-        assert_close(got, want)
-        return
-    for ours, theirs in pairs:
-        ours, theirs = np.asarray(ours), np.asarray(theirs)
-        tolerance = {"atol": 1} if ours.dtype.kind in "iu" else {"rtol": 2**-6, "atol": 2e-5}
-        np.testing.assert_allclose(ours.astype(complex), theirs.astype(complex), **tolerance)
+    got, want = (
+        [x.view(jnp.bfloat16) if x.dtype == narrow.BITS else x for x in map(np.asarray, leaves)]
+        for leaves in map(jax.tree.leaves, (got, want))
+    )
+    pairs = [
+        (x.astype(complex), y.astype(complex), x.dtype) for x, y in zip(got, want, strict=True)
+    ]
+    tipped = any(t.itemsize < 4 and not np.array_equal(x, y, equal_nan=True) for x, y, t in pairs)
+    for ours, theirs, dtype in pairs:
+        rtol, atol = 2**-6 if tipped else 2e-5, 1 if dtype == narrow.BLOCKS else 2e-5
+        np.testing.assert_allclose(ours, theirs, rtol, atol)
 
 
 def assert_close(got: PyTree, want: PyTree) -> None:

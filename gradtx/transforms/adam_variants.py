@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gradtx.core.leaf.arithmetic import divide, root, square
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import (
     Scalar,
@@ -19,7 +20,6 @@ from gradtx.core.spec.fields import (
 from gradtx.core.spec.slots import COUNT, Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
 from gradtx.transforms.adam import debiased, scaled
-from gradtx.transforms.arithmetic import divide, root, square
 
 
 class scale_by_amsgrad(Rule):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.core.leaf.arithmetic import divide
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import Scalar, decay_rate, whole_number
 from gradtx.core.spec.gap import Gap
@@ -15,7 +16,6 @@ from gradtx.core.spec.slots import Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
 from gradtx.core.tree.flow import Flow
 from gradtx.paths import Path
-from gradtx.transforms.arithmetic import divide
 
 
 class params_ema(Rule):

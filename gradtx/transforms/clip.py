@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx import dtypes
+from gradtx.core.leaf.arithmetic import norm, shortened
 from gradtx.core.rule import LeafRule, Rule
 from gradtx.core.spec.fields import (
     Scalar,
@@ -20,12 +20,12 @@ from gradtx.core.spec.fields import (
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Arrays
 from gradtx.core.spec.step import Step
-from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.flow import Flow, Pending
+from gradtx.core.tree.norm import scaled_norm
 from gradtx.core.tree.runner import Runner
 from gradtx.core.tree_rule import TreeRule
 from gradtx.paths import PyTree, quote
 from gradtx.selectors import Selector
-from gradtx.transforms.arithmetic import norm, root, shortened, square
 
 
 class clip(Rule):
@@ -62,12 +62,13 @@ class clip_by_global_norm(TreeRule):
     def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
         dtype = flow.real_dtype
         max_norm = runner.in_force(state, dtype).max_norm
-        unit, size = _scaled_norm([leaf.values for leaf in flow], jnp.zeros((), dtype))
+        unit, size = scaled_norm([leaf.values for leaf in flow], jnp.zeros((), dtype))
         fits = size <= max_norm * unit
         first = jnp.where(fits, 1, unit)
         second = jnp.where(fits, 1, max_norm) / jnp.where(fits, 1, size)
+        pending = Pending((first, second))
         for leaf in flow:
-            leaf.factors = first, second
+            leaf.pending = pending
         return {}
 
 
@@ -79,7 +80,7 @@ def global_norm(updates: PyTree) -> Array:
     """
     with jax.numpy_dtype_promotion("standard"):
         flow = Flow.of_grads(updates, None, {})
-        unit, size = _scaled_norm([leaf.values for leaf in flow], jnp.zeros((), flow.real_dtype))
+        unit, size = scaled_norm([leaf.values for leaf in flow], jnp.zeros((), flow.real_dtype))
         return size / unit
 
 
@@ -172,20 +173,3 @@ class cap_row_norms(Rule):
         axes = tuple(range(1, rows.ndim))
         capped = shortened(rows, self.max_norm, axes)
         return jnp.where(norm(rows, axes) > self.max_norm, capped - step.param, grad), {}
-
-
-@jax.jit
-def _scaled_norm(arrays: list[Array], zero: Array) -> tuple[Array, Array]:
-    """A power of two, and the norm of the arrays times it, in the dtype of ``zero``.
-
-    The power is 1 unless the squares overflow or vanish, so the usual step takes a single pass.
-    """
-
-    def squares(unit: Any) -> Array:
-        wide = (x.astype(dtypes.wide(x.dtype, zero.dtype)) for x in arrays)
-        return sum((jnp.sum(square(x * unit)) for x in wide), zero)
-
-    far = 2.0 ** (jnp.finfo(zero.dtype).maxexp * 5 // 8)
-    total = squares(1)
-    unit = jnp.where(jnp.isinf(total), 1 / far, jnp.where(total < 1 / far, far, 1 + zero))
-    return unit, root(lax.cond(unit == 1, lambda: total, lambda: squares(unit)))

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.core.leaf.arithmetic import row_mean
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import Scalar, as_count, checked, non_negative, selector
 from gradtx.core.spec.idle import Idle
@@ -18,7 +19,6 @@ from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.runner import Runner
 from gradtx.core.tree_rule import TreeRule
 from gradtx.selectors import Selector
-from gradtx.transforms.arithmetic import row_mean
 
 
 class set_to_zero(Rule):

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.core.leaf.arithmetic import divide, root, square
 from gradtx.core.rule import LeafRule
 from gradtx.core.spec.fields import (
     Scalar,
@@ -17,7 +18,6 @@ from gradtx.core.spec.fields import (
 )
 from gradtx.core.spec.slots import Arrays, Shape, Slot, Slots
 from gradtx.core.spec.step import Step
-from gradtx.transforms.arithmetic import divide, root, square
 
 
 class scale_by_factored_rms(LeafRule):

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.core.leaf.arithmetic import divide, norm, normalized, root, shortened
 from gradtx.core.leaf.squares import square_limit
 from gradtx.core.rule import LeafRule
 from gradtx.core.spec.fields import (
@@ -21,7 +22,6 @@ from gradtx.core.spec.fields import (
 from gradtx.core.spec.slots import Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
 from gradtx.selectors import Selector
-from gradtx.transforms.arithmetic import divide, norm, normalized, root, shortened
 
 
 class scale_by_trust_ratio(LeafRule):

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.core.leaf.arithmetic import divide, square
 from gradtx.core.leaf.squares import saturated
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import (
@@ -18,7 +19,6 @@ from gradtx.core.spec.fields import (
 )
 from gradtx.core.spec.slots import Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
-from gradtx.transforms.arithmetic import divide, square
 
 
 class ftrl(Rule):

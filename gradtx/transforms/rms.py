@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.core.leaf.arithmetic import divide, root, row_mean, square
 from gradtx.core.leaf.squares import saturated
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import Scalar, decay_rate, non_negative, starting_value
@@ -12,7 +13,6 @@ from gradtx.core.spec.gap import Gap
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
-from gradtx.transforms.arithmetic import divide, root, row_mean, square
 
 
 class scale_by_rms(Rule):

@@ -1,4 +1,5 @@
 import re
+import shutil
 
 import pytest
 
@@ -18,6 +19,14 @@ def test_the_recommender_reaches_its_target_and_draws_its_curve(capsys, tmp_path
     got = figures(capsys, "--plot", tmp_path / "curve.png")
     assert got["this model"] <= 0.875 < got["biases only"] < got["mean rating"]
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_recommender_says_which_back_end_it_trains_on(capsys, monkeypatch):
+    recommender.main(["--epochs", "1"])
+    assert ("by one fused kernel" in capsys.readouterr().out) == bool(shutil.which("c++"))
+    monkeypatch.setenv("GRADTX_FUSED", "0")
+    recommender.main(["--epochs", "1"])
+    assert "On XLA: GRADTX_FUSED=0 turns native kernels off" in capsys.readouterr().out
 
 
 def test_a_larger_table_on_more_devices_changes_nothing_and_catch_up_follows_dense(capsys):

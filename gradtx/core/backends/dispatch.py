@@ -25,19 +25,23 @@ class Kernels:
         is_dry_run: Whether the step is only traced for this record, and skips foreign stages.
         sources: The code of each leaf's kernels, in the order in which they run.
         reasons: For each leaf that XLA runs some stage of, why it does.
-        whole: The leaves that a stage needs whole, which stay with XLA from there on.
+        staying: The leaves that stay with XLA for the rest of the step.
     """
 
     required: bool = False
     is_dry_run: bool = False
     sources: dict[Path, list[str]] = dataclasses.field(default_factory=dict)
     reasons: dict[Path, str] = dataclasses.field(default_factory=dict)
-    whole: set[Path] = dataclasses.field(default_factory=set)
+    staying: set[Path] = dataclasses.field(default_factory=set)
 
     def prevented(self, paths: Sequence[Path], reason: str) -> None:
         if self.required and paths:
             raise required_error(f"{quote(paths[0])} cannot have one: {reason}")
         self.leave_to_xla(paths, reason)
+
+    def keep_on_xla(self, paths: Sequence[Path], reason: str) -> None:
+        self.leave_to_xla(paths, reason)
+        self.staying.update(paths)
 
     def leave_to_xla(self, paths: Sequence[Path], reason: str) -> None:
         for path in paths:
@@ -50,13 +54,11 @@ def run(
     paths: Sequence[Path],
     kernels: Kernels | None,
     *,
-    applies: bool,
     reusable: bool,
 ) -> list[Result]:
-    """Each member's result.
+    """Each member's result. A native kernel applies a final step's update to the parameter too.
 
     Args:
-        applies: Whether a native kernel is to add the update to the parameter too.
         reusable: Whether equal steps compute the same thing for good, as those of gradtx's own
             rules do. Outside ``jit``, such a step is compiled once and not run op by op.
     """
@@ -66,9 +68,9 @@ def run(
         try:
             if not staging:
                 if reusable:
-                    return _fused(step, applies, kernels.required, batch)
-                return jax.jit(functools.partial(_out_of_place, step, applies, True))(batch)
-            results, source = fused.run(step, batch, applies, kernels.required, in_place=True)
+                    return _fused(step, kernels.required, batch)
+                return jax.jit(functools.partial(_out_of_place, step, True))(batch)
+            results, source = fused.run(step, batch, kernels.required, in_place=True)
             for path in paths:
                 kernels.sources.setdefault(path, []).append(source)
             return results
@@ -84,9 +86,9 @@ def run(
     ]
 
 
-def _out_of_place(step: LeafStep, applies: bool, required: bool, batch: Batch) -> list[Result]:
-    return fused.run(step, batch, applies, required, in_place=False)[0]
+def _out_of_place(step: LeafStep, required: bool, batch: Batch) -> list[Result]:
+    return fused.run(step, batch, required, in_place=False)[0]
 
 
 _compiled = jax.jit(xla.run_directly, static_argnums=0)
-_fused = jax.jit(_out_of_place, static_argnums=(0, 1, 2))
+_fused = jax.jit(_out_of_place, static_argnums=(0, 1))

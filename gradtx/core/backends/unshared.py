@@ -5,7 +5,7 @@ share. So here no two outputs share one. Each recomputes what it needs from the 
 slot that has already been written.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -19,13 +19,16 @@ from gradtx.jaxprs import Node
 
 
 def elementwise_part(program: Program) -> set[Node] | None:
-    """All that is computed from the leaf's full-size arrays, if all of it is of full size too."""
+    """All that is computed from the leaf's full-size arrays, if all of it is elementwise.
+
+    XLA writes out the operand of a reduction anyway, and recomputing that would only cost time.
+    """
     inputs, size = program.inputs, size_of(program.inputs.grad)  # type: ignore[arg-type]
     slots = {key: arrays for key, arrays in inputs.slots.items() if key != CLOCK}
     arrays = jax.tree.leaves((inputs.grad, inputs.param, inputs.drift, slots))
     part = jaxprs.downstream(program.nodes, (node for node in arrays if size_of(node) == size))
     is_elementwise = all(size_of(x) == size and x.operation != "dot_general" for x in part)
-    return part if is_elementwise else None
+    return part if is_elementwise and program.outputs.slots else None
 
 
 def evaluate(
@@ -35,29 +38,28 @@ def evaluate(
     outputs, slots = jax.tree.leaves(program.outputs), program.outputs.slots
     olds = jax.tree.leaves({stage: program.inputs.slots[stage] for stage in slots})
     old_of = dict(zip(jax.tree.leaves(slots), olds, strict=True))
-    own = sorted({x for x in outputs if x in part and x.eqn}, key=lambda node: node.serial)
+    loops = sorted({x for x in outputs if x in part and x.eqn}, key=lambda node: node.serial)
     jaxprs.evaluate([x for node in part for x in node.operands if x not in part], values, replace)
     # XLA would merge equal copies again. It cannot tell that these flags are all true.
-    flags = lax.optimization_barrier([jnp.array(True)] * len(own))
-    results: dict[Node, Any] = {}
+    flags = lax.optimization_barrier([jnp.array(True)] * len(loops))
+    written: dict[Node, Any] = {}
     computed: set[Node] = set()
-    for output, flag in zip(own, flags, strict=True):
-        written = _readable(output, [x for x in results if x in old_of], old_of)
-        known = values | {node: results[node] for node in written}
+    for output, flag in zip(loops, flags, strict=True):
+        known = values | {node: written[node] for node in _readable(output, written, old_of)}
         steps = [node for node in jaxprs.needed([output], known) if node not in known]
         for node in jaxprs.needed(computed.intersection(steps), known):
             if node in known and node in part:
                 known[node] = jnp.where(flag, known[node], jnp.zeros((), node.aval.dtype))
         (value,) = jaxprs.evaluate([output], known, replace)
         is_read = output in old_of and any(output in node.operands for node in part)
-        results[output] = lax.optimization_barrier(value) if is_read else value
+        written[output] = lax.optimization_barrier(value) if is_read else value
         computed.update(steps)
-    return jaxprs.evaluate(outputs, values | results, replace)
+    return jaxprs.evaluate(outputs, values | written, replace)
 
 
-def _readable(output: Node, written: Sequence[Node], old_of: dict[Node, Node]) -> set[Node]:
+def _readable(output: Node, written: Iterable[Node], old_of: dict[Node, Node]) -> set[Node]:
     """The new slots that an output can read: not those whose old value it needs too."""
-    readable = set(written)
+    readable = {node for node in written if node in old_of}
     while True:
         used = set(jaxprs.needed([output], readable))
         if not (both := {node for node in readable if old_of[node] in used}):

@@ -1,7 +1,6 @@
 """The XLA back end, which runs a step as ordinary JAX operations on any device."""
 
-import functools
-from collections.abc import Callable
+import itertools
 from typing import Any
 
 import jax
@@ -14,6 +13,8 @@ from gradtx.core.backends import unshared
 from gradtx.core.backends.batch import Batch, Member, Result, has_rows, inputs_of
 from gradtx.core.backends.groups import in_groups, over_group
 from gradtx.core.backends.program import Program, Trace, size_of, traced
+from gradtx.core.leaf import narrow
+from gradtx.core.leaf.catch_up import CLOCK
 from gradtx.core.leaf.step import Inputs, LeafStep, Outputs
 from gradtx.core.spec import marks
 from gradtx.jaxprs import Node
@@ -42,31 +43,29 @@ def run_directly(step: LeafStep, batch: Batch) -> Result:
 def run_trace(trace: Trace, constants: list[Any], batch: Batch) -> list[Result]:
     program, step, members = Program(trace), trace.step, batch.members
     numbers = program.numbers_for(jax.tree.leaves(program.outputs))
-    first = members[0].grad
-    if isinstance(first, SparseRows):
-        evaluate = functools.partial(_on_rows, program, len(first.indices) < first.num_rows)
-    else:
-        evaluate = functools.partial(_on_whole_leaf, program)
-    inputs = [inputs_of(step, member) for member in members]
-    if len(members) >= _MANY and not isinstance(first, SparseRows):
-        outputs = _alike(program, evaluate, program.compute(numbers, constants, batch), inputs)
-    else:
-        shared = dict(zip(program.shared, jax.tree.leaves((constants, batch.scalars)), strict=True))
-        jaxprs.evaluate([node for node in numbers if node not in program.varies], shared)
-        outputs = []
-        for position, own in enumerate(inputs):
-            values = shared | {x: batch.places[key][position] for key, x in program.places.items()}
-            jaxprs.evaluate(numbers, values)
-            outputs.append(evaluate(values | _by_node(program, own)))
-    return [_written(step, *pair) for pair in zip(members, outputs, strict=True)]
+    sparse = isinstance(members[0].grad, SparseRows)
+    if len(members) >= _MANY and not sparse:
+        inputs = [inputs_of(step, member) for member in members]
+        outputs = _alike(program, program.compute(numbers, constants, batch), inputs)
+        return [_written(step, *pair) for pair in zip(members, outputs, strict=True)]
+    shared = dict(zip(program.shared, jax.tree.leaves((constants, batch.scalars)), strict=True))
+    jaxprs.evaluate([node for node in numbers if node not in program.varies], shared)
+
+    def one(position: int, member: Member) -> Result:
+        values = shared | {x: batch.places[key][position] for key, x in program.places.items()}
+        jaxprs.evaluate(numbers, values)
+        if sparse:
+            return _on_rows(program, step, member, values)
+        values |= _by_node(program, inputs_of(step, member))
+        return _written(step, member, _on_whole_leaf(program, values))
+
+    return list(itertools.starmap(one, enumerate(members)))
 
 
-def _alike(
-    program: Program, evaluate: Callable[[_Values], Outputs], numbers: _Values, inputs: list[Inputs]
-) -> list[Outputs]:
+def _alike(program: Program, numbers: _Values, inputs: list[Inputs]) -> list[Outputs]:
     """XLA compiles a kernel once for equal operations, so a leaf's position must be an operand."""
     numbers = dict(zip(numbers, fence(list(numbers.values())), strict=True))
-    used = [node for node in program.nodes if node in _by_node(program, inputs[0])]
+    used = sorted({*program.nodes} & {*jax.tree.leaves(program.inputs)}, key=lambda x: x.serial)
 
     @jax.jit(inline=True)
     def one(position: Array, arrays: list[Array]) -> Outputs:
@@ -75,7 +74,7 @@ def _alike(
             values[node] = lax.dynamic_slice(numbers[node], [position], [1]).reshape(
                 node.aval.shape
             )
-        return evaluate(values)
+        return _on_whole_leaf(program, values)
 
     # A run with no slots joins the kernel that applies its update, and would gain nothing.
     run = over_group(one, may_stack=bool(program.outputs.slots))
@@ -90,33 +89,48 @@ def _by_node(program: Program, inputs: Inputs) -> _Values:
 
 def _on_whole_leaf(program: Program, values: _Values) -> Outputs:
     nodes, structure = jax.tree.flatten(program.outputs)
-    replace = functools.partial(_kept_apart, {marks.TERMS: fence})
 
     def together() -> list[Any]:
-        return jaxprs.evaluate(nodes, dict(values), replace)
+        return jaxprs.evaluate(nodes, dict(values), _terms_apart)
 
     size = size_of(program.inputs.grad)  # type: ignore[arg-type]
-    worthwhile = program.outputs.slots and (size > _LARGE or program.inputs.indices)
-    if worthwhile and (part := unshared.elementwise_part(program)):
+    if (size > _LARGE or program.inputs.indices) and (part := unshared.elementwise_part(program)):
         arrays = lax.platform_dependent(
-            cpu=lambda: unshared.evaluate(program, part, dict(values), replace), default=together
+            cpu=lambda: unshared.evaluate(program, part, dict(values), _terms_apart),
+            default=together,
         )
     else:
         arrays = together()
     return jax.tree.unflatten(structure, map(jnp.asarray, arrays))
 
 
-def _on_rows(program: Program, gathers: bool, values: _Values) -> Outputs:
+def _on_rows(program: Program, step: LeafStep, member: Member, numbers: _Values) -> Result:
+    """Gathers are memory-bound: a shorter loop body keeps more cache misses in flight.
+
+    So whatever two of XLA's kernels would each repeat gets a kernel of its own.
+    """
     nodes, structure = jax.tree.flatten(program.outputs)
-    apart: dict[str, Any] = {marks.TERMS: fence, marks.DRIFT: fence}
-    apart |= {marks.GUARDED: computed_apart} if gathers else {}
-    arrays = jaxprs.evaluate(nodes, values, functools.partial(_kept_apart, apart))
-    return jax.tree.unflatten(structure, map(jnp.asarray, arrays))
+    rows, values = member.grad, numbers | _by_node(program, inputs_of(step, member))
+    if drifts := [node for node in program.nodes if marks.mark_of(node) == marks.DRIFT]:
+        # With the ids fenced too, the rules gather their rows anew, inside their own loops. That is
+        # faster than sharing the drift's gathers, which XLA would then write out.
+        early = drifts + jax.tree.leaves(program.outputs.slots[CLOCK])
+        ids, arrays = fence((rows.indices, jaxprs.evaluate(early, values, _terms_apart)))
+        member = member._replace(grad=distinct_rows(ids, rows.values, rows.num_rows))
+        values = numbers | _by_node(program, inputs_of(step, member))
+        values |= dict(zip(early, arrays, strict=True))
+    reread = {x for node in program.nodes for x in node.operands if x.aval.dtype == narrow.BITS}
+
+    def apart(node: Node, value: Any) -> Any:
+        guards = marks.mark_of(node) == marks.GUARDED and len(rows.indices) < rows.num_rows
+        return computed_apart(value) if guards or (node in nodes and node in reread) else value
+
+    arrays = jaxprs.evaluate(nodes, values, apart)
+    return _written(step, member, jax.tree.unflatten(structure, map(jnp.asarray, arrays)))
 
 
-def _kept_apart(by_mark: dict[str, Callable[[Any], Any]], node: Node, value: Any) -> Any:
-    mark = marks.mark_of(node)
-    return by_mark[mark](value) if mark in by_mark else value
+def _terms_apart(node: Node, value: Any) -> Any:
+    return fence(value) if marks.mark_of(node) == marks.TERMS else value
 
 
 def _written(step: LeafStep, member: Member, outputs: Outputs) -> Result:

@@ -33,7 +33,7 @@ def resolve(rule: Any, name: str, state: Any, dtype: Any, count: Array | None = 
     return _overridden(pairs, dtypes.real(dtype)) if pairs else {}
 
 
-def bound(rule: R, values: InForce, **fields: Any) -> R:
+def bound(rule: R, values: InForce, /, **fields: Any) -> R:
     """A new rule that has these values and fields. They are not checked: they may be traced."""
     new = object.__new__(type(rule))
     attributes = {name: value for name, value in vars(rule).items() if name != "_pipeline"}

@@ -72,6 +72,7 @@ class LeafStep:
         stamps: The formats of the clock's slots, under catch-up.
         stamping: Whether this run moves and stamps the rows. Earlier ones only fade their slots.
         flushing: Whether it only catches up, and takes no step.
+        is_final: Whether no later stage reads its update, so that the drift can join that now.
         path: A leaf of this type, for errors and for ``Step.path``.
     """
 
@@ -79,6 +80,7 @@ class LeafStep:
     stamps: tuple[Format, ...] = ()
     stamping: bool = False
     flushing: bool = False
+    is_final: bool = False
     path: Path = dataclasses.field(default=(), compare=False)
 
     @property
@@ -104,6 +106,10 @@ class LeafStep:
                 raise missing_params_error(reader, self.path)
             param = inputs.param.astype(dtype)
             return param if drift is None else (param + drift).astype(dtype)
+
+        def without_padding(update: Array) -> Array:
+            real = inputs.real_rows
+            return update if real is None else jnp.where(per_row(real, rank), update, 0)
 
         absence = None
         if scalars.time is not None:
@@ -132,14 +138,15 @@ class LeafStep:
             step = step_type(link.count(numbers, place), self.path, numbers.shared, param)
             rule = bound(link.rule, numbers.in_force)
             update, stored[link.key] = applied(link, rule, grad, own, step, noise, self.path)
-            if inputs.real_rows is not None:
-                update = jnp.where(per_row(inputs.real_rows, rank), update, 0)
+            update = without_padding(update)
 
         stored = {key: arrays for key, arrays in stored.items() if arrays}
         if scalars.enabled is not None:
             old = {key: inputs.slots[key] for key in stored}
             update = jnp.where(scalars.enabled, update, 0)
             stored = jax.tree.map(functools.partial(jnp.where, scalars.enabled), stored, old)
+        if self.is_final and drift is not None:
+            update, drift = without_padding(update + drift), None
         return Outputs(None if self.flushing else update, drift, stored)
 
 

@@ -9,17 +9,7 @@ from jax import Array
 from gradtx import dtypes
 from gradtx.core.leaf.rounding import round_stochastically
 from gradtx.sparse import indexing
-from gradtx.sparse.rows import SparseRows, distinct_rows
-
-
-def settled(update: Any, drift: Array | None) -> Any:
-    """An array or coalesced rows, with the catch-up's movement added."""
-    if drift is None or update is None:
-        return update
-    if not isinstance(update, SparseRows):
-        return update + drift
-    values = indexing.zero_padding(update.indices, update.values + drift)
-    return distinct_rows(update.indices, values, update.num_rows)
+from gradtx.sparse.rows import SparseRows
 
 
 def moved(param: Any, update: Any, key: Array | None) -> Array:

@@ -1,22 +1,33 @@
 """What passes from stage to stage during one call."""
 
 import dataclasses
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.core.backends import xla
+from gradtx.core.backends.batch import Batch, Member
 from gradtx.core.backends.dispatch import Kernels
-from gradtx.core.leaf.step import missing_params_error, rescaled
-from gradtx.core.leaf.weights import settled
+from gradtx.core.leaf.link import Link, Numbers
+from gradtx.core.leaf.step import LeafStep, Scalars, missing_params_error, rescaled
+from gradtx.core.spec.slots import Arrays
 from gradtx.core.tree import matching
 from gradtx.paths import Leaves, Path, PyTree, quote
 from gradtx.selectors import Selector, select
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows, distinct_rows, is_coalesced
+
+
+class Pending(NamedTuple):
+    """Work that needs no slot, and so no pass of its own: a scaling, and then some rules."""
+
+    factors: tuple[Array, ...] = ()
+    links: tuple[Link, ...] = ()
+    numbers: Mapping[str, Numbers] = {}
 
 
 @dataclasses.dataclass
@@ -29,7 +40,7 @@ class Leaf:
     Attributes:
         update: An array, rows, or ``None`` to skip the leaf. Resolved rows are coalesced, and their
             padding is zero. Until then a native kernel may take them as they came.
-        factors: Numbers that the update is still to be multiplied by, in the next run's kernel.
+        pending: What is still to be done to the update, in the next run's kernel.
         enabled: Whether the leaf has a gradient, where that is only known at run time.
         drift: Under catch-up, how far the missed steps move it. It joins the finished update.
         stepped: The new parameter, once a kernel has applied the update.
@@ -40,7 +51,7 @@ class Leaf:
     update: Any = None
     enabled: Array | None = None
     drift: Array | None = None
-    factors: tuple[Array, ...] = ()
+    pending: Pending = dataclasses.field(default_factory=Pending)
     stepped: Array | None = None
 
     @property
@@ -92,14 +103,24 @@ class Leaf:
         """Does to the update what was left for the next run, for a stage that reads it."""
         if self.is_sparse and not is_coalesced(self.update):
             self.update = self.update.coalesce()
-        if self.factors and self.update is not None:
-            self.values = rescaled(self.values, self.factors, self.dtype)
-        self.factors = ()
+        (factors, links, numbers), self.pending = self.pending, Pending()
+        if links and self.update is not None:
+            batch = Batch(Scalars(numbers, None, factors, self.enabled), {}, [self.member({})])
+            step = LeafStep(links, path=self.path)
+            self.update = xla.run_directly(step, batch).update
+        elif factors and self.update is not None:
+            self.values = rescaled(self.values, factors, self.dtype)
+
+    def member(self, slots: Mapping[str, Arrays], key: Array | None = None) -> Member:
+        """As a back end takes it."""
+        param = None if self.param is None else jnp.asarray(self.param)
+        return Member(self.update, param, self.drift, slots, key)
 
     def settle(self) -> None:
         """Makes the update whole, with the drift in it."""
         self.resolve()
-        self.update, self.drift = settled(self.update, self.drift), None
+        if self.drift is not None and self.update is not None:
+            self.values, self.drift = self.values + self.drift, None
 
 
 @dataclasses.dataclass
@@ -110,7 +131,7 @@ class Flow:
         grads: The gradients as they were given. For ``init`` and ``flush``, the parameters.
         params: All the parameters, if they were given.
         kernels: Unless it is ``None``, native kernels may run.
-        applies: Whether no later stage changes these updates, so that a kernel may apply them.
+        is_final: Whether no later stage changes these updates, so that a kernel may apply them.
         key: The PRNG key that narrow parameters are then rounded with.
     """
 
@@ -119,7 +140,7 @@ class Flow:
     params: Leaves | None
     extra_args: dict[str, Any] = dataclasses.field(default_factory=dict)
     kernels: Kernels | None = None
-    applies: bool = False
+    is_final: bool = False
     key: Array | None = None
 
     @classmethod

@@ -62,8 +62,8 @@ class Pipeline(Stages):
         """Each run, or name of a stage, with the flow as it gets it: only the last may apply."""
         for segment in self._plan:
             hands_on = isinstance(segment, Run) or not self.stages[segment].reads_updates
-            applies = flow.applies and hands_on and segment is self._plan[-1]
-            yield segment, dataclasses.replace(flow, applies=applies)
+            is_final = flow.is_final and hands_on and segment is self._plan[-1]
+            yield segment, dataclasses.replace(flow, is_final=is_final)
 
     def _planned(self, clock: Clock | None) -> Iterator[Run | str]:
         def joins(item: tuple[str, Stage]) -> bool:

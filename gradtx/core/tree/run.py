@@ -22,7 +22,7 @@ from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import COUNT, OVERRIDES
 from gradtx.core.tree.apply import rounding_key
 from gradtx.core.tree.clock import Clock
-from gradtx.core.tree.flow import Flow, Leaf
+from gradtx.core.tree.flow import Flow, Leaf, Pending
 from gradtx.core.tree.reuse import is_plain_data, pattern_of
 from gradtx.core.tree.runner import LeafRunner
 from gradtx.sparse.rows import is_coalesced
@@ -58,10 +58,8 @@ def resolve_leaves(flow: Flow) -> None:
         if raw and flow.kernels:  # A run of no rules sums the repeats, and does no more.
             batch = Batch(Scalars({}, None, (), None), {}, [Member(leaf.update, None, None, {})])
             kernels = Kernels(flow.kernels.required)
-            options = {"applies": False, "reusable": True}
-            leaf.update = dispatch.run(LeafStep(()), batch, [leaf.path], kernels, **options)[
-                0
-            ].update
+            (result,) = dispatch.run(LeafStep(()), batch, [leaf.path], kernels, reusable=True)
+            leaf.update = result.update
         leaf.resolve()
 
 
@@ -127,12 +125,11 @@ class _Pass:
             if not all(store.holds(leaf) for store in stores.values()):
                 leaf.update = None
             elif rules or self.plan.stamps_rows:
-                member = self._member(leaf, stores)
-                fields = ((each.key, *each.fields_of(leaf).values()) for each in rules)
-                numbers = map(id, (leaf.enabled, *leaf.factors))
-                whole = bool(self.flow.kernels and leaf.path in self.flow.kernels.whole)
-                kind = *fields, *numbers, whole, _type_of(member)
-                alike.setdefault(kind, []).append((leaf, member))
+                key = rounding_key(
+                    leaf.param, leaf.path, self.flow.key if self.flow.is_final else None
+                )
+                member = leaf.member({name: x.get(leaf) for name, x in stores.items()}, key)
+                alike.setdefault(self._type_of(leaf, member, rules), []).append((leaf, member))
         for group in alike.values():
             self._step(*map(list, zip(*group, strict=True)))
         return self._states()
@@ -144,39 +141,56 @@ class _Pass:
         keys = {CLOCK, *(each.key for each in rules)}
         return {key: store for key, store in self.stores.items() if key in keys}
 
-    def _member(self, leaf: Leaf, stores: Mapping[str, Any]) -> Member:
-        flow, slots = self.flow, {key: store.get(leaf) for key, store in stores.items()}
-        key = rounding_key(leaf.param, leaf.path, flow.key) if flow.applies else None
-        param = None if leaf.param is None else jnp.asarray(leaf.param)
-        return Member(leaf.update, param, leaf.drift, slots, key)
+    def _type_of(self, leaf: Leaf, member: Member, rules: Sequence[_Active]) -> Hashable:
+        """Equal for leaves that can share a step and its scalars."""
+        arrays, structure = jax.tree.flatten(member)
+        fields = ((each.key, *each.fields_of(leaf).values()) for each in rules)
+        numbers = map(id, (leaf.enabled, *leaf.pending.factors, *leaf.pending.links))
+        stays = bool(self.flow.kernels and leaf.path in self.flow.kernels.staying)
+        return *fields, *numbers, stays, structure, *map(jax.typeof, arrays)
 
     def _step(self, leaves: list[Leaf], members: list[Member]) -> None:
         first, rules = leaves[0], self._rules_of(leaves[0])
-        links: list[Link] = []
-        numbers, dtype = {}, first.dtype
+        stores, (factors, links, numbers) = self._stores_of(rules), first.pending
         for each in rules:
             role, history = self._part_in_catch_up(each, links)
-            links.append(link := each.link(first, dtype, role, history))
-            numbers[each.key], dtype = each.numbers(link.dtype, history), link.dtype
-        stores = self._stores_of(rules)
+            link = each.link(first, links[-1].dtype if links else first.dtype, role, history)
+            links, numbers = (
+                (*links, link),
+                {**numbers, link.key: each.numbers(link.dtype, history)},
+            )
+        if self._can_wait(rules):
+            # Numbered, since a later run may have rules of the same names.
+            links = tuple(dataclasses.replace(x, key=f"#{n}") for n, x in enumerate(links))
+            numbers = dict(zip((x.key for x in links), numbers.values(), strict=True))
+            for leaf in leaves:
+                leaf.pending = Pending(factors, links, numbers)
+            return
         stamps = stores[CLOCK].formats(first) if CLOCK in stores else ()
-        step = LeafStep(tuple(links), stamps, self.plan.stamps_rows, self.flushing, first.path)
         places = {
             key: np.array([store.positions[leaf.path] for leaf in leaves], np.uint32)
             for key, store in stores.items()
         }
         results = dispatch.run(
-            step,
-            Batch(Scalars(numbers, self.time, first.factors, first.enabled), places, members),
+            LeafStep(
+                links, stamps, self.plan.stamps_rows, self.flushing, self.flow.is_final, first.path
+            ),
+            Batch(Scalars(numbers, self.time, factors, first.enabled), places, members),
             [leaf.path for leaf in leaves],
             self._kernels_for(leaves, rules),
-            applies=self.flow.applies,
             reusable=all(is_plain_data(link.rule) for link in links),
         )
         for leaf, result in zip(leaves, results, strict=True):
             self._take(leaf, result, stores)
 
-    def _part_in_catch_up(self, rule: _Active, before: list[Link]) -> tuple[Idle | None, bool]:
+    def _can_wait(self, rules: Sequence[_Active]) -> bool:
+        """Whether these rules are better left to the kernel of the next run."""
+        apart = any(each.runner.needs_whole_leaf or each.runner.runs_alone for each in rules)
+        return bool(self.flow.kernels) and not (
+            self.flow.is_final or self._stores_of(rules) or apart
+        )
+
+    def _part_in_catch_up(self, rule: _Active, before: Sequence[Link]) -> tuple[Idle | None, bool]:
         """Its role, and whether its schedules are read at the steps that a row missed."""
         if not (self.plan.clock and rule.key in self.plan.clock.rules):
             return None, False
@@ -187,22 +201,22 @@ class _Pass:
     def _kernels_for(self, leaves: list[Leaf], rules: list[_Active]) -> Kernels | None:
         if not (kernels := self.flow.kernels):
             return None
-        paths = [leaf.path for leaf in leaves]
-        for runner in (each.runner for each in rules if each.runner.needs_whole_leaf):
-            kernels.leave_to_xla(paths, f"{runner.stage_name} needs the whole leaf")
-            kernels.whole.update(paths)
+        paths, runners = [leaf.path for leaf in leaves], [each.runner for each in rules]
+        for runner in (x for x in runners if x.needs_whole_leaf):
+            kernels.keep_on_xla(paths, f"{runner.stage_name} needs the whole leaf")
         if is_empty(leaves[0].update):
-            kernels.leave_to_xla(paths, "it has no elements")
-            return None
-        # With nothing to write but an update, XLA joins the work to the kernel that reads that.
-        writes = self.flow.applies or self._stores_of(rules)
-        alone = any(each.runner.runs_alone for each in rules)
-        return kernels if writes and not alone and paths[0] not in kernels.whole else None
+            kernels.keep_on_xla(paths, "it has no elements")
+        if alone := [x.stage_name for x in runners if x.runs_alone]:
+            kernels.leave_to_xla(paths, f"{alone[0]} runs on its own")
+        elif not (self.flow.is_final or leaves[0].is_sparse or kernels.required):
+            # A kernel would write the whole update out, where XLA passes it on in registers.
+            kernels.keep_on_xla(paths, "a later stage reads its dense update")
+        return None if alone or paths[0] in kernels.staying else kernels
 
     def _take(self, leaf: Leaf, result: Result, stores: Mapping[str, Any]) -> None:
         for key, arrays in result.slots.items():
             stores[key].put(leaf, arrays)
-        leaf.drift, leaf.factors = result.drift, ()
+        leaf.drift, leaf.pending = result.drift, Pending()
         if not self.flushing:
             leaf.update, leaf.stepped = result.update, result.param
             for store in stores.values():
@@ -219,8 +233,3 @@ class _Pass:
         if self.plan.stamps_rows:
             states[CLOCK] = {**self.clock_entries, **self.stores[CLOCK].state()}
         return states
-
-
-def _type_of(member: Member) -> Hashable:
-    arrays, structure = jax.tree.flatten(member)
-    return structure, *map(jax.typeof, arrays)

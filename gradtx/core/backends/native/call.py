@@ -22,6 +22,7 @@ from gradtx.sparse.rows import SparseRows, distinct_rows
 # A call takes dense leaves up to this many elements: enough work for every thread, while it need
 # not wait for all the gradients.
 _ELEMENTS_A_CALL = 2**22
+_LEAVES_A_CALL = 16  # XLA's time to compile a call grows with the square of its operands.
 
 _Values = dict[Node, Any]
 
@@ -44,7 +45,8 @@ class Call:
         numbers = program.compute(list(dict.fromkeys([*kernel.numbers, *early])), constants, batch)
         shared = [numbers[node] for node in kernel.numbers]
         sparse = isinstance(members[0].grad, SparseRows)
-        each = 1 if sparse else math.ceil(_ELEMENTS_A_CALL / (kernel.rows * kernel.widths[-1]))
+        fitting = math.ceil(_ELEMENTS_A_CALL / (kernel.rows * kernel.widths[-1]))
+        each = 1 if sparse else min(fitting, _LEAVES_A_CALL)
 
         def own(node: Node, position: int) -> Array:
             value = numbers[node]

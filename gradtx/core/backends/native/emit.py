@@ -14,6 +14,7 @@ import textwrap
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from gradtx.core.backends.native import operations
 from gradtx.core.backends.native.availability import Unavailable
@@ -26,12 +27,12 @@ _NUMBERS = Kind.NUMBER, Kind.NUMBER_OF_LEAF
 _PREPARED = Kind.SCALAR, Kind.COALESCED
 _ARRAYS = Kind.GRAD, Kind.TABLE
 _REDUCTIONS = {
-    "reduce_sum": ("+", "{0} + {1}"),
-    "reduce_prod": ("*", "{0} * {1}"),
-    "reduce_or": ("|", "{0} | {1}"),
-    "reduce_and": ("&", "{0} & {1}"),
-    "reduce_max": ("max", "{1} > {0} ? {1} : {0}"),
-    "reduce_min": ("min", "{1} < {0} ? {1} : {0}"),
+    "reduce_sum": "sum",
+    "reduce_prod": "product",
+    "reduce_or": "any",
+    "reduce_and": "all",
+    "reduce_max": "maximum",
+    "reduce_min": "minimum",
 }
 
 
@@ -101,9 +102,11 @@ class _Writer:
 
     def kernel(self) -> Kernel:
         widths = [size // self.sizes[0] for size in self.sizes]
-        self.top.lines += [
-            f"const int64_t width{n} = leaf.widths[{n}];" for n in range(1, len(widths))
-        ]
+        for n, width in list(enumerate(widths))[1:]:
+            # A model has few tables' widths, and short loops gain much from knowing their length.
+            known = width if self.sparse else f"leaf.widths[{n}]"
+            self.top.lines.append(f"const int64_t width{n} = {known};")
+            self.top.lines += [f"const int64_t size{n} = width{n} / width{n - 1};"] * (n > 1)
         self._declare_arrays()
         deepest = self.top.down_to(max(self._depth(x.value) for x in self.split.outputs))
         stores = [self._store(n, deepest) for n in range(len(self.split.outputs))]
@@ -233,50 +236,43 @@ class _Writer:
             raise _mixes_rows()
         if size_of(operand) == size_of(node):
             return self._value(operand, scope)
-        is_float, (operator, combined) = (
-            value_type(dtype) in ("float", "double"),
-            (_REDUCTIONS[node.operation]),
-        )
-        if dtype.itemsize < 4 and dtype != jnp.bool_:
+        if dtype.name in ("bfloat16", "float16"):
             raise operations.no_translation(node)
+        kind, combine = value_type(dtype), _REDUCTIONS[node.operation]
         name, inner = f"v{next(self.serial)}", scope.down_to(self._depth(operand))
-        value = self._value(operand, inner)
-        kind = "int" if dtype == jnp.bool_ else value_type(dtype)
-        scope.lines.append(f"{kind} {name} = {literal(_identity(operator, dtype), dtype)};")
-        inner.lines.append(f"{name} = {combined.format(name, value)};")
-        clauses = f" reduction({operator}:{name})"
-        skips_nan = is_float and operator in ("max", "min")
-        if skips_nan:
-            scope.lines.append(f"int {name}_nan = 0;")
-            inner.lines.append(f"{name}_nan |= {value} != {value};")
-            clauses += f" reduction(|:{name}_nan)"
-        while inner is not scope:
-            inner = self._close(inner, clauses)
-        if skips_nan:
-            scope.lines.append(f"if ({name}_nan) {name} = {literal(math.nan, dtype)};")
-        return self._define(node, scope, name) if dtype == jnp.bool_ else name
+        j, value = f"j{inner.depth}", self._value(operand, inner)
+        scope.lines.append(f"{kind} {name} = {literal(_identity(combine, dtype), dtype)};")
+        first, end = self._bounds(inner.depth)
+        span = [
+            f"const int64_t stop = minimum(start + SPAN, {end});",
+            f"{kind} terms[SPAN];",
+            *_loop(j, "start", "stop", [*inner.lines, f"terms[{j} - start] = {value};"], simd=True),
+            f"{name} = folded<{kind}, {combine}>({name}, terms, stop - start);",
+        ]
+        around = inner.at(inner.depth - 1)
+        around.lines += _loop("start", first, end, span, step=" += SPAN")
+        around.has_loops = True
+        while around is not scope:
+            around = self._close(around)
+        return name
 
-    def _close(self, scope: _Scope, clauses: str = "") -> _Scope:
+    def _close(self, scope: _Scope) -> _Scope:
         """Adds the finished loop to the scope around it, and returns that."""
-        assert scope.parent
-        depth, lines = scope.depth, scope.lines
-        pragma = [] if scope.has_loops else [f"#pragma omp simd{clauses}"]
-        if depth > 1:
-            size = f"width{depth} / width{depth - 1}"
-            head = f"for (int64_t j{depth} = j{depth - 1} * size{depth}; "
-            head += f"j{depth} < (j{depth - 1} + 1) * size{depth}; j{depth}++) {{"
-            if (declaration := f"const int64_t size{depth} = {size};") not in self.top.lines:
-                self.top.lines.append(declaration)
-        elif depth:
-            head = "for (int64_t j1 = 0; j1 < width1; j1++) {"
+        around, simd = scope.at(scope.depth - 1), not scope.has_loops
+        if scope.depth:
+            around.lines += _loop(f"j{scope.depth}", *self._bounds(scope.depth), scope.lines, simd)
         elif self.sparse:
-            head, pragma = "for (int64_t r = begin - AHEAD; r < end; r++) {", []
-            lines = [*self._start_of_row(), *lines]
+            around.lines += _loop("r", "begin - AHEAD", "end", self._start_of_row() + scope.lines)
         else:
-            head = "for (int64_t row = begin; row < end; row++) {"
-        scope.parent.lines += [*pragma, head, _indented(lines), "}"]
-        scope.parent.has_loops = True
-        return scope.parent
+            around.lines += _loop("row", "begin", "end", scope.lines, simd)
+        around.has_loops = True
+        return around
+
+    def _bounds(self, depth: int) -> tuple[str, str]:
+        """Of ``j``, which counts the values of this depth from the start of the row."""
+        if depth == 1:
+            return "0", "width1"
+        return f"j{depth - 1} * size{depth}", f"(j{depth - 1} + 1) * size{depth}"
 
     def _start_of_row(self) -> list[str]:
         def width(node: Node) -> str:
@@ -327,14 +323,21 @@ def _is_prefix(small: Any, large: Any) -> bool:
     return len(small) == len(large) and all(size == 1 for size in small[same:])
 
 
-def _identity(operator: str, dtype: Any) -> Any:
-    if operator in ("+", "|", "*"):
-        return int(operator == "*")
+def _identity(combine: str, dtype: Any) -> Any:
+    if combine not in ("maximum", "minimum"):
+        return np.array({"product": 1, "all": -1}.get(combine, 0)).astype(dtype)
     if dtype == jnp.bool_:
-        return operator != "max"
+        return combine == "minimum"
     if jnp.issubdtype(dtype, jnp.floating):
-        return -math.inf if operator == "max" else math.inf
-    return {"max": jnp.iinfo(dtype).min, "min": jnp.iinfo(dtype).max, "&": -1}[operator]
+        return -math.inf if combine == "maximum" else math.inf
+    return jnp.iinfo(dtype).min if combine == "maximum" else jnp.iinfo(dtype).max
+
+
+def _loop(
+    index: str, first: str, end: str, body: list[str], simd: bool = False, step: str = "++"
+) -> list[str]:
+    head = f"for (int64_t {index} = {first}; {index} < {end}; {index}{step}) {{"
+    return [*["#pragma omp simd"] * simd, head, _indented(body), "}"]
 
 
 def _mixes_rows() -> Unavailable:

@@ -17,14 +17,14 @@ from gradtx.core.backends.native.emit import emit
 from gradtx.core.backends.native.split import Split
 from gradtx.core.backends.program import Trace, traced
 from gradtx.core.leaf.step import LeafStep
-from gradtx.core.leaf.weights import moved, settled
+from gradtx.core.leaf.weights import moved
 from gradtx.sparse.rows import SparseRows, distinct_rows
 
 _MOST_IDS = 2**28  # The kernel counts them in 32 bits.
 
 
 def run(
-    step: LeafStep, batch: Batch, applies: bool, required: bool, *, in_place: bool
+    step: LeafStep, batch: Batch, required: bool, *, in_place: bool
 ) -> tuple[list[Result], str]:
     """The results and the kernel's source, or ``Unavailable``."""
     first = batch.members[0]
@@ -35,11 +35,11 @@ def run(
     trace, constants = traced(step, batch, like)
     if trace.obstacle:
         raise Unavailable(trace.obstacle)
-    split = Split(trace, applies=applies, rounds=applies and first.key is not None)
+    split = Split(trace, rounds=first.key is not None)
     kernel = emit(split, sparse=sparse)
     native = Call(split, kernel, build.kernel_target(kernel.source), in_place=in_place)
-    types = [_result_type(split, member, applies) for member in batch.members]
-    with_xla = functools.partial(_with_xla, trace, applies)
+    types = [_result_type(split, member, step.is_final) for member in batch.members]
+    with_xla = functools.partial(_with_xla, trace)
     return either(native, with_xla, types, constants, batch, required=required), kernel.source
 
 
@@ -88,13 +88,9 @@ def _result_type(split: Split, member: Member, applies: bool) -> Result:
     return Result(slots, update, drift)
 
 
-def _with_xla(trace: Trace, applies: bool, constants: list[Any], batch: Batch) -> list[Result]:
+def _with_xla(trace: Trace, constants: list[Any], batch: Batch) -> list[Result]:
     results = xla.run_trace(trace, constants, batch.coalesced())
-    if not applies:
+    if not trace.step.is_final:
         return results
-
-    def applied(member: Member, result: Result) -> Result:
-        update = settled(result.update, result.drift)
-        return Result(result.slots, param=moved(member.param, update, member.key))
-
-    return list(map(applied, batch.members, results))
+    pairs = zip(batch.members, results, strict=True)
+    return [Result(x.slots, param=moved(member.param, x.update, member.key)) for member, x in pairs]

@@ -52,16 +52,16 @@ template <class T> INLINE const T* summed(const Rows& rows, const T* values, int
   const int32_t start = rows.starts[r], end = rows.starts[r + 1];
   const T* first = values + rows.positions[start] * width;
   if (end - start == 1) return first;
-  T* sum = (T*)rows.sum;
+  T* total = (T*)rows.sum;
 #pragma omp simd
-  for (int64_t j = 0; j < width; j++) sum[j] = first[j];
+  for (int64_t j = 0; j < width; j++) total[j] = first[j];
   for (int32_t k = start + 1; k < end; k++) {
     if (k + AHEAD < end) prefetch(values + rows.positions[k + AHEAD] * width, width);
     const T* next = values + rows.positions[k] * width;
 #pragma omp simd
-    for (int64_t j = 0; j < width; j++) sum[j] += next[j];
+    for (int64_t j = 0; j < width; j++) total[j] += next[j];
   }
-  return sum;
+  return total;
 }
 
 // Conversions. A bfloat16 or float16 value is held in a float, and stored as its 16 bits.
@@ -83,13 +83,19 @@ INLINE float from_float16(uint16_t bits) {
   return bitcast<float>(sign | (size < 0x400 ? subnormal : normal));
 }
 
+// With masks, since GCC does not vectorise a choice whose result is then narrowed.
+INLINE uint32_t if_below(uint32_t x, uint32_t bound, uint32_t below, uint32_t otherwise) {
+  const uint32_t mask = (int32_t)(x - bound) >> 31;
+  return (below & mask) | (otherwise & ~mask);
+}
+
 INLINE uint16_t to_float16(float x) {
   const uint32_t bits = bitcast<uint32_t>(x), size = bits & 0x7FFFFFFF;
   const uint32_t normal = (size - (112u << 23) + 0xFFF + ((size >> 13) & 1)) >> 13;
   // The floats from 0.5 up are as far apart as float16's subnormals, so the sum does the rounding.
   const uint32_t subnormal = bitcast<uint32_t>(bitcast<float>(size) + 0.5f) - (126u << 23);
-  const uint32_t finite = size < 113u << 23 ? subnormal : size < 143u << 23 ? normal : 0x7C00;
-  return ((bits >> 16) & 0x8000) | (size > 0x7F800000 ? 0x7E00 : finite);
+  const uint32_t finite = if_below(size, 113u << 23, subnormal, if_below(size, 143u << 23, normal, 0x7C00));
+  return ((bits >> 16) & 0x8000) | if_below(size, 0x7F800001, finite, 0x7E00);
 }
 
 // A float as an integer: NaN is 0, and what does not fit is the nearest that does.
@@ -99,10 +105,10 @@ template <class To, class From> INLINE To saturated(From x, To least, To most) {
   return low ? least : high ? most : inside;
 }
 
-// Arithmetic. NaN passes through maximum and minimum.
+// Arithmetic. NaN passes through maximum and minimum, which are cheapest with a constant first.
 
-template <class T> INLINE T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }
-template <class T> INLINE T minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }
+template <class T> INLINE T maximum(T a, T b) { const T most = a > b ? a : b; return a != a ? a : most; }
+template <class T> INLINE T minimum(T a, T b) { const T least = a < b ? a : b; return a != a ? a : least; }
 template <class T> INLINE T sign(T x) { return x > 0 ? (T)1 : x < 0 ? (T)-1 : x; }
 
 template <class T> INLINE T quotient(T a, T b) {
@@ -117,17 +123,56 @@ template <class T> INLINE T remainder_of(T a, T b) {
 template <class T> INLINE T shift_left(T x, T by) { return by < sizeof(T) * 8 ? x << by : 0; }
 template <class T> INLINE T shift_right(T x, T by) { return by < sizeof(T) * 8 ? x >> by : 0; }
 
+// Reductions. A loop fills a span of terms, and these combine it in a fixed order, whatever the
+// processor's vectors are.
+
+constexpr int64_t SPAN = 256, LANES = 16;
+
+template <class T> INLINE T sum(T a, T b) { return a + b; }
+template <class T> INLINE T product(T a, T b) { return a * b; }
+template <class T> INLINE T any(T a, T b) { return a | b; }
+template <class T> INLINE T all(T a, T b) { return a & b; }
+
+template <class T, T combine(T, T), int64_t count> INLINE T halved(const T* lanes) {
+  if constexpr (count == 1) {
+    return lanes[0];
+  } else {
+    T half[count / 2];
+#pragma omp simd
+    for (int64_t k = 0; k < count / 2; k++) half[k] = combine(lanes[k], lanes[k + count / 2]);
+    return halved<T, combine, count / 2>(half);
+  }
+}
+
+template <class T, T combine(T, T)> INLINE T folded(T total, const T* terms, int64_t count) {
+  const int64_t whole = count / LANES * LANES;
+  if (whole) {
+    T lanes[LANES];
+#pragma omp simd
+    for (int64_t k = 0; k < LANES; k++) lanes[k] = terms[k];
+    for (int64_t done = LANES; done < whole; done += LANES) {
+#pragma omp simd
+      for (int64_t k = 0; k < LANES; k++) lanes[k] = combine(lanes[k], terms[done + k]);
+    }
+    total = combine(total, halved<T, combine, LANES>(lanes));
+  }
+  for (int64_t k = 0; k < count % LANES; k++) total = combine(total, terms[whole + k]);
+  return total;
+}
+
 // glibc has vector forms of these, but declares them only under -ffast-math.
 #if defined(__x86_64__) && !defined(__clang__) && defined(__GLIBC__) && __GLIBC_MINOR__ >= 35
 #define VECTORISED __attribute__((simd("notinbranch")))
-#define UNARY(f) extern "C" VECTORISED float f##f(float) noexcept; \
-                 extern "C" VECTORISED double f(double) noexcept;
-#define BINARY(f) extern "C" VECTORISED float f##f(float, float) noexcept; \
-                  extern "C" VECTORISED double f(double, double) noexcept;
+#else
+#define VECTORISED
+#endif
+#define UNARY(name) extern "C" VECTORISED float name##f(float) noexcept; \
+                    extern "C" VECTORISED double name(double) noexcept;
+#define BINARY(name) extern "C" VECTORISED float name##f(float, float) noexcept; \
+                     extern "C" VECTORISED double name(double, double) noexcept;
 UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log1p) UNARY(cbrt) UNARY(erf)
 UNARY(erfc) UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh)
 UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh) BINARY(pow) BINARY(atan2)
-#endif
 
 // Defines the function that XLA calls. The loader points `runtime` to run_kernel in runtime.cc.
 #define HANDLER(...)                                                       \

@@ -25,9 +25,9 @@ _FOR_ALL = {
     "mul": "{0} * {1}",
     "neg": "-{0}",
     "square": "{0} * {0}",
-    "max": "maximum({0}, {1})",
-    "min": "minimum({0}, {1})",
-    "clamp": "minimum(maximum({1}, {0}), {2})",
+    "max": "maximum({1}, {0})",
+    "min": "minimum({1}, {0})",
+    "clamp": "minimum({2}, maximum({0}, {1}))",
     "sign": "sign({0})",
     "eq": "{0} == {1}",
     "ne": "{0} != {1}",
@@ -40,23 +40,24 @@ _FOR_ALL = {
     "xor": "{0} ^ {1}",
 }
 _IN_LIBM = """
-    sqrt cbrt exp exp2 expm1 log log2 log1p erf erfc floor ceil sin cos tan asin acos atan sinh cosh
-    tanh asinh acosh atanh
+    cbrt exp exp2 expm1 log log2 log1p erf erfc sin cos tan asin acos atan sinh cosh tanh asinh
+    acosh atanh
 """
 # {f} ends the name of the C function for this precision.
 _FOR_FLOATS = {
-    **{name: f"__builtin_{name}{{f}}({{0}})" for name in _IN_LIBM.split()},
+    **{name: f"{name}{{f}}({{0}})" for name in _IN_LIBM.split()},
+    **{name: f"__builtin_{name}{{f}}({{0}})" for name in ("sqrt", "floor", "ceil")},
     "div": "{0} / {1}",
     "rem": "__builtin_fmod{f}({0}, {1})",
     "abs": "__builtin_fabs{f}({0})",
-    "pow": "__builtin_pow{f}({0}, {1})",
-    "atan2": "__builtin_atan2{f}({0}, {1})",
+    "pow": "pow{f}({0}, {1})",
+    "atan2": "atan2{f}({0}, {1})",
     "rsqrt": "1 / __builtin_sqrt{f}({0})",
-    "logistic": "1 / (1 + __builtin_exp{f}(-{0}))",
+    "logistic": "1 / (1 + exp{f}(-{0}))",
     "one_minus_square": "(1 + {0}) * (1 - {0})",
     "is_finite": "{0} - {0} == 0",
 }
-# {u} is the unsigned type of this size.
+# {s} and {u} are the signed and the unsigned type of this size.
 _FOR_INTEGERS = {
     "div": "quotient({0}, {1})",
     "rem": "remainder_of({0}, {1})",
@@ -64,6 +65,7 @@ _FOR_INTEGERS = {
     "not": "~{0}",
     "shift_left": "shift_left<{u}>({0}, {1})",
     "shift_right_logical": "shift_right<{u}>({0}, {1})",
+    "shift_right_arithmetic": "{s}({0}) >> minimum<{u}>(8 * sizeof({u}) - 1, {1})",
 }
 _FOR_BOOLEANS = {"not": "!{0}"}
 
@@ -115,14 +117,15 @@ def expression(node: Node, operands: Sequence[str]) -> str:
     if name == "bitcast_convert_type":
         return loaded(f"bitcast<{stored_type(dtype)}>({stored(operands[0], source)})", dtype)
     if name == "convert_element_type":
-        text = _converted(operands[0], floats, dtype)
+        text = _converted(operands[0], source, dtype)
     elif name == "integer_pow":
         text = _power(operands[0], params["y"])
     elif name == "round":
         to_even = params["rounding_method"] == 1
         text = f"__builtin_{'nearbyint' if to_even else 'round'}{suffix}({operands[0]})"
     elif name and (form := own.get(name) or _FOR_ALL.get(name)):
-        text = form.format(*operands, f=suffix, u=f"uint{8 * source.itemsize}_t")
+        signed = f"int{8 * source.itemsize}_t"
+        text = form.format(*operands, f=suffix, s=signed, u=f"u{signed}")
     else:
         raise no_translation(node)
     return loaded(stored(text, dtype), dtype)
@@ -138,10 +141,12 @@ def _selected(which: str, *cases: str) -> str:
     return "".join(f"{which} == {n} ? {x} : " for n, x in enumerate(cases[:-1])) + cases[-1]
 
 
-def _converted(value: str, from_float: bool, dtype: Any) -> str:
-    if from_float and jnp.issubdtype(dtype, jnp.integer):
+def _converted(value: str, source: Any, dtype: Any) -> str:
+    if jnp.issubdtype(source, jnp.floating) and jnp.issubdtype(dtype, jnp.integer):
         least, most = (literal(x, dtype) for x in (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max))
         return f"saturated({value}, {least}, {most})"
+    if source == np.bool_:  # GCC does not vectorise the cast.
+        return f"{value} ? {literal(1, dtype)} : {literal(0, dtype)}"
     return f"{value_type(dtype)}({value})"
 
 

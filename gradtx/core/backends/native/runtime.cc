@@ -4,7 +4,6 @@
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #include "kernel.h"
 #include "xla/ffi/api/c_api.h"
@@ -15,7 +14,8 @@ using Frame = XLA_FFI_CallFrame;
 using Buffer = XLA_FFI_Buffer;
 
 // The elements in one piece of work. Pieces do not depend on the number of threads, nor do results.
-constexpr int64_t DENSE_PIECE = 32768, SPARSE_PIECE = 8192, MOST_ROWS_A_PIECE = 512;
+constexpr int64_t DENSE_PIECE = 32768, LONG_DENSE_PIECE = 8 * DENSE_PIECE;
+constexpr int64_t SPARSE_PIECE = 8192, MOST_ROWS_A_PIECE = 512;
 
 // XLA's calling convention.
 
@@ -168,8 +168,9 @@ struct Operands {
 };
 
 void run_dense(Frame* frame, const Kernel& kernel, const Sizes& sizes, const Operands& operands) {
-  // A piece is part of one large leaf, or several small ones.
-  const int64_t rows_a_piece = pieces_of(DENSE_PIECE, sizes.width);
+  // A piece is part of one large leaf, or several small ones. Memory streams faster in long ones.
+  const bool is_long = sizes.rows * sizes.width >= 4 * LONG_DENSE_PIECE;
+  const int64_t rows_a_piece = pieces_of(is_long ? LONG_DENSE_PIECE : DENSE_PIECE, sizes.width);
   const int64_t parts = pieces_of(sizes.rows, rows_a_piece);
   const int64_t leaves_a_piece = maximum<int64_t>(1, rows_a_piece / sizes.rows);
   const int64_t pieces = parts * pieces_of(sizes.leaves, leaves_a_piece);

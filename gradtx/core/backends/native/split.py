@@ -58,7 +58,7 @@ class Split:
         outputs: The slots with rows, and then the new parameter, or the update and the drift.
     """
 
-    def __init__(self, trace: Trace, *, applies: bool, rounds: bool) -> None:
+    def __init__(self, trace: Trace, *, rounds: bool) -> None:
         self.program = program = Program(trace, jaxprs.CALLS_WITH_DERIVATIVES)
         inputs: Any = program.inputs
         results: Any = program.outputs
@@ -78,7 +78,7 @@ class Split:
         ]
         self.outputs = [slot for slot in slots if slot.over in tables]
         self.rowless_slots = [slot.value for slot in slots if slot.over not in tables]
-        if applies:
+        if trace.step.is_final:
             self.outputs.append(Output(self._new_param(), inputs.param))
         else:
             self.outputs += [Output(x) for x in (results.update, results.drift) if x is not None]
@@ -99,12 +99,8 @@ class Split:
             raise Unavailable("its rule keeps a slot that sums up all the rows")
 
     def _new_param(self) -> Node:
-        def add(param: Any, update: Any, drift: Any, noise: Any) -> Any:
-            return added(param, update if drift is None else update + drift, noise)
-
-        program = self.program
-        nodes = program.inputs.param, program.outputs.update, program.outputs.drift, self.noise
-        closed = jax.make_jaxpr(add)(*jax.tree.map(lambda node: node.aval, nodes))
+        nodes = self.program.inputs.param, self.program.outputs.update, self.noise
+        closed = jax.make_jaxpr(added)(*jax.tree.map(lambda node: node.aval, nodes))
         return jaxprs.graph(closed, jax.tree.leaves(nodes), jaxprs.CALLS_WITH_DERIVATIVES)[0]
 
     def _walk(self) -> None:

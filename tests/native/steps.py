@@ -1,0 +1,31 @@
+"""Steps on either back end, and reading which one a program has."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+
+import gradtx as g
+
+
+def stepper(tx, fused, **options):
+    return jax.jit(functools.partial(g.apply_gradients, tx, fused=fused, **options))
+
+
+def steps(tx, params, all_grads, fused, state=None, **options):
+    step, state = stepper(tx, fused, **options), tx.init(params) if state is None else state
+    for grads in all_grads:
+        params, state = step(params, grads, state)
+    return params, state
+
+
+def calls(jitted, *arguments, kind="kernel"):
+    """The number of native calls in the lowered program."""
+    return len(re.findall(rf"custom_call @gradtx_{kind}_", jitted.lower(*arguments).as_text()))
+
+
+def unchecked_rows(ids, values, num_rows):
+    """As a jitted step can make them, with ids that are outside the table."""
+    rows = g.SparseRows(np.zeros_like(ids), values, num_rows)
+    return jax.tree.unflatten(jax.tree.structure(rows), [ids, values])
