@@ -23,7 +23,6 @@ from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.core.tree.layout import Entry, Layout, Role
 from gradtx.paths import Leaves, Path, PyTree, quote
 from gradtx.selectors import FrozenMap, freeze_selector
-from gradtx.sparse.fence import fence
 
 
 class MultiStepsState(NamedTuple):
@@ -173,12 +172,11 @@ class MultiSteps(Wrapper):
                 leaves[path].enabled = any_came if flow.leaves[path].update is None else None
             return dataclasses.replace(flow, leaves=leaves)
 
-        inner_state = update_if(done, self.pipeline, flow, state.inner_opt_state, gathered)
+        inner_state, ran = update_if(done, self.pipeline, flow, state.inner_opt_state, gathered)
         # Cleared only once the optimizer has read them, or XLA would copy them first.
-        done, _ = fence((done, [x for x in jax.tree.leaves(inner_state) if not jnp.ndim(x)]))
         arrays: dict[Path, Array] = {}
         for path, accumulator in accumulators.items():
-            arrays.update(accumulator.cleared(done).entries(path))
+            arrays.update(accumulator.cleared(ran).entries(path))
         return MultiStepsState(
             mini_step=jnp.where(done, 0, incremented(state.mini_step, keep)),
             gradient_step=incremented(state.gradient_step, done),

@@ -55,7 +55,7 @@ class apply_if_finite(Wrapper):
         finite = all_finite(leaf.values for leaf in flow)
         in_a_row = jnp.where(finite, 0, incremented(state.notfinite_count))
         due = finite | (in_a_row > min(self.max_consecutive_errors, 2**31 - 1))
-        inner_state = update_if(due, self.pipeline, flow, state.inner_state)
+        inner_state, _ = update_if(due, self.pipeline, flow, state.inner_state)
         total = incremented(state.total_notfinite, ~finite)
         return ApplyIfFiniteState(in_a_row, finite, total, inner_state)
 

@@ -150,7 +150,7 @@ class dynamic_loss_scale(Wrapper):
         factor = jnp.where(grows, self.factor, jnp.where(finite, 1, 1 / self.factor))
         return {
             "finite_steps": jnp.where(grows, 0, steps),
-            "inner_state": update_if(finite, self.pipeline, flow, state["inner_state"]),
+            "inner_state": update_if(finite, self.pipeline, flow, state["inner_state"])[0],
             "scale": jnp.clip(scale * factor, self.min_scale, _LARGEST_SCALE).astype(scale.dtype),
             "total_notfinite": incremented(state["total_notfinite"], ~finite),
         }

@@ -1,7 +1,7 @@
 """What the wrappers of one optimizer have in common."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,9 @@ from gradtx.core.tree.pipeline import Pipeline
 from gradtx.core.tree.stage import Stage
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows, distinct_rows
+
+_Branch: TypeAlias = tuple[Any, Any, Any, Any]
+"""The updates, the parameters that kernels have stepped, the state, and whether it ran."""
 
 
 class Wrapper(Stage, Transform):
@@ -69,36 +72,37 @@ class Wrapper(Stage, Transform):
 
 def update_if(
     due: Array, pipeline: Pipeline, flow: Flow, state: Any, given: Callable[[], Flow] | None = None
-) -> Any:
+) -> tuple[Any, Any]:
     """Runs the pipeline if ``due``. If not, the flow's updates change nothing, nor does the state.
 
-    ``given`` makes the flow that the pipeline sees, by default a copy.
+    ``given`` makes the flow that the pipeline sees, by default a copy. Returns the state, and
+    ``due`` again, as a value that XLA has only once the pipeline has read all its inputs.
     """
 
-    def run(state: Any) -> tuple[Any, Any, Any]:
+    def run(state: Any) -> _Branch:
         inner = (given or flow.copy)()
         state = pipeline.update(inner, state)
         for leaf in inner:
             leaf.settle()
         stepped = {path: x.stepped for path, x in inner.leaves.items() if x.stepped is not None}
-        return {leaf.path: leaf.update for leaf in inner}, stepped, state
+        return {leaf.path: leaf.update for leaf in inner}, stepped, state, True
 
-    updates, stepped, state = _only_if(due, run, flow, state)
+    updates, stepped, state, ran = _only_if(due, run, flow, state)
     for path, leaf in flow.leaves.items():
         leaf.update, leaf.stepped = updates.get(path), stepped.get(path)
-    return state
+    return state, ran
 
 
-def _only_if(due: Array, run: Callable[[Any], Any], flow: Flow, state: Any) -> tuple[Any, Any, Any]:
+def _only_if(due: Array, run: Callable[[Any], Any], flow: Flow, state: Any) -> _Branch:
     if not isinstance(due, jax.core.Tracer) and due:
         return run(state)
     traced = jax.jit(run, inline=True)  # Traced once, for the shapes and for the branch.
-    updates, stepped, _ = traced.eval_shape(state)
+    updates, stepped, *_ = traced.eval_shape(state)
 
-    def wait(state: Any) -> tuple[Any, Any, Any]:
+    def wait(state: Any) -> _Branch:
         nothing = {path: _nothing_like(update) for path, update in updates.items()}
         old = {path: jnp.asarray(flow.leaves[path].param, x.dtype) for path, x in stepped.items()}
-        return nothing, old, state
+        return nothing, old, state, False
 
     # A branch and not a select, which would pass over every table.
     return lax.cond(due, traced, wait, state) if isinstance(due, jax.core.Tracer) else wait(state)

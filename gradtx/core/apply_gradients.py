@@ -8,6 +8,7 @@ from jax import Array
 
 from gradtx.core.backends.dispatch import Kernels
 from gradtx.core.backends.native.availability import Unavailable, check_environment
+from gradtx.core.backends.native.build import check_toolchain
 from gradtx.core.backends.native.choice import required_error
 from gradtx.core.foreign import Foreign, as_transform
 from gradtx.core.spec.fields import as_flag
@@ -113,3 +114,4 @@ def check_may_fuse(tx: Transform, arrays: PyTree, *, required: bool) -> None:
     check_environment(arrays, required=required)
     if isinstance(tx, Foreign) or type(tx).update is not Transform.update:
         raise Unavailable("the optimizer's update is not gradtx's own")
+    check_toolchain()

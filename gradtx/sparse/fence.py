@@ -42,6 +42,14 @@ def computed_apart(x: Array) -> Array:
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
+def never_repeated(x: Array, true: Array) -> Array:
+    """``x``, which the CPU's kernels read and do not compute again. XLA must not know ``true``."""
+    if _CPU_KEEPS_BARRIERS or not jnp.issubdtype(x.dtype, jnp.number):
+        return lax.optimization_barrier(x)
+    # XLA never repeats a division, and this one is by 1.
+    return lax.div(x, jnp.where(true, jnp.ones((), x.dtype), x))
+
+
 @jax.jit(inline=True)
 def _fence(arrays: Any) -> Any:
     if _CPU_KEEPS_BARRIERS:

@@ -25,17 +25,20 @@ class Cautious(g.Rule):
         return jnp.where(mean * soft > 0, mean / (1 + power), 0), {"mean": mean, "power": power}
 
 
+OLDER_XLA = pytest.mark.skipif(
+    jax.__version_info__ < (0, 12, 1), reason="It copies a slot whose old value the update reads."
+)
 ELEMENTWISE = [
     *(kind(0.1) for kind in (g.adamw, g.nadam, g.amsgrad, g.adabelief, g.adamax, g.radam, g.yogi)),
-    *(kind(0.1) for kind in (g.adan, g.rmsprop, g.adagrad, g.lion, g.rprop, g.ftrl)),
+    *(kind(0.1) for kind in (g.rmsprop, g.adagrad)),
     g.sgd(0.1, 0.9, nesterov=True),
     g.rmsprop(0.1, centered=True, momentum=0.9),
-    g.scale_by_adadelta(),
     Cautious(),
+    *(pytest.param(kind(0.1), marks=OLDER_XLA) for kind in (g.adan, g.lion, g.rprop, g.ftrl)),
+    pytest.param(g.scale_by_adadelta(), marks=OLDER_XLA),
 ]
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="The CPU drops barriers.")
 @pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
 @pytest.mark.parametrize("tx", ELEMENTWISE, ids=lambda tx: type(tx).__name__)
 def test_on_xla_an_elementwise_rule_needs_none(tx, state_dtype):
@@ -50,5 +53,12 @@ def test_the_large_leaves_that_get_this_treatment_keep_their_numbers():
     assert_close(large[:64], small, 1e-6)
 
 
-def test_on_xla_multisteps_needs_one_copy_of_the_parameters():
-    assert dense_scratch(g.MultiSteps(g.adam(0.1), 4), PARAMS, fused=False) < 2.01 * LEAF_BYTES
+@pytest.mark.parametrize("fused", [None, False])
+def test_a_global_norm_needs_none(fused):
+    tx = g.chain(g.clip_by_global_norm(1.0), g.adamw(0.1))
+    assert dense_scratch(tx, PARAMS, fused=fused) < LEAF_BYTES / 100
+
+
+@pytest.mark.parametrize("fused", [None, False])
+def test_multisteps_needs_at_most_one_copy_of_the_parameters(fused):
+    assert dense_scratch(g.MultiSteps(g.adam(0.1), 4), PARAMS, fused=fused) < 2.01 * LEAF_BYTES

@@ -233,7 +233,6 @@ def test_a_donated_sparse_step_copies_no_table(chain):
         g.rowwise_adam(0.1),
         g.adam(0.1, state_dtype="int8"),
         g.contrib.schedule_free_adamw(0.1),
-        g.MultiSteps(g.adam(0.1), 4),
         g.chain(g.clip(1.0), g.masked(g.add_decayed_weights(0.1), "0"), g.lion(0.1)),
         g.named_chain(("clip", g.clip_by_global_norm(1.0)), ("step", g.adamw(0.1))),
     ],

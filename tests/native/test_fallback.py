@@ -127,6 +127,7 @@ def shared_folder(path):
         ("CXX", lambda path: path / "none", "there is no C.. compiler .* name one in CXX"),
         ("CXX", lambda _: "c++ -Dsummed=", "the compiler .* failed .*error"),
         ("GRADTX_CACHE_DIR", lambda _: f"{__file__}/x", "cache cannot be used .* Set GRADTX_CACHE"),
+        ("GRADTX_CACHE_DIR", lambda _: "~nobody-here/x", "cache cannot be used .*home directory"),
         ("GRADTX_CACHE_DIR", shared_folder, "other users can write"),
     ],
 )

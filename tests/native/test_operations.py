@@ -126,7 +126,7 @@ def test_each_reduction_along_a_row_gives_xlas_result_and_shows_nan():
         (lambda x, y: jnp.broadcast_to(x.sum(1), (4, 4)), "one row from others"),
         (lambda x, y: (x.reshape(2, 8) / x.reshape(2, 8).sum(1)[:, None]).reshape(4, 4), "one row"),
         (lambda x, y: (jax.debug.callback(lambda _: None, x), x)[1], "a side effect"),
-        (lambda x, y: (x * 1j).imag, "no complex64 numbers"),
+        (lambda x, y: lax.complex(y, x).imag, "no complex64 numbers"),
     ],
 )
 def test_anything_else_leaves_the_leaf_to_xla_and_says_why(function, reason):

@@ -16,6 +16,7 @@ from gradtx import jaxprs
 from gradtx.core.backends.program import Program, size_of
 from gradtx.core.leaf.catch_up import CLOCK
 from gradtx.jaxprs import Node
+from gradtx.sparse.fence import never_repeated
 
 
 def elementwise_part(program: Program) -> set[Node] | None:
@@ -45,14 +46,16 @@ def evaluate(
     written: dict[Node, Any] = {}
     computed: set[Node] = set()
     for output, flag in zip(loops, flags, strict=True):
-        known = values | {node: written[node] for node in _readable(output, written, old_of)}
+        readable = _readable(output, written, old_of)
+        known = values | {node: written[node] for node in readable}
         steps = [node for node in jaxprs.needed([output], known) if node not in known]
-        for node in jaxprs.needed(computed.intersection(steps), known):
+        # Written slots are flagged too, or XLA could simplify its way back to their operands.
+        for node in jaxprs.needed([*computed.intersection(steps), *readable], known):
             if node in known and node in part:
                 known[node] = jnp.where(flag, known[node], jnp.zeros((), node.aval.dtype))
         (value,) = jaxprs.evaluate([output], known, replace)
         is_read = output in old_of and any(output in node.operands for node in part)
-        written[output] = lax.optimization_barrier(value) if is_read else value
+        written[output] = never_repeated(value, flag) if is_read else value
         computed.update(steps)
     return jaxprs.evaluate(outputs, values | written, replace)
 

@@ -71,9 +71,8 @@ def _alike(program: Program, numbers: _Values, inputs: list[Inputs]) -> list[Out
     def one(position: Array, arrays: list[Array]) -> Outputs:
         values = numbers | dict(zip(used, arrays, strict=True))
         for node in program.varies.intersection(numbers):
-            values[node] = lax.dynamic_slice(numbers[node], [position], [1]).reshape(
-                node.aval.shape
-            )
+            own = lax.dynamic_slice(numbers[node], [position], [1])
+            values[node] = own.reshape(node.aval.shape)
         return _on_whole_leaf(program, values)
 
     # A run with no slots joins the kernel that applies its update, and would gain nothing.

@@ -9,7 +9,6 @@ from jax import Array, lax
 
 from gradtx import dtypes
 from gradtx.core.leaf.arithmetic import root, square
-from gradtx.sparse.fence import fence
 
 
 @jax.jit
@@ -26,6 +25,9 @@ def scaled_norm(arrays: list[Array], zero: Array) -> tuple[Array, Array]:
     far = 2.0 ** (jnp.finfo(zero.dtype).maxexp * 5 // 8)
     total = squares([1] * len(arrays))
     unit = jnp.where(jnp.isinf(total), 1 / far, jnp.where(total < 1 / far, far, 1 + zero))
-    # With one unit for all, XLA would broadcast it into a temporary for the leaves of each shape.
-    rescaled = lax.cond(unit == 1, lambda: total, lambda: squares(fence([unit] * len(arrays))))
-    return unit, root(rescaled)
+
+    def rescaled() -> Array:
+        # Each leaf gets the unit in a way of its own, or XLA would broadcast it into a temporary.
+        return squares(jnp.maximum(unit, -n) for n in range(len(arrays)))
+
+    return unit, root(lax.cond(unit == 1, lambda: total, rescaled))

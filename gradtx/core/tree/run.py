@@ -24,7 +24,7 @@ from gradtx.core.tree.apply import rounding_key
 from gradtx.core.tree.clock import Clock
 from gradtx.core.tree.flow import Flow, Leaf, Pending
 from gradtx.core.tree.reuse import is_plain_data, pattern_of
-from gradtx.core.tree.runner import LeafRunner
+from gradtx.core.tree.runner import LeafRunner, counted
 from gradtx.sparse.rows import is_coalesced
 
 
@@ -119,16 +119,15 @@ class _Pass:
 
     def run(self) -> dict[str, Any]:
         alike: dict[Hashable, list[tuple[Leaf, Member]]] = {}
+        key = self.flow.key if self.flow.is_final else None
         for leaf in self.flow:
             rules = self._rules_of(leaf)
             stores = self._stores_of(rules)
             if not all(store.holds(leaf) for store in stores.values()):
                 leaf.update = None
             elif rules or self.plan.stamps_rows:
-                key = rounding_key(
-                    leaf.param, leaf.path, self.flow.key if self.flow.is_final else None
-                )
-                member = leaf.member({name: x.get(leaf) for name, x in stores.items()}, key)
+                slots = {name: store.get(leaf) for name, store in stores.items()}
+                member = leaf.member(slots, rounding_key(leaf.param, leaf.path, key))
                 alike.setdefault(self._type_of(leaf, member, rules), []).append((leaf, member))
         for group in alike.values():
             self._step(*map(list, zip(*group, strict=True)))
@@ -155,10 +154,8 @@ class _Pass:
         for each in rules:
             role, history = self._part_in_catch_up(each, links)
             link = each.link(first, links[-1].dtype if links else first.dtype, role, history)
-            links, numbers = (
-                (*links, link),
-                {**numbers, link.key: each.numbers(link.dtype, history)},
-            )
+            links += (link,)
+            numbers = {**numbers, link.key: each.numbers(link.dtype, history)}
         if self._can_wait(rules):
             # Numbered, since a later run may have rules of the same names.
             links = tuple(dataclasses.replace(x, key=f"#{n}") for n, x in enumerate(links))
@@ -186,9 +183,8 @@ class _Pass:
     def _can_wait(self, rules: Sequence[_Active]) -> bool:
         """Whether these rules are better left to the kernel of the next run."""
         apart = any(each.runner.needs_whole_leaf or each.runner.runs_alone for each in rules)
-        return bool(self.flow.kernels) and not (
-            self.flow.is_final or self._stores_of(rules) or apart
-        )
+        writes = self.flow.is_final or self._stores_of(rules)
+        return self.flow.kernels is not None and not (writes or apart)
 
     def _part_in_catch_up(self, rule: _Active, before: Sequence[Link]) -> tuple[Idle | None, bool]:
         """Its role, and whether its schedules are read at the steps that a row missed."""
@@ -226,10 +222,8 @@ class _Pass:
         states = {}
         for each in self.rules:
             changes = {**each.shared, **(each.store.state() if each.store else {})}
-            count = each.runner.counted
-            states[each.key] = (
-                {**each.state, **changes} if self.flushing else count(each.state, changes)
-            )
+            state = {**each.state, **changes}
+            states[each.key] = state if self.flushing else counted(state)
         if self.plan.stamps_rows:
             states[CLOCK] = {**self.clock_entries, **self.stores[CLOCK].state()}
         return states

@@ -109,9 +109,10 @@ class Runner(Stage):
                 flow = flow.part(flow.select(selector, f"{self.stage_name}: {field.name}"))
         return flow
 
-    def counted(self, state: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """The state after a step that changed these entries."""
-        return {**state, **changes, COUNT: incremented(state[COUNT])}
+
+def counted(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A runner's state with one more step of the whole tree."""
+    return {**state, COUNT: incremented(state[COUNT])}
 
 
 class TreeRunner(Runner):
@@ -122,7 +123,7 @@ class TreeRunner(Runner):
         return self.rule.reads_loss
 
     def update_stage(self, flow: Flow, state: Any) -> dict[str, Any]:
-        return self.counted(state, self.rule.transform(flow, state, self))
+        return counted({**state, **self.rule.transform(flow, state, self)})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -27,6 +27,9 @@ _FLAGS = (
     *("-fvisibility=hidden", "-fPIC"),
 )
 
+_registered: set[str] = set()
+_failed: dict[str, str] = {}  # By key, so that no later step waits for the same failure.
+
 
 def kernel_target(source: str) -> str:
     """The name under which ``jax.ffi`` calls a generated kernel, once that is built and loaded."""
@@ -37,9 +40,22 @@ def lookup_target() -> str:
     return _lookup_target(*_settings())
 
 
+def check_toolchain() -> None:
+    """Raises ``Unavailable`` unless what all kernels share can be built and loaded."""
+    _runtime(*_settings())
+
+
 def _settings() -> tuple[str, Path]:
-    folder = os.environ.get(CACHE) or platformdirs.user_cache_dir("gradtx")
-    return os.environ.get("CXX") or "c++", Path(folder).expanduser().absolute()
+    try:
+        cache = Path(os.environ.get(CACHE) or platformdirs.user_cache_dir("gradtx")).expanduser()
+    except RuntimeError as error:  # A container's user may have no home.
+        raise _unusable_cache(error) from None
+    return os.environ.get("CXX") or "c++", cache.absolute()
+
+
+def _unusable_cache(error: Exception) -> Unavailable:
+    advice = f"Set {CACHE} to a folder of your own"
+    return Unavailable(f"the kernel cache cannot be used ({error}). {advice}")
 
 
 @functools.cache
@@ -62,9 +78,6 @@ def _runtime(compiler: str, cache: Path) -> tuple[ctypes.CDLL, str]:
     return _load((_HERE / "runtime.cc").read_text(), compiler, cache)
 
 
-_registered: set[str] = set()
-
-
 def _register(target: str, library: ctypes.CDLL, symbol: str) -> str:
     # XLA refuses a second function under one name, and two caches may hold the same build.
     if target not in _registered:
@@ -76,14 +89,17 @@ def _register(target: str, library: ctypes.CDLL, symbol: str) -> str:
 def _load(source: str, compiler: str, cache: Path) -> tuple[ctypes.CDLL, str]:
     """The library, and its key. A file's name has its checksum, so a damaged one never loads."""
     key = _digest(f"{_toolchain(compiler)}\n{source}".encode())
+    if key in _failed:
+        raise Unavailable(_failed[key])
     try:
         _make_private(cache)
         intact = (x for x in cache.glob(f"{key}-*.so") if x.stem == f"{key}-{_checksum(x)}")
         return ctypes.CDLL(str(next(intact, None) or _build(source, compiler, cache, key))), key
     except OSError as error:
-        raise Unavailable(
-            f"the kernel cache cannot be used ({error}). Set {CACHE} to a folder of your own"
-        ) from None
+        raise _unusable_cache(error) from None
+    except Unavailable as error:
+        _failed[key] = str(error)
+        raise
 
 
 def _make_private(cache: Path) -> None:

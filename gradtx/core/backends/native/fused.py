@@ -14,6 +14,7 @@ from gradtx.core.backends.native.availability import Unavailable
 from gradtx.core.backends.native.call import Call
 from gradtx.core.backends.native.choice import either
 from gradtx.core.backends.native.emit import emit
+from gradtx.core.backends.native.operations import value_type
 from gradtx.core.backends.native.split import Split
 from gradtx.core.backends.program import Trace, traced
 from gradtx.core.leaf.step import LeafStep
@@ -29,6 +30,7 @@ def run(
     """The results and the kernel's source, or ``Unavailable``."""
     first = batch.members[0]
     sparse = isinstance(first.grad, SparseRows)
+    value_type(first.grad.dtype)  # Refuses complex leaves before they are traced.
     for member in batch.members if sparse else [first]:
         _check_shapes(step, member)
     like = jax.eval_shape(functools.partial(inputs_of, step), _as_if_coalesced(first))

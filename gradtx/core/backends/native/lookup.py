@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.core.backends.native import build
-from gradtx.core.backends.native.availability import Unavailable
 from gradtx.core.backends.native.choice import either
 from gradtx.sparse import indexing
 
@@ -26,10 +25,6 @@ def read_rows(table: Any, ids: Array) -> Array | None:
     worthwhile = row_bytes >= _SHORTEST_ROW and row_bytes * len(table) >= _SMALLEST_TABLE
     if not worthwhile or table.dtype not in _DTYPES or ids.dtype not in (jnp.int32, jnp.int64):
         return None
-    try:
-        target = build.lookup_target()
-    except Unavailable:  # With fused=True, the update reports it.
-        return None
     like = jax.ShapeDtypeStruct((len(ids), *table.shape[1:]), table.dtype)
-    native = jax.ffi.ffi_call(target, like)
+    native = jax.ffi.ffi_call(build.lookup_target(), like)
     return either(native, indexing.gather, like, table, ids, required=False)
