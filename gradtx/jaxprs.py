@@ -1,7 +1,10 @@
-"""A jaxpr as a graph of values, and evaluating parts of it."""
+"""A jaxpr as a graph of values: evaluating parts of it, and finding their source lines."""
 
 import dataclasses
 import itertools
+import linecache
+import os
+import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -22,6 +25,9 @@ CALLS_WITH_DERIVATIVES = {
 }
 """With those that may be inlined only if nothing differentiates the result."""
 
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_FRAME = re.compile(r"(?P<file>.+?):(?P<line>\d+)(:\d+)? \(.*\)")
+_LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _serial = itertools.count()
 
 
@@ -31,6 +37,7 @@ class Node:
 
     Attributes:
         results: All the results of that equation, this one included.
+        site: The outermost equation that it was inlined from, whose source is the user's own.
         serial: Rises from operands to results.
     """
 
@@ -39,6 +46,7 @@ class Node:
     operands: Sequence["Node"] = ()
     constant: Any = None
     results: Sequence["Node"] = ()
+    site: JaxprEqn | None = None
     serial: int = dataclasses.field(default_factory=_serial.__next__)
 
     @property
@@ -54,7 +62,12 @@ Replace: TypeAlias = Callable[[Node, Any], Any]
 """From a node and the value just computed for it, to the value that its users get."""
 
 
-def graph(program: Any, inputs: Sequence[Node], calls: Mapping[str, str] = CALLS) -> list[Node]:
+def graph(
+    program: Any,
+    inputs: Sequence[Node],
+    calls: Mapping[str, str] = CALLS,
+    site: JaxprEqn | None = None,
+) -> list[Node]:
     """The outputs of a jaxpr, closed or not, with ``calls`` inlined.
 
     The inputs of an open jaxpr start with its constants.
@@ -71,10 +84,12 @@ def graph(program: Any, inputs: Sequence[Node], calls: Mapping[str, str] = CALLS
     for eqn in jaxpr.eqns:
         operands = [read(atom) for atom in eqn.invars]
         if eqn.primitive.name in calls:
-            results = graph(eqn.params[calls[eqn.primitive.name]], operands, calls)
+            results = graph(eqn.params[calls[eqn.primitive.name]], operands, calls, site or eqn)
         else:
             results = []
-            results += [Node(var.aval, eqn, operands, results=results) for var in eqn.outvars]
+            results += [
+                Node(var.aval, eqn, operands, None, results, site or eqn) for var in eqn.outvars
+            ]
         nodes.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
@@ -127,6 +142,19 @@ def bind(eqn: JaxprEqn, *arrays: Any, **changes: Any) -> Any:
         eqn.ctx.manager,
     ):
         return eqn.primitive.bind(*arrays, **params)
+
+
+def source_line(eqn: JaxprEqn) -> str:
+    """The innermost line that is the user's own, or else the innermost in a library."""
+    lines = source_info_util.summarize(eqn.source_info, num_frames=64).splitlines()
+    frames = [frame for line in reversed(lines) if (frame := _FRAME.fullmatch(line))]
+    frames = [frame for frame in frames if not frame["file"].startswith(_PACKAGE)]
+    frames.sort(key=lambda frame: bool(_LIBRARY.search(frame["file"])))
+    if not frames:
+        return ""
+    file, line = frames[0]["file"], int(frames[0]["line"])
+    code = linecache.getline(file, line).strip()
+    return f"{file}:{line}" + (f", `{code}`" if code else "")
 
 
 def is_staging() -> bool:

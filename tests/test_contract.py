@@ -82,6 +82,9 @@ class MixesRows(gradtx.Rule):
         mixed = {
             "mean": lambda: grad - grad.mean(0, keepdims=True),
             "norm": lambda: grad / jnp.linalg.norm(grad),
+            "when large": lambda: grad / jnp.maximum(1, jnp.abs(grad).max() / 100),
+            "when late": lambda: jnp.where(step.count > 10, grad - grad.mean(), grad),
+            "at rank 3": lambda: grad - grad.mean() if grad.ndim == 3 else grad,
             "neighbour": lambda: grad + 0.1 * jnp.roll(grad, 1, 0),
         }
         return mixed[self.how](), {}
@@ -98,8 +101,10 @@ def pair(init=lambda params: (), update=lambda grads, state, params: (grads, sta
         ("donation", pair(init=lambda params: params)),
         ("none_leaves", pair(update=lambda g, s, p: ({**g, "bias": p["bias"]}, s))),
         ("all_rows_equal_dense", pair(update=lambda g, s, p: (_clipped(g), s))),
-        ("all_rows_equal_dense", MixesRows("mean")),
-        ("all_rows_equal_dense", MixesRows("neighbour")),
+        *(
+            ("all_rows_equal_dense", MixesRows(how))
+            for how in ("mean", "neighbour", "when large", "when late", "at rank 3")
+        ),
         ("all_rows_equal_dense", gradtx.chain(MixesRows("norm"), gradtx.sgd(0.1))),
         ("no_table_scratch", gradtx.chain(gradtx.densify(), gradtx.adam(0.1))),
         ("converges", gradtx.scale_by_learning_rate(0.1, flip_sign=False)),

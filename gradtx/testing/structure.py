@@ -9,15 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradtx.combinators.mask import masked
 from gradtx.core.apply_gradients import apply_gradients
 from gradtx.core.foreign import as_transform
 from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree.apply import apply_updates
 from gradtx.core.tree.runner import LeafRunner
 from gradtx.sparse.rows import SparseRows
+from gradtx.testing.rows import check_rows_are_independent
 from gradtx.testing.subject import (
-    SOME_ROWS,
     Subject,
     as_rows,
     assert_close,
@@ -84,10 +83,8 @@ def all_rows_equal_dense(subject: Subject) -> None:
     if not subject.refuses_rows:
         assert_close(subject.run([as_rows(grads) for grads in gradients()])[0], subject.expected)
     for stage in pipeline_of(as_transform(subject.tx, "tx")).walk():
-        alone = isinstance(stage, LeafRunner) and Subject(masked(stage.rule, "table"), {})
-        if alone and not alone.refuses_rows:
-            got = alone.run([some_rows(grads) for grads in gradients()], with_more_rows(tree(0)))[0]
-            assert_close(got["table"][SOME_ROWS], alone.expected["table"][SOME_ROWS])
+        if isinstance(stage, LeafRunner):
+            check_rows_are_independent(stage.rule)
 
 
 def backends_agree(subject: Subject) -> None:

@@ -125,6 +125,7 @@ def shared_folder(path):
     [
         ("GRADTX_FUSED", lambda _: "0", "GRADTX_FUSED=0 turns native kernels off"),
         ("CXX", lambda path: path / "none", "there is no C.. compiler .* name one in CXX"),
+        ("CXX", lambda _: "true", "the compiler 'true' built nothing"),
         ("CXX", lambda _: "c++ -Dsummed=", "the compiler .* failed .*error"),
         ("GRADTX_CACHE_DIR", lambda _: f"{__file__}/x", "cache cannot be used .* Set GRADTX_CACHE"),
         ("GRADTX_CACHE_DIR", lambda _: "~nobody-here/x", "cache cannot be used .*home directory"),

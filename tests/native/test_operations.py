@@ -118,13 +118,16 @@ def test_each_reduction_along_a_row_gives_xlas_result_and_shows_nan():
         (lambda x, y: jnp.cumsum(x, 1), "cumsum, which has no translation"),
         (lambda x, y: lax.lgamma(x * x), "lgamma, which has no translation"),
         (lambda x, y: x * jnp.arange(4.0)[None], "iota, which has no translation"),
-        (lambda x, y: x * np.float32([[1, 2, 3, 4]]), "an array of its own"),
+        (lambda x, y: x * np.float32([[1, 2, 3, 4]]), "an array that is not the leaf's"),
         (lambda x, y: x.T, "transpose, which has no translation"),
-        (lambda x, y: x - x.mean(0, keepdims=True), "one row from others"),
-        (lambda x, y: x / jnp.linalg.norm(x), "one row from others"),
-        (lambda x, y: x * x.sum(1)[None], "one row from others"),
-        (lambda x, y: jnp.broadcast_to(x.sum(1), (4, 4)), "one row from others"),
-        (lambda x, y: (x.reshape(2, 8) / x.reshape(2, 8).sum(1)[:, None]).reshape(4, 4), "one row"),
+        (lambda x, y: x - x.mean(0, keepdims=True), "other axes than a row's last"),
+        (lambda x, y: x / jnp.linalg.norm(x), "other axes than a row's last"),
+        (lambda x, y: x * x.sum(1)[None], "other axes than a row's last"),
+        (lambda x, y: jnp.broadcast_to(x.sum(1), (4, 4)), "other axes than a row's last"),
+        (
+            lambda x, y: (x.reshape(2, 8) / x.reshape(2, 8).sum(1)[:, None]).reshape(4, 4),
+            "other axes",
+        ),
         (lambda x, y: (jax.debug.callback(lambda _: None, x), x)[1], "a side effect"),
         (lambda x, y: lax.complex(y, x).imag, "no complex64 numbers"),
     ],
@@ -137,6 +140,21 @@ def test_anything_else_leaves_the_leaf_to_xla_and_says_why(function, reason):
     assert reason in backend.reason
     with pytest.raises(ValueError, match=f"the root leaf cannot have one: .*{reason}"):
         steps(tx, params, [params], True)
+
+
+def test_the_reason_gives_the_line_that_has_no_translation():
+    def sorts(x, y):
+        return jnp.sort(x)
+
+    reason = g.summary(rule_of(sorts), normal(0, 4, 4)).backends[""].reason
+    assert reason.endswith("`return jnp.sort(x)`)")
+
+
+def test_fast_math_among_the_users_flags_is_undone(monkeypatch):
+    monkeypatch.setenv("CXX", "c++ -ffast-math")
+    got, _ = steps(g.adam(0.1), jnp.ones(3), [jnp.array([jnp.nan, jnp.inf, 1])], True)
+    np.testing.assert_allclose(got, [np.nan, np.nan, 0.9], 1e-6)
+    assert np.float64(5e-324) * 2 > 0
 
 
 class Cautious(g.Rule):

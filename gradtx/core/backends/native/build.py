@@ -19,9 +19,10 @@ from gradtx.core.backends.native.availability import Unavailable
 CACHE = "GRADTX_CACHE_DIR"
 
 _HERE = Path(__file__).parent
-# Never -ffast-math, which would drop the guards against NaN. Without contraction, every product is
-# rounded as it is written, so a vector loop and its scalar remainder agree.
+# They follow the user's own, and undo -ffast-math, which would drop the guards against NaN. Without
+# contraction, each product is rounded as it is written, so a vector loop and its remainder agree.
 _FLAGS = (
+    *("-fno-fast-math", "-fno-unsafe-math-optimizations", "-fno-finite-math-only"),
     *("-std=c++17", "-O3", "-march=native", "-fopenmp-simd", "-ffp-contract=off", "-fwrapv"),
     *("-fno-math-errno", "-fno-trapping-math", "-fno-exceptions", "-fno-threadsafe-statics"),
     *("-fvisibility=hidden", "-fPIC"),
@@ -117,6 +118,8 @@ def _build(source: str, compiler: str, cache: Path, key: str) -> Path:
         text.write_text(source)
         includes = f"-I{_HERE}", f"-I{jax.ffi.include_dir()}"
         _run(compiler, *_FLAGS, *includes, "-shared", str(text), "-o", str(library), "-lm")
+        if not library.exists():
+            raise Unavailable(f"the compiler {compiler!r} built nothing. Name another in CXX")
         text.replace(cache / text.name)
         return library.replace(cache / f"{key}-{_checksum(library)}.so")
 

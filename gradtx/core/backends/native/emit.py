@@ -3,8 +3,8 @@
 Each value is taken as flat, in row-major order. A value with fewer elements than the leaf has one
 for each row, or for each block of a row, and is computed in the loop of that depth. So a reshape is
 nothing, a broadcast is a use in an inner loop, and a reduction is an inner loop of its own, which
-recomputes its operand from the row while that is in the cache. Whatever does not fit this pattern
-would mix rows, and is refused.
+recomputes its operand from the row while that is in the cache. Whatever does not fit this pattern,
+as nothing that mixes rows does, is refused.
 """
 
 import dataclasses
@@ -96,7 +96,7 @@ class _Writer:
         sizes = {size_of(x) for x in (*varying, *(output.value for output in split.outputs))}
         self.sizes = sorted(sizes | ({split.rows} if sparse else set()))
         if any(large % small for small, large in itertools.pairwise([split.rows, *self.sizes])):
-            raise _mixes_rows()
+            raise _out_of_order()
         self.top = _Scope(-1)
         self.serial = itertools.count()
 
@@ -233,7 +233,7 @@ class _Writer:
         shape = operand.aval.shape
         kept = [1 if axis in node.eqn.params["axes"] else n for axis, n in enumerate(shape)]
         if not _is_prefix(kept, shape) or size_of(operand) not in self.sizes:
-            raise _mixes_rows()
+            raise _out_of_order()
         if size_of(operand) == size_of(node):
             return self._value(operand, scope)
         if dtype.name in ("bfloat16", "float16"):
@@ -306,13 +306,13 @@ class _Writer:
             sizes = dict(zip(axes, operand.aval.shape, strict=True))
             self._check_broadcast(operand, [sizes.get(x, 1) for x in range(node.aval.ndim)], node)
             if list(axes) != sorted(axes) and operand not in self.uniform:
-                raise _mixes_rows()
+                raise _out_of_order()
         if params.get("dimensions") is not None and node.operation == "reshape":
             raise operations.no_translation(node)
 
     def _check_broadcast(self, operand: Node, shape: Any, user: Node) -> None:
         if operand not in self.uniform and shape and not _is_prefix(shape, user.aval.shape):
-            raise _mixes_rows()
+            raise _out_of_order()
 
 
 def _is_prefix(small: Any, large: Any) -> bool:
@@ -340,8 +340,8 @@ def _loop(
     return [*["#pragma omp simd"] * simd, head, _indented(body), "}"]
 
 
-def _mixes_rows() -> Unavailable:
-    return Unavailable("its rule computes one row from others")
+def _out_of_order() -> Unavailable:
+    return Unavailable("its rule reduces or broadcasts along other axes than a row's last ones")
 
 
 def _indented(lines: list[str]) -> str:

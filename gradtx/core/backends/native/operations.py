@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.core.backends.native.availability import Unavailable
-from gradtx.jaxprs import Node
+from gradtx.jaxprs import Node, source_line
 
 _NARROW = "bfloat16", "float16"
 _TYPES = {
@@ -132,7 +132,9 @@ def expression(node: Node, operands: Sequence[str]) -> str:
 
 
 def no_translation(node: Node) -> Unavailable:
-    return Unavailable(f"its rule uses {node.operation}, which has no translation")
+    line = source_line(node.site) if node.site else ""
+    where = f" ({line})" * bool(line)
+    return Unavailable(f"its rule uses {node.operation}, which has no translation{where}")
 
 
 def _selected(which: str, *cases: str) -> str:

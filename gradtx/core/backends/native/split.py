@@ -115,7 +115,7 @@ class Split:
                 self.computed.append(node)
                 waiting.extend(node.operands)
             elif size_of(node) != 1:
-                raise Unavailable("its rule holds an array of its own")
+                raise Unavailable("its rule reads an array that is not the leaf's")
         self.reads = dict(sorted(self.reads.items(), key=lambda item: item[0].serial))
         self.computed.sort(key=lambda node: node.serial)
 
