@@ -57,7 +57,7 @@ def report(title: str, times: Mapping[str, Any], *ratios: tuple[str, str]) -> No
     print(f"\n{title}")
     for name, each in times.items():
         low, median, high = np.percentile(each, [25, 50, 75])
-        print(f"  {name:28}{median:9.2f} ms (quartiles {low:.2f} to {high:.2f})")
+        print(f"  {name:28}{median:10.3f} ms (quartiles {low:.3f} to {high:.3f})")
     for above, below in ratios:
         if above in times and below in times:
             print(f"  {above} / {below}: {np.median(times[above]) / np.median(times[below]):.2f}")

@@ -47,14 +47,17 @@ def run(
 
 def is_empty(grad: Any) -> bool:
     """Whether the gradient has no elements, so that there is nothing for a kernel to do."""
-    return 0 in (*grad.shape, *(grad.indices.shape if isinstance(grad, SparseRows) else ()))
+    return 0 in _sizes(grad)
+
+
+def _sizes(grad: Any) -> tuple[Any, ...]:
+    return (*grad.shape, *(grad.indices.shape if isinstance(grad, SparseRows) else ()))
 
 
 def _check_shapes(step: LeafStep, member: Member) -> None:
     """A kernel's loops are only as safe as these."""
     grad, formats = member.grad, step.formats
-    sizes = *grad.shape, *(grad.indices.shape if isinstance(grad, SparseRows) else ())
-    if not all(isinstance(size, int) for size in sizes):
+    if not all(isinstance(size, int) for size in _sizes(grad)):
         raise Unavailable("its shape is symbolic")
     if not isinstance(grad, SparseRows):
         return

@@ -20,9 +20,7 @@ from gradtx.core.leaf.catch_up import CLOCK
 from gradtx.core.leaf.weights import added
 from gradtx.jaxprs import Node
 
-SAME_VALUES = frozenset(
-    {"reshape", "squeeze", "broadcast_in_dim", "name", "copy", "copy_p", "stop_gradient"}
-)
+SAME_VALUES = frozenset({"reshape", "squeeze", "broadcast_in_dim", "name", "copy", "stop_gradient"})
 """Operations that only rearrange or repeat their operand."""
 
 
