@@ -12,7 +12,7 @@ from gradtx.core.backends.native.choice import either
 from gradtx.sparse import indexing
 
 _DTYPES = jnp.float64, jnp.float32, jnp.bfloat16, jnp.float16
-# A smaller table stays in the cache, and XLA's gather, which joins the next kernel, is faster.
+# A smaller table stays in the cache, so prefetching gains nothing.
 _SMALLEST_TABLE = 2**21  # Bytes.
 _SHORTEST_ROW = 32  # Bytes.
 
