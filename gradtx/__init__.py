@@ -18,6 +18,7 @@ from gradtx.combinators.partition import partition
 from gradtx.combinators.precision import dynamic_loss_scale, master_weights, scale_loss
 from gradtx.config.api import from_config, load_config, to_config
 from gradtx.config.registry import register
+from gradtx.copies import explain_copies
 from gradtx.core.apply_gradients import apply_gradients
 from gradtx.core.foreign import stateless
 from gradtx.core.rule import LeafRule, Rule
@@ -72,6 +73,7 @@ from gradtx.schedules import (
 from gradtx.schedules.plot import plot_schedule
 from gradtx.sparse.autodiff import explain_sparsity, grad, value_and_grad
 from gradtx.sparse.collective import all_reduce
+from gradtx.sparse.lookup import lookup
 from gradtx.sparse.rows import SparseRows
 from gradtx.state.flush import averaged_params, flush
 from gradtx.state.hyperparams import hyperparams, set_hyperparams
@@ -181,6 +183,7 @@ __all__ = [
     "densify",
     "dynamic_loss_scale",
     "ema",
+    "explain_copies",
     "explain_sparsity",
     "exponential_decay",
     "flush",
@@ -202,6 +205,7 @@ __all__ = [
     "linear_schedule",
     "lion",
     "load_config",
+    "lookup",
     "masked",
     "master_weights",
     "metrics",

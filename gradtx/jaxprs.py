@@ -11,18 +11,14 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 from jax import lax
-from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
 
-CALLS = {"jit": "jaxpr"}
+from gradtx import jax_internals
+from gradtx.jax_internals import JaxprEqn, Literal, bind
+
+CALLS = jax_internals.JIT
 """The operations that only call another jaxpr, with the parameter that holds it."""
 
-CALLS_WITH_DERIVATIVES = {
-    **CALLS,
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "remat2": "jaxpr",
-}
+CALLS_WITH_DERIVATIVES = CALLS | jax_internals.CUSTOM_DERIVATIVES | jax_internals.CHECKPOINT
 """With those that may be inlined only if nothing differentiates the result."""
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -72,7 +68,7 @@ def graph(
 
     The inputs of an open jaxpr start with its constants.
     """
-    jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    jaxpr, constants = jax_internals.opened(program)
     variables = [*jaxpr.constvars, *jaxpr.invars]
     if len(inputs) < len(variables):
         inputs = [*(Node(jax.typeof(x), constant=x) for x in constants), *inputs]
@@ -133,20 +129,9 @@ def evaluate(
     return [values[node] for node in targets]
 
 
-def bind(eqn: JaxprEqn, *arrays: Any, **changes: Any) -> Any:
-    """Runs an equation as JAX would, perhaps with some of its parameters changed."""
-    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with (
-        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
-        eqn.ctx.manager,
-    ):
-        return eqn.primitive.bind(*arrays, **params)
-
-
 def source_line(eqn: JaxprEqn) -> str:
     """The innermost line that is the user's own, or else the innermost in a library."""
-    lines = source_info_util.summarize(eqn.source_info, num_frames=64).splitlines()
+    lines = jax_internals.frames_of(eqn)
     frames = [frame for line in reversed(lines) if (frame := _FRAME.fullmatch(line))]
     frames = [frame for frame in frames if not frame["file"].startswith(_PACKAGE)]
     frames.sort(key=lambda frame: bool(_LIBRARY.search(frame["file"])))

@@ -64,6 +64,19 @@ def varying(x: Any, axes: Any) -> Array:
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
+def varying_alike(*arrays: Any) -> list[Array]:
+    """Each varying along all the axes that any of them does."""
+    axes = frozenset().union(*map(varying_axes, arrays))
+    return [varying(x, axes) for x in arrays]
+
+
+def typed_as(x: Any, aval: Any) -> Array:
+    """With the Explicit sharding of this type, and varying along the same axes."""
+    if aval.sharding.mesh.explicit_axes and jax.typeof(x).sharding != aval.sharding:
+        x = jax.reshard(x, aval.sharding)
+    return varying(x, aval.manual_axis_type.varying)
+
+
 def explicit_mesh(tree: PyTree) -> NamedSharding | None:
     """The replicated sharding on the Explicit mesh that any of these arrays is on."""
     found = map(explicit_sharding, jax.tree.leaves(tree))

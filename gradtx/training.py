@@ -1,22 +1,24 @@
 """From a loss and an optimizer to a training step."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from gradtx import meshes
+from gradtx import dtypes, meshes
 from gradtx.combinators.precision import dynamic_loss_scale, scale_loss
+from gradtx.copies import DonationWatch
 from gradtx.core.apply_gradients import apply_gradients, checked_fused, kernels_for
 from gradtx.core.backends.native import lookup
 from gradtx.core.foreign import Foreign, as_transform, sparse_rows_error
 from gradtx.core.transformation import pipeline_of
-from gradtx.paths import Leaves, PyTree
+from gradtx.paths import Leaves, Path, PyTree
 from gradtx.selectors import Selector
 from gradtx.sparse.autodiff import differentiated, value_and_grad
 from gradtx.sparse.collective import all_reduce
+from gradtx.sparse.indexing import Shape
 from gradtx.sparse.rows import SparseRows
 
 
@@ -33,7 +35,7 @@ def train_step(
 
     It donates ``params`` and ``state``, so use the ones that it returns. Donation is what keeps a
     sparse step from copying the tables, and only the outermost ``jit`` can do it: if you wrap the
-    step in another ``jit`` or in ``pmap``, donate there.
+    step in another ``jit`` or in ``pmap``, donate there. It warns if you do not.
 
     Args:
         loss_fn: ``loss_fn(params, *batch)``, a real scalar, or ``(scalar, aux)`` with ``has_aux``.
@@ -73,21 +75,29 @@ def train_step(
         (_, output), grads = differentiated(scaled, 0, True, sparse, read_rows)(params, *batch)
         return output, grads
 
+    tables: dict[Path, Shape] = {}
+
     def step(params: PyTree, state: Any, *batch: Any) -> tuple[PyTree, Any, Any]:
         output, grads = gradients(_each_devices_own(params, axis_name), state, batch)
         loss = output[0] if has_aux else output
         if axis_name is not None:
             loss, grads = all_reduce((loss, grads), axis_name)
-        for path, grad in Leaves(grads).items():
-            if isinstance(transform, Foreign) and isinstance(grad, SparseRows):
+        sparse_grads = {p: x for p, x in Leaves(grads).items() if isinstance(x, SparseRows)}
+        for path, grad in sparse_grads.items():
+            if isinstance(transform, Foreign):
                 raise sparse_rows_error(path)
+            tables[path] = grad.shape
         # For a complex parameter, steepest descent is against the conjugate of JAX's gradient.
-        grads = jax.tree.map(lambda x: x.conj() if jnp.iscomplexobj(x) else x, grads)
+        grads = jax.tree.map(_conjugate, grads, is_leaf=lambda x: isinstance(x, SparseRows))
         extra_args = {"value": loss} if any(stage.reads_loss for stage in stages) else {}
         params, state = apply_gradients(tx, params, grads, state, fused=fused, **extra_args)
         return params, state, (loss, output[1]) if has_aux else loss
 
-    return _Step(step)
+    return _Step(step, tables)
+
+
+def _conjugate(grad: Any) -> Any:
+    return jax.tree.map(jnp.conj, grad) if dtypes.is_kind(grad, jnp.complexfloating) else grad
 
 
 def _each_devices_own(params: PyTree, axis_name: Any) -> PyTree:
@@ -100,15 +110,22 @@ class _Step:
     """A jitted step whose parameters and state keep their shardings.
 
     On Auto axes the compiler may choose others, and a trace cannot see the ones that came in.
+
+    Args:
+        tables: The leaves that have had sparse gradients, which tracing ``step`` fills in.
     """
 
-    def __init__(self, step: Callable[..., Any]) -> None:
+    def __init__(self, step: Callable[..., Any], tables: Mapping[Path, Shape]) -> None:
+        self._watch = DonationWatch(tables)
         self._jit = functools.partial(jax.jit, step, donate_argnums=(0, 1))
         self._plain = self._jit()
         self._pinned: dict[Any, Any] = {}
 
     def __call__(self, params: PyTree, state: Any, *batch: Any) -> Any:
-        return self._for(params, state)(params, state, *batch)
+        params, state, output = self._for(params, state)(params, state, *batch)
+        if isinstance(output[0] if isinstance(output, tuple) else output, jax.core.Tracer):
+            params = self._watch.attached(params, state)
+        return params, state, output
 
     def trace(self, params: PyTree, state: Any, *batch: Any) -> jax.stages.Traced:
         return self._for(params, state).trace(params, state, *batch)

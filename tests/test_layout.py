@@ -15,6 +15,7 @@ LAYERS = [
     "paths",
     "dtypes",
     "meshes",
+    "jax_internals",
     "jaxprs",
     "selectors",
     "sparse",
@@ -26,6 +27,7 @@ LAYERS = [
     "contrib",
     "state",
     "config",
+    "copies",
     "training",
     "testing",
     "__init__",
@@ -73,6 +75,12 @@ def test_each_folder_of_the_core_imports_only_from_those_above_it():
         for file in (PACKAGE / "core" / folder).rglob("*.py"):
             used = {x.split(".")[2] for x in imports(file) if x.startswith("gradtx.core.")}
             assert used <= set(folders[: number + 1]), file
+
+
+def test_one_file_holds_what_depends_on_jaxs_version_and_extension_points():
+    pattern = re.compile(r"jax\.extend|jax\.interpreters|jax\.__version")
+    users = [file.name for file in PACKAGE.rglob("*.py") if pattern.search(file.read_text())]
+    assert users == ["jax_internals.py"]
 
 
 def test_no_rule_knows_about_xla_or_storage():

@@ -1,6 +1,7 @@
 """Where ``MultiSteps`` keeps one leaf's gradients between updates."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -8,12 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx import dtypes
+from gradtx.core.spec.slots import Shape
 from gradtx.core.tree import matching
 from gradtx.core.tree.flow import Leaf
 from gradtx.core.tree.layout import Axes
 from gradtx.paths import Path, quote
 from gradtx.sparse import indexing
-from gradtx.sparse.rows import SparseRows
+from gradtx.sparse.rows import at_depth, leading_sizes, num_rows_of, plain_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,14 +58,15 @@ class Buffer:
     indices: Array
     values: Array
 
-    AXES: ClassVar[Mapping[str, Callable[[int], Axes]]] = {
-        "indices": lambda rank: (None, None),
-        "values": lambda rank: (None, None, *range(1, rank)),
+    AXES: ClassVar[Mapping[str, Callable[[Shape], Axes]]] = {
+        "indices": lambda shape: (None, None),
+        "values": lambda shape: (None, None, *range(_depth(shape), len(shape))),
     }
 
     @classmethod
     def empty(cls, param: Any, batches: int, max_rows: int, dtype: Any) -> "Buffer":
-        num_rows, *row_shape = dtypes.shape_of(param)
+        shape = dtypes.shape_of(param)
+        num_rows, row_shape = math.prod(shape[: _depth(shape)]), shape[_depth(shape) :]
         ids = jnp.full((batches, max_rows), indexing.PADDING, indexing.id_dtype(num_rows))
         return cls(ids, jnp.zeros((batches, max_rows, *row_shape), dtype))
 
@@ -78,13 +81,13 @@ class Buffer:
                 f"MultiSteps: {quote(leaf.path)} is in max_rows, but its gradient is dense. "
                 "Use sparse gradients, or take it out of max_rows."
             )
-        rows, room = leaf.update, self.indices.shape[1]
+        rows, room = at_depth(leaf.update, self._depth_in(leaf.update)), self.indices.shape[1]
         if rows.indices.size > room:
             raise ValueError(
                 f"MultiSteps: the gradient of {quote(leaf.path)} has {rows.indices.size} ids, but "
                 f"max_rows allows {room} for each batch. Raise it to {rows.indices.size}."
             )
-        shape = (rows.num_rows, *self.values.shape[2:])
+        shape = (*leading_sizes(rows.num_rows), *self.values.shape[2:])
         matching.check_shape(rows, shape, f"the gradient of {quote(leaf.path)}", "its accumulator")
         ids, values = (
             jnp.where(keep, rows.indices, indexing.PADDING),
@@ -99,13 +102,22 @@ class Buffer:
                 f"MultiSteps needs the parameters, since the gradient of {quote(leaf.path)} is "
                 "None. Call update(grads, state, params)."
             )
-        rows = SparseRows(self.indices, self.values, table.shape[0]).coalesce()
+        num_rows = num_rows_of(table.shape, self._depth_in(table))
+        rows = plain_rows(self.indices, self.values, num_rows).coalesce()
         return rows / len(self.indices) if mean else rows, jnp.any(self.indices >= 0)
 
     def cleared(self, done: Array) -> "Buffer":
         return Buffer(
             jnp.where(done, indexing.PADDING, self.indices), jnp.where(done, 0, self.values)
         )
+
+    def _depth_in(self, table: Any) -> int:
+        """Read from the buffer, which in state format 1 holds whole tables of a stack."""
+        return 2 if len(table.shape) == self.values.ndim > 2 else 1
+
+
+def _depth(shape: Shape) -> int:
+    return 2 if indexing.is_tall_stack(shape) else 1
 
 
 def _put(buffer: Array, batch: Array, position: Array) -> Array:

@@ -1,7 +1,6 @@
 """``grad`` and ``value_and_grad`` that give tables ``SparseRows``."""
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import dtypes
 from gradtx.paths import Leaves, Path, PyTree, join, quote
 from gradtx.selectors import Selector, freeze_selector, select
 from gradtx.sparse.fence import fence
-from gradtx.sparse.rows import SparseRows
-from gradtx.sparse.tracing import forward
+from gradtx.sparse.indexing import usual_depth
+from gradtx.sparse.loss_call import LossCall
+from gradtx.sparse.rows import SparseRows, num_rows_of, plain_rows, row_count, with_checksum
+from gradtx.sparse.tracing import terms
 from gradtx.sparse.tracing.blame import why_dense
-from gradtx.sparse.tracing.evaluate import evaluate
-from gradtx.sparse.tracing.values import Dense, Rows, Value
+from gradtx.sparse.tracing.values import RowReader, Rows, Value, depth_for
 
 
 def value_and_grad(
@@ -51,7 +50,7 @@ def differentiated(
     argnums: int | Sequence[int],
     has_aux: bool,
     sparse: Selector,
-    read_rows: forward.RowReader | None = None,
+    read_rows: RowReader | None = None,
 ) -> Callable[..., tuple[Any, PyTree]]:
     """``value_and_grad``, whose lookups of whole rows go through ``read_rows`` under ``jit``."""
     if not callable(fn):
@@ -61,25 +60,28 @@ def differentiated(
 
     @functools.wraps(fn)
     def value_and_grad_fn(*args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-        call = _Call(fn, argnums, has_aux, args, kwargs, read_rows)
+        call = LossCall(fn, argnums, has_aux, args, kwargs, read_rows)
         named = set() if isinstance(sparse, bool) else select(sparse, call.leaves, "sparse")
         for path in named.difference(call.paths):
             raise ValueError(f"{quote(path)} is in sparse=, but is not a real or complex array.")
         output, found = call.differentiate(find_rows=sparse is not False)
+        unread = call.read_with_no_ids(found) if sparse is True else {}
         grads: dict[Path, Any] = {}
         for path, gradient in found.items():
-            if path in named and not isinstance(gradient, Rows):
+            rows = None
+            if path in named:
+                rows = _as_rows(gradient, usual_depth(gradient.shape))
+            elif sparse is True:
+                rows = _as_rows(gradient, unread.get(path, 0))
+            if path in named and rows is None:
                 raise ValueError(
                     f"{quote(path)} cannot have a sparse gradient, because {why_dense(gradient)}.\n"
                     "  Read it only through lookups such as table[ids], or leave it out of sparse=."
                 )
-            wanted = path in named or (sparse is True and _is_looked_up(gradient))
-            if wanted and isinstance(gradient, Rows):
-                grads[path] = SparseRows(*gradient.rows, gradient.aval.shape[0])
-            else:
-                grads[path] = gradient.array
-        if any(isinstance(gradient, SparseRows) for gradient in grads.values()):
+            grads[path] = gradient.array if rows is None else rows
+        if tables := [path for path, x in grads.items() if isinstance(x, SparseRows)]:
             output, grads = fence((output, grads))
+            grads |= {path: with_checksum(grads[path]) for path in tables}
         return output, call.leaves.rebuild(grads)
 
     return value_and_grad_fn
@@ -133,10 +135,12 @@ def explain_sparsity(
         shapes = {p: x for p, x in leaves.items() if isinstance(x, jax.ShapeDtypeStruct)}
 
         def trace(arrays: dict[Path, Array]) -> None:
-            call = _Call(fn, argnums, has_aux, *leaves.rebuild({**leaves, **arrays}))
-            for path, gradient in call.differentiate(abstract=True)[1].items():
-                if isinstance(gradient, Rows) and _is_looked_up(gradient):
-                    size = f"{gradient.rows[0].size:,} ids of {gradient.aval.shape[0]:,} rows"
+            call = LossCall(fn, argnums, has_aux, *leaves.rebuild({**leaves, **arrays}))
+            _, found = call.differentiate(abstract=True)
+            unread = call.read_with_no_ids(found)
+            for path, gradient in found.items():
+                if rows := _as_rows(gradient, unread.get(path, 0)):
+                    size = f"{rows.indices.size:,} ids of {row_count(rows.num_rows):,} rows"
                     report[join(path)] = Sparsity(True, f"it is only read by row lookups: {size}")
                 else:
                     report[join(path)] = Sparsity(False, why_dense(gradient))
@@ -147,102 +151,16 @@ def explain_sparsity(
     return explain
 
 
-def _is_looked_up(gradient: Value) -> bool:
-    return isinstance(gradient, Rows) and not gradient.is_zero
-
-
-class _Call:
-    """One call of a loss, as a function of its trainable leaves alone."""
-
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        argnums: int | Sequence[int],
-        has_aux: bool,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        read_rows: forward.RowReader | None = None,
-    ) -> None:
-        self.read_rows = read_rows
-        self.fn, self.has_aux, self.args, self.kwargs = fn, has_aux, args, kwargs
-        self.several = isinstance(argnums, Sequence)
-        given = argnums if isinstance(argnums, Sequence) else [argnums]
-        if not all(-len(args) <= operator.index(position) < len(args) for position in given):
-            raise TypeError(
-                f"grad: argnums is {argnums}, but the call has {len(args)} positional arguments."
-            )
-        self.positions = [position % len(args) for position in given]
-        if len(set(self.positions)) < len(given):
-            raise ValueError(f"grad: argnums names an argument twice: {argnums}.")
-        trees = tuple(args[position] for position in self.positions)
-        for position, tree in zip(self.positions, trees, strict=True):
-            leaves = jax.tree.leaves(tree)
-            if leaves and not any(map(dtypes.is_trainable, leaves)):
-                raise TypeError(
-                    f"grad: argument {position} holds no real or complex array to differentiate. "
-                    "Convert it to a float dtype, or choose another with argnums."
-                )
-        self.leaves = Leaves(trees if self.several else trees[0])
-        self.paths = [path for path, leaf in self.leaves.items() if dtypes.is_trainable(leaf)]
-
-    def differentiate(
-        self, *, find_rows: bool = True, abstract: bool = False
-    ) -> tuple[Any, dict[Path, Value]]:
-        """The function's output, and each trainable leaf's gradient."""
-        primals = [self.leaves[path] for path in self.paths]
-        grads: Sequence[Value]
-        if find_rows and (abstract or any(isinstance(x, jax.core.Tracer) for x in primals)):
-            output, grads = self._trace_both_passes(primals)
-        else:
-            # On concrete values the forward pass runs as it is, so it may branch on them.
-            output, pull_back = self._forward(primals)
-            if find_rows:
-                grads = evaluate(jax.make_jaxpr(pull_back)(), [])
-            else:
-                grads = [Dense(array) for array in pull_back()]
-        return output, dict(zip(self.paths, grads, strict=True))
-
-    def _trace_both_passes(self, primals: list[Any]) -> tuple[Any, list[Value]]:
-        outputs: list[Any] = []
-        structures: list[Any] = []
-
-        def both(*primals: Array) -> tuple[Any, list[Any]]:
-            output, pull_back = self._forward(list(primals))
-            leaves, structure = jax.tree.flatten(output)
-            structures.append(structure)
-            # aux may hold strings and the like, which cannot leave through a jaxpr.
-            outputs.extend(None if isinstance(x, jax.core.Tracer) else x for x in leaves)
-            return pull_back(), [x for x in leaves if isinstance(x, jax.core.Tracer)]
-
-        parameters = [forward.parameter(primal, self.read_rows) for primal in primals]
-        values = evaluate(jax.make_jaxpr(both)(*primals), parameters)
-        computed = (value.array for value in values[len(primals) :])
-        output = structures[0].unflatten(next(computed) if x is None else x for x in outputs)
-        return output, values[: len(primals)]
-
-    def _forward(self, primals: list[Any]) -> tuple[Any, Callable[[], Any]]:
-        loss, pull_back, aux = jax.vjp(self._loss_and_aux, *primals, has_aux=True)
-        return (loss, aux) if self.has_aux else loss, lambda: pull_back(jnp.ones_like(loss))
-
-    def _loss_and_aux(self, *primals: Array) -> tuple[Array, Any]:
-        tree = self.leaves.rebuild({**self.leaves, **dict(zip(self.paths, primals, strict=True))})
-        args = list(self.args)
-        for position, argument in zip(
-            self.positions, tree if self.several else [tree], strict=True
-        ):
-            args[position] = argument
-        output = self.fn(*args, **self.kwargs)
-        is_pair = isinstance(output, tuple | list) and len(output) == 2
-        if self.has_aux != is_pair:
-            raise TypeError(
-                "grad: with has_aux=True the function must return a pair (loss, aux)."
-                if self.has_aux
-                else "grad: the function returns a pair. If that is (loss, aux), pass has_aux=True."
-            )
-        loss, aux = output if self.has_aux else (output, None)
-        if dtypes.shape_of(loss) or not dtypes.is_kind(loss, jnp.floating):
-            got = jax.typeof(loss).str_short() if dtypes.dtype_of(loss) else type(loss).__name__
-            raise TypeError(
-                f"grad: the loss must be a real scalar, got {got}. Reduce it with a mean or a sum."
-            )
-        return loss, aux
+def _as_rows(gradient: Value, depth_if_empty: int) -> SparseRows | None:
+    """``None`` if it is dense, or is zero and has no ``depth_if_empty``."""
+    if not isinstance(gradient, Rows) or not (shape := gradient.shape):
+        return None
+    if not gradient.terms:
+        values = jnp.zeros((0, *shape[depth_if_empty:]), gradient.aval.dtype)
+        num_rows = num_rows_of(shape, depth_if_empty or 1)
+        return plain_rows(jnp.zeros(0, jnp.int32), values, num_rows) if depth_if_empty else None
+    term = terms.joined(gradient.terms, gradient.aval)
+    depth = depth_for(shape, term.num_rows)
+    if depth > 1 and not (depth == 2 < len(shape)):
+        return None
+    return plain_rows(term.ids.get(), term.values.get(), num_rows_of(shape, depth))

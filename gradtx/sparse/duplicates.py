@@ -1,22 +1,37 @@
 """Summing the rows that share an id."""
 
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradtx import dtypes
-from gradtx.sparse.indexing import PADDING, scatter_add
+from gradtx import dtypes, meshes
+from gradtx.sparse.indexing import (
+    PADDING,
+    add_rows,
+    gather,
+    id_dtype,
+    is_more,
+    per_row,
+    scatter_add,
+    set_rows,
+    write_rows,
+    zero_padding,
+)
 
 _BUCKETS_AN_ID = 8
+_BLOCK = 16
+_NEGLIGIBLE = 2**18  # Elements.
 _INSIDE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 @jax.jit(static_argnums=2)
 def sum_duplicates(ids: Array, values: Array, num_rows: int) -> tuple[Array, Array]:
-    """Each id once, among padding, with the sum of its values.
+    """Each id once, among padding, with the sum of its values, which is the same in every run.
 
     With at least as many ids as the table has rows, there is one entry for each row, in its place.
     """
@@ -24,25 +39,92 @@ def sum_duplicates(ids: Array, values: Array, num_rows: int) -> tuple[Array, Arr
     values, size = values.astype(dtypes.wide(values.dtype)), min(len(ids), num_rows)
     if size == 0:
         return ids[:0], values[:0]
-    if size == num_rows:
-        distinct, targets = _placed(ids, ids, size), ids
+    ids, values = meshes.varying_alike(ids, values)
+    on_cpu, elsewhere = (functools.partial(way, num_rows) for way in (_with_scatter, _with_sort))
+    return lax.platform_dependent(ids, values, cpu=on_cpu, default=elsewhere)
+
+
+def outgrow_the_table(count: int, num_rows: int, row_size: int) -> bool:
+    """Whether so many rows take more memory than the whole table, and enough of it to matter."""
+    return is_more(count, num_rows) and is_more(count * row_size, _NEGLIGIBLE)
+
+
+class Total(NamedTuple):
+    """Rows summed into an array of the table's size, and which of them were touched."""
+
+    touched: Array
+    sums: Array
+
+    @classmethod
+    def empty(cls, num_rows: int, row_shape: Sequence[int], dtype: Any) -> "Total":
+        return cls(jnp.zeros(num_rows, bool), jnp.zeros((num_rows, *row_shape), dtypes.wide(dtype)))
+
+    def added(self, ids: Array, values: Array) -> "Total":
+        ids, values = sum_duplicates(ids, values, len(self.sums))
+        touched = write_rows(self.touched, ids, jnp.ones(len(ids), bool))
+        return Total(touched, add_rows(self.sums, ids, values))
+
+    def rows(self) -> tuple[Array, Array]:
+        count = len(self.touched)
+        return jnp.where(self.touched, jnp.arange(count, dtype=id_dtype(count)), PADDING), self.sums
+
+
+def _with_scatter(num_rows: int, ids: Array, values: Array) -> tuple[Array, Array]:
+    """For the CPU, whose scatter adds in the order of the ids."""
+    if len(ids) >= num_rows:
+        empty = jnp.full(num_rows, PADDING, ids.dtype)
+        distinct, targets = empty.at[ids].set(ids, mode="drop", wrap_negative_indices=False), ids
     else:
-        distinct, targets = lax.platform_dependent(ids, cpu=_by_hashing, default=_by_sorting)
-    return distinct, scatter_add(
-        jnp.zeros((size, *values.shape[1:]), values.dtype), targets, values
+        distinct, targets = _by_hashing(ids)
+    zeros = jnp.zeros((len(distinct), *values.shape[1:]), values.dtype)
+    return distinct, scatter_add(zeros, targets, values)
+
+
+def _with_sort(num_rows: int, ids: Array, values: Array) -> tuple[Array, Array]:
+    """For accelerators, whose scatter adds with atomics, in an order that varies between runs."""
+    positions = jnp.arange(len(ids), dtype=jnp.int32)
+    ids, order = lax.sort(meshes.varying_alike(ids, positions), num_keys=1, is_stable=True)
+    sums = _run_totals(ids, gather(values, order))
+    ids = jnp.where(ids == jnp.pad(ids[:-1], (1, 0), constant_values=PADDING), PADDING, ids)
+    if len(ids) < num_rows:
+        return ids, zero_padding(ids, sums)
+    source = set_rows(jnp.full(num_rows, PADDING, jnp.int32), ids, positions)
+    ids = jnp.where(source == PADDING, PADDING, jnp.arange(num_rows, dtype=ids.dtype))
+    return ids, zero_padding(ids, gather(sums, source))
+
+
+def _run_totals(ids: Array, values: Array) -> Array:
+    """At the start of each run of equal ids, the sum of its values. Other entries are unspecified.
+
+    Each block sums its own share of each run. The shares that begin a block are again runs of equal
+    ids, and are summed in the same way. A run that starts inside a block adds that total.
+    """
+    count, row_shape = len(ids), values.shape[1:]
+    size = min(count, _BLOCK)
+    blocks = -(-count // size)
+
+    def padded(x: Array, rows: int) -> Array:
+        return jnp.pad(x, [(0, rows), *[(0, 0)] * (x.ndim - 1)])
+
+    def where(condition: Array, x: Array, otherwise: Any = 0) -> Array:
+        return jnp.where(per_row(condition, x.ndim), x, otherwise)
+
+    ids, values = (
+        padded(x, blocks * size - count).reshape(blocks, size, *x.shape[1:]) for x in (ids, values)
     )
-
-
-def _by_sorting(ids: Array) -> tuple[Array, Array]:
-    """The distinct ids, and where among them each id is."""
-    ordered = lax.sort(ids, is_stable=False)
-    first = jnp.searchsorted(ordered, ids, method="scan_unrolled").astype(jnp.int32)
-    targets = jnp.where(ids == PADDING, PADDING, first)
-    return _placed(ids, targets, len(ids)), targets
+    sums = where(ids[:, :, None] == ids[:, None], values[:, None]).sum(2)
+    if blocks > 1:
+        totals = _run_totals(ids[:, 0], sums[:, 0])
+        next_id, next_total = (padded(x[1:], 1)[:, None] for x in (ids[:, 0], totals))
+        sums = where(ids == ids[:, :1], totals[:, None], sums + where(ids == next_id, next_total))
+    return sums.reshape(blocks * size, *row_shape)[:count]
 
 
 def _by_hashing(ids: Array) -> tuple[Array, Array]:
-    """The same. The first id in each bucket wins it, and those that lose try another hash."""
+    """The distinct ids, and where among them each id is.
+
+    The first id in each bucket wins it, and those that lose try another hash.
+    """
     count = len(ids)
     bits = min((count * _BUCKETS_AN_ID - 1).bit_length(), 30)
     positions = jnp.arange(count, dtype=jnp.int32)
@@ -63,8 +145,3 @@ def _by_hashing(ids: Array) -> tuple[Array, Array]:
     start: Any = jnp.minimum(ids, PADDING).astype(jnp.int32), np.uint32(0x9E3779B1)
     targets, _ = lax.while_loop(lambda carry: jnp.any(waiting(carry[0])), attempt, start)
     return jnp.where(targets == positions, ids, PADDING), targets
-
-
-def _placed(ids: Array, targets: Array, size: int) -> Array:
-    empty = jnp.full(size, PADDING, ids.dtype)
-    return empty.at[targets].set(ids, mode="drop", wrap_negative_indices=False)

@@ -12,11 +12,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx import meshes
+from gradtx.jax_internals import CPU_KEEPS_BARRIERS
 
 T = TypeVar("T")
-
-# Older releases drop barriers on the CPU before they fuse.
-_CPU_KEEPS_BARRIERS = jax.__version_info__ >= (0, 12, 1)
 
 
 def fence(tree: T) -> T:
@@ -37,14 +35,14 @@ def computed_apart(x: Array) -> Array:
     A kernel that gathers rows waits for memory. The fewer operations it has for each row, the more
     rows the processor waits for at once.
     """
-    if not (_CPU_KEEPS_BARRIERS and isinstance(x, jax.core.Tracer)):
+    if not (CPU_KEEPS_BARRIERS and isinstance(x, jax.core.Tracer)):
         return x
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
 def never_repeated(x: Array, true: Array) -> Array:
     """``x``, which the CPU's kernels read and do not compute again. XLA must not know ``true``."""
-    if _CPU_KEEPS_BARRIERS or not jnp.issubdtype(x.dtype, jnp.number):
+    if CPU_KEEPS_BARRIERS or not jnp.issubdtype(x.dtype, jnp.number):
         return lax.optimization_barrier(x)
     # XLA never repeats a division, and this one is by 1.
     return lax.div(x, jnp.where(true, jnp.ones((), x.dtype), x))
@@ -52,7 +50,7 @@ def never_repeated(x: Array, true: Array) -> Array:
 
 @jax.jit(inline=True)
 def _fence(arrays: Any) -> Any:
-    if _CPU_KEEPS_BARRIERS:
+    if CPU_KEEPS_BARRIERS:
         return lax.optimization_barrier(arrays)
     return lax.platform_dependent(arrays, cpu=_branch, default=lax.optimization_barrier)
 

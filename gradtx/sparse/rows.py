@@ -1,8 +1,9 @@
 """``SparseRows``."""
 
 import dataclasses
+import math
 import operator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,10 @@ from jax import Array
 
 from gradtx import dtypes, meshes
 from gradtx.paths import Atom
-from gradtx.sparse import indexing
+from gradtx.sparse import checksum, indexing
 from gradtx.sparse.duplicates import sum_duplicates
+
+NumRows: TypeAlias = int | tuple[int, int]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -22,13 +25,16 @@ class SparseRows(Atom):
 
     It stands for the array of ``num_rows`` rows that is zero but for ``values`` added at
     ``indices``. It adds to a table or to other rows, and scales by a number. It is a pytree whose
-    leaves include the indices, so ``jax.tree.map`` must not do arithmetic inside it.
+    leaves include the indices. If ``jax.tree.map`` does arithmetic on them, using the result is an
+    error, or under ``jit`` gives NaN, which ``check_ids`` explains.
 
     Args:
         indices: Integer row ids of any shape. Duplicates add up, and ``-1`` is padding. Any other
             id outside the table is an error if it is concrete, and touches no row under ``jit``.
         values: One row for each id, of shape ``indices.shape + table.shape[1:]``.
-        num_rows: ``table.shape[0]``.
+        num_rows: ``table.shape[0]``. For stacked tables, the pair ``(fields, vocabulary)``: row
+            ``i`` of table ``f`` then has the id ``f * vocabulary + i``, and ``table.shape[2:]`` is
+            the shape of a row.
 
     >>> rows = SparseRows([2, 0, 2, -1], [1.0, 5.0, 2.0, 9.0], num_rows=4)
     >>> print(rows.to_dense())
@@ -39,28 +45,33 @@ class SparseRows(Atom):
 
     indices: Array
     values: Array
-    num_rows: int
+    num_rows: NumRows
     # The shape that the indices had when they were coalesced. Stacking, gathering across devices
     # or concatenating changes the shape, and so withdraws the promise.
     _distinct: tuple[int, ...] | None = dataclasses.field(repr=False)
+    # None for rows that only gradtx's own code handles.
+    _checksum: Array | None = dataclasses.field(repr=False, default=None)
+    # Whether it was rebuilt from its leaves, which may have been changed in between.
+    _was_flattened: bool = dataclasses.field(repr=False, default=False)
 
     __array_ufunc__ = None  # NumPy then leaves `table + rows` to __radd__.
 
-    def __init__(self, indices: Any, values: Any, num_rows: int) -> None:
+    def __init__(self, indices: Any, values: Any, num_rows: NumRows) -> None:
         num_rows = _checked_num_rows(num_rows)
-        indices = _as_indices(indices)
+        indices = indexing.as_ids(indices)
         values = jnp.asarray(values)
-        _check(indices, values, num_rows)
+        _check_types(indices, values)
+        _check_range(indices, row_count(num_rows))
         if isinstance(indices, np.ndarray):
-            indices = jnp.asarray(indices.astype(indexing.id_dtype(num_rows)))
+            indices = jnp.asarray(indices.astype(indexing.id_dtype(row_count(num_rows))))
         if not dtypes.is_trainable(values):
             values = values.astype(float)
-        _fill(self, indices, values, num_rows, None)
+        _fill(self, indices, values, num_rows, None, checksum.checksum_of(indices), False)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The table's shape."""
-        return (self.num_rows, *self.values.shape[self.indices.ndim :])
+        return (*leading_sizes(self.num_rows), *row_shape(self))
 
     @property
     def ndim(self) -> int:
@@ -75,8 +86,11 @@ class SparseRows(Atom):
     def to_dense(self) -> Array:
         """The whole array, in the values' dtype."""
         ids, values = self.flat()
-        zeros = jnp.zeros(self.shape, dtypes.wide(self.dtype))
-        return indexing.scatter_add(zeros, ids, values.astype(zeros.dtype)).astype(self.dtype)
+        count = row_count(self.num_rows)
+        ids, sums = sum_duplicates(ids, values, count)
+        if len(ids) < count:
+            sums = indexing.set_rows(jnp.zeros((count, *sums.shape[1:]), sums.dtype), ids, sums)
+        return sums.reshape(self.shape).astype(self.dtype)
 
     def coalesce(self) -> "SparseRows":
         """The same rows with each id once.
@@ -84,20 +98,28 @@ class SparseRows(Atom):
         The result has a flat vector of ids in which padding takes the place of duplicates, and no
         more ids than the table has rows. Padding holds zeros. Values are at least float32.
         """
-        if is_coalesced(self):
-            _check(self.indices, self.values, self.num_rows)
+        if is_coalesced(self) and not _may_be_changed(self):
             return self
-        ids, sums = sum_duplicates(*self.flat(), self.num_rows)
-        return distinct_rows(ids, sums, self.num_rows)
+        ids, values = self.flat()
+        if not is_coalesced(self):
+            ids, values = sum_duplicates(ids, values, row_count(self.num_rows))
+        rows = distinct_rows(ids, values, self.num_rows)
+        return rows if self._checksum is None else with_checksum(rows)
 
     def check_ids(self) -> None:
-        """Reports an id outside the table from inside ``jit``, through ``checkify.checkify``."""
+        """Reports bad ids from inside ``jit``, through ``checkify.checkify``.
+
+        Those are ids outside the table, and ids that something has done arithmetic on.
+        """
         from jax.experimental import checkify  # Slow to import.
 
-        ids = self.indices.ravel()
+        ids, count = self.indices.ravel(), row_count(self.num_rows)
+        if _may_be_changed(self):
+            _, intact = checksum.compare(self.indices, self.values, self._checksum)
+            checkify.check(intact, checksum.MESSAGE)
         if ids.size:
-            stray = indexing.is_stray(ids, self.num_rows)
-            checkify.check(~stray.any(), _stray_message("{}", self.num_rows), ids[stray.argmax()])
+            stray = indexing.is_stray(ids, count)
+            checkify.check(~stray.any(), _stray_message("{}", count), ids[stray.argmax()])
 
     def __add__(self, other: Any) -> Any:
         if dtypes.shape_of(other) != self.shape:
@@ -106,18 +128,21 @@ class SparseRows(Atom):
                 f"{dtypes.shape_of(other)}. For other arithmetic, call to_dense() first."
             )
         if isinstance(other, SparseRows):
-            ids, values = map(jnp.concatenate, zip(self.flat(), other.flat(), strict=True))
-            return SparseRows(ids, values, self.num_rows)
+            depth = max(depth_of(self), depth_of(other))
+            a, b = at_depth(self, depth), at_depth(other, depth)
+            ids, values = map(jnp.concatenate, zip(a.flat(), b.flat(), strict=True))
+            return SparseRows(ids, values, a.num_rows)
         table = jnp.asarray(other)
         if not dtypes.is_trainable(table):
             return table + self.to_dense()
-        rows = self.coalesce()
-        if rows.dtype == table.dtype and len(rows.indices) < len(table):
-            return indexing.scatter_add(table, rows.indices, rows.values)
+        rows = without_checksum(self).coalesce()
+        ids, depth = rows.indices, depth_of(rows)
+        if rows.dtype == table.dtype:
+            return indexing.add_rows(table, ids, rows.values, depth)
         # The table keeps its dtype, since promoting it would copy it. Each row is rounded once.
         dtype = dtypes.wide(table.dtype, rows.dtype)
-        old = indexing.read_rows(table, rows.indices).astype(dtype)
-        return indexing.write_rows(table, rows.indices, old + rows.values.astype(dtype))
+        old = indexing.read_rows(table, ids, depth).astype(dtype)
+        return indexing.write_rows(table, ids, old + rows.values.astype(dtype), depth)
 
     __radd__ = __add__
 
@@ -142,15 +167,14 @@ class SparseRows(Atom):
         raise TypeError("SparseRows is not an array. Call to_dense() for the whole table.")
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        key = jax.tree_util.GetAttrKey
-        children = (key("indices"), self.indices), (key("values"), self.values)
+        names = "indices", "values", "_checksum"
+        children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
         return children, (self.num_rows, self._distinct)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "SparseRows":
-        rows = object.__new__(cls)
-        _fill(rows, *children, *static)
-        return rows
+        indices, values, *rest = children
+        return _made(indices, values, *static, *(rest or [None]), True)
 
     def _scaled(self, operation: Any, number: Any) -> "SparseRows":
         if dtypes.shape_of(number):
@@ -159,53 +183,132 @@ class SparseRows(Atom):
                 "For other arithmetic, call to_dense() first."
             )
         values = operation(self.values, number)
-        return self.tree_unflatten((self.num_rows, self._distinct), (self.indices, values))
+        rest = self.num_rows, self._distinct, self._checksum, self._was_flattened
+        return _made(self.indices, values, *rest)
 
     def flat(self) -> tuple[Array, Array]:
         """A vector of ids, each a row of the table or -1, and their values."""
         # Checked again, because jax.tree.map and transformations build rows without __init__.
-        _check(self.indices, self.values, self.num_rows)
-        ids, values = (meshes.replicated(x, self.indices.ndim) for x in (self.indices, self.values))
-        ids = indexing.clean_ids(jnp.ravel(ids), self.num_rows)
-        return ids, jnp.reshape(values, (ids.size, *self.shape[1:]))
+        _check_types(self.indices, self.values)
+        count, rank = row_count(self.num_rows), self.indices.ndim
+        ids, values = (meshes.replicated(x, rank) for x in (self.indices, self.values))
+        if _may_be_changed(self):
+            ids, values = _verified(ids, values, meshes.replicated(self._checksum, rank), count)
+        _check_range(ids, count)
+        ids = indexing.clean_ids(jnp.ravel(ids), count)
+        return ids, jnp.reshape(values, (ids.size, *row_shape(self)))
 
 
-def distinct_rows(ids: Array, values: Array, num_rows: int) -> SparseRows:
-    """Rows whose ids the caller knows to be coalesced."""
-    return SparseRows.tree_unflatten((num_rows, ids.shape), (ids, values))
+def leading_sizes(num_rows: NumRows) -> tuple[int, ...]:
+    """The sizes of the axes that an id selects along."""
+    return num_rows if isinstance(num_rows, tuple) else (num_rows,)
+
+
+def row_count(num_rows: NumRows) -> int:
+    return math.prod(leading_sizes(num_rows))
+
+
+def num_rows_of(shape: tuple[int, ...], depth: int) -> NumRows:
+    return shape[0] if depth == 1 else (shape[0], shape[1])
+
+
+def depth_of(grad: Any) -> int:
+    """How many axes of the leaf an id stands for: two for rows of stacked tables, and else one."""
+    return len(leading_sizes(grad.num_rows)) if isinstance(grad, SparseRows) else 1
+
+
+def row_shape(rows: SparseRows) -> tuple[int, ...]:
+    return rows.values.shape[rows.indices.ndim :]
+
+
+def at_depth(rows: SparseRows, depth: int) -> SparseRows:
+    """The same gradient, with an id for each row of stacked tables, or for each whole table."""
+    if depth_of(rows) == depth:
+        return rows
+    (ids, values), (tables, size, *shape) = rows.flat(), rows.shape
+    if depth == 2:
+        ids = indexing.subdivided(ids, size, tables)
+        return plain_rows(ids, values.reshape(ids.size, *shape), (tables, size))
+    ids, _ = sum_duplicates(ids // size, jnp.zeros(len(ids)), tables)
+    whole = rows.coalesce().to_dense()
+    return distinct_rows(ids, indexing.zero_padding(ids, indexing.read_rows(whole, ids)), tables)
+
+
+def plain_rows(ids: Array, values: Array, num_rows: NumRows) -> SparseRows:
+    """Rows for gradtx's own use, with no checksum."""
+    return _made(ids, values, num_rows, None, None, False)
+
+
+def distinct_rows(ids: Array, values: Array, num_rows: NumRows) -> SparseRows:
+    """``plain_rows`` whose ids the caller knows to be coalesced."""
+    return _made(ids, values, num_rows, ids.shape, None, False)
+
+
+def with_checksum(rows: SparseRows) -> SparseRows:
+    """Plain rows, made ready to be handed to the user."""
+    hashes = checksum.checksum_of(rows.indices)
+    return _made(rows.indices, rows.values, rows.num_rows, rows._distinct, hashes, False)
+
+
+def without_checksum(rows: SparseRows) -> SparseRows:
+    """The user's rows as plain ones, checked, and with a vector of clean ids."""
+    return (distinct_rows if is_coalesced(rows) else plain_rows)(*rows.flat(), rows.num_rows)
 
 
 def is_coalesced(rows: SparseRows) -> bool:
-    return rows._distinct == rows.indices.shape
+    # Rows that fill the table must each be in their own place, and may have been reordered.
+    reordered = _may_be_changed(rows) and rows._distinct == (row_count(rows.num_rows),)
+    return rows._distinct == rows.indices.shape and not reordered
+
+
+def _may_be_changed(rows: SparseRows) -> bool:
+    return rows._was_flattened and rows._checksum is not None
+
+
+def _verified(ids: Any, values: Any, hashes: Any, count: int) -> tuple[Any, Any]:
+    """After arithmetic on the ids, an error, or where that is not known yet, NaN in real rows."""
+    if dtypes.shape_of(hashes) != ids.shape:
+        raise ValueError(checksum.MESSAGE)
+    same, intact = checksum.compare(ids, values, hashes)
+    if indexing.is_known(intact) and not intact:
+        raise ValueError(checksum.MESSAGE)
+    if indexing.is_known(intact):
+        _check_range(jnp.where(same, ids, 0), count)
+    rows = jnp.where(same, indexing.clean_ids(ids, count), indexing.PADDING)
+    anywhere = ids.astype(rows.dtype) % max(count, 1)
+    return jnp.where(intact, rows, anywhere), jnp.where(intact, values, jnp.nan)
+
+
+def _made(*fields: Any) -> SparseRows:
+    rows = object.__new__(SparseRows)
+    _fill(rows, *fields)
+    return rows
 
 
 def _fill(rows: SparseRows, *values: Any) -> None:
-    for name, value in zip(("indices", "values", "num_rows", "_distinct"), values, strict=True):
-        object.__setattr__(rows, name, value)
+    for field, value in zip(_FIELDS, values, strict=True):
+        object.__setattr__(rows, field.name, value)
 
 
-def _checked_num_rows(num_rows: Any) -> int:
+_FIELDS = dataclasses.fields(SparseRows)
+
+
+def _checked_num_rows(num_rows: Any) -> NumRows:
+    is_pair = isinstance(num_rows, tuple | list) and len(num_rows) == 2
     try:
-        count = operator.index(num_rows)
+        sizes = tuple(map(operator.index, num_rows if is_pair else [num_rows]))
     except TypeError:
         raise TypeError(
-            f"SparseRows: num_rows must be a Python integer, table.shape[0], got {num_rows!r}."
+            "SparseRows: num_rows must be a Python integer, table.shape[0], or for stacked tables "
+            f"the pair tables.shape[:2], got {num_rows!r}."
         ) from None
-    if count < 0:
-        raise ValueError(f"SparseRows: num_rows must be at least 0, got {count}.")
-    indexing.id_dtype(count)
-    return count
+    if min(sizes) < 0:
+        raise ValueError(f"SparseRows: num_rows must be at least 0, got {num_rows}.")
+    indexing.id_dtype(math.prod(sizes))
+    return num_rows_of(sizes, len(sizes))
 
 
-def _as_indices(indices: Any) -> Any:
-    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(indices)):
-        indices = jnp.asarray(indices)
-    else:
-        indices = np.asarray(indices)  # jnp.asarray would narrow 64-bit ids before the check.
-    return indices if indices.size else indices.astype(np.int32)
-
-
-def _check(indices: Any, values: Any, num_rows: int) -> None:
+def _check_types(indices: Any, values: Any) -> None:
     if not jnp.issubdtype(indices.dtype, jnp.integer):
         raise TypeError(
             f"SparseRows: indices must be integers, got {indices.dtype}. If they once were, "
@@ -218,7 +321,10 @@ def _check(indices: Any, values: Any, num_rows: int) -> None:
             f"SparseRows: values have shape {values.shape}, but indices have shape "
             f"{indices.shape}. Give one row for each id: indices.shape + table.shape[1:]."
         )
-    if isinstance(indices, jax.core.Tracer) or not getattr(indices, "is_fully_addressable", True):
+
+
+def _check_range(indices: Any, num_rows: int) -> None:
+    if not indexing.is_known(indices):
         return
     ids = np.asarray(indices).ravel()
     stray = ids[indexing.is_stray(ids, num_rows)]

@@ -15,7 +15,8 @@ from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree.flow import Flow
 from gradtx.paths import Path, PyTree, join
 from gradtx.selectors import Selector
-from gradtx.sparse.rows import SparseRows
+from gradtx.sparse.indexing import usual_depth
+from gradtx.sparse.rows import SparseRows, num_rows_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +44,9 @@ def backends(tx: Transform, params: PyTree, state: Any, sparse: Selector) -> dic
     def gradient(path: Path, param: jax.Array) -> Any:
         if path not in ids or not param.ndim:
             return param
-        values = jnp.zeros((ids[path], *param.shape[1:]), param.dtype)
-        return SparseRows(jnp.zeros(ids[path], jnp.int32), values, len(param))
+        depth = usual_depth(param.shape)
+        values = jnp.zeros((ids[path], *param.shape[depth:]), param.dtype)
+        return SparseRows(jnp.zeros(ids[path], jnp.int32), values, num_rows_of(param.shape, depth))
 
     def step(trained: dict[Path, jax.Array], state: Any) -> None:
         grads = flow.grads.rebuild({path: gradient(path, x) for path, x in trained.items()})

@@ -146,11 +146,11 @@ class _Migration:
         """
         codecs = [x for x in codecs_of(part.entries) if (*part.keys, x.name, *leaf) in self.fresh]
         stamps = with_role(part.entries, Role.STAMP)
-        for name in (codec.name for codec in codecs):
+        for name, slot in ((codec.name, codec.slot) for codec in codecs):
             old, new = node.get(name, *leaf), self.fresh[*part.keys, name, *leaf]
             if node.keys != part.keys and (*node.keys, name, *leaf) in self.fresh:
                 return False
-            if name not in stamps if old is None else not _fits(old, new):
+            if name not in stamps if old is None else not _fits(old, new, slot.per_row):
                 return False
         found = [codec for codec in codecs if node.find(codec.name, *leaf)]
         for codec in found:
@@ -160,8 +160,7 @@ class _Migration:
     def _carry_slot(self, part: Part, codec: Codec, leaf: Path, node: Node) -> None:
         paths = {key: path for key in codec.any_keys if (path := node.find(key, *leaf))}
         stored = {key: jnp.asarray(node.arrays[path]) for key, path in paths.items()}
-        dtype = self.fresh[*part.keys, codec.name, *leaf].dtype
-        for key, array in codec.convert(stored, dtype).items():
+        for key, array in codec.convert(stored, self.fresh[*part.keys, codec.name, *leaf]).items():
             path = (*part.keys, key, *leaf)
             if array.shape != self.fresh[path].shape:
                 self.old_rows[path] = len(array)
@@ -199,8 +198,10 @@ class _Migration:
         self.carried[path] = jax.device_put(array, like.sharding) if like.committed else array
 
 
-def _fits(old: Any, new: Any) -> bool:
+def _fits(old: Any, new: Any, per_row: bool) -> bool:
     shape, loses_a_part = np.shape(old), jnp.iscomplexobj(old) and not jnp.iscomplexobj(new)
+    if per_row and len(shape) == 1 < new.ndim:  # Stacked tables, in state format 1.
+        shape += new.shape[1:]
     return (
         len(shape) == new.ndim
         and shape[1:] == new.shape[1:]

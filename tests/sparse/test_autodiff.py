@@ -85,6 +85,31 @@ LOOKUPS = {
         lambda t, j: recurrent(take, t, j), t, i.reshape(2, -1)
     ),
     "fori_loop": lambda t, i: lax.fori_loop(0, 3, lambda n, x: x * t[i[n]], jnp.ones(3)),
+    "sliced by columns": lambda t, i: t[:, 1:][i] * t[:, ::2][i[::-1]] + t[:, 0][i][:, None],
+    "split by columns": lambda t, i: jnp.split(t, [1], 1)[1][i],
+    "chosen columns": lambda t, i: t[:, i % 3][i],
+    "moving columns": lambda t, i: lax.dynamic_slice_in_dim(t, i[0], 2, 1)[i],
+    "reshaped": lambda t, i: jnp.concatenate([t, -t], 1).reshape(-1, 2, 3).swapaxes(1, 2)[i, 1],
+    "masked": lambda t, i: jnp.where((jnp.arange(len(t)) != 1)[:, None], t, 0)[i],
+    "masked by a product": lambda t, i: (t * (jnp.arange(len(t)) != 1)[:, None])[i],
+    "one row set": lambda t, i: t.at[1].set(0.0).at[5].multiply(2.0)[i],
+    "normalised": lambda t, i: (t / jnp.linalg.norm(t, axis=1, keepdims=True))[i],
+    "standardised": lambda t, i: recurrent(take, jax.nn.standardize(t), i),
+    "padding row first": lambda t, i: jnp.concatenate([jnp.zeros((1, 3)), t])[i - 1],
+    "padding row last": lambda t, i: jnp.vstack([t, jnp.ones(3)])[i + 1],
+    "padded": lambda t, i: jnp.take(jnp.pad(t, ((2, 0), (0, 1))), i, axis=0),
+    "first row dropped": lambda t, i: t[1:][i],
+    "cond": lambda t, i: lax.cond(i[0] > 0, take, lambda t, i: -t[i], t, i),
+    "cond not taken": lambda t, i: lax.cond(i[0] > 1, lambda: t[i] ** 2, lambda: jnp.ones((4, 3))),
+    "switch": lambda t, i: lax.switch(
+        i[0], [lambda: t[i].sum(), lambda: (t * t)[i[:2]].sum(), lambda: t[0, 0]]
+    ),
+    "cond in a scan": lambda t, i: recurrent(
+        lambda t, j: lax.cond(j > 1, lambda: t[j], lambda: jnp.cos(t[j + 1])), t, i
+    ),
+    "masked softmax": lambda t, i: jax.nn.softmax(t[i], where=(i > 1)[:, None], axis=0),
+    "norm of bags": lambda t, i: jnp.linalg.norm(jax.ops.segment_sum(t[i], i % 2, 3)),
+    "lookup": lambda t, i: gradtx.lookup(t, i.reshape(2, 2), padding_id=-2, combine="mean"),
 }
 NARROW_LOOKUPS = {
     "linen bfloat16": lambda t, i: linen(t, i, jnp.bfloat16) * linen(t, i[::-1], jnp.bfloat16),
@@ -151,8 +176,10 @@ WHOLE_USES = {
     "columns": lambda t, i: t[:, i % 3],
     "slice": lambda t, i: t[1:4],
     "window": lambda t, i: lax.dynamic_slice_in_dim(t, i[0], 2),
-    "overwritten": lambda t, i: t.at[0].set(1.0)[i],
-    "cond": lambda t, i: lax.cond(i[0] > 0, take, lambda t, i: -t[i], t, i),
+    "running sum": lambda t, i: jnp.cumsum(t, 0)[i],
+    "whole in a branch": lambda t, i: lax.cond(i[0] > 0, take, lambda t, i: t[i] * t.mean(), t, i),
+    "normalised by column": lambda t, i: (t / jnp.linalg.norm(t, axis=0))[i],
+    "flattened": lambda t, i: t.ravel()[i],
     "whole in a scan": lambda t, i: recurrent(lambda t, j: t[j] * t.mean(), t, i),
     "scanned over": lambda t, i: recurrent(lambda _, row: row[i[0]], None, t),
     "carried": lambda t, i: lax.scan(lambda t, j: (jnp.tanh(t) * t[j], t[j]), t, i)[1],
@@ -174,7 +201,7 @@ WRAPPERS = {
 }
 GENERATED = {
     **{name: LOOKUPS[name] for name in list(LOOKUPS)[:15]},
-    **{name: WHOLE_USES[name] for name in ("tied", "penalty", "overwritten")},
+    **{name: WHOLE_USES[name] for name in ("tied", "penalty", "running sum")},
 }
 terms = st.tuples(
     st.sampled_from("ab"),

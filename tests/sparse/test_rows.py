@@ -102,11 +102,18 @@ def test_a_mistake_is_an_error_that_says_what_is_wrong(mistake, message):
         mistake()
 
 
-@pytest.mark.parametrize("method", [duplicates._by_hashing, duplicates._by_sorting])
-@pytest.mark.parametrize("stride", [1, 2**20])
-def test_the_cpus_and_the_accelerators_ways_find_each_id_once(method, stride):
-    ids = np.random.default_rng(0).integers(-1, 2000, 3000, np.int32)
-    ids = np.where(ids < 0, -1, ids * stride)
-    distinct, targets = map(np.asarray, jax.jit(method)(ids))
-    assert sorted(distinct[distinct >= 0]) == sorted(set(ids) - {-1})
-    assert (np.where(targets < 0, -1, distinct[targets]) == ids).all()
+@pytest.mark.parametrize("method", [duplicates._with_scatter, duplicates._with_sort])
+@pytest.mark.parametrize(
+    ("count", "distinct", "stride"),
+    [(1, 5, 1), (17, 3, 9), (300, 2, 1), (3000, 2000, 1), (4099, 40, 2**20), (3000, 2000, 2**20)],
+)
+def test_the_cpus_and_the_accelerators_ways_sum_each_id_once(method, count, distinct, stride):
+    rng = np.random.default_rng(0)
+    ids = (rng.zipf(1.2, count) % (distinct + 1) - 1).astype(np.int32)
+    values = np.where(ids[:, None] < 0, np.nan, rng.integers(-9, 9, (count, 2))).astype(np.float32)
+    given = np.where(ids < 0, -1, ids * stride)
+    got, sums = map(np.asarray, jax.jit(method, static_argnums=0)(distinct * stride, given, values))
+    want = {i * stride: values[ids == i].sum(0).tolist() for i in set(ids.tolist()) - {-1}}
+    assert sorted(got[got >= 0]) == sorted(want)
+    assert dict(zip(got[got >= 0].tolist(), sums[got >= 0].tolist(), strict=True)) == want
+    assert not sums[got < 0].any()

@@ -11,7 +11,7 @@ from gradtx.core.leaf.codec import Format
 from gradtx.core.leaf.step import Inputs, LeafStep, Scalars
 from gradtx.core.spec.slots import Arrays, Shape
 from gradtx.sparse import indexing
-from gradtx.sparse.rows import SparseRows
+from gradtx.sparse.rows import SparseRows, depth_of
 
 
 class Member(NamedTuple):
@@ -67,7 +67,9 @@ def inputs_of(step: LeafStep, member: Member) -> Inputs:
     grad, formats = member.grad if ids is None else member.grad.values, step.formats
 
     def read(array: Any, by_row: bool = True) -> Array:
-        return indexing.read_rows(array, ids) if by_row and ids is not None else jnp.asarray(array)
+        if by_row and ids is not None:
+            return indexing.read_rows(array, ids, depth_of(member.grad))
+        return jnp.asarray(array)
 
     slots = {
         stage: {key: read(array, has_rows(formats[stage], key)) for key, array in arrays.items()}

@@ -20,7 +20,7 @@ from gradtx.core.spec import marks
 from gradtx.jaxprs import Node
 from gradtx.sparse import indexing
 from gradtx.sparse.fence import computed_apart, fence
-from gradtx.sparse.rows import SparseRows, distinct_rows
+from gradtx.sparse.rows import SparseRows, depth_of, distinct_rows, row_count
 
 _MANY = 3  # From this many leaves on, sharing their kernels saves more than it costs.
 _LARGE = 16_384  # Above this many elements, a temporary costs more than avoiding it does.
@@ -120,8 +120,10 @@ def _on_rows(program: Program, step: LeafStep, member: Member, numbers: _Values)
         values |= dict(zip(early, arrays, strict=True))
     reread = {x for node in program.nodes for x in node.operands if x.aval.dtype == narrow.BITS}
 
+    num_rows = row_count(rows.num_rows)
+
     def apart(node: Node, value: Any) -> Any:
-        guards = marks.mark_of(node) == marks.GUARDED and len(rows.indices) < rows.num_rows
+        guards = marks.mark_of(node) == marks.GUARDED and len(rows.indices) < num_rows
         return computed_apart(value) if guards or (node in nodes and node in reread) else value
 
     arrays = jaxprs.evaluate(nodes, values, apart)
@@ -140,8 +142,9 @@ def _written(step: LeafStep, member: Member, outputs: Outputs) -> Result:
     assert update is not None  # Only a flush has none, and its leaves are dense.
 
     def write(stage: str, key: str, new: Array) -> Array:
-        by_row = has_rows(formats[stage], key)
-        return indexing.write_rows(member.slots[stage][key], ids, new) if by_row else new
+        if not has_rows(formats[stage], key):
+            return new
+        return indexing.write_rows(member.slots[stage][key], ids, new, depth_of(member.grad))
 
     slots = {stage: {k: write(stage, k, x) for k, x in own.items()} for stage, own in rows.items()}
     return Result(slots, distinct_rows(ids, update, member.grad.num_rows), drift)

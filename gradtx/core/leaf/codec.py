@@ -23,6 +23,7 @@ class Format(NamedTuple):
     Attributes:
         axes: The parameter's axes that it keeps.
         coded: Whether ``dtype`` stands for one of the narrow formats.
+        block: How many elements share a scale, if it is quantized.
     """
 
     name: str
@@ -30,11 +31,19 @@ class Format(NamedTuple):
     dtype: np.dtype
     real: bool
     coded: bool
+    block: int
 
     @property
     def keys(self) -> tuple[str, ...]:
         blocks = self.coded and self.dtype == narrow.BLOCKS
         return (self.name, self.name + SCALES) if blocks else (self.name,)
+
+    def for_stacked_rows(self, row_size: int) -> "Format | None":
+        """With the first two axes as one, unless rows of a stacked table share an entry."""
+        apart = self.axes[:2] == (0, 1) or {0, 1}.isdisjoint(self.axes)
+        if not apart or (self.block and row_size % self.block):
+            return None
+        return self._replace(axes=tuple(axis - 1 for axis in self.axes if axis))
 
     def decode(self, stored: Arrays, rank: int, dtype: Any) -> Array:
         """The slot with the parameter's rank, widened to ``dtype`` if it holds floats."""
@@ -50,7 +59,7 @@ class Format(NamedTuple):
         value = value.reshape([value.shape[axis] for axis in self.axes])
         if not self.coded or noise is None:
             return {self.name: value.astype(self.dtype)}
-        arrays = narrow.encode(value, self.dtype, self.real, noise(self))
+        arrays = narrow.encode(value, self.dtype, self.real, noise(self), self.block)
         return dict(zip(self.keys, arrays, strict=False))  # type: ignore[arg-type]
 
 
@@ -77,11 +86,20 @@ class Codec:
         """The parameter's axis behind each axis of that entry."""
         return self.slot.kept_axes(shape) if key == self.name else (0, 1)
 
-    def format(self, shape: Shape, stored: Any) -> Format | None:
+    def stored_axes(self, shape: Shape, array: Any) -> Shape | None:
+        """The slot's axes. In state format 1, a number for each row has only the first."""
         axes = self.slot.kept_axes(shape)
-        if axes is None:
+        is_old = axes and self.slot.per_row and len(dtypes.shape_of(array)) == 1
+        return None if axes is None else tuple(axes[:1] if is_old else axes)
+
+    def format(self, shape: Shape, stored: Arrays) -> Format | None:
+        array, scales = map(stored.get, self.any_keys)
+        if (axes := self.stored_axes(shape, array)) is None:
             return None
-        return Format(self.name, tuple(axes), stored, self.slot.real, self.is_coded(stored))
+        dtype, block = dtypes.dtype_of(array), 0
+        if scales is not None:
+            block = narrow.block_size_of(array, scales)
+        return Format(self.name, axes, dtype, self.slot.real, self.is_coded(dtype), block)
 
     def dtype_for(self, param: Any) -> Any:
         slot, shape = self.slot, dtypes.shape_of(param)
@@ -115,7 +133,7 @@ class Codec:
             array = jnp.full([shape[axis] for axis in axes], initial, dtype)
         else:
             array = jnp.full_like(param, initial, dtype)
-        return self._written(array, stored)
+        return self._written(array, stored, narrow.block_size(array.shape))
 
     def read(self, stored: Arrays) -> Array:
         """The numbers that these entries hold, whatever ``state_dtype`` they were made with."""
@@ -124,15 +142,22 @@ class Codec:
             return array
         return narrow.decode(array, stored.get(self.name + SCALES), self.slot.real)
 
-    def convert(self, stored: Arrays, dtype: Any) -> Arrays:
-        """The same slot stored as ``dtype``, rounded to the nearest."""
-        same = stored[self.name].dtype == dtype
-        return stored if same else self._written(self.read(stored), dtype)
+    def convert(self, stored: Arrays, like: Any) -> Arrays:
+        """The same slot stored as the array ``like`` is, rounded to the nearest."""
+        array, scales = stored[self.name], stored.get(self.name + SCALES)
+        block = narrow.block_size(like.shape)
+        if array.dtype != like.dtype or (
+            scales is not None and narrow.block_size_of(array, scales) != block
+        ):
+            stored = self._written(self.read(stored), like.dtype, block)
+        if array.ndim < like.ndim:  # From one number for each stacked table to one for each row.
+            return {self.name: jnp.repeat(stored[self.name][:, None], like.shape[1], 1)}
+        return stored
 
-    def _written(self, array: Array, dtype: Any) -> Arrays:
+    def _written(self, array: Array, dtype: Any, block: int) -> Arrays:
         if not self.is_coded(dtype):
             return {self.name: array.astype(dtype)}
-        array, scales = _to_nearest(array, dtype, self.slot.real)
+        array, scales = _to_nearest(array, dtype, self.slot.real, block)
         return {self.name: array} | ({} if scales is None else {self.name + SCALES: scales})
 
     @property
@@ -144,6 +169,6 @@ class Codec:
         )
 
 
-@jax.jit(static_argnums=(1, 2))
-def _to_nearest(array: Array, stored: np.dtype, squares: bool) -> tuple[Array, Array | None]:
-    return narrow.encode(array, stored, squares, jnp.full_like(array, 2**15, jnp.uint32))
+@jax.jit(static_argnums=(1, 2, 3))
+def _to_nearest(array: Array, stored: np.dtype, squares: bool, block: int) -> tuple[Array, Any]:
+    return narrow.encode(array, stored, squares, jnp.full_like(array, 2**15, jnp.uint32), block)

@@ -18,6 +18,7 @@ from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Arrays, Shape, incremented
 from gradtx.core.spec.step import Arithmetic, Step
 from gradtx.paths import Path, join, quote
+from gradtx.sparse.indexing import is_stack
 
 
 class Numbers(NamedTuple):
@@ -147,6 +148,11 @@ def _checked(
         raise ValueError(
             f"{name}.apply returned the slots {sorted(new)}, but slots() declares {sorted(slots)}."
         )
+    # A dense gradient of stacked tables has one row for each table, and its slots one for each id.
+    by_table = grad.shape[:1] + (1,) * (grad.ndim - 1)
+    for key in (x for x in slots if is_stack(grad.shape) and jnp.shape(new[x]) == by_table):
+        if slots[key].shape == grad.shape[:2] + by_table[2:]:
+            new = {**new, key: jnp.broadcast_to(new[key], slots[key].shape)}
     pairs = {"an update": (update, grad)}
     pairs.update({f"the slot {key!r}": (new[key], slots[key]) for key in slots})
     for what, (got, given) in pairs.items():

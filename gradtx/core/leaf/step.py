@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -166,5 +167,12 @@ def missing_params_error(reader: str, path: Path) -> ValueError:
 
 def _where_missed(missed: Array, new: Arrays, old: Arrays) -> Arrays:
     """Rows that are up to date keep their bits."""
-    rows = missed.reshape(missed.shape[:1]) > 0
-    return {key: jnp.where(per_row(rows, x.ndim), x, old[key]) for key, x in new.items()}
+    stacked = math.prod(missed.shape[1:]) > 1
+    rows = missed.reshape(missed.shape[: 1 + stacked]) > 0
+
+    def lagging(x: Array) -> Array:
+        # The scales of stacked tables have each row's blocks side by side.
+        own = jnp.repeat(rows, x.shape[1] // rows.shape[1], 1) if stacked else rows
+        return per_row(own, x.ndim)
+
+    return {key: jnp.where(lagging(x), x, old[key]) for key, x in new.items()}

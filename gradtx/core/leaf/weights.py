@@ -9,7 +9,7 @@ from jax import Array
 from gradtx import dtypes
 from gradtx.core.leaf.rounding import round_stochastically
 from gradtx.sparse import indexing
-from gradtx.sparse.rows import SparseRows
+from gradtx.sparse.rows import SparseRows, depth_of
 
 
 def moved(param: Any, update: Any, key: Array | None) -> Array:
@@ -18,9 +18,9 @@ def moved(param: Any, update: Any, key: Array | None) -> Array:
         return added(param, update, rounding_noise(key, dtypes.shape_of(param)))
     if key is None:
         return update + param
-    rows = indexing.read_rows(param, update.indices)
+    rows = indexing.read_rows(param, update.indices, depth_of(update))
     new = added(rows, update.values, rounding_noise(key, rows.shape))
-    return indexing.write_rows(param, update.indices, new)
+    return indexing.write_rows(param, update.indices, new, depth_of(update))
 
 
 def added(param: Any, update: Any, noise: Array | None) -> Array:

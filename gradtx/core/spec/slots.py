@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gradtx.sparse.indexing import Shape as Shape
+from gradtx.sparse.indexing import usual_depth
+
 Arrays: TypeAlias = dict[str, Array]
-Shape: TypeAlias = tuple[int, ...]
 
 COUNT = "count"
 LEAF_COUNTS = "leaf_counts"
@@ -31,7 +33,7 @@ class Slot:
         real: Whether it is a size, such as a sum of squares. It then stays real for a complex
             parameter and is never quantized to zero, and the rule gets no gradient too large to
             square.
-        per_row: Whether it holds one number for each row.
+        per_row: Whether it holds one number for each row, also of each of several stacked tables.
         axes: The parameter's axes that it keeps, such as ``()`` for one number. Or a function to
             them from the parameter's shape, which returns ``None`` where no slot is needed.
     """
@@ -46,8 +48,9 @@ class Slot:
     def kept_axes(self, shape: Shape) -> Shape | None:
         if callable(self.axes):
             return self.axes(shape)
-        every = tuple(range(len(shape)))
-        return self.axes if self.axes is not None else every[:1] if self.per_row else every
+        if self.axes is not None:
+            return self.axes
+        return tuple(range(len(shape)))[: usual_depth(shape) if self.per_row else None]
 
 
 Slots: TypeAlias = Mapping[str, Slot]

@@ -11,15 +11,21 @@ from jax import Array
 from gradtx.core.leaf.catch_up import CLOCK, LAST_STEP, LAST_TREE_STEP, LOG_DECAY, Time
 from gradtx.core.leaf.codec import Codec
 from gradtx.core.spec.idle import HAS_A_PART, Idle
-from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, Slot, incremented
+from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, Shape, Slot, incremented
 from gradtx.core.tree import matching
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.layout import Entry, Layout, Role, codecs_of, keys_of
 from gradtx.core.tree.runner import LeafRunner
 from gradtx.core.tree.stage import Stage
 from gradtx.core.tree.store import SlotStore, init_slots
+from gradtx.sparse.indexing import is_tall_stack
 
 TOTAL = "total_log_decay"
+
+
+def _stamped_axes(shape: Shape) -> Shape:
+    """Other weights of rank 3 catch up just as exactly with one stamp for each whole slice."""
+    return tuple(range(len(shape)))[: 2 if is_tall_stack(shape) else 1]
 
 
 class Clock(Stage):
@@ -52,7 +58,7 @@ class Clock(Stage):
 
     def layout(self) -> Layout:
         def stamp(name: str, source: str, dtype: Any = None) -> Entry:
-            slot = Slot(0, dtype=dtype, real=True, per_row=True)
+            slot = Slot(0, dtype=dtype, real=True, per_row=True, axes=_stamped_axes)
             return Entry(Role.STAMP, Codec(name, slot), source)
 
         decay = {TOTAL: Entry(Role.LEAF_COUNT), LOG_DECAY: stamp(LOG_DECAY, TOTAL)}

@@ -19,7 +19,14 @@ from gradtx.core.tree import matching
 from gradtx.paths import Leaves, Path, PyTree, quote
 from gradtx.selectors import Selector, select
 from gradtx.sparse import indexing
-from gradtx.sparse.rows import SparseRows, distinct_rows, is_coalesced
+from gradtx.sparse.rows import (
+    SparseRows,
+    depth_of,
+    distinct_rows,
+    is_coalesced,
+    with_checksum,
+    without_checksum,
+)
 
 
 class Pending(NamedTuple):
@@ -80,13 +87,14 @@ class Leaf:
         return dtypes.wide(*map(dtypes.dtype_of, known))
 
     def read(self, table: Any) -> Array:
-        return (
-            indexing.read_rows(table, self.update.indices) if self.is_sparse else jnp.asarray(table)
-        )
+        if self.is_sparse:
+            return indexing.read_rows(table, self.update.indices, depth_of(self.update))
+        return jnp.asarray(table)
 
     def write(self, table: Any, new: Array) -> Array:
         if self.is_sparse:
-            return indexing.write_rows(table, self.if_enabled(self.update.indices, -1), new)
+            ids = self.if_enabled(self.update.indices, indexing.PADDING)
+            return indexing.write_rows(table, ids, new, depth_of(self.update))
         return self.if_enabled(new.astype(dtypes.dtype_of(table)), table)
 
     def if_enabled(self, value: Any, otherwise: Any) -> Any:
@@ -239,7 +247,7 @@ class Flow:
             leaf.settle()
             grad = self.grads[path]
             if leaf.update is not None:
-                updates[path] = leaf.update
+                updates[path] = with_checksum(leaf.update) if leaf.is_sparse else leaf.update
             elif dtypes.dtype_of(grad) is not None:
                 # Zeros and not None, so that code which adds with `p + u` leaves integers alone.
                 like = grad if leaf.param is None else leaf.param
@@ -263,9 +271,8 @@ def _as_update(grad: Any, path: Path, *, coalesce: bool) -> Any:
 def checked_rows(rows: SparseRows, path: Path, *, coalesce: bool = True) -> SparseRows:
     """Coalesced, or at least with a vector of clean ids. Errors have the leaf's path."""
     try:
-        if coalesce or is_coalesced(rows):
-            return rows.coalesce()
-        return SparseRows(*rows.flat(), rows.num_rows)
+        rows = without_checksum(rows)
+        return rows.coalesce() if coalesce else rows
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"at {quote(path)}, {error}") from None

@@ -39,13 +39,13 @@ class Entry:
         codec: For a tree like the parameters, how it is stored. That may take further keys.
         source: For a stamp, the entry that it copies, or the first column of that.
         buffers: Where a leaf may have a dict of arrays in place of one: for each of its keys, a
-            function from the parameter's rank to that array's axes.
+            function from the parameter's shape to that array's axes.
     """
 
     role: Role
     codec: Codec | None = None
     source: str = ""
-    buffers: Mapping[str, Callable[[int], Axes]] = dataclasses.field(default_factory=dict)
+    buffers: Mapping[str, Callable[[Shape], Axes]] = dataclasses.field(default_factory=dict)
 
     def leaf_of(self, path: Path, leaves: Container[Path]) -> Path:
         """The parameter, among ``leaves``, of the array at this path within the entry."""
@@ -55,7 +55,7 @@ class Entry:
         """Where in the stage's state this entry may have arrays for a leaf, and their axes."""
         if not (codec := self.codec):
             return {}
-        buffers = {(codec.name, *leaf, key): axes(len(shape)) for key, axes in self.buffers.items()}
+        buffers = {(codec.name, *leaf, key): axes(shape) for key, axes in self.buffers.items()}
         return {**buffers, **{(key, *leaf): codec.axes_of(key, shape) for key in codec.keys}}
 
 

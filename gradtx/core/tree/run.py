@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,7 +25,8 @@ from gradtx.core.tree.clock import Clock
 from gradtx.core.tree.flow import Flow, Leaf, Pending
 from gradtx.core.tree.reuse import is_plain_data, pattern_of
 from gradtx.core.tree.runner import LeafRunner, counted
-from gradtx.sparse.rows import is_coalesced
+from gradtx.core.tree.store import SlotStore
+from gradtx.sparse.rows import at_depth, depth_of, is_coalesced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +62,13 @@ def resolve_leaves(flow: Flow) -> None:
             (result,) = dispatch.run(LeafStep(()), batch, [leaf.path], kernels, reusable=True)
             leaf.update = result.update
         leaf.resolve()
+
+
+def _fit_rows_to_slots(leaf: Leaf, stores: Iterable[SlotStore]) -> None:
+    """Where the rows of a stacked table share their slots, it is updated as one row."""
+    if depth_of(leaf.update) == 2 and not all(x.keeps_stacked_rows_apart(leaf) for x in stores):
+        leaf.settle()
+        leaf.update = at_depth(leaf.update, 1)
 
 
 class _Active:
@@ -126,6 +134,7 @@ class _Pass:
             if not all(store.holds(leaf) for store in stores.values()):
                 leaf.update = None
             elif rules or self.plan.stamps_rows:
+                _fit_rows_to_slots(leaf, stores.values())
                 slots = {name: store.get(leaf) for name, store in stores.items()}
                 member = leaf.member(slots, rounding_key(leaf.param, leaf.path, key))
                 alike.setdefault(self._type_of(leaf, member, rules), []).append((leaf, member))

@@ -1,5 +1,6 @@
 """One stage's slots and step counts, as they are in the state."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,12 +9,14 @@ import numpy as np
 
 from gradtx import dtypes
 from gradtx.core.backends.batch import element_index
-from gradtx.core.leaf.codec import Codec, Format
+from gradtx.core.leaf.codec import SCALES, Codec, Format
 from gradtx.core.leaf.link import noise_for
 from gradtx.core.spec.slots import LEAF_COUNTS, Arrays, incremented
 from gradtx.core.tree import matching
 from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.paths import Leaves, Path, quote
+from gradtx.sparse.indexing import is_stack
+from gradtx.sparse.rows import depth_of
 
 
 def counted_paths(trees: Any) -> list[Path]:
@@ -56,19 +59,36 @@ class SlotStore:
 
     def formats(self, leaf: Leaf) -> tuple[Format, ...]:
         """Of the slots that this leaf has."""
-        shape = dtypes.shape_of(leaf.update)
-        stored = (dtypes.dtype_of(self.arrays[x.name].get(leaf.path)) for x in self.codecs)
-        formats = (x.format(shape, dtype) for x, dtype in zip(self.codecs, stored, strict=True))
-        return tuple(each for each in formats if each is not None)
+        formats = self._whole_formats(leaf)
+        if depth_of(leaf.update) == 1:
+            return formats
+        row_size = math.prod(leaf.update.shape[2:])
+        return tuple(filter(None, (each.for_stacked_rows(row_size) for each in formats)))
+
+    def keeps_stacked_rows_apart(self, leaf: Leaf) -> bool:
+        """Whether each row of each of the leaf's stacked tables has slots of its own."""
+        return len(self.formats(leaf)) == len(self._whole_formats(leaf))
 
     def get(self, leaf: Leaf) -> Arrays:
-        """The leaf's whole arrays, as they are stored."""
-        arrays = ((key, tree.get(leaf.path)) for key, tree in self.arrays.items())
-        return {key: array for key, array in arrays if array is not None}
+        """The leaf's whole arrays. For rows of stacked tables, the scales get a row axis too."""
+        arrays = self._stored(leaf)
+        if depth_of(leaf.update) == 2:
+            scales = {key: x for key, x in arrays.items() if key.endswith(SCALES)}
+            arrays |= {key: x.reshape(*leaf.update.shape[:2], -1) for key, x in scales.items()}
+        return arrays
 
     def put(self, leaf: Leaf, arrays: Arrays) -> None:
         for key, array in arrays.items():
-            self.arrays[key][leaf.path] = array
+            has_row_axis = key.endswith(SCALES) and array.ndim == 3
+            self.arrays[key][leaf.path] = array.reshape(len(array), -1) if has_row_axis else array
+
+    def _whole_formats(self, leaf: Leaf) -> tuple[Format, ...]:
+        shape, stored = dtypes.shape_of(leaf.update), self._stored(leaf)
+        return tuple(filter(None, (codec.format(shape, stored) for codec in self.codecs)))
+
+    def _stored(self, leaf: Leaf) -> Arrays:
+        arrays = ((key, tree.get(leaf.path)) for key, tree in self.arrays.items())
+        return {key: array for key, array in arrays if array is not None}
 
     def tick(self, leaf: Leaf) -> None:
         self.ticks[self.positions[leaf.path]] = leaf.if_enabled(1, 0)
@@ -123,7 +143,7 @@ class SlotStore:
 
     def _check_slot(self, leaf: Leaf, codec: Codec) -> None:
         name, slot, stored = codec.name, codec.slot, self.arrays[codec.name].get(leaf.path)
-        if (axes := slot.kept_axes(leaf.update.shape)) is None:
+        if (axes := codec.stored_axes(leaf.update.shape, stored)) is None:
             return
         what, against = f"the gradient of {quote(leaf.path)}", f"its slot {name!r} in {self.owner}"
         if stored is None:
@@ -138,7 +158,9 @@ class SlotStore:
         got = dtypes.dtype_of(stored)
         want = codec.dtype_for(leaf.update if codec.is_coded(got) else stored)
         summary = len(axes) < len(shape) and not slot.per_row
-        if got != want and (codec.is_coded(got) or codec.is_coded(want)) and not summary:
+        # In state format 1, stacked tables were quantized however narrow their rows.
+        fits = got == want or (is_stack(shape) and len(codec.keys) > 1 and got == codec.state_dtype)
+        if not fits and (codec.is_coded(got) or codec.is_coded(want)) and not summary:
             raise ValueError(
                 f"{self.owner}: the slot {name!r} of {quote(leaf.path)} was made with another "
                 "state_dtype. Convert the state with gradtx.migrate(state, tx, params)."

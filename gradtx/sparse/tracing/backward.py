@@ -1,231 +1,298 @@
-"""Rules for the backward pass: operations that make ``Rows``, or keep them rows.
+"""Rules for cotangents: operations that make ``Rows``, and linear ones that keep them rows.
 
-Each rule takes an equation and its inputs, and returns ``None`` where it does not apply.
+Each rule takes an equation and its inputs, and gives the terms of each result, or ``None`` where it
+does not apply. A rule needs zeros wherever the result would otherwise not be linear in its rows.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal
 
 from gradtx import dtypes, meshes
+from gradtx.jax_internals import JaxprEqn
 from gradtx.sparse import indexing
-from gradtx.sparse.collective import gathered
-from gradtx.sparse.tracing.values import Dense, Rows, Term, Value, bind_rows, replay
+from gradtx.sparse.collective import summed_rows
+from gradtx.sparse.duplicates import Total, outgrow_the_table
+from gradtx.sparse.tracing import blocks, rowwise, terms
+from gradtx.sparse.tracing.addressing import Addressing
+from gradtx.sparse.tracing.forward import Reader, is_reshape
+from gradtx.sparse.tracing.values import (
+    Dense,
+    Lazy,
+    Rows,
+    Term,
+    Value,
+    depth_for,
+    has_elements,
+    in_shape,
+    is_zero,
+    later,
+    out_shape,
+    replay,
+)
 
 SOURCES = frozenset({"scatter-add", "dynamic_update_slice", "pad"})
 """The transposes of ``table[ids]``, ``table[traced_id]`` and ``table[3]``."""
 
+_SAME_VALUES = frozenset({"copy", "name", "sharding_constraint"})
+_KEEP_ZEROS = _SAME_VALUES | {"broadcast_in_dim", "convert_element_type", "pvary", "reshard"}
+_LINEAR_IN_FIRST = frozenset(
+    """
+    broadcast_in_dim conj convert_element_type cumsum div gather neg pvary reduce_sum rev
+    scatter-mul slice transpose
+    """.split()  # noqa: SIM905
+)
+_MOST_TERMS = 8  # More are joined, so that a rule does not run for each lookup of a long program.
 
-def _rows(eqn: JaxprEqn, inputs: Sequence[Value], *terms: Term) -> Rows:
-    def in_context(term: Term) -> tuple[Array, Array]:
-        with eqn.ctx.manager:
-            return term()
-
-    deferred = tuple(functools.partial(in_context, term) for term in terms)
-    return Rows(eqn.outvars[0].aval, deferred, (lambda: replay(eqn, inputs),))
-
-
-def _plain(value: Value) -> bool:
-    return isinstance(value, Rows) and not value.accumulators
-
-
-def _is_literal_zero(atom: Any) -> bool:
-    return isinstance(atom, Literal) and np.ndim(atom.val) == 0 and bool(atom.val == 0)
+_Terms: TypeAlias = list[Term]
 
 
-def _zeros(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
-    aval = eqn.outvars[0].aval
-    if _is_literal_zero(eqn.invars[0]) and dtypes.shape_of(aval) and dtypes.is_trainable(aval):
-        return _rows(eqn, inputs)
-    return None
+def results_of(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[Value] | None:
+    """The equation's results, if a rule gives them."""
+    name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
+    if (eqn.effects and name != "psum_invariant") or not all(map(dtypes.is_trainable, avals)):
+        return None
+    carried = [value for value in inputs if isinstance(value, Rows) and value.accumulators]
+    found: list[_Terms] | None
+    if name in _KEEP_ZEROS and is_zero(inputs[0]):
+        found = [[]]
+    elif not any(value.is_cotangent for value in inputs):
+        return None
+    elif name in ("add", "add_any") and inputs[0].shape == inputs[1].shape:
+        found = _added(inputs)
+    elif name == "scatter-add" and Addressing.of(eqn).depth:
+        found = _scattered(eqn, inputs) if carried in ([], [inputs[0]]) else None
+    elif carried or not (name in SOURCES or any(map(_has_rows, inputs))):
+        return None
+    elif (total := _summed_over_rows(eqn, inputs)) is not None:
+        return [Dense(total, eqn, is_cotangent=True)]
+    else:
+        found = _carried_through(eqn, inputs)
+    if found is None:
+        return None
+    pairs = list(zip(avals, found, strict=True))
+    if not all(depth_for(dtypes.shape_of(aval), x.num_rows) for aval, own in pairs for x in own):
+        return None
+    whole = Lazy(functools.partial(replay, eqn), *(value.whole for value in inputs))
+    accumulators = tuple(each for value in carried for each in value.accumulators)
+    return [
+        Rows(aval, Lazy(lambda all, n=n: all[n], whole), terms.merged(own), accumulators)
+        for n, (aval, own) in enumerate(pairs)
+    ]
 
 
-def _add(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
-    left, right = inputs
-    if isinstance(left, Rows) and isinstance(right, Rows) and left.aval.shape == right.aval.shape:
-        return Rows(
-            eqn.outvars[0].aval,
-            left.terms + right.terms,
-            left.summands + right.summands,
-            left.accumulators + right.accumulators,
-        )
-    return None
+def _has_rows(value: Value) -> bool:
+    return isinstance(value, Rows) and bool(value.terms)
 
 
-def _scatter_add(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
+def _added(inputs: Sequence[Value]) -> list[_Terms] | None:
+    rows = [value for value in inputs if isinstance(value, Rows)]
+    return [[term for x in rows for term in x.terms]] if len(rows) == len(inputs) else None
+
+
+def _scattered(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[_Terms] | None:
     table, indices, updates = inputs
-    dims = eqn.params["dimension_numbers"]
-    if not isinstance(table, Rows) or 0 not in dims.scatter_dims_to_operand_dims:
+    where, clip = Addressing.of(eqn), eqn.params["mode"] == lax.GatherScatterMode.CLIP
+    if not (isinstance(table, Rows) and updates.is_cotangent and has_elements(table.shape)):
         return None
-    window = dtypes.shape_of(eqn.invars[2].aval)
-    if 0 not in dims.inserted_window_dims and window[dims.update_window_dims[0]] != 1:
-        return None
-    num_rows, *row_shape = table.aval.shape
-    column = dims.scatter_dims_to_operand_dims.index(0)
+    aval, num_rows, shape = table.aval, where.num_rows, table.shape[where.depth :]
+    starts = later(eqn, lambda x: meshes.replicated(jnp.asarray(x)), indices.whole)
+    ids = later(eqn, lambda starts: where.ids(starts, clip=clip), starts)
 
-    def term() -> tuple[Array, Array]:
-        starts, values = meshes.replicated(indices.array), meshes.replicated(updates.array)
-        ids = starts[..., column].ravel()
-        if eqn.params["mode"] == lax.GatherScatterMode.CLIP:
-            ids = jnp.clip(ids, 0, min(num_rows - 1, np.iinfo(ids.dtype).max))
-        ids = indexing.clean_ids(ids, num_rows)
-        if starts.shape[-1] == 1 and values.shape == (*starts.shape[:-1], *row_shape):
-            trailing = tuple(range(starts.ndim - 1, values.ndim))
-            if dims.update_window_dims == trailing and not dims.operand_batching_dims:
-                return ids, values.reshape(ids.size, *row_shape)
+    def rows(starts: Array, values: Array) -> Array:
+        values = meshes.replicated(values)
+        if where.has_whole_rows:
+            return values.reshape(where.size, *shape)
+        if not has_elements((where.size,)):
+            return jnp.zeros((0, *shape), aval.dtype)
         # Any other layout: let the same scatter fill a small table that has one row for each id.
-        own_rows = jnp.arange(ids.size, dtype=ids.dtype).reshape(starts.shape[:-1])
-        starts = starts.astype(ids.dtype).at[..., column].set(own_rows)
-        small = jnp.zeros((ids.size, *row_shape), values.dtype)
-        if ids.size == 0:
-            return ids, small
-        return ids, bind_rows(eqn, small, starts, values, indices_are_sorted=False)
+        small = jnp.zeros(where.small_shape, aval.dtype), where.small_indices(starts, clip=clip)
+        changes = {"indices_are_sorted": False, "unique_indices": True}
+        return rowwise.bind_small(eqn, *small, values, **changes).reshape(where.size, *shape)
 
-    found = _rows(eqn, inputs, *table.terms, term)
-    found.accumulators = table.accumulators
-    return found
+    def total(ids: Array, starts: Array, values: Array) -> Total:
+        dims, wide = eqn.params["dimension_numbers"], dtypes.wide(aval.dtype)
+        arrays = jnp.zeros(aval.shape, wide), starts, meshes.replicated(values).astype(wide)
+        sums = lax.scatter_add(*meshes.varying_alike(*arrays), dims, mode=eqn.params["mode"])
+        touched = Total.empty(num_rows, (), wide).added(ids, jnp.zeros(ids.shape, wide)).touched
+        return Total(touched, sums.reshape(num_rows, *shape))
+
+    if not where.has_whole_rows and outgrow_the_table(where.size, num_rows, math.prod(shape)):
+        term = terms.from_total(later(eqn, total, ids, starts, updates.whole), num_rows, aval.dtype)
+    else:
+        term = Term(ids, later(eqn, rows, starts, updates.whole), where.size, num_rows)
+    return [[*table.terms, term]]
 
 
-def _dynamic_update_slice(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
-    table, update, *starts = inputs
-    if not (isinstance(table, Rows) and table.is_zero):
+def _carried_through(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[_Terms] | None:
+    name, first = eqn.primitive.name, inputs[0]
+    if join := blocks.joined_by(eqn, inputs):
+        return _joined(eqn, *join)
+    if isinstance(first, Rows) and first.terms:
+        if name in _SAME_VALUES or is_reshape(eqn):
+            return [list(first.terms)]
+        if cuts := blocks.cut_by(eqn, inputs):
+            return [[_cut(eqn, term, block) for term in _few(first)] for block in cuts]
+        if name == "reshard":
+            return [[_resharded(eqn, term) for term in first.terms]]
+        if name == "psum_invariant" and len(inputs) == 1:
+            return [[_summed_over_devices(eqn, first)]]
+    return _row_by_row(eqn, inputs)
+
+
+def _few(rows: Rows, result: Sequence[int] = ()) -> Sequence[Term]:
+    """Its terms, summed first if they are many, or would outgrow a result with longer rows."""
+    if not rows.terms:
+        return ()
+    if terms.are_too_many(rows.terms, max(rows.shape, tuple(result), key=math.prod)):
+        return [terms.joined(rows.terms, rows.aval, as_table=True)]
+    return [terms.joined(rows.terms, rows.aval)] if len(rows.terms) > _MOST_TERMS else rows.terms
+
+
+def _cut(eqn: JaxprEqn, term: Term, block: blocks.Block) -> Term:
+    depth, ids = depth_for(block.large, term.num_rows), term.ids
+    if not block.has_every_row(depth):
+        ids = later(eqn, lambda ids: block.ids_in_small(ids, depth), ids)
+    values = later(eqn, lambda rows: block.cut(rows, depth), term.values)
+    return Term(ids, values, term.size, block.num_rows(depth))
+
+
+def _joined(
+    eqn: JaxprEqn, rest: Value | None, pieces: Sequence[tuple[Value, blocks.Block]]
+) -> list[_Terms] | None:
+    if rest is not None and not is_zero(rest):
         return None
-    if dtypes.shape_of(eqn.invars[1].aval)[0] != 1:
+    found = []
+    for piece, block in pieces:
+        own = _terms_of_piece(eqn, piece, block)
+        if own is None:
+            return None
+        found += [_placed(eqn, term, block, depth) for term, depth in own]
+    return [found]
+
+
+def _terms_of_piece(
+    eqn: JaxprEqn, piece: Value, block: blocks.Block
+) -> list[tuple[Term, int]] | None:
+    """With the depth of each in the result."""
+    is_stack = indexing.is_stack(block.large)
+    if isinstance(piece, Rows):
+        longest = max(block.large[1:], block.small[1:], key=math.prod)
+        own = _few(piece, (*block.small[:1], *longest))
+        depths = [depth_for(block.small, term.num_rows) for term in own]
+        # In `table[3][j]`, the row is 3, unless this is a stack of tables.
+        if all(depths) and (is_stack or block.has_every_row(1) or max(depths, default=1) == 1):
+            return list(zip(own, depths, strict=True))
+    is_padded = eqn.primitive.name == "pad"
+    if eqn.primitive.name not in SOURCES or not piece.is_cotangent or block.small[:1] != (1,):
         return None
-    num_rows, *row_shape = table.aval.shape
-
-    def term() -> tuple[Array, Array]:
-        start = jnp.asarray(starts[0].array)
-        row_id = jnp.clip(start, 0, min(num_rows - 1, np.iinfo(start.dtype).max))
-        row = jnp.zeros((1, *row_shape), table.aval.dtype)
-        row = bind_rows(eqn, row, update.array, *(start.array for start in starts))
-        return indexing.clean_ids(row_id[None], num_rows), row
-
-    return _rows(eqn, inputs, term)
-
-
-def _pad(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
-    config = eqn.params["padding_config"]
-    if not _is_literal_zero(eqn.invars[1]) or dtypes.shape_of(eqn.invars[0].aval)[:1] != (1,):
+    if is_padded and block.has_every_row(1):
         return None
-    before, after, _ = config[0]
-    if min(before, after) < 0 or before + after == 0:
+    ids = later(eqn, lambda: jnp.zeros(1, jnp.int32))
+    term = Term(ids, later(eqn, meshes.replicated, piece.whole), 1, 1)
+    return [(term, 2 if is_stack and block.small[1] == 1 else 1)]
+
+
+def _placed(eqn: JaxprEqn, term: Term, block: blocks.Block, depth: int) -> Term:
+    def padded(rows: Array) -> Array:
+        zeros = jnp.zeros((term.size, *block.large[depth:]), rows.dtype)
+        return block.put(*meshes.varying_alike(rows, zeros), depth)
+
+    ids = term.ids
+    if not block.has_every_row(depth):
+        ids = later(eqn, lambda ids: block.ids_in_large(ids, depth), ids)
+    return Term(ids, later(eqn, padded, term.values), term.size, math.prod(block.large[:depth]))
+
+
+def _linear_operands(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[int]:
+    """Those that the operation is linear in, taken together, while the others are held fixed."""
+    name = eqn.primitive.name
+    if name == "mul":
+        return [int(not _has_rows(inputs[0]))]
+    if name in ("add", "add_any", "sub", "pad"):
+        return [0, 1]
+    if name in ("scatter", "scatter-add"):
+        return [0, 2]
+    if name == "select_n":
+        return list(range(1, len(inputs)))
+    return [0] if name in _LINEAR_IN_FIRST else []
+
+
+def _row_by_row(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[_Terms] | None:
+    linear = _linear_operands(eqn, inputs)
+    sources = [(n, x) for n in linear if isinstance(x := inputs[n], Rows)]
+    fixed = [value for n, value in enumerate(inputs) if n not in linear]
+    if not linear or len(sources) < len(linear) or any(map(_has_rows, fixed)):
         return None
+    found = []
+    for position, source in sources:
+        for term in _few(source, out_shape(eqn)):
+            depth = depth_for(out_shape(eqn), term.num_rows)
+            operands = rowwise.operands_with_rows(eqn, depth) if depth else []
+            same_rows = rowwise.aligned_shape(eqn, position)[:depth] == out_shape(eqn)[:depth]
+            if position not in operands or not same_rows:
+                return None
+            compute = functools.partial(_on_term, eqn, inputs, linear, position, depth)
+            found.append(term._replace(values=later(eqn, compute, term.ids, term.values)))
+    return [found]
 
-    def term() -> tuple[Array, Array]:
-        arrays = (value.array for value in inputs)
-        row = bind_rows(eqn, *arrays, padding_config=((0, 0, 0), *config[1:]))
-        return jnp.full(1, before, indexing.id_dtype(before + 1 + after)), row
 
-    return _rows(eqn, inputs, term)
+def _on_term(
+    eqn: JaxprEqn,
+    inputs: Sequence[Value],
+    linear: list[int],
+    position: int,
+    depth: int,
+    ids: Array,
+    values: Array,
+) -> Array:
+    """The operation on one term of one operand, with zeros for the others that it is linear in."""
+    reader, rows = Reader(), {position: values}
+    for n in set(rowwise.operands_with_rows(eqn, depth)) - {position}:
+        if n in linear:
+            rows[n] = jnp.zeros((ids.shape[0], *in_shape(eqn, n)[depth:]), values.dtype)
+        else:
+            rows[n] = reader.rows_of_operand(eqn, n, inputs[n], ids, depth)
+    return rowwise.on_rows(eqn, inputs, rows, ids, depth)
 
 
-def _mapped(
-    eqn: JaxprEqn, inputs: Sequence[Value], source: Value, change: Callable[[Array, Array], Array]
-) -> Value | None:
-    """The result of a linear operation that treats each row of ``source`` on its own."""
-    shape = dtypes.shape_of(eqn.outvars[0].aval)
-    if not (isinstance(source, Rows) and _plain(source) and shape[:1] == source.aval.shape[:1]):
+def _summed_over_rows(eqn: JaxprEqn, inputs: Sequence[Value]) -> Array | None:
+    """Gives the gradient of a learned scale or shift of a table."""
+    source = inputs[0]
+    if eqn.primitive.name != "reduce_sum" or not isinstance(source, Rows) or is_reshape(eqn):
         return None
-    if source.is_zero:
-        return _rows(eqn, inputs)
-    return _rows(eqn, inputs, lambda: (source.rows[0], change(*source.rows)))
-
-
-def _cast(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
-    if not dtypes.is_trainable(eqn.outvars[0].aval):
+    term = terms.joined(source.terms, source.aval)
+    depth = depth_for(source.shape, term.num_rows)
+    if not set(range(depth)).issubset(eqn.params["axes"]):
         return None
-    dtype = eqn.params["new_dtype"]
-    return _mapped(eqn, inputs, inputs[0], lambda _, rows: lax.convert_element_type(rows, dtype))
+    with eqn.ctx.manager:
+        rows = indexing.zero_padding(term.ids.get(), term.values.get())
+        rows = rows.reshape(term.size, *[1] * (depth - 1), *source.shape[depth:])
+        return meshes.typed_as(rowwise.bind_small(eqn, rows), eqn.outvars[0].aval)
 
 
-def _same(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
-    return _mapped(eqn, inputs, inputs[0], lambda _, rows: rows)
-
-
-def _reshard(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
+def _resharded(eqn: JaxprEqn, term: Term) -> Term:
     """The rows stay whole on every device, but the mesh's axes may turn Auto or Explicit."""
     aval: Any = eqn.outvars[0].aval
-    source, whole = inputs[0], meshes.everywhere(aval.sharding)
-    if not (isinstance(source, Rows) and _plain(source)):
-        return None
-
-    def moved(term: Term) -> tuple[Array, Array]:
-        return jax.reshard(term(), whole)
-
-    return _rows(eqn, inputs, *(functools.partial(moved, term) for term in source.terms))
+    move = functools.partial(jax.reshard, out_shardings=meshes.everywhere(aval.sharding))
+    return term._replace(ids=later(eqn, move, term.ids), values=later(eqn, move, term.values))
 
 
-def _reshape(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
-    if eqn.params["dimensions"] is not None:
-        return None
-    row_shape = eqn.params["new_sizes"][1:]
-    return _mapped(eqn, inputs, inputs[0], lambda ids, rows: rows.reshape(ids.size, *row_shape))
-
-
-def _scale(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
-    second = eqn.primitive.name == "mul" and not isinstance(inputs[0], Rows)
-    source = inputs[1] if second else inputs[0]
-
-    def scaled(ids: Array, rows: Array) -> Array:
-        operands = [rows if x is source else _rows_of(x.array, ids) for x in inputs]
-        return bind_rows(eqn, *operands)
-
-    return _mapped(eqn, inputs, source, scaled)
-
-
-def _rows_of(factor: Any, ids: Array) -> Any:
-    shared_by_all_rows = dtypes.shape_of(factor)[:1] in ((), (1,))
-    return factor if shared_by_all_rows else indexing.gather(factor, ids)
-
-
-def _reduce_sum(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
-    """Gives the gradient of a learned scale on a table."""
-    (source,) = inputs
-    if 0 not in eqn.params["axes"]:
-        return _mapped(eqn, inputs, source, lambda _, rows: bind_rows(eqn, rows))
-    if isinstance(source, Rows) and _plain(source):
-        return Dense(bind_rows(eqn, indexing.zero_padding(*source.rows)), eqn)
-    return None
-
-
-def _vary(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
-    """Inside ``shard_map``, marks a value that the devices share as each one's own."""
-    return _mapped(eqn, inputs, inputs[0], lambda _, rows: meshes.varying(rows, eqn.params["axes"]))
-
-
-def _sum_over_devices(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
+def _summed_over_devices(eqn: JaxprEqn, source: Rows) -> Term:
     """Inside ``shard_map``, the gradient of a table that the devices share."""
-    source, axes = inputs[0], eqn.params["axes"]
-    if len(inputs) > 1 or not (isinstance(source, Rows) and _plain(source)) or source.is_zero:
-        return None
-    return _rows(
-        eqn, inputs, lambda: (gathered(source.rows[0], axes), gathered(source.rows[1], axes))
+    term, axes = terms.joined(source.terms, source.aval), eqn.params["axes"]
+
+    def summed(ids: Array, values: Array) -> tuple[Array, Array]:
+        ids, values = summed_rows(ids, values, term.num_rows, axes)
+        return ids, values.astype(source.aval.dtype)
+
+    devices = lax.axis_size(axes)
+    size = (
+        term.num_rows if terms.are_too_many([term], source.shape, devices) else term.size * devices
     )
-
-
-RULES: dict[str, Callable[[JaxprEqn, Sequence[Value]], Value | None]] = {
-    "broadcast_in_dim": _zeros,
-    "add_any": _add,
-    "add": _add,
-    "scatter-add": _scatter_add,
-    "dynamic_update_slice": _dynamic_update_slice,
-    "pad": _pad,
-    "convert_element_type": _cast,
-    "copy": _same,
-    "reshard": _reshard,
-    "sharding_constraint": _same,
-    "pvary": _vary,
-    "psum_invariant": _sum_over_devices,
-    "reshape": _reshape,
-    "mul": _scale,
-    "div": _scale,
-    "neg": _scale,
-    "reduce_sum": _reduce_sum,
-}
+    return terms.from_pair(later(eqn, summed, term.ids, term.values), size, term.num_rows)

@@ -1,31 +1,38 @@
 """The evaluator's loop, and how it enters nested jaxprs."""
 
-from collections.abc import Collection, Sequence
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
-from jax import lax
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
-from gradtx.sparse.tracing import backward, forward
+from gradtx import dtypes, jax_internals
+from gradtx.jax_internals import JaxprEqn, Literal
+from gradtx.sparse.tracing import backward, cond, forward
+from gradtx.sparse.tracing.blame import blame
 from gradtx.sparse.tracing.scan import Scan
-from gradtx.sparse.tracing.values import Dense, Rows, Value, replay
+from gradtx.sparse.tracing.values import Dense, Lazy, Rows, Value, is_table, replay
 
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr"}
+_CALLS = jax_internals.JIT | jax_internals.CHECKPOINT | jax_internals.PLAIN_CALLS
+_COTANGENT = "gradtx_cotangent"
 
-# These only pass a gradient on, so the blame for a dense one goes to the operation before them.
-_PASSIVE = frozenset(
-    {"add_any", "transpose", "reshape", "convert_element_type", "copy", "reshard", "squeeze"}
-)
+
+def cotangent_of(loss: Array) -> Array:
+    """The 1 that the backward pass starts from. Only what depends on it may become rows."""
+    return checkpoint_name(jnp.ones_like(loss), _COTANGENT)
 
 
 def evaluate(program: Any, inputs: Sequence[Value]) -> list[Value]:
     """Evaluates a jaxpr, closed or not."""
-    jaxpr = getattr(program, "jaxpr", program)
+    jaxpr, constants = jax_internals.opened(program)
     known: dict[Any, Value] = dict(zip(jaxpr.invars, inputs, strict=True))
-    known.update(zip(jaxpr.constvars, map(Dense, getattr(program, "consts", ())), strict=True))
+    known.update(zip(jaxpr.constvars, map(Dense, constants), strict=True))
 
     def read(atom: Any) -> Value:
-        return Dense(atom.val) if isinstance(atom, Literal) else known[atom]
+        return _literal(atom) if isinstance(atom, Literal) else known[atom]
 
     for eqn in jaxpr.eqns:
         outputs = _equation(eqn, [read(atom) for atom in eqn.invars])
@@ -33,57 +40,66 @@ def evaluate(program: Any, inputs: Sequence[Value]) -> list[Value]:
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _equation(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
+def _literal(atom: Literal) -> Value:
+    is_number = dtypes.is_trainable(atom.aval) and not dtypes.shape_of(atom.aval)
+    if is_number and atom.val == 0 and not np.signbit(np.real(np.asarray(atom.val, complex))):
+        return Rows(atom.aval, Lazy.of(atom.val))
+    return Dense(atom.val)
+
+
+def _equation(eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
     name = eqn.primitive.name
-    for rules in (backward.RULES, forward.RULES):
-        if name in rules and (result := rules[name](eqn, inputs)) is not None:
-            return [result]
+    if name == "name" and eqn.params["name"] == _COTANGENT:
+        return [Dense(inputs[0].array, is_cotangent=True)]
     if name in _CALLS and _worth_entering(eqn, inputs):
         with eqn.ctx.manager:
             return evaluate(eqn.params[_CALLS[name]], _guard_recomputation(eqn, inputs))
     if name == "scan" and _worth_entering(eqn, inputs):
         return Scan(eqn, inputs, lambda values: evaluate(eqn.params["jaxpr"], values)).run()
-    results = replay(eqn, inputs)
-    cause = _blame(eqn, inputs)
-    return [Dense(x, cause) for x in (results if eqn.primitive.multiple_results else [results])]
+    is_cond = name == "cond" and not jax_internals.chooses_a_platform(eqn)
+    if is_cond and _worth_entering(eqn, inputs):
+        return cond.run(eqn, inputs, evaluate)
+    return backward.results_of(eqn, inputs) or _on_arrays(eqn, inputs)
+
+
+def _on_arrays(eqn: JaxprEqn, inputs: list[Value]) -> list[Dense]:
+    rows = forward.looked_up(eqn, inputs)
+    arrays = replay(eqn, *(value.array for value in inputs)) if rows is None else [rows]
+    cause = blame(eqn, inputs)
+    if any(value.is_cotangent for value in inputs):
+        return [Dense(array, cause, is_cotangent=True) for array in arrays]
+    origins = (forward.derived(eqn, inputs, n) for n in range(len(arrays)))
+    return [
+        Dense(array, cause, is_table=table, origin=origin)
+        for array, (origin, table) in zip(arrays, origins, strict=True)
+    ]
 
 
 def _worth_entering(eqn: JaxprEqn, inputs: Sequence[Value]) -> bool:
-    if any(isinstance(value, Rows) and not value.is_zero for value in inputs):
+    if any(isinstance(value, Rows) and value.is_cotangent for value in inputs):
         return True
-    if any(map(forward.is_table, inputs)) and _contains(eqn, forward.LOOKUPS):
+    names = {each.primitive.name for each in jax_internals.inner_equations(eqn)}
+    if any(value.is_cotangent for value in inputs) and names & backward.SOURCES:
         return True
-    return _contains(eqn, backward.SOURCES)
-
-
-def _contains(eqn: JaxprEqn, names: Collection[str]) -> bool:
-    inner = (inner for jaxpr in jaxprs_in_params(eqn.params) for inner in jaxpr.eqns)
-    return any(each.primitive.name in names or _contains(each, names) for each in inner)
+    # Such as jnp.where and jnp.linalg.norm.
+    derives = eqn.primitive.name in jax_internals.JIT and names <= {*forward.DERIVATIONS, *_CALLS}
+    return any(map(is_table, inputs)) and (derives or bool(names & forward.LOOKUPS))
 
 
 def _guard_recomputation(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
     """Keeps ``jax.checkpoint``'s promise: XLA must not reuse what the forward pass computed."""
-    if not (eqn.params.get("differentiated") and eqn.params.get("prevent_cse")):
+    if not jax_internals.recomputes(eqn):
         return inputs
     guarded = lax.optimization_barrier(
         {
             position: value.array
             for position, (atom, value) in enumerate(zip(eqn.invars, inputs, strict=True))
-            if isinstance(value, Dense) and value.read is None and not isinstance(atom, Literal)
+            if isinstance(value, Dense) and not value.is_table and not isinstance(atom, Literal)
         }
     )
     return [
-        Dense(guarded[position], value.cause)
+        dataclasses.replace(value, array=guarded[position], origin=None)
         if isinstance(value, Dense) and position in guarded
         else value
         for position, value in enumerate(inputs)
     ]
-
-
-def _blame(eqn: JaxprEqn, inputs: Sequence[Value]) -> JaxprEqn:
-    if eqn.primitive.name == "scatter-add":
-        inputs = inputs[:1]
-    elif eqn.primitive.name not in _PASSIVE:
-        return eqn
-    causes = (value.cause for value in inputs if isinstance(value, Dense))
-    return next((cause for cause in causes if cause is not None), eqn)

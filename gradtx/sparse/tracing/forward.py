@@ -1,99 +1,205 @@
-"""Rules for the forward pass: look rows up first, and cast or scale them afterwards.
+"""Reading a derived table: look the parameter's rows up first, and compute on them afterwards.
 
-XLA does that itself for a single lookup. With two, or in a loop, it builds the whole cast table.
-The whole array is still staged here, and is dropped as dead code if nothing else needs it.
+XLA does that itself only for a single lookup after elementwise operations. The whole table is
+still staged here, and is dropped as dead code if nothing else needs it.
 """
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
 
-from gradtx import dtypes
-from gradtx.jaxprs import bind
+from gradtx import meshes
+from gradtx.jax_internals import JaxprEqn
 from gradtx.sparse import indexing
-from gradtx.sparse.tracing.values import Dense, Lookup, Value, replay
+from gradtx.sparse.tracing import blocks, rowwise
+from gradtx.sparse.tracing.addressing import Addressing
+from gradtx.sparse.tracing.values import (
+    Dense,
+    Origin,
+    Value,
+    depth_for,
+    has_elements,
+    in_shape,
+    is_table,
+    is_zero,
+    out_shape,
+)
 
 LOOKUPS = frozenset({"gather", "dynamic_slice", "slice"})
+RESHAPES = frozenset({"reshape", "squeeze"})
+DERIVATIONS = rowwise.NAMES | blocks.CUTS | blocks.JOINS | RESHAPES
+"""The operations whose result may be computed for some rows alone."""
+
+# A value with more than this behind it is computed whole, so that a lookup has a bounded cost.
+_HIGHEST, _LARGEST = 48, 4096
+
+_Mode = lax.GatherScatterMode
 
 
-RowReader: TypeAlias = Callable[[Array, Array], Array | None]
-"""Takes a table and a vector of ids, and reads the rows faster than XLA, or returns ``None``."""
+def derived(eqn: JaxprEqn, inputs: Sequence[Value], result: int) -> tuple[Origin | None, bool]:
+    """The origin of an equation's result, if it is worth keeping, and whether that is a table."""
+    name = eqn.primitive.name
+    if name not in DERIVATIONS or not (shape := out_shape(eqn, result)) or not has_elements(shape):
+        return None, False
+    before = [x.origin for x in inputs if isinstance(x, Dense) and x.origin]
+    height = 1 + max((origin.height for origin in before), default=0)
+    size = 1 + sum(origin.size for origin in before)
+    if height > _HIGHEST or size > _LARGEST:
+        return None, False
+    if name in rowwise.NAMES:
+        same_rows = (n for n in rowwise.operands_with_rows(eqn, 1))
+        tables = [inputs[n] for n in same_rows if rowwise.aligned_shape(eqn, n)[0] == shape[0]]
+    else:
+        tables = list(inputs)
+    return Origin(eqn, inputs, result, height, size), any(map(is_table, tables))
 
 
-def parameter(array: Array, read_rows: RowReader | None = None) -> Dense:
-    def read(lookup: Lookup) -> Array:
-        rows = _whole_rows(lookup, array, read_rows) if read_rows else None
-        return lookup(array) if rows is None else rows
-
-    return Dense(array, read=read)
-
-
-def _whole_rows(lookup: Lookup, table: Array, read_rows: RowReader) -> Array | None:
-    """The result of a gather of whole rows, as ``table[ids]`` and ``jnp.take`` make."""
-    params = {**lookup.eqn.params, **lookup.changes}
-    if lookup.eqn.primitive.name != "gather":
+def looked_up(eqn: JaxprEqn, inputs: Sequence[Value]) -> Array | None:
+    """The result of a lookup in a table, where there is a better way than the equation's own."""
+    if eqn.primitive.name not in LOOKUPS or not has_elements((*in_shape(eqn), *out_shape(eqn))):
         return None
-    (indices,), dims = map(jnp.asarray, lookup.where), params["dimension_numbers"]
-    shape = dtypes.shape_of(lookup.eqn.outvars[0].aval)
-    if not (
-        dims.start_index_map == dims.collapsed_slice_dims == (0,)
-        and not dims.operand_batching_dims
-        and dims.offset_dims == tuple(range(indices.ndim - 1, len(shape)))
-        and params["slice_sizes"][1:] == table.shape[1:]
-    ):
+    table = inputs[0]
+    if not (isinstance(table, Dense) and table.is_table):
         return None
-    if (rows := read_rows(table, indices.ravel())) is None:
+    with eqn.ctx.manager:
+        if eqn.primitive.name == "gather":
+            rows = _gathered(eqn, table, inputs[1].array)
+        else:
+            rows = _one_row(eqn, inputs) if table.origin else None
+        aval = eqn.outvars[0].aval
+        return None if rows is None else meshes.typed_as(rows.reshape(out_shape(eqn)), aval)
+
+
+def _gathered(eqn: JaxprEqn, table: Dense, indices: Any) -> Array | None:
+    where, mode = Addressing.of(eqn), eqn.params["mode"]
+    if not where.depth or mode not in (_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS):
         return None
-    if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-        inside = indexing.per_row(indexing.in_table(indices.ravel(), len(table)), rows.ndim)
-        rows = jnp.where(inside, rows, jnp.array(params["fill_value"], rows.dtype))
-    return rows.reshape(shape)
-
-
-def is_table(value: Value) -> bool:
-    return isinstance(value, Dense) and value.read is not None
-
-
-def _elementwise(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
-    aval = eqn.outvars[0].aval
-    shape = dtypes.shape_of(aval)
-    readers = [
-        value.read if isinstance(value, Dense) and dtypes.shape_of(value.array) == shape else None
-        for value in inputs
-    ]
-    if not shape or not any(readers) or not dtypes.is_trainable(aval):
+    if table.origin and indexing.is_more(where.size, where.num_rows):
         return None
-    arrays = [value.array for value in inputs]
-
-    def read(lookup: Lookup) -> Array:
-        operands = [
-            reader(lookup) if reader else lookup(jnp.broadcast_to(x, shape)) if jnp.ndim(x) else x
-            for reader, x in zip(readers, arrays, strict=True)
-        ]
-        if eqn.primitive.name == "convert_element_type":
-            return lax.convert_element_type(operands[0], eqn.params["new_dtype"])
-        return bind(eqn, *operands)
-
-    return Dense(replay(eqn, inputs), eqn, read)
-
-
-def _lookup(eqn: JaxprEqn, inputs: Sequence[Value]) -> Value | None:
-    table, *rest = inputs
-    if not isinstance(table, Dense) or table.read is None:
+    if not table.origin and not (table.read_rows and where.has_whole_rows):
         return None
-    where = [value.array for value in rest]
-    if table.cause is None or eqn.params.get("mode") != lax.GatherScatterMode.FILL_OR_DROP:
-        return Dense(table.read(Lookup(eqn, where)), eqn)
-    # The fill value must not be scaled with the rows.
-    rows = table.read(Lookup(eqn, where, {"fill_value": 1}))
-    inside = bind(eqn, jnp.ones(table.array.shape, bool), *where, fill_value=False)
-    return Dense(jnp.where(inside, rows, jnp.array(eqn.params["fill_value"], rows.dtype)), eqn)
+    indices, clip = rowwise.on_every_device(jnp.asarray(indices)), mode != _Mode.FILL_OR_DROP
+    ids = where.ids(indices, clip=clip)
+    read = Reader().rows if table.origin else _read_fast
+    if (rows := read(table, ids, where.num_rows)) is None:
+        return None
+    if not where.has_whole_rows:
+        small = rows.reshape(where.small_shape), where.small_indices(indices, clip=clip)
+        sizes = tuple(map(min, where.window, where.small_shape))
+        return rowwise.bind_small(eqn, *small, slice_sizes=sizes, indices_are_sorted=False)
+    if clip:
+        return rows
+    fill = jnp.array(eqn.params["fill_value"], rows.dtype)
+    return jnp.where(indexing.per_row(ids != indexing.PADDING, rows.ndim), rows, fill)
 
 
-RULES: dict[str, Callable[[JaxprEqn, Sequence[Value]], Value | None]] = {
-    **dict.fromkeys(["convert_element_type", "mul", "div", "neg"], _elementwise),
-    **dict.fromkeys(LOOKUPS, _lookup),
-}
+def _one_row(eqn: JaxprEqn, inputs: Sequence[Value]) -> Array | None:
+    found = blocks.cut_by(eqn, inputs)
+    if not found or found[0].small[:1] != (1,) or found[0].large[0] == 1:
+        return None
+    (block,) = found
+    depth = 2 if indexing.is_stack(block.large) and block.small[1] == 1 else 1
+    return Reader().rows_of_block(inputs[0], block, jnp.zeros(1, jnp.int32), depth)
+
+
+def _read_fast(table: Dense, ids: Array, num_rows: int) -> Array | None:
+    if not (table.read_rows and (depth := depth_for(table.shape, num_rows))):
+        return None
+    return table.read_rows(jnp.reshape(table.array, (num_rows, *table.shape[depth:])), ids)
+
+
+class Reader:
+    """Computes some rows of values, going back through their origins as far as it can."""
+
+    def __init__(self) -> None:
+        self._done: dict[Any, tuple[Array, Array]] = {}
+
+    def rows(self, value: Value, ids: Array, num_rows: int) -> Array:
+        """One row for each clean id, in any shape. Padding reads anything."""
+        if (key := (value, id(ids), num_rows)) not in self._done:
+            self._done[key] = self._computed(value, ids, num_rows), ids  # Keeps id(ids) taken.
+        return self._done[key][0]
+
+    def rows_of_operand(
+        self, eqn: JaxprEqn, operand: int, value: Value, ids: Array, depth: int
+    ) -> Array:
+        """What a row-wise operation reads for these rows of its result."""
+        own, leading = rowwise.aligned_shape(eqn, operand)[:depth], out_shape(eqn)[:depth]
+        if own != leading:
+            pairs = zip(indexing.unravelled(ids, leading), own, strict=True)
+            ids = indexing.ravelled([x * int(size != 1) for x, size in pairs], own)
+        return self.rows(value, ids, math.prod(own))
+
+    def rows_of_block(self, large: Value, block: blocks.Block, ids: Array, depth: int) -> Array:
+        rows = self.rows(large, block.ids_in_large(ids, depth), math.prod(block.large[:depth]))
+        return block.cut(rows, depth)
+
+    def _computed(self, value: Value, ids: Array, num_rows: int) -> Array:
+        shape = ids.shape[0], math.prod(value.shape) // num_rows
+        if not isinstance(value, Dense) and is_zero(value):
+            return jnp.zeros(shape, value.aval.dtype)
+        if isinstance(value, Dense):
+            if value.origin and (rows := self._from(value.origin, ids, num_rows)) is not None:
+                return rows
+            if (rows := _read_fast(value, ids, num_rows)) is not None:
+                return rows
+        array = rowwise.on_every_device(value.array) if num_rows == 1 else value.array
+        if num_rows == 1:
+            return jnp.broadcast_to(jnp.reshape(array, (1, -1)), shape)
+        if depth := depth_for(value.shape, num_rows):
+            return indexing.gather(array, ids, depth)
+        return indexing.gather(jnp.reshape(array, (num_rows, -1)), ids)
+
+    def _from(self, origin: Origin, ids: Array, num_rows: int) -> Array | None:
+        eqn, inputs = origin.eqn, origin.inputs
+        if is_reshape(eqn):
+            has_such_rows = depth_for(in_shape(eqn), num_rows)
+            return self.rows(inputs[0], ids, num_rows) if has_such_rows else None
+        if cuts := blocks.cut_by(eqn, inputs):
+            depth = depth_for((block := cuts[origin.result]).small, num_rows)
+            return self.rows_of_block(inputs[0], block, ids, depth) if depth else None
+        if not (depth := depth_for(out_shape(eqn, origin.result), num_rows)):
+            return None
+        if join := blocks.joined_by(eqn, inputs):
+            return self._joined(eqn, *join, ids, depth)
+        if not (operands := rowwise.operands_with_rows(eqn, depth)):
+            return None
+        rows = {n: self.rows_of_operand(eqn, n, inputs[n], ids, depth) for n in operands}
+        return rowwise.on_rows(eqn, inputs, rows, ids, depth)
+
+    def _joined(
+        self,
+        eqn: JaxprEqn,
+        rest: Value | None,
+        pieces: Sequence[tuple[Value, blocks.Block]],
+        ids: Array,
+        depth: int,
+    ) -> Array:
+        aval: Any = eqn.outvars[0].aval
+        shape = ids.shape[0], *aval.shape[depth:]
+        if rest and rest.shape:
+            result = self.rows(rest, ids, math.prod(aval.shape[:depth])).reshape(shape)
+        else:
+            filler = 0 if rest is None or is_zero(rest) else rest.array
+            result = jnp.full(shape, filler, aval.dtype)
+        for piece, block in pieces:
+            own = block.ids_in_small(ids, depth)
+            rows, result = meshes.varying_alike(
+                self.rows(piece, own, block.num_rows(depth)), result
+            )
+            inside = indexing.per_row(own != indexing.PADDING, result.ndim)
+            result = jnp.where(inside, block.put(rows, result, depth), result)
+        return result
+
+
+def is_reshape(eqn: JaxprEqn) -> bool:
+    """Whether the result has the operand's elements, in the same order."""
+    name, params = eqn.primitive.name, eqn.params
+    if name not in (*RESHAPES, "broadcast_in_dim", "reduce_sum"):
+        return False
+    order = list(params["broadcast_dimensions"]) if name == "broadcast_in_dim" else []
+    permutes = order != sorted(order) or (name == "reshape" and params["dimensions"] is not None)
+    return not permutes and math.prod(in_shape(eqn)) == math.prod(out_shape(eqn))

@@ -1,20 +1,31 @@
 """Lookups inside ``lax.scan``.
 
 The backward scan carries the table's gradient and adds to it in each iteration. Here that carry
-is taken out, and each iteration emits its rows as outputs instead.
+is taken out, and each iteration emits its rows as outputs instead. If all the iterations' rows
+would outgrow the table, they are added up as they come.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
 
-from gradtx import dtypes, meshes
-from gradtx.sparse import indexing
-from gradtx.sparse.tracing.values import Accumulator, Dense, Rows, Value
+from gradtx import jax_internals, meshes
+from gradtx.jax_internals import JaxprEqn
+from gradtx.sparse.duplicates import Total
+from gradtx.sparse.tracing import terms
+from gradtx.sparse.tracing.values import (
+    Accumulator,
+    Dense,
+    Lazy,
+    Rows,
+    Term,
+    Value,
+    for_inner_trace,
+)
 
 
 class Scan:
@@ -24,92 +35,102 @@ class Scan:
         self, eqn: JaxprEqn, inputs: Sequence[Value], body: Callable[[list[Value]], list[Value]]
     ) -> None:
         self.eqn, self.body = eqn, body
-        # scan's parameters differ between JAX versions, but what is scanned over always has one
-        # more axis outside than inside.
-        inner = eqn.params["jaxpr"]
-        num_xs = _count_stacked(eqn.invars, inner.in_avals)
-        num_carry = len(eqn.outvars) - _count_stacked(eqn.outvars, inner.out_avals)
-        num_consts = len(inputs) - num_xs - num_carry
-        self.consts = [x if isinstance(x, Dense) else Dense(x.array) for x in inputs[:num_consts]]
+        num_consts, num_carry = jax_internals.scan_arity(eqn)
+        self.consts = list(map(for_inner_trace, inputs[:num_consts]))
         self.carries = list(inputs[num_consts : num_consts + num_carry])
         self.xs = [x.array for x in inputs[num_consts + num_carry :]]
-        self.sparse = {i for i, carry in enumerate(self.carries) if isinstance(carry, Rows)}
+        self.is_backward = any(value.is_cotangent for value in inputs)
+        self.sparse = {
+            i: carry
+            for i, carry in enumerate(self.carries)
+            if isinstance(carry, Rows) and self.is_backward
+        }
         self.causes: dict[int, JaxprEqn | None] = {}
-        self.looked_up: set[int] = set()
+        self.added: dict[int, Term] = {}  # Of these, only the sizes outlive an iteration.
 
     def run(self) -> list[Value]:
         # A carry that turns out to be dense can make another one dense, so try until none does.
         while self.sparse:
-            before = set(self.sparse)
+            before = len(self.sparse)
             jax.eval_shape(self._trial)
-            if self.sparse == before:
+            if len(self.sparse) == before:
                 break
         dense = {i: carry.array for i, carry in enumerate(self.carries) if i not in self.sparse}
         options = {name: self.eqn.params[name] for name in ("length", "reverse", "unroll")}
         with self.eqn.ctx.manager:
-            dense, (ys, rows) = lax.scan(self._iterate, dense, self.xs, **options)
+            start = dense, self._totals()
+            (dense, totals), (ys, rows) = lax.scan(self._iterate, start, self.xs, **options)
         carries = [
-            self._gathered(carry, rows[i], i in self.looked_up)
-            if isinstance(carry, Rows) and i in self.sparse
-            else Dense(dense[i], self.causes.get(i) or self.eqn)
-            for i, carry in enumerate(self.carries)
+            self._gathered(i, rows.get(i), totals.get(i))
+            if i in self.sparse
+            else Dense(dense[i], self.causes.get(i) or self.eqn, self.is_backward)
+            for i in range(len(self.carries))
         ]
-        return [*carries, *(Dense(y, self.eqn) for y in ys)]
+        return [*carries, *(Dense(y, self.eqn, self.is_backward) for y in ys)]
+
+    def _totals(self) -> dict[int, Total]:
+        totals = {}
+        for i, carry in self.sparse.items():
+            term, aval = self.added.get(i), carry.aval
+            if term and terms.are_too_many([term], aval.shape, self.eqn.params["length"]):
+                shape = terms.row_shape(aval.shape, term.num_rows)
+                empty = Total.empty(term.num_rows, shape, aval.dtype)
+                totals[i] = Total(
+                    *(meshes.varying(x, aval.manual_axis_type.varying) for x in empty)
+                )
+        return totals
 
     def _trial(self) -> None:
         avals = self.eqn.params["jaxpr"].in_avals[len(self.consts) :]
         blanks = [_zeros(aval) for aval in avals]
-        self._iterate(dict(enumerate(blanks)), blanks[len(self.carries) :])
+        self._iterate((dict(enumerate(blanks)), {}), blanks[len(self.carries) :])
 
-    def _iterate(self, dense: dict[int, Array], xs: list[Array]) -> tuple[Any, Any]:
+    def _iterate(self, carry: tuple[dict[int, Array], dict[int, Total]], xs: list[Array]) -> Any:
+        dense, totals = carry
         accumulators = {i: Accumulator() for i in self.sparse}
         carries = [
-            _placeholder(carry.aval, accumulators[i])
-            if isinstance(carry, Rows) and i in accumulators
-            else Dense(dense[i])
-            for i, carry in enumerate(self.carries)
+            _placeholder(self.sparse[i].aval, accumulators[i])
+            if i in accumulators
+            else Dense(dense[i], is_cotangent=self.is_backward)
+            for i in range(len(self.carries))
         ]
-        outputs = self.body([*self.consts, *carries, *map(Dense, xs)])
-        dense, rows = {}, {}
+        scanned = (Dense(x, is_cotangent=self.is_backward) for x in xs)
+        outputs = self.body([*self.consts, *carries, *scanned])
+        dense, rows, kept = {}, {}, []
         for i, output in enumerate(outputs[: len(carries)]):
-            if isinstance(output, Rows) and _only_adds_to(output, accumulators.get(i)):
-                rows[i] = output.rows
+            if isinstance(output, Rows) and output.accumulators == (accumulators.get(i),):
+                kept.append(i)
                 if output.terms:
-                    self.looked_up.add(i)
+                    self.added[i] = term = terms.joined(output.terms, output.aval)
+                    rows[i] = term.ids.get(), term.values.get()
             else:
                 dense[i] = output.array
                 self.causes[i] = output.cause if isinstance(output, Dense) else None
         ys = [output.array for output in outputs[len(carries) :]]
-        self.sparse = {i for i in rows if not accumulators[i].misused}
-        return dense, (ys, rows)
+        self.sparse = {i: self.sparse[i] for i in kept if not accumulators[i].misused}
+        totals = {i: total.added(*rows.pop(i)) for i, total in totals.items()}
+        return (dense, totals), (ys, rows)
 
-    @staticmethod
-    def _gathered(start: Rows, rows: tuple[Array, Array], looked_up: bool) -> Rows:
-        if not looked_up:
+    def _gathered(self, i: int, rows: tuple[Array, Array] | None, total: Total | None) -> Rows:
+        start = self.sparse[i]
+        if total:
+            term = terms.from_total(Lazy.of(total), len(total.sums), start.aval.dtype)
+        elif rows:
+            ids, values = rows[0].ravel(), rows[1].reshape(rows[0].size, *rows[1].shape[2:])
+            term = Term(Lazy.of(ids), Lazy.of(values), ids.size, self.added[i].num_rows)
+        else:
             return start
-        ids, values = rows[0].ravel(), rows[1].reshape(rows[0].size, *start.aval.shape[1:])
-
-        def whole() -> Array:
-            return indexing.scatter_add(start.array, ids, values)
-
-        return Rows(start.aval, (*start.terms, lambda: (ids, values)), (whole,), start.accumulators)
-
-
-def _count_stacked(outer: Sequence[Any], inner_avals: Sequence[Any]) -> int:
-    pairs = zip(outer, inner_avals, strict=True)
-    return sum(len(dtypes.shape_of(var.aval)) > len(dtypes.shape_of(aval)) for var, aval in pairs)
+        whole = Lazy(jnp.add, start.whole, terms.as_array(term, start.aval))
+        return dataclasses.replace(start, whole=whole, terms=(*start.terms, term))
 
 
 def _zeros(aval: Any) -> Array:
-    zeros = jnp.zeros(aval.shape, aval.dtype)
-    if not aval.sharding.mesh.empty and jax.typeof(zeros).sharding != aval.sharding:
-        zeros = jax.reshard(zeros, aval.sharding)
-    return meshes.varying(zeros, aval.manual_axis_type.varying)
+    return meshes.typed_as(jnp.zeros(aval.shape, aval.dtype), aval)
 
 
 def _placeholder(aval: Any, accumulator: Accumulator) -> Rows:
-    return Rows(aval, (), (lambda: _zeros(aval),), (accumulator,))
+    def misuse() -> Array:
+        accumulator.misused = True
+        return _zeros(aval)
 
-
-def _only_adds_to(output: Rows, accumulator: Accumulator | None) -> bool:
-    return len(output.accumulators) == 1 and output.accumulators[0] is accumulator
+    return Rows(aval, Lazy(misuse), (), (accumulator,))

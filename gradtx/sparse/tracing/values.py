@@ -1,101 +1,185 @@
 """What the evaluator knows about each variable."""
 
 import dataclasses
-import functools
-import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import JaxprEqn
 
-from gradtx import meshes
-from gradtx.jaxprs import bind
+from gradtx import dtypes
+from gradtx.jax_internals import JaxprEqn, bind
+from gradtx.sparse.indexing import is_more
 
-Term: TypeAlias = Callable[[], tuple[Array, Array]]
-"""Computes a vector of clean ids and their rows."""
+RowReader: TypeAlias = Callable[[Array, Array], Array | None]
+"""Takes a table and a vector of ids, and reads the rows faster than XLA, or returns ``None``."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Lookup:
-    """A gather or a slice, which can be run on any array of its table's shape."""
+class Lazy:
+    """``compute(*inputs)``, run at most once, when it is asked for. Long chains do not recurse."""
+
+    def __init__(self, compute: Callable[..., Any], *inputs: "Lazy") -> None:
+        self._compute: Callable[..., Any] | None = compute
+        self._inputs = inputs
+        self._result: Any = None
+
+    @classmethod
+    def of(cls, result: Any) -> "Lazy":
+        lazy = cls(lambda: result)
+        lazy.get()
+        return lazy
+
+    def get(self) -> Any:
+        stack = [self]
+        while stack:
+            top = stack[-1]
+            if waiting := [each for each in top._inputs if each._compute]:
+                stack += waiting
+                continue
+            if top._compute:
+                top._result = top._compute(*(each._result for each in top._inputs))
+                top._compute, top._inputs = None, ()
+            stack.pop()
+        return self._result
+
+
+class Origin(NamedTuple):
+    """The equation that computed a value, which can be run again on some rows.
+
+    Attributes:
+        result: Which of its results the value is.
+        height: The length of the longest chain of such equations behind it.
+        size: How many there are, counting each once for each use.
+    """
 
     eqn: JaxprEqn
-    where: Sequence[Any]
-    changes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    inputs: Sequence["Value"]
+    result: int
+    height: int
+    size: int
 
-    def __call__(self, array: Array) -> Array:
-        return bind(self.eqn, array, *self.where, **self.changes)
 
-
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
 class Dense:
     """An ordinary array.
 
     Attributes:
         cause: The equation to blame, should this become a table's gradient.
-        read: For a parameter, or a cast or multiple of one: gives the result of a lookup without
-            the array, by looking up first and casting or scaling afterwards.
+        is_cotangent: Whether it depends on the cotangent of the loss.
+        is_table: Whether it is a parameter, or has an ``origin`` that leads to the rows of one.
+        read_rows: For a parameter, the fast way to look it up.
     """
 
     array: Any
     cause: JaxprEqn | None = None
-    read: Callable[[Lookup], Array] | None = None
+    is_cotangent: bool = False
+    is_table: bool = False
+    origin: Origin | None = None
+    read_rows: RowReader | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return dtypes.shape_of(self.array)
+
+    @property
+    def whole(self) -> Lazy:
+        return Lazy.of(self.array)
 
 
-@dataclasses.dataclass
+class Term(NamedTuple):
+    """Some rows of an array that is taken as ``num_rows`` rows, in row-major order.
+
+    Attributes:
+        ids: A vector of ``size`` clean ids, which may repeat.
+        values: One row for each, in any shape that starts with ``size``. Padding holds anything.
+    """
+
+    ids: Lazy
+    values: Lazy
+    size: int
+    num_rows: int
+
+
+@dataclasses.dataclass(eq=False)
 class Accumulator:
     """What a ``scan`` carries into an iteration, assumed to be only ever added to."""
 
     misused: bool = False
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
 class Rows:
-    """Zeros, plus some rows, plus perhaps a ``scan``'s accumulator.
+    """Zeros, or a cotangent that is the sum of some rows and perhaps a ``scan``'s accumulator.
 
     Both forms are lazy: an activation that is indexed looks just like a table until it is used.
 
     Attributes:
-        terms: The rows.
-        summands: The same value as JAX would have computed it, in whole arrays.
+        whole: The same value as JAX would have computed it.
     """
 
     aval: Any
-    terms: tuple[Term, ...]
-    summands: tuple[Callable[[], Array], ...]
+    whole: Lazy
+    terms: tuple[Term, ...] = ()
     accumulators: tuple[Accumulator, ...] = ()
 
-    @functools.cached_property
-    def array(self) -> Array:
-        for accumulator in self.accumulators:
-            accumulator.misused = True
-        return functools.reduce(operator.add, (summand() for summand in self.summands))
-
-    @functools.cached_property
-    def rows(self) -> tuple[Array, Array]:
-        if not self.terms:
-            return jnp.zeros(0, jnp.int32), jnp.zeros((0, *self.aval.shape[1:]), self.aval.dtype)
-        ids, values = zip(*(term() for term in self.terms), strict=True)
-        return jnp.concatenate(ids), jnp.concatenate(values)
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.aval.shape
 
     @property
-    def is_zero(self) -> bool:
-        return not self.terms and not self.accumulators
+    def array(self) -> Array:
+        return self.whole.get()
+
+    @property
+    def is_cotangent(self) -> bool:
+        return bool(self.terms or self.accumulators)
 
 
 Value: TypeAlias = Dense | Rows
 
 
-def bind_rows(eqn: JaxprEqn, *arrays: Any, **changes: Any) -> Any:
-    """Runs an equation on some rows in place of its table. Every device has all of them."""
-    axes = frozenset().union(*map(meshes.varying_axes, arrays))
-    if eqn.params.get("out_sharding") is not None:
-        changes["out_sharding"] = None
-    return bind(eqn, *(meshes.varying(meshes.replicated(x), axes) for x in arrays), **changes)
+def is_zero(value: Value) -> bool:
+    return isinstance(value, Rows) and not value.is_cotangent
 
 
-def replay(eqn: JaxprEqn, inputs: Sequence[Value]) -> Any:
-    """Runs an equation on whole arrays."""
-    return bind(eqn, *(value.array for value in inputs))
+def is_table(value: Value) -> bool:
+    return isinstance(value, Dense) and value.is_table
+
+
+def depth_for(shape: Sequence[int], num_rows: int) -> int:
+    """How many leading axes make that many rows, or 0 if none do."""
+    depths = range(1, len(shape) + 1)
+    return next((depth for depth in depths if math.prod(shape[:depth]) == num_rows), 0)
+
+
+def has_elements(shape: Sequence[int]) -> bool:
+    return not any(is_more(1, size) for size in shape)
+
+
+def out_shape(eqn: JaxprEqn, result: int = 0) -> tuple[int, ...]:
+    return dtypes.shape_of(eqn.outvars[result].aval)
+
+
+def in_shape(eqn: JaxprEqn, operand: int = 0) -> tuple[int, ...]:
+    return dtypes.shape_of(eqn.invars[operand].aval)
+
+
+def replay(eqn: JaxprEqn, *arrays: Any) -> Sequence[Any]:
+    """An equation's results, on whole arrays."""
+    results = bind(eqn, *arrays)
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def later(eqn: JaxprEqn, compute: Callable[..., Any], *inputs: Lazy) -> Lazy:
+    """Work in place of an equation, which runs on that equation's mesh."""
+
+    def in_context(*arrays: Any) -> Any:
+        with eqn.ctx.manager:
+            return compute(*arrays)
+
+    return Lazy(in_context, *inputs)
+
+
+def for_inner_trace(value: Value) -> Dense:
+    """The value with nothing left to compute, since an inner trace's arrays must not outlive it."""
+    return value if isinstance(value, Dense) else Dense(value.array, None, value.is_cotangent)

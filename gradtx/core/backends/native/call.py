@@ -17,7 +17,7 @@ from gradtx.core.leaf.catch_up import CLOCK
 from gradtx.core.leaf.weights import rounding_noise
 from gradtx.jaxprs import Node
 from gradtx.sparse import indexing
-from gradtx.sparse.rows import SparseRows, distinct_rows
+from gradtx.sparse.rows import SparseRows, depth_of, distinct_rows, row_count
 
 # A call takes dense leaves up to this many elements: enough work for every thread, while it need
 # not wait for all the gradients.
@@ -78,9 +78,9 @@ class Call:
             return {}
         inputs: Any = self.program.inputs
         values = self._given(member) | numbers
-        if isinstance(member.grad, SparseRows):
+        if isinstance(rows := member.grad, SparseRows):
             for node in inputs.slots.get(CLOCK, {}).values():
-                values[node] = indexing.read_rows(values[node], member.grad.indices)
+                values[node] = indexing.read_rows(values[node], rows.indices, depth_of(rows))
         if self.split.noise:
             values[self.split.noise] = rounding_noise(member.key, inputs.grad.aval.shape)
         return dict(zip(wanted, map(jnp.asarray, jaxprs.evaluate(wanted, values)), strict=True))
@@ -105,7 +105,7 @@ class Call:
             operands.append(rows.indices)
             if not outputs[-1].over:
                 types.append(jax.ShapeDtypeStruct((self.split.rows,), rows.indices.dtype))
-        count = kernel.rows if rows is None else rows.num_rows
+        count = kernel.rows if rows is None else row_count(rows.num_rows)
         sizes = np.array([first, len(group), count, kernel.widths[-1], *kernel.widths], np.int64)
         call = jax.ffi.ffi_call(self.target, types, input_output_aliases=aliases)
         arrays = iter(call(*operands, sizes=sizes))

@@ -2,16 +2,15 @@
 
 While a step is traced, nothing tells whether it will be differentiated, vectorised, exported, or
 compiled for several devices or an accelerator. This primitive holds both forms until that is known.
-It is the only part of the back end that uses JAX's extension points.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+
+from gradtx import jax_internals
 
 
 def either(
@@ -36,7 +35,14 @@ def either(
         return run
 
     forms = _Forms(flat(native), flat(xla), avals, required)
-    return jax.tree.unflatten(results, _fused_p.bind(*arrays, forms=forms))
+    return jax.tree.unflatten(results, _fused(*arrays, forms=forms))
+
+
+def xla_form(eqn: jax_internals.JaxprEqn) -> list[Any]:
+    """For an equation that ``either`` made, the one jaxpr of its other form."""
+    if not isinstance(forms := eqn.params.get("forms"), _Forms):
+        return []
+    return [jax.make_jaxpr(forms.xla)(*(x.aval for x in eqn.invars))]
 
 
 def required_error(fact: str) -> ValueError:
@@ -62,36 +68,23 @@ class _Forms:
         return self.xla if obstacle else self.native
 
 
-def _lowering(context: Any, *operands: Any, forms: _Forms) -> Any:
-    module, obstacle = context.module_context, None
-    if tuple(module.platforms) != ("cpu",):
-        obstacle = f"they are for the CPU, and the step is compiled for {module.platforms}"
-    elif module.lowering_parameters.for_export:
-        obstacle = "they live in this process, and jax.export cannot take them along"
-    elif getattr(module.axis_context, "num_devices", None) != 1:
-        obstacle = "they are for one device, and the step is compiled for several"
-    return mlir.lower_fun(forms.given(obstacle), multiple_results=True)(context, *operands)
+def _obstacle(target: jax_internals.Target) -> str | None:
+    if target.platforms != ("cpu",):
+        return f"they are for the CPU, and the step is compiled for {target.platforms}"
+    if target.is_export:
+        return "they live in this process, and jax.export cannot take them along"
+    if not target.is_one_device:
+        return "they are for one device, and the step is compiled for several"
+    return None
 
 
-def _derivative(primals: Sequence[Any], tangents: Sequence[Any], *, forms: _Forms) -> Any:
-    run = forms.given("they have no derivative, and the step is differentiated")
-    moving = {n: x for n, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
-
-    def of_moving(arrays: dict[int, Any]) -> list[Any]:
-        return run(*(arrays.get(n, x) for n, x in enumerate(primals)))
-
-    return jax.jvp(of_moving, ({n: primals[n] for n in moving},), (moving,))
-
-
-def _vectorised(operands: Sequence[Any], axes: Sequence[Any], *, forms: _Forms) -> Any:
-    results = jax.vmap(forms.given("they do not run under vmap"), tuple(axes))(*operands)
-    return results, [0] * len(results)
-
-
-_fused_p = Primitive("gradtx_fused")
-_fused_p.multiple_results = True
-_fused_p.def_impl(lambda *arrays, forms: (forms.native if forms.required else forms.xla)(*arrays))
-_fused_p.def_abstract_eval(lambda *avals, forms: forms.avals)
-mlir.register_lowering(_fused_p, _lowering)
-ad.primitive_jvps[_fused_p] = _derivative
-batching.primitive_batchers[_fused_p] = _vectorised
+_fused = jax_internals.new_operation(
+    "gradtx_fused",
+    types=lambda *avals, forms: forms.avals,
+    eager=lambda forms: forms.native if forms.required else forms.xla,
+    compiled=lambda target, forms: forms.given(_obstacle(target)),
+    differentiated=lambda forms: forms.given(
+        "they have no derivative, and the step is differentiated"
+    ),
+    vectorised=lambda forms: forms.given("they do not run under vmap"),
+)

@@ -19,7 +19,7 @@ from gradtx.core.backends.native.split import Split
 from gradtx.core.backends.program import Trace, traced
 from gradtx.core.leaf.step import LeafStep
 from gradtx.core.leaf.weights import moved
-from gradtx.sparse.rows import SparseRows, distinct_rows
+from gradtx.sparse.rows import SparseRows, distinct_rows, leading_sizes, row_count, row_shape
 
 _MOST_IDS = 2**28  # The kernel counts them in 32 bits.
 
@@ -69,16 +69,17 @@ def _check_shapes(step: LeafStep, member: Member) -> None:
         for key, array in arrays.items()
         if has_rows(formats[stage], key)
     ]
-    if any(table.shape[:1] != (grad.num_rows,) for table in tables if table is not None):
+    leading = leading_sizes(grad.num_rows)
+    if any(table.shape[: len(leading)] != leading for table in tables if table is not None):
         raise Unavailable("its state does not have the shapes that init gives")
 
 
 def _as_if_coalesced(member: Member) -> Member:
     if not isinstance(rows := member.grad, SparseRows):
         return member
-    count = min(len(rows.indices), rows.num_rows)
+    count = min(len(rows.indices), row_count(rows.num_rows))
     ids: Any = jax.ShapeDtypeStruct((count,), rows.indices.dtype)
-    values: Any = jax.ShapeDtypeStruct((count, *rows.shape[1:]), dtypes.wide(rows.dtype))
+    values: Any = jax.ShapeDtypeStruct((count, *row_shape(rows)), dtypes.wide(rows.dtype))
     return member._replace(grad=distinct_rows(ids, values, rows.num_rows))
 
 

@@ -86,7 +86,9 @@ class Split:
         self._own |= {node: Kind.TABLE for node, stage in tables.items() if stage != CLOCK}
         self._own.pop(None, None)
         nodes = jaxprs.needed([*jax.tree.leaves(results), *(x.value for x in self.outputs)])
-        by_row = [x for x, stage in tables.items() if stage == CLOCK] + [inputs.drift, self.noise]
+        stamps = [x for x, stage in tables.items() if stage == CLOCK]
+        by_row = [*stamps, inputs.drift, self.noise]
+        self._row_counts = {self.rows, *map(size_of, stamps)}  # They differ for stacked tables.
         self._streamed = jaxprs.downstream(nodes, self._own)
         self._by_row = jaxprs.downstream(nodes, filter(None, by_row))
         self._given = jaxprs.downstream(nodes, (x for x in nodes if x.is_input))
@@ -123,7 +125,7 @@ class Split:
             return self._own.get(node)
         if node.operation in SAME_VALUES and size_of(node.operands[0]) == 1:
             return None
-        if node in self._by_row and (node.is_input or size_of(node) == self.rows):
+        if node in self._by_row and (node.is_input or size_of(node) in self._row_counts):
             return Kind.COALESCED
         if node.eqn and not node.operands:
             raise no_translation(node)

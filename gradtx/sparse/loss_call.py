@@ -1,0 +1,185 @@
+"""Differentiating one call of a loss with the evaluator."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx import dtypes, jax_internals
+from gradtx.paths import Leaves, Path
+from gradtx.sparse.indexing import Shape, usual_depth
+from gradtx.sparse.tracing.evaluate import cotangent_of, evaluate
+from gradtx.sparse.tracing.values import (
+    Dense,
+    RowReader,
+    Rows,
+    Value,
+    depth_for,
+    has_elements,
+    is_zero,
+)
+
+
+class LossCall:
+    """One call of a loss, as a function of its trainable leaves alone."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        argnums: int | Sequence[int],
+        has_aux: bool,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        read_rows: RowReader | None = None,
+    ) -> None:
+        self.read_rows = read_rows
+        self._traced: Any = None
+        self.fn, self.has_aux, self.args, self.kwargs = fn, has_aux, args, kwargs
+        self.several = isinstance(argnums, Sequence)
+        given = argnums if isinstance(argnums, Sequence) else [argnums]
+        if not all(-len(args) <= operator.index(position) < len(args) for position in given):
+            raise TypeError(
+                f"grad: argnums is {argnums}, but the call has {len(args)} positional arguments."
+            )
+        self.positions = [position % len(args) for position in given]
+        if len(set(self.positions)) < len(given):
+            raise ValueError(f"grad: argnums names an argument twice: {argnums}.")
+        trees = tuple(args[position] for position in self.positions)
+        for position, tree in zip(self.positions, trees, strict=True):
+            leaves = jax.tree.leaves(tree)
+            if leaves and not any(map(dtypes.is_trainable, leaves)):
+                raise TypeError(
+                    f"grad: argument {position} holds no real or complex array to differentiate. "
+                    "Convert it to a float dtype, or choose another with argnums."
+                )
+        self.leaves = Leaves(trees if self.several else trees[0])
+        self.paths = [path for path, leaf in self.leaves.items() if dtypes.is_trainable(leaf)]
+
+    def differentiate(
+        self, *, find_rows: bool = True, abstract: bool = False
+    ) -> tuple[Any, dict[Path, Value]]:
+        """The function's output, and each trainable leaf's gradient."""
+        primals = [self.leaves[path] for path in self.paths]
+        grads: Sequence[Value]
+        if find_rows and (abstract or any(isinstance(x, jax.core.Tracer) for x in primals)):
+            output, grads = self._trace_both_passes(primals)
+        else:
+            # On concrete values the forward pass runs as it is, so it may branch on them.
+            output, pull_back = self._forward(primals, cotangent_of if find_rows else jnp.ones_like)
+            if find_rows:
+                grads = evaluate(jax.make_jaxpr(pull_back)(), [])
+            else:
+                grads = [Dense(array) for array in pull_back()]
+        return output, dict(zip(self.paths, grads, strict=True))
+
+    def read_with_no_ids(self, grads: dict[Path, Value]) -> dict[Path, int]:
+        """The leaves whose gradient is zero only because the batch is empty, with their depths.
+
+        JAX answers ``table[no_ids]`` with an empty array, and records no use of the table.
+        """
+        unused = {path: x.shape for path, x in grads.items() if is_zero(x) and x.shape}
+        if not unused:
+            return {}
+        given = Leaves((self.args, self.kwargs))
+        if empty := {p: x for p, x in given.items() if _is_empty(x) and not self._owns(p)}:
+            found = self._gradients_with_one_example(given, empty)
+            return {path: found[path] for path in unused if path in found}
+        return self._matching_an_empty_array(grads, unused) if self._traced else {}
+
+    def _matching_an_empty_array(
+        self, grads: dict[Path, Value], unused: dict[Path, Shape]
+    ) -> dict[Path, int]:
+        """For ids that are no argument. The empty array at least has the shape of the rows."""
+        made = (x for x in jax_internals.equations(self._traced) if x.outvars)
+        avals = (x.outvars[0].aval for x in made if x.primitive.name == "broadcast_in_dim")
+        blanks = {dtypes.shape_of(x) for x in filter(dtypes.is_trainable, avals) if _is_empty(x)}
+        if not any(map(_is_empty, self._traced.consts)):
+            # The loss cut the ids out of others, which it most likely looks up in the same table.
+            tables = [x.shape for x in grads.values() if isinstance(x, Rows) and x.terms]
+            blanks = {x for x in blanks if not any(_is_rows_of(x, table) for table in tables)}
+        return {
+            path: usual_depth(shape)
+            for path, shape in unused.items()
+            if any(_is_rows_of(blank, shape) for blank in blanks)
+        }
+
+    def _owns(self, path: Path) -> bool:
+        """Whether a leaf of ``(args, kwargs)`` is in an argument that is differentiated."""
+        return path[0] == "0" and int(path[1]) in self.positions
+
+    def _gradients_with_one_example(self, given: Leaves, empty: dict[Path, Any]) -> dict[Path, int]:
+        depths = {}
+
+        def trace() -> None:
+            filled = {p: jnp.zeros([n or 1 for n in x.shape], x.dtype) for p, x in empty.items()}
+            argnums = self.positions if self.several else self.positions[0]
+            call = LossCall(self.fn, argnums, self.has_aux, *given.rebuild({**given, **filled}))
+            for path, x in call.differentiate(abstract=True)[1].items():
+                if isinstance(x, Rows) and x.terms:
+                    depths[path] = depth_for(x.shape, max(term.num_rows for term in x.terms))
+
+        # The loss may branch on values, or need an argument to be empty.
+        with contextlib.suppress(TypeError, ValueError):
+            jax.eval_shape(trace)
+        return {path: depth for path, depth in depths.items() if depth <= 2}
+
+    def _trace_both_passes(self, primals: list[Any]) -> tuple[Any, list[Value]]:
+        outputs: list[Any] = []
+        structures: list[Any] = []
+
+        def both(*primals: Array) -> tuple[Any, list[Any]]:
+            output, pull_back = self._forward(list(primals), cotangent_of)
+            leaves, structure = jax.tree.flatten(output)
+            structures.append(structure)
+            # aux may hold strings and the like, which cannot leave through a jaxpr.
+            outputs.extend(None if isinstance(x, jax.core.Tracer) else x for x in leaves)
+            return pull_back(), [x for x in leaves if isinstance(x, jax.core.Tracer)]
+
+        parameters = [Dense(x, is_table=True, read_rows=self.read_rows) for x in primals]
+        self._traced = jax.make_jaxpr(both)(*primals)
+        values = evaluate(self._traced, parameters)
+        computed = (value.array for value in values[len(primals) :])
+        output = structures[0].unflatten(next(computed) if x is None else x for x in outputs)
+        return output, values[: len(primals)]
+
+    def _forward(
+        self, primals: list[Any], one: Callable[[Array], Array]
+    ) -> tuple[Any, Callable[[], Any]]:
+        loss, pull_back, aux = jax.vjp(self._loss_and_aux, *primals, has_aux=True)
+        return (loss, aux) if self.has_aux else loss, lambda: pull_back(one(loss))
+
+    def _loss_and_aux(self, *primals: Array) -> tuple[Array, Any]:
+        tree = self.leaves.rebuild({**self.leaves, **dict(zip(self.paths, primals, strict=True))})
+        args = list(self.args)
+        for position, argument in zip(
+            self.positions, tree if self.several else [tree], strict=True
+        ):
+            args[position] = argument
+        output = self.fn(*args, **self.kwargs)
+        is_pair = isinstance(output, tuple | list) and len(output) == 2
+        if self.has_aux != is_pair:
+            raise TypeError(
+                "grad: with has_aux=True the function must return a pair (loss, aux)."
+                if self.has_aux
+                else "grad: the function returns a pair. If that is (loss, aux), pass has_aux=True."
+            )
+        loss, aux = output if self.has_aux else (output, None)
+        if dtypes.shape_of(loss) or not dtypes.is_kind(loss, jnp.floating):
+            got = jax.typeof(loss).str_short() if dtypes.dtype_of(loss) else type(loss).__name__
+            raise TypeError(
+                f"grad: the loss must be a real scalar, got {got}. Reduce it with a mean or a sum."
+            )
+        return loss, aux
+
+
+def _is_empty(x: Any) -> bool:
+    return dtypes.dtype_of(x) is not None and not has_elements(dtypes.shape_of(x))
+
+
+def _is_rows_of(shape: Shape, table: Shape) -> bool:
+    row = table[usual_depth(table) :]
+    return shape[-len(row) :] == row if row else shape[-1] == 0

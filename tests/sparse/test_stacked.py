@@ -1,0 +1,154 @@
+"""Tables stacked as ``[fields, vocabulary, width]``, against the same rows in one flat table."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import serialization
+
+import gradtx as g
+from tests.recorded import DATA
+from tests.runs import abstract, assert_close, assert_equal, normal, run, scratch_bytes
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+FIELDS, ROWS, WIDTH = 3, 20, 8
+TABLES = normal(0, FIELDS, ROWS, WIDTH)
+IDS = jnp.array([[1, 1, 19], [1, 4, -2]])
+
+LOOKUPS = {
+    "brackets": lambda t, i: t[jnp.arange(FIELDS), i],
+    "vmap": lambda t, i: jax.vmap(lambda table, ids: table[ids], (0, 1))(t, i),
+    "vmap of one id": lambda t, i: jax.vmap(lambda table, n: table[n])(t, i[1]),
+    "vmap of some columns": lambda t, i: jax.vmap(lambda table, n: table[n, :2], (0, 1))(t, i),
+    "vmap of take": lambda t, i: jax.vmap(lambda t, i: jnp.take(t, i, axis=0), (0, 1))(t, i),
+    "vmap of lookup": lambda t, i: jax.vmap(g.lookup, (0, 1))(t, i.clip(-1)),
+    "the same ids": lambda t, i: t[:, i[0]],
+    "take_along_axis": lambda t, i: jnp.take_along_axis(t, i.T[..., None], 1),
+    "a loop": lambda t, i: sum(table[i[:, n]] + t[n, i[0, n]] for n, table in enumerate(t)),
+    "a traced field": lambda t, i: t[i[0, 0]][i[1]] + t[2, 5],
+    "flattened": lambda t, i: t.reshape(-1, WIDTH)[i + t.shape[1] * jnp.arange(FIELDS)],
+    "cast and masked": lambda t, i: (t.astype(jnp.float16) * (jnp.arange(t.shape[1]) > 1)[:, None])[
+        jnp.arange(FIELDS), i
+    ],
+    "normalised": lambda t, i: (t / jnp.linalg.norm(t, axis=-1, keepdims=True))[:, i[1], 1:],
+    "padding rows": lambda t, i: jnp.pad(t, ((0, 0), (1, 0), (0, 0)))[jnp.arange(FIELDS), i - 1],
+}
+
+
+def loss_of(lookup):
+    return lambda tables, ids: jnp.sin(lookup(tables, ids).astype(float)).sum()
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_an_id_names_a_row_of_one_table_and_the_step_holds_no_table(name):
+    loss = loss_of(LOOKUPS[name])
+    value, rows = jax.jit(g.value_and_grad(loss))(TABLES, IDS)
+    assert rows.num_rows == (FIELDS, ROWS)
+    assert_close((value, rows.to_dense()), jax.jit(jax.value_and_grad(loss))(TABLES, IDS))
+    assert scratch_bytes(loss, g.sgd(0.1), abstract(FIELDS, 10**6, WIDTH), IDS) < 100_000
+
+
+def test_a_table_whose_first_axis_is_the_longer_keeps_whole_rows():
+    rows = g.grad(lambda table: table[IDS[0], IDS[0] % 2].sum() + table[3][IDS[0] % 2].sum())
+    assert rows(jnp.ones((20, 2, 4))).num_rows == 20
+
+
+OPTIMIZERS = {
+    "adamw": lambda: g.adamw(0.1),
+    "caught up": lambda: g.adamw(g.linear_schedule(0.1, 0.05, 9), catch_up=True),
+    "rowwise_adagrad": lambda: g.rowwise_adagrad(0.1),
+    "rowwise_adam": lambda: g.rowwise_adam(0.1, catch_up=True),
+    "int8": lambda: g.adam(0.1, state_dtype="int8", catch_up=True),
+    "bfloat16": lambda: g.adam(0.1, state_dtype="bfloat16"),
+    "clipped and capped": lambda: g.chain(
+        g.clip_by_global_norm(1.0), g.sgd(0.1, momentum=0.9), g.cap_row_norms(2.0)
+    ),
+    "accumulated": lambda: g.chain(
+        g.MultiSteps(g.apply_if_finite(g.adam(0.1), 3), 2, max_rows={"t": 6}),
+        g.params_ema(0.9, catch_up=True),
+    ),
+}
+
+
+def trained(tx, tables, lookup, fused):
+    step = g.train_step(lambda p, i: loss_of(lookup)(p["t"], i), tx, sparse=True, fused=fused)
+    params = {"t": jnp.copy(tables)}
+    state = tx.init(params)
+    for ids in np.random.default_rng(0).zipf(1.3, (8, 2, FIELDS)) % ROWS:
+        params, state, _ = step(params, state, ids.astype(np.int32))
+    params, state = jax.jit(g.flush, static_argnums=0)(tx, params, state)
+    return jax.tree.map(lambda x: x.ravel().astype(float), (params, state))
+
+
+@pytest.mark.parametrize("fused", [None, False])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_stacked_tables_train_as_one_flat_table_does(name, fused):
+    def flat(table, ids):
+        return table[ids + ROWS * jnp.arange(FIELDS)]
+
+    tx = OPTIMIZERS[name]()
+    got = trained(tx, TABLES, LOOKUPS["brackets"], fused)
+    assert_close(got, trained(tx, TABLES.reshape(-1, WIDTH), flat, fused))
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_no_optimizer_needs_scratch_of_a_tables_size(name):
+    def loss(params, ids):
+        return loss_of(LOOKUPS["brackets"])(params["t"], ids)
+
+    params = {"t": abstract(FIELDS, 10**6, WIDTH)}
+    assert scratch_bytes(loss, OPTIMIZERS[name](), params, IDS) < 500_000
+
+
+def test_rows_of_stacked_tables_can_be_built_and_added():
+    rows, tables = (
+        g.SparseRows([4, -1], [[1.0], [9.0]], (2, 3)),
+        g.SparseRows(0, np.ones((3, 1)), 2),
+    )
+    assert rows.shape == (2, 3, 1)
+    assert (rows + tables).to_dense()[..., 0].tolist() == [[1, 1, 1], [0, 1, 0]]
+    assert (jnp.zeros((2, 3, 1), jnp.bfloat16) + rows)[..., 0].tolist() == [[0, 0, 0], [0, 1, 0]]
+    with pytest.raises(ValueError, match="row id 6 is outside a table of 6 rows"):
+        g.SparseRows([6], [[1.0]], (2, 3))
+
+
+class LargestOfRow(g.Rule):
+    def slots(self):
+        return {"largest": g.Slot(per_row=True)}
+
+    def apply(self, grad, slots, step):
+        largest = jnp.abs(grad).max(tuple(range(1, grad.ndim)), keepdims=True)
+        return grad / largest, {"largest": largest}
+
+
+def test_in_a_dense_gradient_a_row_is_still_a_slice_of_the_first_axis():
+    for tx in g.rowwise_adagrad(0.1), LargestOfRow():
+        got, _ = run(tx, TABLES, [TABLES, -2 * TABLES])
+        flat = TABLES.reshape(FIELDS, -1)
+        assert_close(got.reshape(FIELDS, -1), run(tx, flat, [flat, -2 * flat])[0])
+
+
+def stored(version):
+    return serialization.msgpack_restore((DATA / f"stacked-{version}.msgpack").read_bytes())
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("name", ["caught up", "rowwise_adagrad", "int8", "accumulated"])
+def test_a_stored_state_of_stacked_tables_resumes(name, version):
+    tx, saved = OPTIMIZERS[name](), stored(version)[name]
+    state = serialization.from_state_dict(tx.init(saved["params"]), saved["state"])
+    grads = g.grad(lambda p: loss_of(LOOKUPS["brackets"])(p["t"], IDS))(
+        jax.device_put(saved["params"])
+    )
+    assert_close(run(tx, saved["params"], [grads], state)[0], saved["end"])
+
+
+@pytest.mark.parametrize("name", ["caught up", "rowwise_adagrad", "int8"])
+def test_migrate_gives_each_row_of_a_format_1_state_slots_of_its_own(name):
+    tx, saved = OPTIMIZERS[name](), stored(1)[name]
+    state, report = g.migrate(saved["state"], tx, saved["params"])
+    assert not report.fresh + report.dropped + report.grown
+    assert_equal(*(jax.tree.map(jnp.shape, x) for x in (state, tx.init(saved["params"]))))
+    got, want = (run(tx, saved["params"], [{"t": TABLES}], x)[0] for x in (state, saved["state"]))
+    assert_close(got, want, 2e-2 if name == "int8" else 2e-5)  # Its codes are rounded anew.
