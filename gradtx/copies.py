@@ -104,7 +104,8 @@ def _copied(compiled: str, donated: Mapping[str, bool]) -> dict[str, str]:
     parameters = _PARAMETER.findall(compiled[compiled.index("\nENTRY ") :])
     named = ((x, shape, name.replace("\\", "")) for x, shape, name in parameters)
     tables = {x: (shape, name) for x, shape, name in named if name in donated}
-    copies, found = _COPY.findall(compiled), {}
+    copies = _COPY.findall(compiled)
+    found: dict[str, str] = {}
     for shape in {shape for shape, _ in tables.values()}:
         names = [name for own, name in tables.values() if own == shape]
         sources = [source for own, source in copies if own == shape]
@@ -171,7 +172,7 @@ class _Check:
         return _unchanged
 
     def _is_kept(self, shape: Shape, arguments: Sequence[jax_internals.Argument]) -> bool:
-        """Other arguments, such as a frozen table, may have this shape too, and need no donation."""
+        """Other arguments, such as a frozen table, may have this shape and need no donation."""
         alike = [x.is_donated for x in arguments if shape in (x.shape, x.shape[1:])]
         return sum(alike) < min(len(alike), self.shapes.count(shape))
 

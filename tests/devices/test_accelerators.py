@@ -1,6 +1,9 @@
 """Lowering for hardware that need not be present."""
 
+import re
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -34,3 +37,33 @@ def test_the_dense_and_the_sparse_step_lower_for_tpu_and_gpu(code):
             exported(tx, sparse=True)
     else:
         assert "stablehlo.scatter" in exported(tx, sparse=True).mlir_module()
+
+
+def in_a_scan(params, ids):
+    return jax.lax.map(lambda i: jnp.sin(params["table"][i]).sum(), ids.reshape(-1, 8)).sum()
+
+
+@pytest.mark.parametrize("rows", [100, 100_000])
+@pytest.mark.parametrize(
+    ("tx", "loss"),
+    [
+        (g.adamw(0.1, catch_up=True), lambda p, ids: jnp.sin(p["table"][ids]).sum()),
+        (g.chain(g.densify(), g.sgd(0.1)), lambda p, ids: p["table"][ids].sum()),
+        (g.MultiSteps(g.sgd(0.1), 2, max_rows={"table": 8192}), in_a_scan),
+    ],
+    ids=["adamw", "densify", "accumulated scan"],
+)
+def test_on_a_gpu_no_scatter_has_repeated_ids_so_replicas_and_reruns_agree(tx, loss, rows):
+    params, mesh = (
+        {"table": abstract(rows, 64)},
+        jax.sharding.AbstractMesh((2,), ("data",), (jax.sharding.AxisType.Auto,)),
+    )
+    step = g.train_step(loss, tx, sparse=True, axis_name="data")
+    specs = {"in_specs": (jax.P(), jax.P(), jax.P("data")), "out_specs": jax.P()}
+    arguments = params, jax.eval_shape(tx.init, params), abstract(8192, dtype=np.int32)
+    traced = jax.jit(jax.shard_map(step, mesh=mesh, **specs), donate_argnums=(0, 1)).trace(
+        *arguments
+    )
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert set(re.findall(r"stablehlo.scatter.*unique_indices = (\w+)", text)) == {"true"}
+    assert set(re.findall(r"stablehlo.sort.*is_stable = (\w+)", text)) == {"true"}

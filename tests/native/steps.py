@@ -4,7 +4,6 @@ import functools
 import re
 
 import jax
-import numpy as np
 
 import gradtx as g
 
@@ -27,5 +26,4 @@ def calls(jitted, *arguments, kind="kernel"):
 
 def unchecked_rows(ids, values, num_rows):
     """As a jitted step can make them, with ids that are outside the table."""
-    rows = g.SparseRows(np.zeros_like(ids), values, num_rows)
-    return jax.tree.unflatten(jax.tree.structure(rows), [ids, values])
+    return jax.jit(g.SparseRows, static_argnums=2)(ids, values, num_rows)

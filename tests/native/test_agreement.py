@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ import optax
 import pytest
 
 import gradtx as g
+from gradtx.sparse import indexing
+from gradtx.sparse.rows import distinct_rows
 from gradtx.testing.subject import assert_same_to_rounding
 from tests.catalogue import TRANSFORMS, build, name
 from tests.native.steps import calls, stepper, steps, unchecked_rows
@@ -124,10 +127,11 @@ def test_no_id_outside_the_table_changes_anything(dtype, x64):
 
 
 def test_a_kernel_checks_ids_itself_even_in_rows_that_claim_to_be_coalesced():
-    rows = g.SparseRows([0, 1, 2], np.ones((3, 2), np.float32), 9).coalesce()
-    rows = jax.tree.unflatten(jax.tree.structure(rows), [np.int32([2**30, -7, 4]), rows.values])
+    rows = distinct_rows(np.int32([2**30, -7, 4]), np.ones((3, 2), np.float32), 9)
     table = jnp.zeros((9, 2))
-    assert_equal(steps(g.sgd(1.0, 0.5), table, [rows], True)[0], table.at[4].set(-1))
+    with mock.patch.object(indexing, "clean_ids", lambda ids, num_rows: ids):
+        got, _ = steps(g.sgd(1.0, 0.5), table, [rows], True)
+    assert_equal(got, table.at[4].set(-1))
 
 
 def test_a_state_with_too_few_rows_never_reaches_a_kernel():

@@ -87,6 +87,7 @@ USES = {
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")  # JAX's, on either back end.
+@pytest.mark.filterwarnings("ignore:train_step is inside another jit")
 @pytest.mark.parametrize("use", USES)
 def test_a_step_works_under_every_transformation(use):
     function, obstacle = USES[use]

@@ -240,6 +240,60 @@ def test_tables_of_any_rank_and_a_learned_scale_work():
     assert scratch_bytes(loss, gradtx.adam(0.1), large, IDS) < 1_000_000
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_table_that_gets_no_ids_has_no_rows_and_an_unused_leaf_stays_dense(wrap):
+    def loss(p, ids):
+        return p["a"][ids].sum() + linen(p["b"] * 2, ids).sum() + p["stack"][0, ids, 1:].sum()
+
+    params = {"a": TABLE, "b": TABLE, "stack": jnp.ones((2, 7, 3)), "idle": TABLE}
+    grads = wrap(gradtx.grad(loss))(params, IDS[:0])
+    assert not is_rows(grads.pop("idle"))
+    assert [(x.indices.size, x.num_rows) for x in grads.values()] == [(0, 7), (0, 7), (0, (2, 7))]
+
+
+def test_no_ids_are_noticed_in_a_closure_too():
+    def gradients(params, ids):
+        return gradtx.grad(lambda p: p["a"][IDS].sum() + p["b"][ids].sum())(params)
+
+    grads = jax.jit(gradients)({"a": TABLE, "b": TABLE, "idle": jnp.ones((7, 2))}, IDS[:0])
+    assert jax.tree.map(is_rows, grads, is_leaf=is_rows) == {"a": True, "b": True, "idle": False}
+
+
+def unrolled(step):
+    def loss(table, ids):
+        total = 0.0
+        for k in range(400):
+            table, rows = step(table, ids + k)
+            total += rows.sum()
+        return total + table[ids].sum()
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda t, i: (t, t[i]),
+        lambda t, i: (t * t, i),
+        lambda t, i: (jnp.zeros_like(t).at[i].add(t[i]), i),
+    ],
+    ids=["lookups", "squares", "scatters"],
+)
+def test_long_unrolled_programs_neither_recurse_nor_explode(step):
+    ours, jaxs = (jax.make_jaxpr(x.grad(unrolled(step)))(TABLE, IDS) for x in (gradtx, jax))
+    assert len(ours.eqns) < 4 * len(jaxs.eqns)
+
+
+def test_without_a_cotangent_nothing_becomes_rows():
+    def loss(weights):
+        pooled = jax.ops.segment_sum(TABLE[IDS] @ weights, jnp.array([0, 0, 1, 0]), 2)
+        return jnp.sqrt(jnp.mean(pooled * pooled))
+
+    weights = normal(1, 3, 3)
+    ours, jaxs = (jax.jit(x.value_and_grad(loss))(weights) for x in (gradtx, jax))
+    assert_equal(ours, jaxs)
+
+
 def test_a_checkpoint_still_recomputes():
     loss = loss_of(LOOKUPS["checkpoint"])
     assert "optimization_barrier" in str(jax.make_jaxpr(gradtx.grad(loss, sparse=[]))(TABLE, IDS))

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx.core.leaf.codec import Format
+from gradtx.core.leaf.codec import SCALES, Format
 from gradtx.core.leaf.step import Inputs, LeafStep, Scalars
 from gradtx.core.spec.slots import Arrays, Shape
 from gradtx.sparse import indexing
-from gradtx.sparse.rows import SparseRows, depth_of
+from gradtx.sparse.rows import SparseRows, depth_of, leading_sizes
 
 
 class Member(NamedTuple):
@@ -61,18 +61,26 @@ def has_rows(formats: tuple[Format, ...], key: str) -> bool:
     return any(key in each.keys and each.axes[:1] == (0,) for each in formats)
 
 
+def in_rows(key: str, array: Any, rows: SparseRows) -> Any:
+    """A slot with the rows' leading axes. Stacked tables keep their rows' scales side by side."""
+    is_merged = depth_of(rows) == 2 and key.endswith(SCALES)
+    return array.reshape(*leading_sizes(rows.num_rows), -1) if is_merged else array
+
+
 def inputs_of(step: LeafStep, member: Member) -> Inputs:
     """The member's whole arrays, or for coalesced rows the same rows of each."""
     ids = member.grad.indices if isinstance(member.grad, SparseRows) else None
     grad, formats = member.grad if ids is None else member.grad.values, step.formats
 
-    def read(array: Any, by_row: bool = True) -> Array:
+    def read(array: Any, key: str = "", by_row: bool = True) -> Array:
         if by_row and ids is not None:
-            return indexing.read_rows(array, ids, depth_of(member.grad))
+            return indexing.read_rows(in_rows(key, array, member.grad), ids, depth_of(member.grad))
         return jnp.asarray(array)
 
     slots = {
-        stage: {key: read(array, has_rows(formats[stage], key)) for key, array in arrays.items()}
+        stage: {
+            key: read(array, key, has_rows(formats[stage], key)) for key, array in arrays.items()
+        }
         for stage, arrays in member.slots.items()
     }
     coded = {each.axes for own in formats.values() for each in own if each.coded}

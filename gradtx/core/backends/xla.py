@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from gradtx import jaxprs
 from gradtx.core.backends import unshared
-from gradtx.core.backends.batch import Batch, Member, Result, has_rows, inputs_of
+from gradtx.core.backends.batch import Batch, Member, Result, has_rows, in_rows, inputs_of
 from gradtx.core.backends.groups import in_groups, over_group
 from gradtx.core.backends.program import Program, Trace, size_of, traced
 from gradtx.core.leaf import narrow
@@ -144,7 +144,9 @@ def _written(step: LeafStep, member: Member, outputs: Outputs) -> Result:
     def write(stage: str, key: str, new: Array) -> Array:
         if not has_rows(formats[stage], key):
             return new
-        return indexing.write_rows(member.slots[stage][key], ids, new, depth_of(member.grad))
+        old = member.slots[stage][key]
+        table = in_rows(key, old, member.grad)
+        return indexing.write_rows(table, ids, new, depth_of(member.grad)).reshape(old.shape)
 
     slots = {stage: {k: write(stage, k, x) for k, x in own.items()} for stage, own in rows.items()}
     return Result(slots, distinct_rows(ids, update, member.grad.num_rows), drift)

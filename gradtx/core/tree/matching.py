@@ -72,8 +72,8 @@ def check_shape(change: Any, shape: tuple[int, ...], what: str, against: str) ->
     if isinstance(change, SparseRows):
         raise ValueError(
             f"{what} is SparseRows of a table of shape {change.shape}, but {against} has shape "
-            f"{shape}. num_rows must be table.shape[0], or tables.shape[:2] for stacked tables, and "
-            "the values must have one row for each id."
+            f"{shape}. num_rows must be table.shape[0], or tables.shape[:2] for stacked tables, "
+            "and the values must have one row for each id."
         )
     raise ValueError(
         f"{what} has shape {dtypes.shape_of(change)}, but {against} has shape {shape}."

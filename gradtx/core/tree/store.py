@@ -9,7 +9,7 @@ import numpy as np
 
 from gradtx import dtypes
 from gradtx.core.backends.batch import element_index
-from gradtx.core.leaf.codec import SCALES, Codec, Format
+from gradtx.core.leaf.codec import Codec, Format
 from gradtx.core.leaf.link import noise_for
 from gradtx.core.spec.slots import LEAF_COUNTS, Arrays, incremented
 from gradtx.core.tree import matching
@@ -70,25 +70,17 @@ class SlotStore:
         return len(self.formats(leaf)) == len(self._whole_formats(leaf))
 
     def get(self, leaf: Leaf) -> Arrays:
-        """The leaf's whole arrays. For rows of stacked tables, the scales get a row axis too."""
-        arrays = self._stored(leaf)
-        if depth_of(leaf.update) == 2:
-            scales = {key: x for key, x in arrays.items() if key.endswith(SCALES)}
-            arrays |= {key: x.reshape(*leaf.update.shape[:2], -1) for key, x in scales.items()}
-        return arrays
+        """The leaf's whole arrays, as they are stored."""
+        arrays = ((key, tree.get(leaf.path)) for key, tree in self.arrays.items())
+        return {key: array for key, array in arrays if array is not None}
 
     def put(self, leaf: Leaf, arrays: Arrays) -> None:
         for key, array in arrays.items():
-            has_row_axis = key.endswith(SCALES) and array.ndim == 3
-            self.arrays[key][leaf.path] = array.reshape(len(array), -1) if has_row_axis else array
+            self.arrays[key][leaf.path] = array
 
     def _whole_formats(self, leaf: Leaf) -> tuple[Format, ...]:
-        shape, stored = dtypes.shape_of(leaf.update), self._stored(leaf)
+        shape, stored = dtypes.shape_of(leaf.update), self.get(leaf)
         return tuple(filter(None, (codec.format(shape, stored) for codec in self.codecs)))
-
-    def _stored(self, leaf: Leaf) -> Arrays:
-        arrays = ((key, tree.get(leaf.path)) for key, tree in self.arrays.items())
-        return {key: array for key, array in arrays if array is not None}
 
     def tick(self, leaf: Leaf) -> None:
         self.ticks[self.positions[leaf.path]] = leaf.if_enabled(1, 0)

@@ -118,7 +118,8 @@ def _scattered(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[_Terms] | None:
     def total(ids: Array, starts: Array, values: Array) -> Total:
         dims, wide = eqn.params["dimension_numbers"], dtypes.wide(aval.dtype)
         arrays = jnp.zeros(aval.shape, wide), starts, meshes.replicated(values).astype(wide)
-        sums = lax.scatter_add(*meshes.varying_alike(*arrays), dims, mode=eqn.params["mode"])
+        zeros, starts, values = meshes.varying_alike(*arrays)
+        sums = lax.scatter_add(zeros, starts, values, dims, mode=eqn.params["mode"])
         touched = Total.empty(num_rows, (), wide).added(ids, jnp.zeros(ids.shape, wide)).touched
         return Total(touched, sums.reshape(num_rows, *shape))
 
@@ -201,7 +202,8 @@ def _terms_of_piece(
 def _placed(eqn: JaxprEqn, term: Term, block: blocks.Block, depth: int) -> Term:
     def padded(rows: Array) -> Array:
         zeros = jnp.zeros((term.size, *block.large[depth:]), rows.dtype)
-        return block.put(*meshes.varying_alike(rows, zeros), depth)
+        rows, zeros = meshes.varying_alike(rows, zeros)
+        return block.put(rows, zeros, depth)
 
     ids = term.ids
     if not block.has_every_row(depth):

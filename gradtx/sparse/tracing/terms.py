@@ -21,7 +21,8 @@ def row_shape(shape: Sequence[int], num_rows: int) -> tuple[int, ...]:
 
 def from_pair(pair: Lazy, size: int, num_rows: int) -> Term:
     """The term of a lazy ``(ids, values)``."""
-    return Term(*(Lazy(operator.itemgetter(n), pair) for n in (0, 1)), size, num_rows)
+    ids, values = (Lazy(operator.itemgetter(n), pair) for n in (0, 1))
+    return Term(ids, values, size, num_rows)
 
 
 def merged(terms: Iterable[Term]) -> tuple[Term, ...]:

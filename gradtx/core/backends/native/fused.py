@@ -8,7 +8,7 @@ import jax
 
 from gradtx import dtypes
 from gradtx.core.backends import xla
-from gradtx.core.backends.batch import Batch, Member, Result, has_rows, inputs_of
+from gradtx.core.backends.batch import Batch, Member, Result, has_rows, in_rows, inputs_of
 from gradtx.core.backends.native import build
 from gradtx.core.backends.native.availability import Unavailable
 from gradtx.core.backends.native.call import Call
@@ -64,7 +64,7 @@ def _check_shapes(step: LeafStep, member: Member) -> None:
     if math.prod(grad.indices.shape) > _MOST_IDS:
         raise Unavailable(f"it has more than {_MOST_IDS:,} ids")
     tables = [member.param] + [
-        array
+        in_rows(key, array, grad)
         for stage, arrays in member.slots.items()
         for key, array in arrays.items()
         if has_rows(formats[stage], key)
