@@ -122,8 +122,8 @@ class LossCall:
                 if isinstance(x, Rows) and x.terms:
                     depths[path] = depth_for(x.shape, max(term.num_rows for term in x.terms))
 
-        # The loss may branch on values, or need an argument to be empty.
-        with contextlib.suppress(TypeError, ValueError):
+        # The loss may branch on values, or assert that an argument is empty.
+        with contextlib.suppress(Exception):
             jax.eval_shape(trace)
         return {path: depth for path, depth in depths.items() if depth <= 2}
 

@@ -13,6 +13,7 @@ import numpy as np
 from gradtx.core.leaf import narrow
 from gradtx.core.tree.apply import apply_updates
 from gradtx.paths import PyTree
+from gradtx.sparse import checksum
 from gradtx.sparse.rows import SparseRows
 
 ROWS = 6
@@ -111,5 +112,9 @@ class Subject:
         except TypeError as error:
             if "densify()" in str(error) and "'table'" in str(error):
                 return True
+            raise
+        except ValueError as error:
+            if checksum.MESSAGE in str(error):
+                raise AssertionError(error) from None
             raise
         return False
