@@ -159,7 +159,7 @@ def _as_rows(gradient: Value, depth_if_empty: int) -> SparseRows | None:
         values = jnp.zeros((0, *shape[depth_if_empty:]), gradient.aval.dtype)
         num_rows = num_rows_of(shape, depth_if_empty or 1)
         return plain_rows(jnp.zeros(0, jnp.int32), values, num_rows) if depth_if_empty else None
-    term = terms.joined(gradient.terms, gradient.aval)
+    term = terms.as_one(gradient)
     depth = depth_for(shape, term.num_rows)
     if depth > 1 and not (depth == 2 < len(shape)):
         return None

@@ -289,11 +289,17 @@ def check(seed):
 
     how = "jit" if seed % 40 == 0 else "eager" if seed % 8 == 1 else "traced"
     wrap = {"jit": jax.jit, "eager": lambda f: f, "traced": traced}[how]
-    want = traced(jax.value_and_grad(loss_with(jax.grad), has_aux=True))(params, ids)
+    try:
+        want = traced(jax.value_and_grad(loss_with(jax.grad), has_aux=True))(params, ids)
+    except ValueError as error:
+        assert "under vmap, the custom_vjp" in str(error)  # noqa: PT017
+        return "JAX refuses it", False
+    # JAX's gradient drops an id outside the table, and its second derivative reads the nearest row.
+    inner = jax.grad if stray else gradtx.grad
     reader = indexing.gather if rng.random() < 0.5 else None
     # At 0, these few ids are summed into a table as soon as they outnumber its rows.
     with mock.patch.object(duplicates, "_NEGLIGIBLE", int(rng.choice([0, 2**18]))):
-        ours = autodiff.differentiated(loss_with(gradtx.grad), 0, True, True, reader)
+        ours = autodiff.differentiated(loss_with(inner), 0, True, True, reader)
         output, grads = wrap(ours)(params, ids)
     whole = {name: with_numpy(grad) for name, grad in grads.items()}
     for got, right in zip(*map(jax.tree.leaves, ((output, whole), want)), strict=True):

@@ -18,6 +18,10 @@ MANY_IDS = {
     "a few columns": lambda t, i: jnp.sin(t[:, :2][i]).sum(),
     "a scan": lambda t, i: lax.scan(lambda x, j: (x + t[j].sum(), None), 0.0, i.reshape(-1, 16))[0],
     "many lookups": lambda t, i: sum(t[j].sum() for j in i[:6000].reshape(30, -1)),
+    "many elements": lambda t, i: sum(
+        jnp.sin(t[j, n]).sum() for n, j in enumerate(i[:6000].reshape(30, -1))
+    ),
+    "the rows' norms": lambda t, i: jnp.sin(jnp.linalg.norm(t, axis=1)[i]).sum(),
     "a branch": lambda t, i: lax.cond(i[0] > 0, lambda: jnp.sin(t[i, 0]).sum(), lambda: t[0, 0]),
 }
 

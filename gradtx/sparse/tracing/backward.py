@@ -126,7 +126,8 @@ def _scattered(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[_Terms] | None:
     if not where.has_whole_rows and outgrow_the_table(where.size, num_rows, math.prod(shape)):
         term = terms.from_total(later(eqn, total, ids, starts, updates.whole), num_rows, aval.dtype)
     else:
-        term = Term(ids, later(eqn, rows, starts, updates.whole), where.size, num_rows)
+        values = later(eqn, rows, starts, updates.whole)
+        term = Term(ids, values, where.size, num_rows, not where.has_whole_rows)
     return [[*table.terms, term]]
 
 
@@ -208,7 +209,9 @@ def _placed(eqn: JaxprEqn, term: Term, block: blocks.Block, depth: int) -> Term:
     ids = term.ids
     if not block.has_every_row(depth):
         ids = later(eqn, lambda ids: block.ids_in_large(ids, depth), ids)
-    return Term(ids, later(eqn, padded, term.values), term.size, math.prod(block.large[:depth]))
+    is_widened = term.is_widened or block.small[depth:] != block.large[depth:]
+    values = later(eqn, padded, term.values)
+    return Term(ids, values, term.size, math.prod(block.large[:depth]), is_widened)
 
 
 def _linear_operands(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[int]:

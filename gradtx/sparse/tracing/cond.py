@@ -46,7 +46,7 @@ class _Branch:
             shape = terms.row_shape(avals[n].shape, num_rows)
             ids, values = jnp.zeros(0, id_dtype(num_rows)), jnp.zeros((0, *shape), avals[n].dtype)
             if n in rows:
-                own = terms.from_pair(Lazy.of(rows[n]), *self.terms[n][2:])
+                own = terms.from_pair(Lazy.of(rows[n]), self.terms[n].size, self.terms[n].num_rows)
                 ids, values = (x.get() for x in terms.finer(own, num_rows)[:2])
             padded = _padded(ids, size, PADDING), _padded(terms.as_rows(shape, values), size, 0)
             results[n] = [meshes.varying(x, avals[n].manual_axis_type.varying) for x in padded]

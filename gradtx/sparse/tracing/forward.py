@@ -142,7 +142,9 @@ class Reader:
         if not isinstance(value, Dense) and is_zero(value):
             return jnp.zeros(shape, value.aval.dtype)
         if isinstance(value, Dense):
-            if value.origin and (rows := self._from(value.origin, ids, num_rows)) is not None:
+            # For more ids than rows, the whole value is less work and less memory.
+            origin = None if indexing.is_more(shape[0], num_rows) else value.origin
+            if origin and (rows := self._from(origin, ids, num_rows)) is not None:
                 return rows
             if (rows := _read_fast(value, ids, num_rows)) is not None:
                 return rows

@@ -9,10 +9,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import meshes
+from gradtx import dtypes, meshes
 from gradtx.sparse import indexing
 from gradtx.sparse.duplicates import Total, outgrow_the_table
-from gradtx.sparse.tracing.values import Lazy, Term, depth_for
+from gradtx.sparse.tracing.values import Lazy, Rows, Term, depth_for
 
 
 def row_shape(shape: Sequence[int], num_rows: int) -> tuple[int, ...]:
@@ -66,6 +66,28 @@ def joined(terms: Sequence[Term], aval: Any, *, as_table: bool = False) -> Term:
     for pair in zip(ids, values, strict=True):
         total = Lazy(Total.added, total, *pair)
     return from_total(total, num_rows, aval.dtype)
+
+
+def as_one(rows: Rows) -> Term:
+    """``joined``, for a finished gradient.
+
+    Widened rows take far more memory than the values that the loss read. If they outgrow the table,
+    JAX's own sum is cheaper.
+    """
+    widened = [term for term in rows.terms if term.is_widened]
+    is_wide = rows.aval.dtype == dtypes.wide(rows.aval.dtype)  # JAX sums bfloat16 in bfloat16.
+    if not (widened and is_wide and are_too_many(widened, rows.shape)):
+        return joined(rows.terms, rows.aval)
+    num_rows = max(term.num_rows for term in rows.terms)
+
+    def total(whole: Array, *each: Array) -> Total:
+        ids, dtype = jnp.concatenate(each), rows.aval.dtype
+        touched = Total.empty(num_rows, (), dtype).added(ids, jnp.zeros(ids.shape, dtype)).touched
+        sums = meshes.replicated(whole).reshape(num_rows, *row_shape(rows.shape, num_rows))
+        return Total(touched, sums)
+
+    ids = (finer(term, num_rows).ids for term in rows.terms)
+    return from_total(Lazy(total, rows.whole, *ids), num_rows, rows.aval.dtype)
 
 
 def from_total(total: Lazy, num_rows: int, dtype: Any) -> Term:

@@ -92,12 +92,14 @@ class Term(NamedTuple):
     Attributes:
         ids: A vector of ``size`` clean ids, which may repeat.
         values: One row for each, in any shape that starts with ``size``. Padding holds anything.
+        is_widened: Whether the loss read only part of each row, and the rest is zeros.
     """
 
     ids: Lazy
     values: Lazy
     size: int
     num_rows: int
+    is_widened: bool = False
 
 
 @dataclasses.dataclass(eq=False)
