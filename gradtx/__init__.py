@@ -23,6 +23,7 @@ from gradtx.core.apply_gradients import apply_gradients
 from gradtx.core.foreign import stateless
 from gradtx.core.rule import LeafRule, Rule
 from gradtx.core.spec.fields import ScalarOrSchedule, Schedule, hyperparameter
+from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Slot
 from gradtx.core.spec.step import Step
 from gradtx.core.transformation import (
@@ -75,7 +76,7 @@ from gradtx.sparse.autodiff import explain_sparsity, grad, value_and_grad
 from gradtx.sparse.collective import all_reduce
 from gradtx.sparse.lookup import lookup
 from gradtx.sparse.rows import SparseRows
-from gradtx.state.flush import averaged_params, flush
+from gradtx.state.flush import averaged_params, flush, up_to_date
 from gradtx.state.hyperparams import hyperparams, set_hyperparams
 from gradtx.state.metrics import metrics
 from gradtx.state.migrate import migrate
@@ -124,6 +125,7 @@ from gradtx.transforms.rms import (
 from gradtx.transforms.scale import (
     identity,
     scale,
+    scale_by_group,
     scale_by_inverse_time,
     scale_by_learning_rate,
     scale_by_schedule,
@@ -138,6 +140,7 @@ __all__ = [
     "EmptyState",
     "GradientTransformation",
     "GradientTransformationExtraArgs",
+    "Idle",
     "InjectHyperparamsState",
     "LeafRule",
     "MultiSteps",
@@ -238,6 +241,7 @@ __all__ = [
     "scale_by_amsgrad",
     "scale_by_belief",
     "scale_by_factored_rms",
+    "scale_by_group",
     "scale_by_inverse_time",
     "scale_by_learning_rate",
     "scale_by_lion",
@@ -271,6 +275,7 @@ __all__ = [
     "to_config",
     "trace",
     "train_step",
+    "up_to_date",
     "value_and_grad",
     "warmup_constant_schedule",
     "warmup_cosine_decay_schedule",

@@ -85,6 +85,16 @@ def recomputes(eqn: JaxprEqn) -> bool:
     return bool(eqn.params.get("differentiated") and eqn.params.get("prevent_cse"))
 
 
+def will_recompute(eqn: JaxprEqn) -> bool:
+    """Whether it is a ``jax.checkpoint`` that nothing has differentiated so far."""
+    return eqn.primitive.name in CHECKPOINT and not eqn.params["differentiated"]
+
+
+def checkpointed_like(eqn: JaxprEqn, fn: Callable[[], Any]) -> Callable[[], Any]:
+    prevent_cse = any(jax.tree.leaves(eqn.params["prevent_cse"]))
+    return jax.checkpoint(fn, prevent_cse=prevent_cse, policy=eqn.params["policy"])
+
+
 def chooses_a_platform(eqn: JaxprEqn) -> bool:
     """Whether a ``cond`` is from ``lax.platform_dependent``, whose other branches never lower."""
     return eqn.params.get("branches_platforms") is not None

@@ -6,20 +6,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from gradtx import dtypes, meshes
 from gradtx.combinators.precision import dynamic_loss_scale, scale_loss
 from gradtx.copies import DonationWatch
-from gradtx.core.apply_gradients import apply_gradients, checked_fused, kernels_for
+from gradtx.core.apply_gradients import applied, checked_fused, dense_leaves, kernels_for
 from gradtx.core.backends.native import lookup
+from gradtx.core.catching_up import catches_up, flushed, views
 from gradtx.core.foreign import Foreign, as_transform, sparse_rows_error
-from gradtx.core.transformation import pipeline_of
+from gradtx.core.transformation import check_not_swapped, pipeline_of
 from gradtx.paths import Leaves, Path, PyTree
 from gradtx.selectors import Selector
 from gradtx.sparse.autodiff import differentiated, value_and_grad
 from gradtx.sparse.collective import all_reduce
 from gradtx.sparse.indexing import Shape
-from gradtx.sparse.rows import SparseRows
+from gradtx.sparse.rows import SparseRows, plain_rows
+from gradtx.sparse.tracing.forward import plain_table
+from gradtx.sparse.tracing.values import Dense
 
 
 def train_step(
@@ -42,7 +46,8 @@ def train_step(
         tx: The optimizer. Stages that read the loss, such as ``reduce_on_plateau``, get it as
             ``value``. Under ``dynamic_loss_scale`` the loss is scaled, and returned unscaled.
         sparse: Which leaves get ``SparseRows``, as in ``value_and_grad``. Rows that a batch does
-            not touch are then frozen, unless the optimizer catches up.
+            not touch are then frozen, unless the optimizer catches up. If it does, the loss reads every
+            row up to date.
         has_aux: Whether the step's last result is ``(loss, aux)``.
         axis_name: Under ``pmap`` or ``shard_map``, the axis to average the gradients and the loss
             over. ``aux`` stays each device's own. Sharded arrays need none, and come back
@@ -62,23 +67,53 @@ def train_step(
     fused = checked_fused(fused, "train_step")
     value_and_grad(loss_fn, sparse=sparse)  # Checks these now, and not at the first step.
 
-    def gradients(params: PyTree, state: Any, batch: Any) -> tuple[Any, PyTree]:
-        kernels = kernels_for(transform, fused, (params, state, batch))
-        read_rows = lookup.read_rows if kernels else None
+    def gradients(params: PyTree, state: Any, batch: Any, wholes: Any = None) -> tuple[Any, PyTree]:
+        """With ``wholes``, lookups catch their rows up, and whatever else reads a leaf gets that."""
+        may_fuse = bool(kernels_for(transform, fused, (params, state, batch)))
+        found = {} if wholes is None else views(transform, params, state, may_fuse=may_fuse)
+        params, wholes = _each_devices_own((params, wholes), axis_name)
+
+        def as_input(path: Path, array: Array) -> Dense:
+            if path not in found:
+                return plain_table(array, lookup.read_rows if may_fuse else None)
+            return Dense(wholes[path], is_table=True, read_rows=found[path].rows, is_computed=True)
+
         if not isinstance(stages[0], dynamic_loss_scale):
-            return differentiated(loss_fn, 0, has_aux, sparse, read_rows)(params, *batch)
+            return differentiated(loss_fn, 0, has_aux, sparse, as_input)(params, *batch)
 
         def scaled(params: PyTree, *batch: Any) -> tuple[Any, Any]:
             output = loss_fn(params, *batch)
             return scale_loss(tx, state, output[0] if has_aux else output), output
 
-        (_, output), grads = differentiated(scaled, 0, True, sparse, read_rows)(params, *batch)
+        (_, output), grads = differentiated(scaled, 0, True, sparse, as_input)(params, *batch)
         return output, grads
+
+    def up_to_date(params: PyTree, state: Any, batch: Any) -> tuple[PyTree, Any, Any, PyTree]:
+        """The parameters and the state with the dense leaves flushed, the output and the gradients."""
+        if sparse is False:
+            params, state = flushed(transform, params, state)
+            return params, state, *gradients(params, state, batch)
+
+        # Only the trace tells which leaves are dense, and those must be flushed before it runs.
+        @jax.jit(inline=True)
+        def traced_once(params: PyTree, state: Any, wholes: Any) -> tuple[Any, PyTree]:
+            output, grads = gradients(params, state, batch, wholes)
+            return output, jax.tree.map(_plain, grads, is_leaf=_is_rows)
+
+        dense = dense_leaves(traced_once.eval_shape(params, state, dict(Leaves(params)))[1])
+        params, state = flushed(transform, params, state, dense) if dense else (params, state)
+        found = views(transform, params, state, may_fuse=False)
+        wholes = {path: x.whole() for path, x in found.items() if path not in dense}
+        return params, state, *traced_once(params, state, {**Leaves(params), **wholes})
 
     tables: dict[Path, Shape] = {}
 
     def step(params: PyTree, state: Any, *batch: Any) -> tuple[PyTree, Any, Any]:
-        output, grads = gradients(_each_devices_own(params, axis_name), state, batch)
+        check_not_swapped(transform, state, None, params, "step(params, state, *batch)")
+        if catches_up(transform):
+            params, state, output, grads = up_to_date(params, state, batch)
+        else:
+            output, grads = gradients(params, state, batch)
         loss = output[0] if has_aux else output
         if axis_name is not None:
             loss, grads = all_reduce((loss, grads), axis_name)
@@ -88,12 +123,22 @@ def train_step(
                 raise sparse_rows_error(path)
             tables[path] = grad.shape
         # For a complex parameter, steepest descent is against the conjugate of JAX's gradient.
-        grads = jax.tree.map(_conjugate, grads, is_leaf=lambda x: isinstance(x, SparseRows))
+        grads = jax.tree.map(_conjugate, grads, is_leaf=_is_rows)
         extra_args = {"value": loss} if any(stage.reads_loss for stage in stages) else {}
-        params, state = apply_gradients(tx, params, grads, state, fused=fused, **extra_args)
+        current = dense_leaves(grads)
+        params, state = applied(tx, params, grads, state, fused, None, extra_args, current)
         return params, state, (loss, output[1]) if has_aux else loss
 
     return _Step(step, tables)
+
+
+def _is_rows(grad: Any) -> bool:
+    return isinstance(grad, SparseRows)
+
+
+def _plain(grad: Any) -> Any:
+    """Without the checksum, which would be compared once the rows had left a ``jit``."""
+    return plain_rows(grad.indices, grad.values, grad.num_rows) if _is_rows(grad) else grad
 
 
 def _conjugate(grad: Any) -> Any:

@@ -71,7 +71,7 @@ class _Link(Wrapper):
     name: str
     inner: Transform
 
-    when_idle = Idle.DELEGATES
+    when_idle = Idle._DELEGATES
     reads_gradients = reads_updates = False
 
     @property

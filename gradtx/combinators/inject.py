@@ -16,9 +16,11 @@ from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec import fields
 from gradtx.core.spec.fields import checked
+from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import COUNT, incremented
 from gradtx.core.spec.value import Value, arguments_of, is_default, shown
 from gradtx.core.transformation import Transform, pipeline_of
+from gradtx.core.tree.arrears import Action
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.layout import Entry, Layout, Role
 from gradtx.selectors import FrozenMap
@@ -90,6 +92,7 @@ class Injected(Wrapper):
     _keeps_bare_state = True
     state_type = InjectHyperparamsState
     inner_at = ("inner_state",)
+    when_idle = Idle._DELEGATES
     reads_gradients = reads_updates = False
 
     def __post_init__(self) -> None:
@@ -103,11 +106,6 @@ class Injected(Wrapper):
                 raise ValueError(
                     f"{error} That is after rounding: widen hyperparam_dtype."
                 ) from None
-        if self.schedules() and any(stage.catches_up for stage in self.pipeline.walk()):
-            raise ValueError(
-                "inject_hyperparams hides a schedule's past from catch_up. Give the schedule to "
-                "the optimizer itself, and read it with gradtx.hyperparams(tx, state)."
-            )
 
     def __repr__(self) -> str:
         name = shown(self.inner_factory)
@@ -180,9 +178,9 @@ class Injected(Wrapper):
             count=incremented(state.count), hyperparams=values, inner_state=inner_state
         )
 
-    def flush_stage(self, flow: Flow, state: InjectHyperparamsState) -> InjectHyperparamsState:
+    def with_inner_arrears(self, flow: Flow, state: Any, action: Action) -> InjectHyperparamsState:
         pipeline = pipeline_of(self._built(self._in_force(flow, state)))
-        return state._replace(inner_state=pipeline.flush(flow, state.inner_state))
+        return state._replace(inner_state=pipeline.with_arrears(flow, state.inner_state, action))
 
     def next_values(self, state: InjectHyperparamsState) -> dict[str, Any]:
         values = dict(state.hyperparams)

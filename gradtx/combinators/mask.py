@@ -34,7 +34,7 @@ class masked(Wrapper):
     _: KW_ONLY
     mask_compatible_extra_args: bool = False
 
-    when_idle = Idle.DELEGATES
+    when_idle = Idle._DELEGATES
     reads_gradients = reads_updates = False
 
     def inner_flow(self, flow: Flow) -> Flow:

@@ -13,6 +13,7 @@ from gradtx.core.spec.fields import checked
 from gradtx.core.spec.idle import Idle
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree import matching
+from gradtx.core.tree.arrears import Action
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.nested import Keys
 from gradtx.core.tree.pipeline import Pipeline
@@ -56,7 +57,7 @@ class partition(Stage, Transform):
     _: KW_ONLY
     mask_compatible_extra_args: bool = False
 
-    when_idle = Idle.DELEGATES
+    when_idle = Idle._DELEGATES
     reads_gradients = reads_updates = False
     warns_of_unused_labels: ClassVar[bool] = True
 
@@ -88,9 +89,9 @@ class partition(Stage, Transform):
         parts = self._split(flow).items()
         return {label: inner.update(part, state[label]) for label, (inner, part) in parts}
 
-    def flush_stage(self, flow: Flow, state: Any) -> dict[str, Any]:
+    def with_inner_arrears(self, flow: Flow, state: Any, action: Action) -> dict[str, Any]:
         parts = self._split(flow).items()
-        return {label: inner.flush(part, state[label]) for label, (inner, part) in parts}
+        return {k: inner.with_arrears(part, state[k], action) for k, (inner, part) in parts}
 
     def _split(self, flow: Flow) -> dict[str, tuple[Pipeline, Flow]]:
         labels = self._labels(flow)

@@ -15,6 +15,7 @@ from gradtx.core.spec.fields import Scalar, checked, hyperparameter, whole_numbe
 from gradtx.core.spec.slots import Slot, incremented
 from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree import matching
+from gradtx.core.tree.arrears import Action
 from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.core.tree.layout import Entry, Layout, Role
 from gradtx.paths import Leaves, Path, quote
@@ -72,14 +73,17 @@ class master_weights(Wrapper):
                 masters[path] = leaf.write(masters[path], new)
         return {"inner_state": inner_state, "master": stored.rebuild(masters)}
 
-    def flush_stage(self, flow: Flow, state: Any) -> dict[str, Any]:
+    def with_inner_arrears(self, flow: Flow, state: Any, action: Action) -> dict[str, Any]:
         stored, masters, inner = self._swapped(flow, state)
-        inner_state = self.pipeline.flush(inner, state["inner_state"])
+        for leaf in inner:
+            leaf.rounded = flow.leaves[leaf.path].param if leaf.path in masters else leaf.rounded
+        inner_state = self.pipeline.with_arrears(inner, state["inner_state"], action)
         for leaf in flow:
-            leaf.drift = inner.leaves[leaf.path].drift
-            if leaf.path in masters and leaf.drift is not None:
-                masters[leaf.path] = masters[leaf.path] + leaf.drift
-                leaf.drift = masters[leaf.path] - jnp.asarray(leaf.param, jnp.float32)
+            trained = inner.leaves[leaf.path]
+            if leaf.path in masters:
+                masters[leaf.path], leaf.param = trained.param, trained.rounded
+            else:
+                leaf.param, leaf.rounded = trained.param, trained.rounded
         return {"inner_state": inner_state, "master": stored.rebuild(masters)}
 
     def _swapped(self, flow: Flow, state: Any) -> tuple[Leaves, dict[Path, Array], Flow]:

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree import matching, nested
+from gradtx.core.tree.arrears import Action
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.nested import Keys
 from gradtx.core.tree.pipeline import Pipeline
@@ -56,9 +57,9 @@ class Wrapper(Stage, Transform):
     def update_stage(self, flow: Flow, state: Any) -> Any:
         return self.pipeline.update(self.inner_flow(flow), state)
 
-    def flush_stage(self, flow: Flow, state: Any) -> Any:
+    def with_inner_arrears(self, flow: Flow, state: Any, action: Action) -> Any:
         inner = nested.get(state, self.inner_at)
-        inner = self.pipeline.flush(self.inner_flow(flow), inner)
+        inner = self.pipeline.with_arrears(self.inner_flow(flow), inner, action)
         return nested.put(state, self.inner_at, inner)
 
     def is_stage_state(self, candidate: Any) -> bool:

@@ -238,6 +238,7 @@ class muon(Optimizer):
             start with ``adam_`` are theirs too.
         muon_weight_dimension_numbers: A tree of ``MuonDimensionNumbers`` and ``None``, or a
             function from the parameters to one. By default, Muon takes the leaves of rank 2.
+        catch_up: Whether the rows of the other leaves make up for the steps that they missed.
         consistent_rms: If given, updates are scaled by ``sqrt(max(inputs, outputs))`` times this.
             Otherwise by ``sqrt(max(1, outputs / inputs))``. The rest is as in ``scale_by_muon``.
 
@@ -265,14 +266,15 @@ class muon(Optimizer):
     adam_learning_rate: ScalarOrSchedule | None = rate(default=None)
     muon_weight_dimension_numbers: Any = checked(_as_layouts, default=None)
     consistent_rms: Scalar | None = non_negative(default=None)
+    catch_up: bool = False
 
     def _stages(self) -> Sequence[Stage]:
         layouts = "muon_weight_dimension_numbers"
         matrices = (
             stage(self, scale_by_muon, weight_dimension_numbers=layouts),
             stage(self, scale_by_shape, weight_dimension_numbers=layouts),
-            stage(self, add_decayed_weights, mask="weight_decay_mask"),
-            stage(self, scale_by_learning_rate),
+            stage(self, add_decayed_weights, {"catch_up": False}, mask="weight_decay_mask"),
+            stage(self, scale_by_learning_rate, {"catch_up": False}),
         )
         own_rate = "learning_rate" if self.adam_learning_rate is None else "adam_learning_rate"
         others = (

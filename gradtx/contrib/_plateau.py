@@ -13,6 +13,7 @@ from gradtx.core.spec.fields import (
     non_negative,
     whole_number,
 )
+from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import incremented
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.runner import Runner
@@ -48,6 +49,7 @@ class reduce_on_plateau(TreeRule):
     accumulation_size: int = whole_number(at_least=1, default=1)
     min_scale: Scalar = non_negative(default=0.0)
 
+    when_idle = Idle.SCALES
     reads_loss = True
 
     def __post_init__(self) -> None:
@@ -86,5 +88,5 @@ class reduce_on_plateau(TreeRule):
         due = seen >= self.accumulation_size
         new = {k: jnp.where(due, x, between[k]).astype(state[k].dtype) for k, x in checked.items()}
         for leaf in flow:
-            leaf.values = (new["scale"] * leaf.values).astype(leaf.dtype)
+            leaf.scale(new["scale"])
         return new

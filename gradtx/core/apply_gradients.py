@@ -1,6 +1,7 @@
 """``apply_gradients``: the update and its application in one call."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -10,12 +11,14 @@ from gradtx.core.backends.dispatch import Kernels
 from gradtx.core.backends.native.availability import Unavailable, check_environment
 from gradtx.core.backends.native.build import check_toolchain
 from gradtx.core.backends.native.choice import required_error
+from gradtx.core.catching_up import catches_up, flushed
 from gradtx.core.foreign import Foreign, as_transform
 from gradtx.core.spec.fields import as_flag
-from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of
+from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of, updated
 from gradtx.core.tree import apply
 from gradtx.core.tree.flow import Flow
-from gradtx.paths import Leaves, PyTree
+from gradtx.paths import Leaves, Path, PyTree
+from gradtx.sparse.rows import SparseRows
 
 
 def apply_gradients(
@@ -58,11 +61,39 @@ def apply_gradients(
     check_not_swapped(transform, state, grads, params, call)
     apply.check_key(key, "apply_gradients")
     fused = checked_fused(fused, "apply_gradients")
+    current: Collection[Path] = ()
+    if params is not None and is_own_update(transform) and catches_up(transform):
+        current = dense_leaves(grads)
+        params, state = flushed(transform, params, state, current) if current else (params, state)
+    return applied(tx, params, grads, state, fused, key, extra_args, current)
+
+
+def dense_leaves(grads: PyTree) -> set[Path]:
+    """Flushing these first costs nothing unless they lag, and they can then take the plain step."""
+    given = Leaves(grads).items()
+    return {path for path, x in given if x is not None and not isinstance(x, SparseRows)}
+
+
+def applied(
+    tx: Any,
+    params: PyTree,
+    grads: PyTree,
+    state: Any,
+    fused: bool | None,
+    key: Array | None,
+    extra_args: dict[str, Any],
+    current: Collection[Path],
+) -> tuple[PyTree, Any]:
+    """``apply_gradients``, where the leaves in ``current`` are known to have no row that lags."""
+    transform = as_transform(tx, "apply_gradients: tx")
     kernels = kernels_for(transform, fused, (params, grads, state))
-    if kernels is None or params is None:
+    if kernels and params is not None:
+        return stepped(transform, params, grads, state, kernels, key, extra_args, current)
+    if is_own_update(transform):
+        updates, state = updated(transform, grads, state, params, extra_args, current)
+    else:
         updates, state = tx.update(grads, state, params, **extra_args)
-        return apply.apply_updates(params, updates, key=key), state
-    return stepped(transform, params, grads, state, kernels, key, extra_args)
+    return apply.apply_updates(params, updates, key=key), state
 
 
 def stepped(
@@ -73,13 +104,14 @@ def stepped(
     kernels: Kernels,
     key: Array | None,
     extra_args: dict[str, Any],
+    current: Collection[Path],
 ) -> tuple[PyTree, Any]:
     """The parameters and the state after a step in which kernels may apply the updates."""
     old = Leaves(params)
     new = dict(old)
     with jax.numpy_dtype_promotion("standard"):
-        flow = Flow.of_grads(grads, params, extra_args, kernels)
-        flow = dataclasses.replace(flow, is_final=True, key=key)
+        flow = Flow.of_grads(grads, params, extra_args, kernels, coalesce=False)
+        flow = dataclasses.replace(flow, is_final=True, key=key, current=current)
         state = pipeline_of(tx).update(flow, state)
         for path, leaf in flow.leaves.items():
             leaf.settle()
@@ -110,8 +142,12 @@ def kernels_for(tx: Transform, fused: bool | None, arrays: PyTree) -> Kernels | 
     return Kernels(required=bool(fused))
 
 
+def is_own_update(tx: Transform) -> bool:
+    return not isinstance(tx, Foreign) and type(tx).update is Transform.update
+
+
 def check_may_fuse(tx: Transform, arrays: PyTree, *, required: bool) -> None:
     check_environment(arrays, required=required)
-    if isinstance(tx, Foreign) or type(tx).update is not Transform.update:
+    if not is_own_update(tx):
         raise Unavailable("the optimizer's update is not gradtx's own")
     check_toolchain()

@@ -10,8 +10,7 @@ from jax import Array
 
 from gradtx.core.leaf import hyperparameters
 from gradtx.core.spec.fields import as_state_dtype, checked
-from gradtx.core.spec.gap import Gap
-from gradtx.core.spec.idle import Idle
+from gradtx.core.spec.idle import Idle, idle_role
 from gradtx.core.spec.slots import Arrays, Slots
 from gradtx.core.spec.step import Step
 from gradtx.core.spec.value import field_of
@@ -22,7 +21,7 @@ from gradtx.core.tree.stage import Stage, snake_case
 from gradtx.paths import Path
 
 _ALWAYS_CALLED = "init", "update", "apply", "slots", "shared", "next_shared"
-_CALLED_BY_CATCH_UP = "idle", "drift", "factor"
+_CALLED_BY_CATCH_UP = "idle_start", "idle_step", "idle_end"
 
 
 def _methods_in_use(cls: type) -> set[str]:
@@ -99,19 +98,29 @@ class Rule(Transform):
         """Its key in the state."""
         return snake_case(type(self).__name__)
 
-    # A rule's part in catch-up. `when_idle` says which of these it defines.
+    # The catch-up of a rule whose `when_idle` is FADES or COASTS.
 
-    def idle(self, slots: Arrays, gap: Gap) -> Arrays:
-        """The slots after ``gap.steps`` zero gradients."""
-        raise NotImplementedError
+    def idle_start(self) -> Mapping[str, float]:
+        """The factors of a row that has missed no step. By default a 1 for each slot."""
+        return dict.fromkeys(self.slots(), 1.0)
 
-    def drift(self, slots: Arrays, gap: Gap) -> Array:
-        """The sum of the updates of those steps."""
-        raise NotImplementedError
+    def idle_step(self, factors: Arrays, step: Step) -> tuple[Arrays, Arrays]:
+        """The terms of one step with a zero gradient, and the factors after it.
 
-    def factor(self) -> Any:
-        """The number that multiplies the update, or the weights that are added to it."""
-        raise NotImplementedError
+        Both are numbers that hold for every row. By default this is ``apply`` with the factors as
+        its slots, and the one term is called ``"update"``.
+        """
+        zeros = jnp.zeros_like(next(iter(factors.values()), step.count))
+        update, factors = self.apply(zeros, factors, step)
+        return {"update": update}, factors
+
+    def idle_end(self, slots: Arrays, factors: Arrays, sums: Arrays) -> tuple[Any, Arrays]:
+        """The total update of the steps that some rows have missed, and their slots after those.
+
+        ``sums`` has each term summed over the steps, weighted by what the later stages did to it.
+        By default the total is 0, and each slot is multiplied by the factor of its name.
+        """
+        return 0.0, {name: factors[name] * slot for name, slot in slots.items()}
 
     # What a rule calls.
 
@@ -156,6 +165,11 @@ class Rule(Transform):
                 "string. Rename the field."
             )
         super().__post_init__()
+        if idle_role(self) is Idle.COASTS and type(self).idle_end is Rule.idle_end:
+            raise TypeError(
+                f"{type(self).__name__}: a rule that coasts must define "
+                "idle_end(slots, factors, sums), to say how far it moves a row."
+            )
         if self.global_step and field_of(self, "catch_up"):
             raise ValueError(
                 f"{self.stage_name} catches up by each leaf's own steps, so it cannot have "

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
@@ -12,7 +12,7 @@ from gradtx.core.tree import placement
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.pipeline import Pipeline
 from gradtx.core.tree.stage import Stage
-from gradtx.paths import PyTree
+from gradtx.paths import Path, PyTree
 
 # optax's names for trees, for annotations.
 Params: TypeAlias = PyTree
@@ -111,15 +111,29 @@ class Transform(Value, GradientTransformationExtraArgs):
     ) -> tuple[PyTree, Any]:
         """Turns gradients into updates for ``apply_updates``, and returns the next state too."""
         check_not_swapped(self, state, updates, params, "update(grads, state, params)")
+        return updated(self, updates, state, params, extra_args)
 
-        def step(grads: PyTree, state: Any, params: PyTree, extra_args: Any) -> tuple[PyTree, Any]:
-            flow = Flow.of_grads(grads, params, extra_args)
-            state = self._pipeline.update(dataclasses.replace(flow, is_final=True), state)
-            return flow.updates(), state
 
-        # Dtypes are fixed on the way in and out, so rules may mix real and complex numbers freely.
-        with jax.numpy_dtype_promotion("standard"):
-            return placement.placed_update(step, updates, state, params, extra_args)
+def updated(
+    tx: Transform,
+    grads: PyTree,
+    state: Any,
+    params: PyTree,
+    extra_args: dict[str, Any],
+    current: Collection[Path] = (),
+) -> tuple[PyTree, Any]:
+    """``tx.update``, where the leaves in ``current`` are known to have no row that lags."""
+
+    def step(grads: PyTree, state: Any, params: PyTree, extra_args: Any) -> tuple[PyTree, Any]:
+        flow = Flow.of_grads(grads, params, extra_args)
+        state = tx._pipeline.update(
+            dataclasses.replace(flow, is_final=True, current=current), state
+        )
+        return flow.updates(), state
+
+    # Dtypes are fixed on the way in and out, so rules may mix real and complex numbers freely.
+    with jax.numpy_dtype_promotion("standard"):
+        return placement.placed_update(step, grads, state, params, extra_args)
 
 
 def pipeline_of(tx: Transform) -> Pipeline:

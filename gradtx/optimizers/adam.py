@@ -126,6 +126,8 @@ class amsgrad(Optimizer):
     mu_dtype: Any = slot_dtype(default=None)
     bias_correction_mu: bool = True
     bias_correction_nu: bool = True
+    _: KW_ONLY
+    catch_up: bool = False
 
     kinds = scale_by_amsgrad, scale_by_learning_rate
 
@@ -142,6 +144,8 @@ class adamax(Optimizer):
     b1: Scalar = decay_rate(default=0.9)
     b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-8)
+    _: KW_ONLY
+    catch_up: bool = False
 
     kinds: ClassVar[Any] = scale_by_adamax, scale_by_learning_rate
 
@@ -179,6 +183,7 @@ class adabelief(Optimizer):
     weight_decay_mask: Selector = selector(default=None)
     _: KW_ONLY
     nesterov: bool = False
+    catch_up: bool = False
 
     def _stages(self) -> Sequence[Stage]:
         decay = stage_if(self, "weight_decay", add_decayed_weights, mask="weight_decay_mask")

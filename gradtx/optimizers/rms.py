@@ -113,7 +113,7 @@ class adadelta(Optimizer):
     """Adadelta (Zeiler, 2012). See ``scale_by_adadelta``. It needs ``params``.
 
     As in optax, the weight decay is added to the gradient first, and with no learning rate the
-    result is a direction to subtract, not an update.
+    result is a direction to subtract, not an update. It can ``catch_up`` only with no weight decay.
 
     >>> tx = adadelta(1.0)
     >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
@@ -125,10 +125,14 @@ class adadelta(Optimizer):
     eps: Scalar = non_negative(default=1e-6)
     weight_decay: ScalarOrSchedule = rate(default=0.0)
     weight_decay_mask: Selector = selector(default=None)
+    _: KW_ONLY
+    catch_up: bool = False
 
     def _stages(self) -> Sequence[Stage]:
-        decay = stage(self, add_decayed_weights, mask="weight_decay_mask")
-        return [decay, stage(self, scale_by_adadelta), stage(self, scale_by_learning_rate)]
+        steps = [stage(self, scale_by_adadelta), stage(self, scale_by_learning_rate)]
+        if self.catch_up and isinstance(self.weight_decay, float) and self.weight_decay == 0:
+            return steps
+        return [stage(self, add_decayed_weights, mask="weight_decay_mask"), *steps]
 
 
 class adafactor(Optimizer):

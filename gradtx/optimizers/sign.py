@@ -1,6 +1,7 @@
 """Optimizers that follow the gradient's sign."""
 
 from collections.abc import Sequence
+from dataclasses import KW_ONLY
 from typing import Any
 
 from gradtx.core.spec.fields import (
@@ -51,6 +52,8 @@ class lion(Optimizer):
     mu_dtype: Any = slot_dtype(default=None)
     weight_decay: ScalarOrSchedule = rate(default=1e-3)
     mask: Selector = selector(default=None)
+    _: KW_ONLY
+    catch_up: bool = False
 
     kinds = scale_by_lion, add_decayed_weights, scale_by_learning_rate
 

@@ -12,11 +12,11 @@ from gradtx.paths import Leaves, Path, PyTree, join, quote
 from gradtx.selectors import Selector, freeze_selector, select
 from gradtx.sparse.fence import fence
 from gradtx.sparse.indexing import usual_depth
-from gradtx.sparse.loss_call import LossCall
+from gradtx.sparse.loss_call import AsInput, LossCall
 from gradtx.sparse.rows import SparseRows, num_rows_of, plain_rows, row_count, with_checksum
 from gradtx.sparse.tracing import terms
 from gradtx.sparse.tracing.blame import why_dense
-from gradtx.sparse.tracing.values import RowReader, Rows, Value, depth_for
+from gradtx.sparse.tracing.values import Rows, Value, depth_for
 
 
 def value_and_grad(
@@ -50,9 +50,9 @@ def differentiated(
     argnums: int | Sequence[int],
     has_aux: bool,
     sparse: Selector,
-    read_rows: RowReader | None = None,
+    as_input: AsInput | None = None,
 ) -> Callable[..., tuple[Any, PyTree]]:
-    """``value_and_grad``, whose lookups of whole rows go through ``read_rows`` under ``jit``."""
+    """``value_and_grad``, whose loss reads its leaves through ``as_input`` under ``jit``."""
     if not callable(fn):
         raise TypeError(f"grad: fn must be a function, got {fn!r}.")
     if not isinstance(sparse, bool):
@@ -60,7 +60,7 @@ def differentiated(
 
     @functools.wraps(fn)
     def value_and_grad_fn(*args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-        call = LossCall(fn, argnums, has_aux, args, kwargs, read_rows)
+        call = LossCall(fn, argnums, has_aux, args, kwargs, as_input)
         named = set() if isinstance(sparse, bool) else select(sparse, call.leaves, "sparse")
         for path in named.difference(call.paths):
             raise ValueError(f"{quote(path)} is in sparse=, but is not a real or complex array.")

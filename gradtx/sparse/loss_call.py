@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,18 @@ from gradtx import dtypes, jax_internals
 from gradtx.paths import Leaves, Path
 from gradtx.sparse.indexing import Shape, usual_depth
 from gradtx.sparse.tracing.evaluate import cotangent_of, evaluate
+from gradtx.sparse.tracing.forward import plain_table
 from gradtx.sparse.tracing.values import (
     Dense,
-    RowReader,
     Rows,
     Value,
     depth_for,
     has_elements,
     is_zero,
 )
+
+AsInput: TypeAlias = Callable[[Path, Array], Dense]
+"""From a leaf's path and array, to what the loss reads there."""
 
 
 class LossCall:
@@ -34,9 +37,9 @@ class LossCall:
         has_aux: bool,
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        read_rows: RowReader | None = None,
+        as_input: AsInput | None = None,
     ) -> None:
-        self.read_rows = read_rows
+        self.as_input = as_input or (lambda path, array: plain_table(array))
         self._traced: Any = None
         self.fn, self.has_aux, self.args, self.kwargs = fn, has_aux, args, kwargs
         self.several = isinstance(argnums, Sequence)
@@ -139,7 +142,7 @@ class LossCall:
             outputs.extend(None if isinstance(x, jax.core.Tracer) else x for x in leaves)
             return pull_back(), [x for x in leaves if isinstance(x, jax.core.Tracer)]
 
-        parameters = [Dense(x, is_table=True, read_rows=self.read_rows) for x in primals]
+        parameters = list(map(self.as_input, self.paths, primals))
         self._traced = jax.make_jaxpr(both)(*primals)
         values = evaluate(self._traced, parameters)
         computed = (value.array for value in values[len(primals) :])

@@ -244,6 +244,12 @@ def distinct_rows(ids: Array, values: Array, num_rows: NumRows) -> SparseRows:
     return _made(ids, values, num_rows, ids.shape, None, False)
 
 
+def blank_rows(ids: Array, shape: tuple[int, ...], depth: int, dtype: Any) -> SparseRows:
+    """Zeros at these ids of a table of this shape, for a step that reads no gradient."""
+    values = jnp.zeros((len(ids), *shape[depth:]), dtypes.wide(dtype))
+    return distinct_rows(ids, values, num_rows_of(shape, depth))
+
+
 def with_checksum(rows: SparseRows) -> SparseRows:
     """Plain rows, made ready to be handed to the user."""
     hashes = checksum.checksum_of(rows.indices)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from gradtx import dtypes
 from gradtx.combinators.accumulate import MultiSteps
-from gradtx.core.apply_gradients import check_may_fuse, stepped
+from gradtx.core.apply_gradients import check_may_fuse, dense_leaves, stepped
 from gradtx.core.backends.dispatch import Kernels
 from gradtx.core.backends.native.availability import Unavailable
 from gradtx.core.transformation import Transform, pipeline_of
@@ -51,7 +51,7 @@ def backends(tx: Transform, params: PyTree, state: Any, sparse: Selector) -> dic
     def step(trained: dict[Path, jax.Array], state: Any) -> None:
         grads = flow.grads.rebuild({path: gradient(path, x) for path, x in trained.items()})
         params = flow.grads.rebuild({**flow.grads, **trained})
-        stepped(tx, params, grads, state, kernels, None, {"value": 0.0})
+        stepped(tx, params, grads, state, kernels, None, {"value": 0.0}, dense_leaves(grads))
 
     types = {x.path: (dtypes.shape_of(x.param), dtypes.dtype_of(x.param)) for x in flow}
     try:

@@ -40,8 +40,7 @@ def set_hyperparams(tx: Any, state: Any, /, **values: Any) -> Any:
     """A state in which these values are in force. A jitted step takes it with no retrace.
 
     A number replaces a schedule too, until ``None`` brings back what the optimizer was built with.
-    Values are checked unless they are traced. If the optimizer catches up, ``flush`` first, or
-    rows make up for their missed steps with the new values.
+    Values are checked unless they are traced.
 
     >>> import gradtx
     >>> tx = gradtx.sgd(1.0)

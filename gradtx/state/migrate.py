@@ -9,15 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.combinators.wrapper import Wrapper
+from gradtx.core.catching_up import flushed
 from gradtx.core.foreign import as_transform
+from gradtx.core.leaf.catch_up import CLOCK, HISTORY, LAST_STEP
 from gradtx.core.leaf.codec import Codec
 from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, OVERRIDES
-from gradtx.core.transformation import pipeline_of
-from gradtx.core.tree.layout import Role, codecs_of, keys_of, stamp_from, with_role
+from gradtx.core.transformation import Transform, pipeline_of
+from gradtx.core.tree.layout import Role, codecs_of, keys_of, with_role
 from gradtx.core.tree.runner import Runner
 from gradtx.core.tree.stage import Part
 from gradtx.core.tree.store import counted_paths
 from gradtx.paths import Leaves, Path, PyTree, join, quote_all
+from gradtx.state import histories, replay
 from gradtx.state.old_state import Node, OldState
 
 
@@ -45,8 +48,9 @@ def migrate(old_state: Any, tx: Any, params: PyTree) -> tuple[Any, Report]:
     """The state of ``tx`` for ``params``, with what fits taken from ``old_state``, and a report.
 
     Stages are matched by name, also where a wrapper has come or gone, and leaves by path. A table
-    that has grown keeps its old rows. Slots are converted to the new ``state_dtype``. If the old
-    optimizer caught up, ``flush`` it before dropping ``catch_up``.
+    that has grown keeps its old rows. Slots are converted to the new ``state_dtype``. Rows that have
+    yet to catch up do so under the new optimizer. If it cannot do that, an error asks for a
+    ``flush`` first.
 
     Args:
         old_state: A state of gradtx, or of optax's SGD, RMSProp, Adagrad, Adam or AdamW. It may be
@@ -59,10 +63,19 @@ def migrate(old_state: Any, tx: Any, params: PyTree) -> tuple[Any, Report]:
     ('trace/trace/b',)
     """
     transform = as_transform(tx, "migrate: tx")
-    fresh = Leaves(transform.init(params))
+    state, report = carried_over(old_state, transform, params)
+    if histories.is_format_1(OldState(old_state)):
+        _, state = flushed(transform, params, state, action=replay.record)
+    return state, report
+
+
+def carried_over(old_state: Any, tx: Transform, params: PyTree) -> tuple[Any, Report]:
+    """``migrate``, but a catch-up of format 1 has its stamps and no history yet."""
+    fresh = Leaves(tx.init(params))
     migration = _Migration(OldState(old_state), fresh)
-    for part in pipeline_of(transform).parts():
+    for part in pipeline_of(tx).parts():
         migration.carry(part)
+    migration.check_nothing_is_owed(Leaves(params))
     return fresh.rebuild({**fresh, **migration.carried}), migration.report()
 
 
@@ -89,7 +102,9 @@ class _Migration:
         if main:
             # Where several stages could be the source, it is not known whose settings these are.
             ambiguous = [Role.SETTING] if main.keys != part.keys and len(nodes) > 1 else []
-            others = keys_of(with_role(layout, Role.SLOT, Role.STAMP, Role.LEAF_COUNT, *ambiguous))
+            others = keys_of(
+                with_role(layout, Role.SLOT, Role.STAMP, Role.LEAF_COUNT, Role.HISTORY, *ambiguous)
+            )
             for path in (path for path in own if others.isdisjoint(path[:1])):
                 self._carry_entry(part, path, main)
         if isinstance(part.stage, Runner) and self.old.is_optax and self.old.steps:
@@ -99,6 +114,27 @@ class _Migration:
             self._carry_counts(part, own, sources)
         if main:
             self._stamp_new_rows(part, list(sources))
+        for leaf, node in sources.items():
+            if (
+                node
+                and (path := (*part.keys, HISTORY, *leaf)) in self.fresh
+                and part.stage.is_clock
+            ):
+                self._carry_history(path, leaf, node)
+
+    def check_nothing_is_owed(self, params: Leaves) -> None:
+        """Refuses to drop the steps that a leaf's rows have missed, unless the leaf has gone."""
+        for node in self.old.named(CLOCK):
+            for leaf in histories.lagging_leaves(node):
+                stamps = (*node.keys, LAST_STEP, *leaf)
+                leaf = leaf if leaf in params else leaf[:-1] if leaf[-1:] == ("value",) else leaf
+                kept = node.find(HISTORY, *leaf)
+                like = params.get(leaf)
+                is_there = (
+                    like is not None and np.shape(like)[:1] >= np.shape(self.old.arrays[stamps])[:1]
+                )
+                if is_there and (node.keys + kept if kept else stamps) not in self.used:
+                    raise histories.unflushed_error(leaf)
 
     def report(self) -> Report:
         if self.old.arrays and not self.old.is_known():
@@ -180,13 +216,18 @@ class _Migration:
                     entries[position] = self.old.steps
             self._set((*part.keys, key), entries)
 
+    def _carry_history(self, path: Path, leaf: Path, node: Node) -> None:
+        if (history := histories.carried(node, leaf, self.fresh[path])) is not None:
+            self._set(path, history)
+            self.used.add(node.keys + (node.find(HISTORY, *leaf) or ()))
+
     def _stamp_new_rows(self, part: Part, leaves: list[Path]) -> None:
         """Marks the rows that were not carried over as up to date."""
         for name, entry in with_role(part.entries, Role.STAMP).items():
             now = {**self.fresh, **self.carried}
             for position, leaf in enumerate(leaves):
                 path = (*part.keys, name, *leaf)
-                stamp = stamp_from(now[*part.keys, entry.source], position).astype(now[path].dtype)
+                stamp = now[*part.keys, entry.source][position]
                 if path in self.old_rows:
                     self._set(path, now[path].at[self.old_rows[path] :].set(stamp))
                 elif path not in self.carried:

@@ -10,7 +10,7 @@ from gradtx.core.spec import fields
 from gradtx.core.spec.slots import COUNT, LEAF_COUNTS
 from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree import nested
-from gradtx.core.tree.layout import Layout, Role, codecs_of, keys_of, stamp_from, with_role
+from gradtx.core.tree.layout import Layout, Role, codecs_of, keys_of, with_role
 from gradtx.core.tree.store import counted_paths
 from gradtx.paths import Leaves, Path, PyTree, quote
 from gradtx.selectors import Selector, freeze_selector, select
@@ -83,7 +83,7 @@ def _restarted(layout: Layout, state: dict[str, Any], paths: set[Path] | None) -
     for key, entry in with_role(layout, Role.STAMP).items():
         stamps = Leaves(state[key])
         now = {
-            path: jnp.full_like(stamps[path], stamp_from((state | changes)[entry.source], position))
+            path: jnp.full_like(stamps[path], (state | changes)[entry.source][position])
             for position, path in enumerate(counted)
             if not stays[position]
         }

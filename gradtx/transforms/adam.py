@@ -1,5 +1,6 @@
 """Adam's moments."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -9,7 +10,6 @@ from jax import Array
 from gradtx.core.leaf.arithmetic import divide, root, row_mean, square
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import Scalar, decay_rate, non_negative, slot_dtype
-from gradtx.core.spec.gap import Gap
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
@@ -37,6 +37,41 @@ def scaled(
     if eps_hat:
         return divide(jnp.sqrt(bias) * mean, root(power + eps_root) + eps)
     return divide(mean, root(power * (1 / bias) + eps_root) + eps)
+
+
+IDLE_START = {"mu": 1.0, "nu": 1.0, "ratio": 1.0}
+"""What idle steps multiply the two moments by, and ``mu`` over the root of ``nu``."""
+
+
+def check_steps_shrink(rule: Any, name: str, power: float) -> None:
+    """Without a gradient, each step is ``b1 / b2**power`` times the one before."""
+    known = isinstance(rule.b1, float) and isinstance(rule.b2, float)
+    if rule.catch_up and known and rule.b1 > 0 and rule.b1 >= rule.b2**power:
+        raise ValueError(
+            f"{name} cannot catch up with b1={rule.b1} and b2={rule.b2}: the steps of a row with no "
+            f"gradient would not shrink. Keep b1 below {'b2' if power == 1 else 'sqrt(b2)'}, or do "
+            "without catch_up."
+        )
+
+
+def faded(rule: Any, factors: Arrays, b2: Any) -> Arrays:
+    """``IDLE_START`` one step on. The ratio is kept apart, since both moments may underflow."""
+    rates = {"mu": rule.b1, "nu": b2, "ratio": divide(rule.b1, root(b2))}
+    return {name: rate * factors[name] for name, rate in rates.items()}
+
+
+def idle_terms(factors: Arrays, weight: Any, bias: Any, eps_hat: bool) -> Arrays:
+    """A step's share of ``mu / sqrt(nu)`` where ``eps`` is negligible, and of ``mu / eps``."""
+    return {
+        "without_eps": weight * root(bias) * factors["ratio"],
+        "eps_alone": weight * (root(bias) if eps_hat else 1) * factors["mu"],
+    }
+
+
+def idle_total(mu: Array, nu: Array, sums: Arrays, eps: Any, eps_root: Any) -> Array:
+    """One step with the sums of ``idle_terms`` as its coefficients, which is right at both ends."""
+    ratio = divide(sums["eps_alone"], sums["without_eps"])
+    return scaled(sums["eps_alone"] * mu, ratio**2 * nu, 1.0, eps, eps_root)
 
 
 class scale_by_adam(Rule):
@@ -80,12 +115,7 @@ class scale_by_adam(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        known = isinstance(self.b1, float) and isinstance(self.b2, float)
-        if self.catch_up and known and self.b1 > 0 and self.b1**2 >= self.b2:
-            raise ValueError(
-                f"Adam cannot catch up with b1={self.b1} and b2={self.b2}: the steps of a row with "
-                "no gradient would not shrink. Keep b1 below sqrt(b2), or do without catch_up."
-            )
+        check_steps_shrink(self, "Adam", 0.5)
 
     def slots(self) -> Slots:
         return {"mu": Slot(dtype=self.mu_dtype), "nu": Slot(real=True)}
@@ -96,23 +126,17 @@ class scale_by_adam(Rule):
         mean = debiased(self, mu, grad, step.count, self.nesterov, self.debias_ahead)
         return self._scaled(mean, nu, self.one_minus("b2", step.count)), {"mu": mu, "nu": nu}
 
-    def idle(self, slots: Arrays, gap: Gap) -> Arrays:
-        return {
-            "mu": self.power_of("b1", gap.steps) * slots["mu"],
-            "nu": self.power_of("b2", gap.steps) * slots["nu"],
-        }
+    def idle_start(self) -> Mapping[str, float]:
+        return IDLE_START
 
-    def drift(self, slots: Arrays, gap: Gap) -> Array:
-        # The steps shrink by b1 / sqrt(b2) if eps is negligible, and by b1 if it dominates. One
-        # step with the two sums as its coefficients is right at both ends.
-        missed = gap.series(self.log_of("b1") - self.log_of("b2") / 2)
-        weight = mu_weight(self, missed.count, self.nesterov, self.debias_ahead)
-        root_bias = jnp.sqrt(self.one_minus("b2", missed.count))
-        faded = self.power_of("b2", missed.lag / 2)
-        without_eps = missed.sum(weight * root_bias)
-        eps_alone = missed.sum(weight * faded * (root_bias if self.eps_hat else 1))
-        ratio = divide(eps_alone, without_eps)
-        return self._scaled(eps_alone * slots["mu"], ratio**2 * slots["nu"], 1.0)
+    def idle_step(self, factors: Arrays, step: Step) -> tuple[Arrays, Arrays]:
+        factors = faded(self, factors, self.b2)
+        weight = mu_weight(self, step.count, self.nesterov, self.debias_ahead)
+        return idle_terms(factors, weight, self.one_minus("b2", step.count), self.eps_hat), factors
+
+    def idle_end(self, slots: Arrays, factors: Arrays, sums: Arrays) -> tuple[Array, Arrays]:
+        total = idle_total(slots["mu"], slots["nu"], sums, self.eps, self.eps_root)
+        return total, {name: factors[name] * slot for name, slot in slots.items()}
 
     def _scaled(self, mean: Array, power: Array, bias: Any) -> Array:
         return scaled(mean, power, bias, self.eps, self.eps_root, self.eps_hat)

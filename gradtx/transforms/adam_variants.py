@@ -1,5 +1,6 @@
 """Rules that keep Adam's running mean, and measure the gradient's size in another way."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -17,9 +18,19 @@ from gradtx.core.spec.fields import (
     slot_dtype,
     starting_value,
 )
+from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import COUNT, Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
-from gradtx.transforms.adam import debiased, scaled
+from gradtx.transforms.adam import (
+    IDLE_START,
+    check_steps_shrink,
+    debiased,
+    faded,
+    idle_terms,
+    idle_total,
+    mu_weight,
+    scaled,
+)
 
 
 class scale_by_amsgrad(Rule):
@@ -48,6 +59,9 @@ class scale_by_amsgrad(Rule):
     _: KW_ONLY
     max_first: bool = False
     eps_hat: bool = False
+    catch_up: bool = False
+
+    when_idle = Idle.COASTS
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,6 +82,18 @@ class scale_by_amsgrad(Rule):
         update = scaled(mean, nu_max, after, self.eps, self.eps_root, self.eps_hat)
         return update, {"mu": mu, "nu": nu, "nu_max": nu_max}
 
+    def idle_step(self, factors: Arrays, step: Step) -> tuple[Arrays, Arrays]:
+        # Without a gradient nu only falls, corrected or not, so its maximum stays.
+        factors = {**factors, "mu": self.b1 * factors["mu"], "nu": self.b2 * factors["nu"]}
+        weight = 1 / self.one_minus("b1", step.count) if self.bias_correction_mu else 1.0
+        corrects_late = self.bias_correction_nu and self.max_first
+        bias = self.one_minus("b2", step.count) if corrects_late else 1.0
+        return idle_terms({**factors, "ratio": factors["mu"]}, weight, bias, self.eps_hat), factors
+
+    def idle_end(self, slots: Arrays, factors: Arrays, sums: Arrays) -> tuple[Array, Arrays]:
+        total = idle_total(slots["mu"], slots["nu_max"], sums, self.eps, self.eps_root)
+        return total, {name: factors[name] * slot for name, slot in slots.items()}
+
 
 class scale_by_adamax(Rule):
     """Adamax's direction (Kingma and Ba, 2015).
@@ -85,6 +111,13 @@ class scale_by_adamax(Rule):
     eps: Scalar = non_negative(default=1e-8)
     _: KW_ONLY
     eps_in_max: bool = True
+    catch_up: bool = False
+
+    when_idle = Idle.COASTS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_steps_shrink(self, "Adamax", 1)
 
     def slots(self) -> Slots:
         return {"mu": Slot(), "nu": Slot(real=True)}
@@ -94,6 +127,20 @@ class scale_by_adamax(Rule):
         mu = self.blend("b1", slots["mu"], grad)
         nu = jnp.maximum(self.b2 * slots["nu"], jnp.abs(grad) + inside)
         return divide(debiased(self, mu, grad, step.count), nu + outside), {"mu": mu, "nu": nu}
+
+    def idle_start(self) -> Mapping[str, float]:
+        return IDLE_START
+
+    def idle_step(self, factors: Arrays, step: Step) -> tuple[Arrays, Arrays]:
+        factors = {**faded(self, factors, self.b2**2), "nu": self.b2 * factors["nu"]}
+        return idle_terms(factors, 1 / self.one_minus("b1", step.count), 1.0, False), factors
+
+    def idle_end(self, slots: Arrays, factors: Arrays, sums: Arrays) -> tuple[Array, Arrays]:
+        inside, outside = (self.eps, 0.0) if self.eps_in_max else (0.0, self.eps)
+        size = divide(sums["eps_alone"], sums["without_eps"]) * slots["nu"]
+        total = divide(sums["eps_alone"] * slots["mu"], jnp.maximum(size, inside) + outside)
+        nu = jnp.maximum(factors["nu"] * slots["nu"], inside)
+        return total, {"mu": factors["mu"] * slots["mu"], "nu": nu}
 
 
 class scale_by_belief(Rule):
@@ -112,6 +159,13 @@ class scale_by_belief(Rule):
     eps_root: Scalar = non_negative(default=1e-16)
     _: KW_ONLY
     nesterov: bool = False
+    catch_up: bool = False
+
+    when_idle = Idle.COASTS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_steps_shrink(self, "AdaBelief", 0.5)
 
     def slots(self) -> Slots:
         return {"mu": Slot(), "nu": Slot(real=True)}
@@ -122,6 +176,28 @@ class scale_by_belief(Rule):
         spread = root(nu / self.one_minus("b2", step.count)) + self.eps
         mean = debiased(self, mu, grad, step.count, self.nesterov)
         return divide(mean, spread), {"mu": mu, "nu": nu}
+
+    def idle_start(self) -> Mapping[str, float]:
+        # An idle row's nu is factors["nu"] * (nu + factors["surprise"] * mu**2) + factors["floor"].
+        return {**IDLE_START, "surprise": 0.0, "floor": 0.0}
+
+    def idle_step(self, factors: Arrays, step: Step) -> tuple[Arrays, Arrays]:
+        new = faded(self, factors, self.b2)
+        new["surprise"] = factors["surprise"] + self.one_minus("b2") * new["ratio"] ** 2
+        new["floor"] = self.b2 * factors["floor"] + self.eps_root
+        bias = self.one_minus("b2", step.count)
+        terms = idle_terms(new, mu_weight(self, step.count, self.nesterov, True), bias, False)
+        terms["surprise"] = terms["without_eps"] * new["surprise"]
+        terms["floor"] = terms["eps_alone"] * new["floor"] / bias
+        return terms, new
+
+    def idle_end(self, slots: Arrays, factors: Arrays, sums: Arrays) -> tuple[Array, Arrays]:
+        # What joins nu during the gap counts with its mean, which is right to the first order.
+        mu, nu = slots["mu"], slots["nu"]
+        usual = nu + divide(sums["surprise"], sums["without_eps"]) * square(mu)
+        total = idle_total(mu, usual, sums, self.eps, divide(sums["floor"], sums["eps_alone"]))
+        nu = factors["nu"] * (nu + factors["surprise"] * square(mu)) + factors["floor"]
+        return total, {"mu": factors["mu"] * mu, "nu": nu}
 
 
 class scale_by_yogi(Rule):

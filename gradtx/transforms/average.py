@@ -10,7 +10,6 @@ from gradtx import dtypes
 from gradtx.core.leaf.arithmetic import divide
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import Scalar, decay_rate, whole_number
-from gradtx.core.spec.gap import Gap
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
@@ -47,7 +46,7 @@ class params_ema(Rule):
     overwrite_every: int | None = whole_number(at_least=1, default=None)
     catch_up: bool = False
 
-    when_idle = Idle.WATCHES
+    when_idle = Idle._WATCHES
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,20 +71,13 @@ class params_ema(Rule):
         return {}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        param = step.param + grad
-        new = self._toward(param, slots, self.one_minus("decay"), step.count)
+        param, share = step.param + grad, self.one_minus("decay")
+        if self.debias:
+            share = divide(share, self.one_minus("decay", step.count))
+        new = {"average": slots["average"] + share * (param - slots["average"])}
         if self.skip_initial:
             new = {"average": jnp.where(step.count == 1, param, new["average"])}
         if self.overwrite_every:
             due = step.count % self.overwrite_every == 0
             return jnp.where(due, new["average"] - step.param, grad), new
         return grad, new
-
-    def idle(self, slots: Arrays, gap: Gap) -> Arrays:
-        share = self.one_minus("decay", gap.steps)
-        return self._toward(gap.weights(), slots, share, gap.count + gap.steps)
-
-    def _toward(self, param: Array, slots: Arrays, share: Array, count: Array) -> Arrays:
-        if self.debias:
-            share = divide(share, self.one_minus("decay", count))
-        return {"average": slots["average"] + share * (param - slots["average"])}

@@ -32,7 +32,7 @@ class add_decayed_weights(Rule):
     _: KW_ONLY
     catch_up: bool = False
 
-    when_idle = Idle.DECAYS
+    when_idle = Idle.LINEAR
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         return grad + self.factor() * step.param, {}

@@ -16,7 +16,7 @@ class densify(TreeRule):
     2.000
     """
 
-    when_idle = Idle.WAKES
+    when_idle = Idle._WAKES
 
     def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
         for leaf in flow:

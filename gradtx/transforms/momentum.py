@@ -8,7 +8,6 @@ from jax import Array
 
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import Scalar, decay_rate, momentum_rate, slot_dtype
-from gradtx.core.spec.gap import Gap
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
@@ -38,7 +37,7 @@ class trace(Rule):
     dampening: Scalar | None = momentum_rate(default=None)
     catch_up: bool = False
 
-    when_idle = Idle.COASTS
+    when_idle = Idle.LINEAR
 
     def slots(self) -> Slots:
         return {"trace": Slot(dtype=self.accumulator_dtype)}
@@ -48,13 +47,6 @@ class trace(Rule):
         trace = self.decay * slots["trace"] + share * grad
         update = self.decay * trace + grad if self.nesterov else trace
         return update, {"trace": trace}
-
-    def idle(self, slots: Arrays, gap: Gap) -> Arrays:
-        return {"trace": self.power_of("decay", gap.steps) * slots["trace"]}
-
-    def drift(self, slots: Arrays, gap: Gap) -> Array:
-        total = gap.series(self.log_of("decay")).sum()
-        return (self.decay * total if self.nesterov else total) * slots["trace"]
 
 
 class ema(Rule):
@@ -66,6 +58,7 @@ class ema(Rule):
         decay: In [0, 1).
         debias: Whether to divide the result by ``1 - decay**count``.
         accumulator_dtype: How the mean is stored. By default float32 or wider.
+        catch_up: Whether rows make up for the steps that did not touch them.
 
     >>> tx = ema(0.9)
     >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
@@ -75,6 +68,10 @@ class ema(Rule):
     decay: Scalar = decay_rate()
     debias: bool = True
     accumulator_dtype: Any = slot_dtype(default=None)
+    _: KW_ONLY
+    catch_up: bool = False
+
+    when_idle = Idle.LINEAR
 
     def slots(self) -> Slots:
         return {"ema": Slot(dtype=self.accumulator_dtype)}

@@ -9,7 +9,6 @@ from gradtx.core.leaf.arithmetic import divide, root, row_mean, square
 from gradtx.core.leaf.squares import saturated
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import Scalar, decay_rate, non_negative, starting_value
-from gradtx.core.spec.gap import Gap
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
@@ -50,9 +49,6 @@ class scale_by_rms(Rule):
         nu = self.blend("decay", slots["nu"], square(grad))
         return _scaled(self, grad, self._corrected(nu, step)), {"nu": nu}
 
-    def idle(self, slots: Arrays, gap: Gap) -> Arrays:
-        return {name: self.power_of("decay", gap.steps) * mean for name, mean in slots.items()}
-
     def _corrected(self, mean: Array, step: Step) -> Array:
         return mean / self.one_minus("decay", step.count) if self.bias_correction else mean
 
@@ -66,6 +62,8 @@ class scale_by_stddev(scale_by_rms):
     >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
     3.333
     """
+
+    when_idle = Idle.FADES
 
     def slots(self) -> Slots:
         return {"mu": Slot(), **super().slots()}
@@ -135,6 +133,7 @@ class scale_by_adadelta(Rule):
     Args:
         rho: Their decay, in [0, 1).
         eps: Sets the size of the first steps.
+        catch_up: Whether rows make up for the steps that did not touch them.
 
     >>> tx = scale_by_adadelta()
     >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
@@ -143,6 +142,10 @@ class scale_by_adadelta(Rule):
 
     rho: Scalar = decay_rate(default=0.9)
     eps: Scalar = non_negative(default=1e-6)
+    _: KW_ONLY
+    catch_up: bool = False
+
+    when_idle = Idle.FADES
 
     def slots(self) -> Slots:
         return {"e_g": Slot(real=True), "e_x": Slot(real=True)}

@@ -1,15 +1,19 @@
 """Stages that multiply the update by a number."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import Any
 
 from jax import Array
 
 from gradtx.core.rule import Rule
+from gradtx.core.spec import fields
 from gradtx.core.spec.fields import (
     Scalar,
     ScalarOrSchedule,
     Schedule,
+    checked,
+    finite,
     hyperparameter,
     non_negative,
     rate,
@@ -17,6 +21,9 @@ from gradtx.core.spec.fields import (
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
+from gradtx.core.tree.flow import Flow
+from gradtx.paths import Path
+from gradtx.selectors import FrozenMap, freeze_selector
 
 
 class _Scaling(Rule):
@@ -24,6 +31,9 @@ class _Scaling(Rule):
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         return self.factor() * grad, {}
+
+    def factor(self) -> Any:
+        raise NotImplementedError
 
 
 class identity(_Scaling):
@@ -90,6 +100,42 @@ class scale_by_learning_rate(_Scaling):
         if learning_rate is None:
             return 1.0
         return -learning_rate if self.flip_sign else learning_rate
+
+
+def _as_groups(groups: Any, what: str) -> FrozenMap:
+    if not isinstance(groups, Mapping):
+        raise TypeError(f"{what} must be a dict {{selector: factor}}, got {groups!r}.")
+    factors = {k: fields.check_of(finite())(x, f"{what}[{k!r}]") for k, x in groups.items()}
+    return FrozenMap({freeze_selector(k, what): float(x) for k, x in factors.items()})
+
+
+class scale_by_group(_Scaling):
+    """Multiplies the update of each group of leaves by a factor, for layer-wise learning rates.
+
+    It goes after the optimizer. Before Adam it would have no effect, since Adam divides it out.
+
+    Args:
+        factors: ``{selector: factor}``. The first selector to match a leaf counts, and a leaf that
+            none matches keeps its update.
+
+    >>> import gradtx
+    >>> tx = gradtx.chain(gradtx.sgd(1.0), scale_by_group({"encoder/*": 0.25}))
+    >>> grads = {"encoder": {"kernel": 2.0}, "head": 2.0}
+    >>> updates, _ = tx.update(grads, tx.init(grads))
+    >>> print(updates["encoder"]["kernel"], updates["head"])
+    -0.5 -2.0
+    """
+
+    factors: Any = checked(_as_groups)
+
+    def _before_run(self, flow: Flow, typed_name: str) -> dict[Path, dict[str, float]]:
+        chosen = dict.fromkeys(flow.leaves, 1.0)
+        for group, factor in reversed(list(self.factors.items())):
+            chosen |= dict.fromkeys(flow.select(group, "scale_by_group: factors"), factor)
+        return {path: {"factors": factor} for path, factor in chosen.items()}
+
+    def factor(self) -> Any:
+        return self.factors  # In a step, the leaf's own.
 
 
 class scale_by_inverse_time(Rule):

@@ -47,6 +47,7 @@ class scale_by_lion(Rule):
         mode: ``"hard"`` is the sign, ``"smooth"`` is ``tanh(smooth_beta * x)``, and ``"refined"``
             clips to a size of 1.
         smooth_beta: How steep the smooth sign is.
+        catch_up: Whether rows make up for the steps that did not touch them.
 
     >>> tx = scale_by_lion()
     >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
@@ -59,6 +60,17 @@ class scale_by_lion(Rule):
     _: KW_ONLY
     mode: str = one_of("hard", "smooth", "refined", default="hard")
     smooth_beta: Scalar = non_negative(default=1.0)
+    catch_up: bool = False
+
+    when_idle = Idle.COASTS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.catch_up and self.mode != "hard":
+            raise ValueError(
+                f"Lion cannot catch up with mode={self.mode!r}, whose steps have no closed form. "
+                "Use mode='hard', or put densify() first and do without catch_up."
+            )
 
     def slots(self) -> Slots:
         return {"mu": Slot(dtype=self.mu_dtype)}
@@ -71,6 +83,9 @@ class scale_by_lion(Rule):
         elif self.mode == "refined":
             update *= jnp.minimum(jnp.abs(mean), 1)
         return update, {"mu": self.blend("b2", slots["mu"], grad)}
+
+    def idle_end(self, slots: Arrays, factors: Arrays, sums: Arrays) -> tuple[Array, Arrays]:
+        return sums["update"] * jnp.sign(slots["mu"]), {"mu": factors["mu"] * slots["mu"]}
 
 
 class scale_by_rprop(Rule):

@@ -17,6 +17,7 @@ from jax.extend.core import Literal
 import gradtx
 from gradtx import jax_internals
 from gradtx.sparse import autodiff, duplicates, indexing
+from gradtx.sparse.tracing import forward
 from tests.runs import dense, is_rows
 
 ROWS, WIDTH, COUNT = 6, 3, 4
@@ -299,7 +300,9 @@ def check(seed):
     reader = indexing.gather if rng.random() < 0.5 else None
     # At 0, these few ids are summed into a table as soon as they outnumber its rows.
     with mock.patch.object(duplicates, "_NEGLIGIBLE", int(rng.choice([0, 2**18]))):
-        ours = autodiff.differentiated(loss_with(inner), 0, True, True, reader)
+        ours = autodiff.differentiated(
+            loss_with(inner), 0, True, True, lambda _, x: forward.plain_table(x, reader)
+        )
         output, grads = wrap(ours)(params, ids)
     whole = {name: with_numpy(grad) for name, grad in grads.items()}
     for got, right in zip(*map(jax.tree.leaves, ((output, whole), want)), strict=True):

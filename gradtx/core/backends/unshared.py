@@ -14,7 +14,7 @@ from jax import lax
 
 from gradtx import jaxprs
 from gradtx.core.backends.program import Program, size_of
-from gradtx.core.leaf.catch_up import CLOCK
+from gradtx.core.leaf.catch_up import CLOCK, HISTORY
 from gradtx.jaxprs import Node
 from gradtx.sparse.fence import never_repeated
 
@@ -25,7 +25,7 @@ def elementwise_part(program: Program) -> set[Node] | None:
     XLA writes out the operand of a reduction anyway, and recomputing that would only cost time.
     """
     inputs, size = program.inputs, size_of(program.inputs.grad)  # type: ignore[arg-type]
-    slots = {key: arrays for key, arrays in inputs.slots.items() if key != CLOCK}
+    slots = {key: arrays for key, arrays in inputs.slots.items() if key not in (CLOCK, HISTORY)}
     arrays = jax.tree.leaves((inputs.grad, inputs.param, inputs.drift, slots))
     part = jaxprs.downstream(program.nodes, (node for node in arrays if size_of(node) == size))
     is_elementwise = all(size_of(x) == size and x.operation != "dot_general" for x in part)

@@ -14,7 +14,6 @@ from gradtx.core.backends.batch import Batch, Member, Result, has_rows, in_rows,
 from gradtx.core.backends.groups import in_groups, over_group
 from gradtx.core.backends.program import Program, Trace, size_of, traced
 from gradtx.core.leaf import narrow
-from gradtx.core.leaf.catch_up import CLOCK
 from gradtx.core.leaf.step import Inputs, LeafStep, Outputs
 from gradtx.core.spec import marks
 from gradtx.jaxprs import Node
@@ -90,12 +89,12 @@ def _on_whole_leaf(program: Program, values: _Values) -> Outputs:
     nodes, structure = jax.tree.flatten(program.outputs)
 
     def together() -> list[Any]:
-        return jaxprs.evaluate(nodes, dict(values), _terms_apart)
+        return jaxprs.evaluate(nodes, dict(values), _coefficients_apart)
 
     size = size_of(program.inputs.grad)  # type: ignore[arg-type]
     if (size > _LARGE or program.inputs.indices) and (part := unshared.elementwise_part(program)):
         arrays = lax.platform_dependent(
-            cpu=lambda: unshared.evaluate(program, part, dict(values), _terms_apart),
+            cpu=lambda: unshared.evaluate(program, part, dict(values), _coefficients_apart),
             default=together,
         )
     else:
@@ -110,28 +109,22 @@ def _on_rows(program: Program, step: LeafStep, member: Member, numbers: _Values)
     """
     nodes, structure = jax.tree.flatten(program.outputs)
     rows, values = member.grad, numbers | _by_node(program, inputs_of(step, member))
-    if drifts := [node for node in program.nodes if marks.mark_of(node) == marks.DRIFT]:
-        # With the ids fenced too, the rules gather their rows anew, inside their own loops. That is
-        # faster than sharing the drift's gathers, which XLA would then write out.
-        early = drifts + jax.tree.leaves(program.outputs.slots[CLOCK])
-        ids, arrays = fence((rows.indices, jaxprs.evaluate(early, values, _terms_apart)))
-        member = member._replace(grad=distinct_rows(ids, rows.values, rows.num_rows))
-        values = numbers | _by_node(program, inputs_of(step, member))
-        values |= dict(zip(early, arrays, strict=True))
     reread = {x for node in program.nodes for x in node.operands if x.aval.dtype == narrow.BITS}
 
     num_rows = row_count(rows.num_rows)
 
     def apart(node: Node, value: Any) -> Any:
         guards = marks.mark_of(node) == marks.GUARDED and len(rows.indices) < num_rows
-        return computed_apart(value) if guards or (node in nodes and node in reread) else value
+        shared = guards or (node in nodes and node in reread)
+        return computed_apart(value) if shared else _coefficients_apart(node, value)
 
     arrays = jaxprs.evaluate(nodes, values, apart)
     return _written(step, member, jax.tree.unflatten(structure, map(jnp.asarray, arrays)))
 
 
-def _terms_apart(node: Node, value: Any) -> Any:
-    return fence(value) if marks.mark_of(node) == marks.TERMS else value
+def _coefficients_apart(node: Node, value: Any) -> Any:
+    """XLA would otherwise look each one up again for every element of its row."""
+    return computed_apart(value) if marks.mark_of(node) == marks.COEFFICIENT else value
 
 
 def _written(step: LeafStep, member: Member, outputs: Outputs) -> Result:
@@ -139,7 +132,6 @@ def _written(step: LeafStep, member: Member, outputs: Outputs) -> Result:
         return Result(outputs.slots, outputs.update, outputs.drift)
     ids, formats = member.grad.indices, step.formats
     update, drift, rows = fence(outputs) if outputs.slots else outputs
-    assert update is not None  # Only a flush has none, and its leaves are dense.
 
     def write(stage: str, key: str, new: Array) -> Array:
         if not has_rows(formats[stage], key):

@@ -1,121 +1,130 @@
-"""Making up, in closed form, for the steps that rows have missed.
-
-Each rule gives its own part: ``idle`` for its slots, ``drift`` for the movement, or ``factor`` for
-a scaling. Here the parts are combined, from each row's stamps: the step counts and the total weight
-decay at its last touch.
-"""
+"""Making up for the steps that rows have missed, from their stamps and the leaf's history."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import dtypes
-from gradtx.core.leaf.hyperparameters import bound, resolve
+from gradtx.core.leaf.codec import Format
+from gradtx.core.leaf.history import WEIGHTS, Ledger, Name
+from gradtx.core.leaf.hyperparameters import bound
 from gradtx.core.leaf.link import Link, Numbers, leaf_count
-from gradtx.core.spec.gap import Gap
 from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import OVERRIDES, Arrays, incremented
+from gradtx.core.spec.marks import COEFFICIENT, marked
+from gradtx.core.spec.slots import Arrays, incremented
 
 CLOCK = "catch_up"
-LAST_STEP, LAST_TREE_STEP, LOG_DECAY = "last_step", "last_tree_step", "log_decay"
+LAST_STEP, HISTORY = "last_step", "history"
 
 
 class Time(NamedTuple):
-    """The clock's numbers for the whole tree.
+    """The clock's numbers for leaves of one type.
 
     Attributes:
-        tree_count: The tree's steps before this one, as ``leaf_counts`` has each leaf's.
-        decay_before: Under weight decay, each leaf's sum of ``log(1 - rate * decay)`` so far.
-        decay_after: The same with this step's.
+        leaf_counts: Each leaf's sparse steps so far.
+        span: The columns of the history, a power of two. One kernel serves every value.
     """
 
-    tree_count: Array
     leaf_counts: Array
-    decay_before: Array | None
-    decay_after: Array | None
+    span: Any
 
 
-@dataclasses.dataclass
-class Absence:
-    """What some rows have missed since they were stamped. Arrays have the parameter's rank."""
+class CaughtUp(NamedTuple):
+    """Some rows after the steps that they missed.
 
-    time: Time
-    place: Any
+    Attributes:
+        lagging: Which of them missed any.
+        drift: How far that moved the weights, if a rule moves them.
+        slots: Each part's.
+        stamps: The clock's entries, as they are stored.
+    """
+
+    lagging: Array
+    drift: Array | None
+    slots: dict[str, Arrays]
     stamps: Arrays
-    enabled: Array | None
 
-    def __post_init__(self) -> None:
-        self.count = leaf_count(self.time.leaf_counts, self.place)
-        missed = self.count - self.stamps[LAST_STEP]
-        self.missed = missed if self.enabled is None else jnp.where(self.enabled, missed, 0)
 
-    def restamped(self, steps: int) -> Arrays:
-        """The stamps of rows that are up to date, ``steps`` from now."""
-        touched = bool(steps) | (self.missed > 0)
-        tree_step = incremented(self.time.tree_count, steps)
-        stamps = {
-            LAST_STEP: incremented(self.count, steps),
-            LAST_TREE_STEP: jnp.where(touched, tree_step, self.stamps[LAST_TREE_STEP]),
-        }
-        if self.time.decay_after is not None:
-            stamps[LOG_DECAY] = self.time.decay_after[self.place]
-        return {name: jnp.broadcast_to(x, self.missed.shape) for name, x in stamps.items()}
+@dataclasses.dataclass(frozen=True)
+class CatchUp:
+    """The catch-up of one type of leaf.
 
-    def faded(
-        self, link: Link, numbers: Numbers, place: Any, slots: Arrays, weights: Callable[[], Array]
-    ) -> Arrays:
-        """A rule's slots after the missed steps."""
-        gap = Gap(self.missed, leaf_count(numbers.leaf_counts, place), link.dtype, weights)
-        faded = bound(link.rule, numbers.in_force).idle(slots, gap)
-        return {name: jnp.where(self.missed > 0, faded[name], old) for name, old in slots.items()}
+    Attributes:
+        parts: The rules whose slots catch up, wherever in the chain they are.
+        moves: Whether any rule moves a row that has no gradient.
+        ticks: Whether the leaf's count of sparse steps goes up, and so the rows' stamps with it.
+    """
 
-    def movements(
+    ledger: Ledger
+    parts: tuple[Link, ...]
+    stamp: Format
+    moves: bool
+    ticks: bool
+
+    def __call__(
         self,
-        links: Sequence[Link],
+        time: Time,
+        place: Any,
+        stamps: Array,
+        history: Array,
         numbers: Mapping[str, Numbers],
-        places: Mapping[str, Any],
         slots: Mapping[str, Arrays],
-        weights: Callable[[str], Array],
-        dtype: Any,
-    ) -> list[Array]:
-        """How far momentum and weight decay moved the rows in the missed steps."""
-        log_decay = jnp.zeros(self.missed.shape, dtypes.real(dtype))
-        if self.time.decay_before is not None:
-            total = self.time.decay_before[self.place].astype(log_decay.dtype)
-            log_decay = jnp.where(self.missed > 0, total - self.stamps[LOG_DECAY], 0)
+        weights: Array | None,
+    ) -> CaughtUp:
+        """``history`` is flat, and the stamps have the parameter's rank."""
+        count = leaf_count(time.leaf_counts, place)
+        lagging, column = stamps < count, stamps & (time.span - 1)
 
-        def coasted(link: Link, later: Sequence[Link]) -> Array:
-            own, gain = numbers[link.key], self._gain(later, numbers, link.dtype, log_decay.dtype)
-            count = leaf_count(own.leaf_counts, places[link.key])
-            gap = Gap(self.missed, count, link.dtype, lambda: weights(link.key), gain, log_decay)
-            return bound(link.rule, own.in_force).drift(slots[link.key], gap)
+        @functools.cache
+        def recorded(row: int) -> Array:
+            at = history.at[row * time.span + column]
+            return marked(
+                at.get(mode="promise_in_bounds", wrap_negative_indices=False), COEFFICIENT
+            )
 
-        moves = [coasted(x, links[n + 1 :]) for n, x in enumerate(links) if x.role is Idle.COASTS]
-        decays = [link for link in links if link.role is Idle.DECAYS]
-        return moves + [jnp.expm1(log_decay) * weights(link.key) for link in decays[:1]]
+        def ended(link: Link, variable: Name) -> tuple[Any, Arrays]:
+            ledger, rule = self.ledger, bound(link.rule, numbers[link.key].in_force)
+            factors = {x[1]: recorded(n) for x, n in ledger.factor_rows.items() if x[0] == link.key}
+            terms = (x for x in ledger.terms if x[0] == link.key)
+            sums = {x[1]: recorded(ledger.row_of(variable, x)) for x in terms}
+            return rule.idle_end(slots[link.key], factors, sums)
 
-    def _gain(
-        self, later: Sequence[Link], numbers: Mapping[str, Numbers], dtype: Any, real: Any
-    ) -> Callable[[Array], Any]:
-        """From a lag, to what the later rules multiplied the update by at that missed step."""
-        since = self.time.tree_count - self.stamps[LAST_TREE_STEP]
-        # Where None gradients made the leaf skip some of the tree's steps, spread them evenly.
-        stride = (since / jnp.maximum(self.missed, 1)).astype(real)
+        drift = self._combined(WEIGHTS, recorded, ended, slots, weights) if self.moves else None
+        caught_up = {}
+        for link in self.parts:
+            old = slots[link.key]
+            if link.role in (Idle.FADES, Idle.COASTS):
+                _, new = ended(link, WEIGHTS)
+            else:
+                new = {
+                    x: self._combined((link.key, x), recorded, ended, slots, weights) for x in old
+                }
+            caught_up[link.key] = {name: jnp.where(lagging, new[name], old[name]) for name in old}
+        now = incremented(count) if self.ticks else jnp.maximum(stamps, count)
+        stored = self.stamp.encode(jnp.broadcast_to(now, stamps.shape))
+        drift = None if drift is None else jnp.where(lagging, drift, 0)
+        return CaughtUp(lagging, drift, caught_up, stored)
 
-        def factor(link: Link, ago: Array) -> Any:
-            own = numbers[link.key]
-            if own.overrides is None:
-                return bound(link.rule, own.in_force).factor()
-            then = jnp.maximum(own.tree_count - ago, 0)
-            values = resolve(link.rule, link.name, {OVERRIDES: own.overrides}, dtype, then)
-            return bound(link.rule, values).factor()
-
-        def gain(lag: Array) -> Any:
-            ago = since[None] - jnp.round((lag - 1) * stride[None]).astype(jnp.int32)
-            return math.prod(factor(x, ago) for x in later if x.role is Idle.SCALES)
-
-        return gain
+    def _combined(
+        self,
+        variable: Name,
+        recorded: Callable[[int], Array],
+        ended: Callable[[Link, Name], tuple[Any, Arrays]],
+        slots: Mapping[str, Arrays],
+        weights: Array | None,
+    ) -> Any:
+        """A linear slot's new value, or the weights' change."""
+        sources = {} if weights is None else {WEIGHTS: weights}
+        parts = []
+        for link in self.parts:
+            if link.role is Idle.COASTS:
+                parts.append(ended(link, variable)[0])
+            elif link.role is Idle.LINEAR or link.key == variable[0]:
+                sources |= {(link.key, name): x for name, x in slots[link.key].items()}
+        for source, value in sources.items():
+            share = recorded(self.ledger.row_of(variable, source))
+            parts.append(jnp.where(share == 0, 0, share * value))  # A weight may be infinite.
+        return functools.reduce(jnp.add, parts) if parts else None

@@ -27,14 +27,12 @@ class Numbers(NamedTuple):
     Attributes:
         tree_count: The whole tree's steps before this one.
         leaf_counts: Each leaf's, if the rule has slots.
-        overrides: As in the state, if catch-up reads the rule's schedule at past steps.
     """
 
     in_force: InForce
     shared: Arrays
     tree_count: Array
     leaf_counts: Array | None
-    overrides: Arrays | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +45,7 @@ class Link:
         label: What errors call it.
         dtype: The dtype that it computes in.
         guards: Whether it squares the gradient, and so must get none that would overflow.
-        role: Its part in the catch-up, if it has one.
+        role: What it does to a row with no gradient.
     """
 
     key: str
@@ -58,7 +56,7 @@ class Link:
     formats: tuple[Format, ...]
     guards: bool
     global_step: bool
-    role: Idle | None
+    role: Idle
 
     def decode(self, stored: Arrays, rank: int) -> Arrays:
         return {each.name: each.decode(stored, rank, self.dtype) for each in self.formats}

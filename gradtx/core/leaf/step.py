@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
-from gradtx.core.leaf.catch_up import CLOCK, Absence, Time
+from gradtx.core.leaf.catch_up import CLOCK, HISTORY, CatchUp, Time
 from gradtx.core.leaf.codec import Format
 from gradtx.core.leaf.hyperparameters import bound
 from gradtx.core.leaf.link import Link, Numbers, applied, noise_for
 from gradtx.core.leaf.squares import squarable
-from gradtx.core.spec.marks import DRIFT, GUARDED, marked
+from gradtx.core.leaf.weights import added
+from gradtx.core.spec.marks import GUARDED, marked
 from gradtx.core.spec.slots import Arrays, Shape
 from gradtx.core.spec.step import Step
 from gradtx.paths import Path, quote
@@ -42,7 +43,7 @@ class Inputs(NamedTuple):
 
     Attributes:
         drift: How far an inner optimizer's catch-up has moved the parameter.
-        slots: For each link's key and for the clock, its arrays as they are stored.
+        slots: For each link's key, for the clock and for the history, its arrays as they are stored.
         indices: For the axes of each narrow slot, each element's index in the whole slot.
         real_rows: Which rows are not padding, where some may be.
     """
@@ -58,7 +59,7 @@ class Inputs(NamedTuple):
 class Outputs(NamedTuple):
     """The update, the catch-up's movement that is still to join it, and the slots that changed."""
 
-    update: Array | None
+    update: Array
     drift: Array | None
     slots: Mapping[str, Arrays]
 
@@ -70,23 +71,32 @@ class LeafStep:
     ``places`` has the leaf's position in each stage's ``leaf_counts``.
 
     Attributes:
-        stamps: The formats of the clock's slots, under catch-up.
-        stamping: Whether this run moves and stamps the rows. Earlier ones only fade their slots.
-        flushing: Whether it only catches up, and takes no step.
+        catch_up: What the rows make up for first. A flush has no links, and a gradient of zero.
+        only_reads: Whether it changes no slot, and its update is the caught-up parameter itself.
         is_final: Whether no later stage reads its update, so that the drift can join that now.
         path: A leaf of this type, for errors and for ``Step.path``.
     """
 
     links: tuple[Link, ...]
-    stamps: tuple[Format, ...] = ()
-    stamping: bool = False
-    flushing: bool = False
+    catch_up: CatchUp | None = None
+    only_reads: bool = False
     is_final: bool = False
     path: Path = dataclasses.field(default=(), compare=False)
 
     @property
+    def all_links(self) -> dict[str, Link]:
+        """With those of later runs, whose slots catch up here."""
+        parts = self.catch_up.parts if self.catch_up else ()
+        return {link.key: link for link in (*parts, *self.links)}
+
+    @property
+    def rules(self) -> tuple[Any, ...]:
+        return tuple(link.rule for link in self.all_links.values())
+
+    @property
     def formats(self) -> dict[str, tuple[Format, ...]]:
-        return {**{link.key: link.formats for link in self.links}, CLOCK: self.stamps}
+        clock = {CLOCK: (self.catch_up.stamp,), HISTORY: ()} if self.catch_up else {}
+        return {**{key: link.formats for key, link in self.all_links.items()}, **clock}
 
     def __call__(
         self,
@@ -99,7 +109,8 @@ class LeafStep:
         known = (x.dtype for x in (inputs.grad, inputs.param) if x is not None)
         dtype = dtypes.wide(*known)
         update = rescaled(inputs.grad, scalars.factors, dtype)
-        slots = {link.key: link.decode(inputs.slots.get(link.key, {}), rank) for link in self.links}
+        links = self.all_links
+        slots = {key: link.decode(inputs.slots.get(key, {}), rank) for key, link in links.items()}
         stored: dict[str, Arrays] = {}
 
         def weights(reader: str, dtype: Any = dtype) -> Array:
@@ -108,47 +119,49 @@ class LeafStep:
             param = inputs.param.astype(dtype)
             return param if drift is None else (param + drift).astype(dtype)
 
+        def noise(link: Link) -> Callable[[Format], Array]:
+            counts = scalars.numbers[link.key].leaf_counts
+            return noise_for(link.name, counts, places.get(link.key), inputs.indices)
+
         def without_padding(update: Array) -> Array:
             real = inputs.real_rows
             return update if real is None else jnp.where(per_row(real, rank), update, 0)
 
-        absence = None
-        if scalars.time is not None:
-            stamps = {x.name: x.decode(inputs.slots[CLOCK], rank, dtype) for x in self.stamps}
-            absence = Absence(scalars.time, places[CLOCK], stamps, scalars.enabled)
-        if absence and self.stamping:
-            now = absence.restamped(int(not self.flushing))
-            stored[CLOCK] = {x.name: x.encode(now[x.name])[x.name] for x in self.stamps}
-            moves = absence.movements(self.links, scalars.numbers, places, slots, weights, dtype)
-            drift = marked(sum(moves[1:], moves[0]), DRIFT) if moves else drift
+        if self.catch_up and scalars.time:
+            stamps = self.catch_up.stamp.decode(inputs.slots[CLOCK], rank, dtype)
+            record = scalars.time, places[CLOCK], stamps, inputs.slots[HISTORY][HISTORY]
+            old = None if inputs.param is None else weights(CLOCK)
+            rows = self.catch_up(*record, scalars.numbers, slots, old)
+            slots, stored[CLOCK] = slots | rows.slots, rows.stamps
+            drift = drift if rows.drift is None else rows.drift.astype(dtype)
+            if self.only_reads:
+                return Outputs(added(inputs.param, 0.0 if drift is None else drift, None), None, {})
+            for key in sorted(links.keys() - {link.key for link in self.links}):
+                encoded = (
+                    x.encode(slots[key][x.name], noise(links[key])) for x in links[key].formats
+                )
+                new = {name: array for arrays in encoded for name, array in arrays.items()}
+                stored[key] = _where_lagging(rows.lagging, new, inputs.slots[key])
 
         for link in self.links:
             numbers, place, own = scalars.numbers[link.key], places.get(link.key), slots[link.key]
             param = functools.partial(weights, link.label, link.dtype)
-            noise = noise_for(link.name, numbers.leaf_counts, place, inputs.indices)
-            if absence and link.role and own:
-                own = absence.faded(link, numbers, place, own, param)
-            if absence and self.flushing:
-                new = {k: x for f in link.formats for k, x in f.encode(own[f.name], noise).items()}
-                stored[link.key] = _where_missed(
-                    absence.missed, new, inputs.slots.get(link.key, {})
-                )
-                continue
             grad = update.astype(link.dtype)
             grad = marked(squarable(grad), GUARDED) if link.guards else grad
             step = step_type(link.count(numbers, place), self.path, numbers.shared, param)
             rule = bound(link.rule, numbers.in_force)
-            update, stored[link.key] = applied(link, rule, grad, own, step, noise, self.path)
+            update, stored[link.key] = applied(link, rule, grad, own, step, noise(link), self.path)
             update = without_padding(update)
 
         stored = {key: arrays for key, arrays in stored.items() if arrays}
         if scalars.enabled is not None:
-            old = {key: inputs.slots[key] for key in stored}
+            before = {key: inputs.slots[key] for key in stored}
             update = jnp.where(scalars.enabled, update, 0)
-            stored = jax.tree.map(functools.partial(jnp.where, scalars.enabled), stored, old)
+            stored = jax.tree.map(functools.partial(jnp.where, scalars.enabled), stored, before)
+            drift = None if drift is None else jnp.where(scalars.enabled, drift, 0)
         if self.is_final and drift is not None:
             update, drift = without_padding(update + drift), None
-        return Outputs(None if self.flushing else update, drift, stored)
+        return Outputs(update, drift, stored)
 
 
 def rescaled(grad: Array, factors: tuple[Array, ...], dtype: Any) -> Array:
@@ -165,14 +178,14 @@ def missing_params_error(reader: str, path: Path) -> ValueError:
     )
 
 
-def _where_missed(missed: Array, new: Arrays, old: Arrays) -> Arrays:
+def _where_lagging(lagging: Array, new: Arrays, old: Arrays) -> Arrays:
     """Rows that are up to date keep their bits."""
-    stacked = math.prod(missed.shape[1:]) > 1
-    rows = missed.reshape(missed.shape[: 1 + stacked]) > 0
+    stacked = math.prod(lagging.shape[1:]) > 1
+    rows = lagging.reshape(lagging.shape[: 1 + stacked])
 
-    def lagging(x: Array) -> Array:
+    def chosen(x: Array) -> Array:
         # The scales of stacked tables have each row's blocks side by side.
         own = jnp.repeat(rows, x.shape[1] // rows.shape[1], 1) if stacked else rows
         return per_row(own, x.ndim)
 
-    return {key: jnp.where(lagging(x), x, old[key]) for key, x in new.items()}
+    return {key: jnp.where(chosen(x), x, old[key]) for key, x in new.items()}

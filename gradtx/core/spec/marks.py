@@ -7,10 +7,8 @@ from gradtx.jaxprs import Node
 
 GUARDED = "gradtx.guarded"
 """The gradient, after the guard against squares that overflow."""
-TERMS = "gradtx.terms"
-"""The terms of a sum over missed steps."""
-DRIFT = "gradtx.drift"
-"""How far the missed steps move a row."""
+COEFFICIENT = "gradtx.coefficient"
+"""A number for each row, looked up in the leaf's history."""
 
 
 def marked(value: Array, mark: str) -> Array:

@@ -12,6 +12,7 @@ from gradtx import dtypes
 from gradtx.core.backends import xla
 from gradtx.core.backends.batch import Batch, Member
 from gradtx.core.backends.dispatch import Kernels
+from gradtx.core.leaf.history import Cohorts
 from gradtx.core.leaf.link import Link, Numbers
 from gradtx.core.leaf.step import LeafStep, Scalars, missing_params_error, rescaled
 from gradtx.core.spec.slots import Arrays
@@ -50,6 +51,8 @@ class Leaf:
         pending: What is still to be done to the update, in the next run's kernel.
         enabled: Whether the leaf has a gradient, where that is only known at run time.
         drift: Under catch-up, how far the missed steps move it. It joins the finished update.
+        cohorts: Under catch-up, what the stages so far do to the rows that this step leaves out.
+        rounded: Where ``param`` is a master copy, the parameter itself, which a flush keeps in step.
         stepped: The new parameter, once a kernel has applied the update.
     """
 
@@ -60,6 +63,8 @@ class Leaf:
     drift: Array | None = None
     pending: Pending = dataclasses.field(default_factory=Pending)
     stepped: Array | None = None
+    cohorts: Cohorts | None = None
+    rounded: Array | None = None
 
     @property
     def is_sparse(self) -> bool:
@@ -96,6 +101,11 @@ class Leaf:
             ids = self.if_enabled(self.update.indices, indexing.PADDING)
             return indexing.write_rows(table, ids, new, depth_of(self.update))
         return self.if_enabled(new.astype(dtypes.dtype_of(table)), table)
+
+    def scale(self, factor: Array) -> None:
+        """Multiplies the update of every row, of those that catch up later too."""
+        self.values = (factor * self.values).astype(self.dtype)
+        self.cohorts = self.cohorts and self.cohorts.scaled(factor)
 
     def if_enabled(self, value: Any, otherwise: Any) -> Any:
         return value if self.enabled is None else jnp.where(self.enabled, value, otherwise)
@@ -141,6 +151,7 @@ class Flow:
         kernels: Unless it is ``None``, native kernels may run.
         is_final: Whether no later stage changes these updates, so that a kernel may apply them.
         key: The PRNG key that narrow parameters are then rounded with.
+        current: The leaves that are known to have no row that lags.
     """
 
     leaves: dict[Path, Leaf]
@@ -150,6 +161,7 @@ class Flow:
     kernels: Kernels | None = None
     is_final: bool = False
     key: Array | None = None
+    current: Collection[Path] = ()
 
     @classmethod
     def of_params(cls, tree: PyTree) -> "Flow":
@@ -168,8 +180,10 @@ class Flow:
         params_tree: PyTree,
         extra_args: dict[str, Any],
         kernels: Kernels | None = None,
+        *,
+        coalesce: bool = True,
     ) -> "Flow":
-        """With ``kernels``, rows are left for a kernel to coalesce."""
+        """Without ``coalesce``, rows are left for the first stage that needs them so."""
         grads = Leaves(tree)
         params = None if params_tree is None else Leaves(params_tree)
         if params is not None:
@@ -178,7 +192,7 @@ class Flow:
         for path, grad in grads.items():
             param = None if params is None else params.get(path)
             trained = param is None or dtypes.is_trainable(param)
-            update = _as_update(grad, path, coalesce=kernels is None) if trained else None
+            update = _as_update(grad, path, coalesce=coalesce) if trained else None
             leaves[path] = Leaf(path, param, update)
         return cls(leaves, grads, params, extra_args, kernels)
 

@@ -3,10 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, TypeAlias
-
-import jax.numpy as jnp
-from jax import Array
+from typing import TypeAlias
 
 from gradtx.core.leaf.codec import Codec
 from gradtx.core.spec.slots import LEAF_COUNTS, Shape
@@ -21,6 +18,8 @@ class Role(enum.Enum):
     """A tree like the parameters, of what the stage has seen of each leaf."""
     STAMP = enum.auto()
     """A tree like the parameters, with the value of another entry at each row's last touch."""
+    HISTORY = enum.auto()
+    """A tree like the parameters, of what each leaf's last steps did to its idle rows."""
     SHARED = enum.auto()
     """What the stage has seen of the whole tree."""
     COUNT = enum.auto()
@@ -37,7 +36,7 @@ class Entry:
 
     Attributes:
         codec: For a tree like the parameters, how it is stored. That may take further keys.
-        source: For a stamp, the entry that it copies, or the first column of that.
+        source: For a stamp, the entry that it copies.
         buffers: Where a leaf may have a dict of arrays in place of one: for each of its keys, a
             function from the parameter's shape to that array's axes.
     """
@@ -66,12 +65,6 @@ def slot_entries(codecs: Sequence[Codec]) -> dict[str, Entry]:
     """Slots, with the step counts that go with them."""
     entries = {codec.name: Entry(Role.SLOT, codec) for codec in codecs}
     return {LEAF_COUNTS: Entry(Role.LEAF_COUNT), **entries} if entries else {}
-
-
-def stamp_from(source: Any, position: int) -> Array:
-    """The stamp of a row that is up to date, in the leaf at this position."""
-    now = jnp.asarray(source)
-    return now[position].ravel()[0] if now.ndim else now
 
 
 def keys_of(layout: Layout) -> set[str]:

@@ -2,74 +2,76 @@
 
 from collections.abc import Mapping
 
-from gradtx.core.spec.idle import HAS_A_PART, Idle
+from gradtx.core.spec.idle import HAS_A_PART, INERT, MOVES, Idle
 from gradtx.core.tree.stage import Stage
 
-_INERT = frozenset({Idle.RESTS, Idle.SCALES})
+_DENSE = "For the dense result at dense cost, put densify() first and do without catch_up"
 
 
 def check_order(stages: Mapping[str, Stage]) -> None:
     """Refuses a sequence whose average of the weights, or whose catch-up, would be wrong."""
     for (name, stage), later in zip(stages.items(), list(stages)[1:], strict=False):
-        if any(each.when_idle is Idle.WATCHES for each in _with_inner(stage)):
+        if any(each.when_idle is Idle._WATCHES for each in _with_inner(stage)):
             raise ValueError(
                 f"params_ema averages the weights after the whole update, but {later} comes after "
                 f"{name} and would change it. Put params_ema last in the chain."
             )
-    if any(_moves_late(each) for stage in stages.values() for each in _with_inner(stage)):
+    if any(each.moves_late for stage in stages.values() for each in _with_inner(stage)):
         _check_catch_up(stages)
 
 
 def _check_catch_up(stages: Mapping[str, Stage]) -> None:
     first = mover = wrapper = None
-    moves_late = any(map(_moves_late, stages.values()))
+    moves_late = any(stage.moves_late for stage in stages.values())
     for name, stage in stages.items():
-        inner = _with_inner(stage)[1:]
-        role = Idle.RESTS if _is_inert_wrapper(stage) else stage.when_idle
-        if role in HAS_A_PART and not stage.catches_up:
+        role = _role(stage)
+        if role in HAS_A_PART and (stage.stays_frozen or not (moves_late or stage.catches_up)):
             raise _refusal(
                 f"{name} would leave untouched rows frozen while the rest catches up",
                 "Give it catch_up=True too, where it has that option, or else remove it",
             )
-        if role is Idle.WATCHES:
+        if role is Idle._WATCHES:
             continue
-        if role is Idle.WAKES and first:
+        if role is Idle._WAKES and first:
             raise _refusal(
                 f"{first} comes before {name}, and sees only some rows", f"Put {name} first"
             )
-        if role in HAS_A_PART:
-            first = first or name
         if wrapper:
             raise _refusal(
                 f"{name} comes after {wrapper}, which has already caught its rows up",
-                f"Move it inside {wrapper}",
+                f"Move it inside {wrapper}, to the end of each chain in there",
             )
-        if any(map(_moves_late, inner)) and not moves_late:
+        if any(each.moves_late for each in _with_inner(stage)[1:]) and not moves_late:
             wrapper = name
-        elif role in (Idle.UNKNOWN, Idle.DELEGATES):
+        elif role is Idle.UNKNOWN:
             raise _refusal(
                 f"there is no closed form for what {name} does to a row with no gradient",
-                "Remove it, or do without catch_up",
+                f"A rule of your own, or one that overrides apply, can declare when_idle. {_DENSE}",
             )
-        elif mover and role not in (Idle.SCALES, Idle.DECAYS):
+        elif role is Idle._DELEGATES:
+            raise _refusal(
+                f"{name} stands beside a rule that catches up, and does more than scale the update",
+                "Give each group of leaves a whole chain of its own, with partition(). To decay "
+                "only some leaves, use add_decayed_weights(weight_decay, mask, catch_up=True)",
+            )
+        elif mover and role not in (Idle.SCALES, Idle.LINEAR):
             raise _refusal(
                 f"{mover} moves rows that have no gradient, and there is no closed form for what "
                 f"{name} then does to that movement",
-                f"Put {name} before {mover}, or do without catch_up. Only scaling and weight decay "
-                "may follow momentum or weight decay",
+                f"Only scaling, weight decay and momentum may follow it. {_DENSE}",
             )
-        elif role in (Idle.COASTS, Idle.DECAYS):
-            mover = mover or name
+        first = first or (name if role in HAS_A_PART else None)
+        mover = mover or (name if role in MOVES else None)
 
 
-def _moves_late(stage: Stage) -> bool:
-    # A caught-up average of the weights is right after any optimizer, a frozen one too.
-    return stage.catches_up and stage.when_idle is not Idle.WATCHES
-
-
-def _is_inert_wrapper(stage: Stage) -> bool:
-    inner = _with_inner(stage)[1:]
-    return stage.when_idle is Idle.DELEGATES and all(each.when_idle in _INERT for each in inner)
+def _role(stage: Stage) -> Idle:
+    """A wrapper that only hands its leaves on has the role of what it wraps, if that is inert."""
+    if stage.when_idle is not Idle._DELEGATES:
+        return stage.when_idle
+    roles = {each.when_idle for each in _with_inner(stage)} - {Idle._DELEGATES}
+    if roles <= INERT:
+        return Idle.RESTS if Idle.RESTS in roles else Idle.SCALES
+    return Idle._DELEGATES
 
 
 def _with_inner(stage: Stage) -> list[Stage]:

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gradtx.core.leaf.catch_up import CLOCK
-from gradtx.core.spec.idle import Idle
+from gradtx.core.spec.idle import INERT
+from gradtx.core.tree.arrears import Action, Arrears
 from gradtx.core.tree.clock import Clock
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.order import check_order
@@ -29,34 +30,34 @@ class Pipeline(Stages):
                 )
         if clock := Clock.for_stages(self.stages):
             self.owners = {CLOCK: clock, **self.stages}
-        self._plan = list(self._planned(clock))
+        self._clock, self._plan = clock, list(self._planned(clock))
 
     def init(self, flow: Flow) -> Any:
         return self.pack({name: stage.init_stage(flow) for name, stage in self.owners.items()})
 
     def update(self, flow: Flow, state: Any) -> Any:
         """Changes the flow's updates in place, and returns the next state."""
-        old = self.unpack(state)
-        new: dict[str, Any] = {}
+        states = dict(self.unpack(state))
         for segment, own in self.segments(flow):
             if isinstance(segment, Run):
-                new |= segment.update(own, old)
+                states |= segment.update(own, states)
                 continue
             if self.stages[segment].reads_gradients:
                 resolve_leaves(own)
-            new[segment] = self.stages[segment].update_stage(own, old[segment])
-        return self.pack(new)
+            states[segment] = self.stages[segment].update_stage(own, states[segment])
+        if self._clock:
+            states[CLOCK] = self._clock.recorded(flow, states[CLOCK])
+        return self.pack(states)
 
-    def flush(self, flow: Flow, state: Any) -> Any:
-        """Catches every row up, and takes no step."""
-        old = self.unpack(state)
-        new = dict(old)
-        for segment in self._plan:
-            if isinstance(segment, Run):
-                new |= segment.flush(flow, old)
-            else:
-                new[segment] = self.stages[segment].flush_stage(flow, old[segment])
-        return self.pack(new)
+    def with_arrears(self, flow: Flow, state: Any, action: Action) -> Any:
+        """The state after ``action`` for each clock, those inside wrappers first. It takes no step."""
+        states = dict(self.unpack(state))
+        for name, stage in self.stages.items():
+            states[name] = stage.with_inner_arrears(flow, states[name], action)
+        if self._clock:
+            action(arrears := Arrears(self._clock, flow, states))
+            states |= arrears.next_states()
+        return self.pack(states)
 
     def segments(self, flow: Flow) -> Iterator[tuple[Run | str, Flow]]:
         """Each run, or name of a stage, with the flow as it gets it: only the last may apply."""
@@ -69,13 +70,15 @@ class Pipeline(Stages):
         def joins(item: tuple[str, Stage]) -> bool:
             return isinstance(item[1], LeafRunner) and not item[1].runs_alone
 
-        def run(runners: Any) -> Run:
-            parts = clock.rules if clock else {}
-            catches_up = any(k in parts and x.when_idle is not Idle.SCALES for k, x in runners)
-            return Run(dict(runners), clock if catches_up else None)
+        def runs(runners: Any) -> Iterator[Run]:
+            names = [name for name, _ in runners]
+            at = names.index(clock.first) if clock and clock.first in names else None
+            # A frozen optimizer must not see the rows that are swept for a later average.
+            if at and any(runner.when_idle not in INERT for _, runner in runners[:at]):
+                yield Run(dict(runners[:at]))
+                runners = runners[at:]
+            yield Run(dict(runners), None if at is None else clock)
 
         for joined, items in itertools.groupby(self.stages.items(), joins):
-            if joined:
-                yield run(list(items))
-            else:
-                yield from (run([x]) if isinstance(x[1], LeafRunner) else x[0] for x in items)
+            for group in [list(items)] if joined else ([item] for item in items):
+                yield from runs(group) if isinstance(group[0][1], LeafRunner) else [group[0][0]]

@@ -11,7 +11,7 @@ from jax import Array
 from gradtx import dtypes
 from gradtx.core.leaf.codec import SCALES, Codec
 from gradtx.core.leaf.hyperparameters import bound, resolve
-from gradtx.core.spec.idle import Idle
+from gradtx.core.spec.idle import Idle, idle_role
 from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, OVERRIDES, Slot, incremented
 from gradtx.core.spec.value import field_of, hyperparameters_of
 from gradtx.core.tree import matching
@@ -57,11 +57,15 @@ class Runner(Stage):
 
     @property
     def when_idle(self) -> Idle:
-        return self.rule.when_idle
+        return idle_role(self.rule)
 
     @property
     def catches_up(self) -> bool:
         return field_of(self.rule, "catch_up", False)
+
+    @property
+    def stays_frozen(self) -> bool:
+        return not field_of(self.rule, "catch_up", True)
 
     @functools.cached_property
     def codecs(self) -> list[Codec]:

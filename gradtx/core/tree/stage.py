@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from gradtx.core.leaf.catch_up import CLOCK
@@ -18,6 +18,7 @@ class Stage:
     """One step of a chain, with a state of its own under its own name."""
 
     is_foreign: ClassVar[bool] = False
+    is_clock: ClassVar[bool] = False
     comes_first: ClassVar[bool] = False
     """Whether it must see the gradients before any other stage does."""
     reads_gradients: ClassVar[bool] = True
@@ -45,7 +46,18 @@ class Stage:
 
     @property
     def catches_up(self) -> bool:
+        """Whether it has ``catch_up=True``."""
         return False
+
+    @property
+    def stays_frozen(self) -> bool:
+        """Whether it has that option, and it is off."""
+        return False
+
+    @property
+    def moves_late(self) -> bool:
+        """Whether it needs the other stages to catch up too, as an average of the weights does not."""
+        return self.catches_up and self.when_idle is not Idle._WATCHES
 
     @property
     def reads_loss(self) -> bool:
@@ -65,7 +77,8 @@ class Stage:
         """Changes the flow's updates in place, and returns the next state."""
         raise NotImplementedError
 
-    def flush_stage(self, flow: Flow, state: Any) -> Any:
+    def with_inner_arrears(self, flow: Flow, state: Any, action: Callable[[Any], None]) -> Any:
+        """For a wrapper: its state after ``Pipeline.with_arrears`` of what it wraps."""
         return state
 
     def check_stage_state(self, state: Any) -> None:

@@ -14,7 +14,7 @@ from gradtx.jax_internals import JaxprEqn, Literal
 from gradtx.sparse.tracing import backward, cond, forward
 from gradtx.sparse.tracing.blame import blame
 from gradtx.sparse.tracing.scan import Scan
-from gradtx.sparse.tracing.values import Dense, Lazy, Rows, Value, is_table, replay
+from gradtx.sparse.tracing.values import Dense, Lazy, Rows, Value, for_inner_trace, is_table, replay
 
 _CALLS = jax_internals.JIT | jax_internals.CHECKPOINT | jax_internals.PLAIN_CALLS
 _COTANGENT = "gradtx_cotangent"
@@ -53,6 +53,8 @@ def _equation(eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         return [Dense(inputs[0].array, is_cotangent=True)]
     if name in _CALLS and _worth_entering(eqn, inputs):
         with eqn.ctx.manager:
+            if jax_internals.will_recompute(eqn) and not any(x.is_cotangent for x in inputs):
+                return _checkpointed(eqn, inputs)
             return evaluate(eqn.params[_CALLS[name]], _guard_recomputation(eqn, inputs))
     if name == "scan" and _worth_entering(eqn, inputs):
         return Scan(eqn, inputs, lambda values: evaluate(eqn.params["jaxpr"], values)).run()
@@ -86,6 +88,16 @@ def _worth_entering(eqn: JaxprEqn, inputs: Sequence[Value]) -> bool:
     return any(map(is_table, inputs)) and (derives or bool(names & forward.LOOKUPS))
 
 
+def _checkpointed(eqn: JaxprEqn, inputs: list[Value]) -> list[Dense]:
+    """Keeps a ``jax.checkpoint`` that is yet to be differentiated."""
+    operands = list(map(for_inner_trace, inputs))
+
+    def run() -> list[Array]:
+        return [value.array for value in evaluate(eqn.params[_CALLS[eqn.primitive.name]], operands)]
+
+    return [Dense(array, eqn) for array in jax_internals.checkpointed_like(eqn, run)()]
+
+
 def _guard_recomputation(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
     """Keeps ``jax.checkpoint``'s promise: XLA must not reuse what the forward pass computed."""
     if not jax_internals.recomputes(eqn):
@@ -98,7 +110,7 @@ def _guard_recomputation(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
         }
     )
     return [
-        dataclasses.replace(value, array=guarded[position], origin=None)
+        dataclasses.replace(value, given=guarded[position], origin=None)
         if isinstance(value, Dense) and position in guarded
         else value
         for position, value in enumerate(inputs)

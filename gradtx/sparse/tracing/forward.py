@@ -5,7 +5,7 @@ still staged here, and is dropped as dead code if nothing else needs it.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -68,7 +68,7 @@ def looked_up(eqn: JaxprEqn, inputs: Sequence[Value]) -> Array | None:
         if eqn.primitive.name == "gather":
             rows = _gathered(eqn, table, inputs[1].array)
         else:
-            rows = _one_row(eqn, inputs) if table.origin else None
+            rows = _one_row(eqn, inputs) if table.is_derived else None
         aval = eqn.outvars[0].aval
         return None if rows is None else meshes.typed_as(rows.reshape(out_shape(eqn)), aval)
 
@@ -77,15 +77,19 @@ def _gathered(eqn: JaxprEqn, table: Dense, indices: Any) -> Array | None:
     where, mode = Addressing.of(eqn), eqn.params["mode"]
     if not where.depth or mode not in (_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS):
         return None
-    if table.origin and indexing.is_more(where.size, where.num_rows):
+    if table.is_derived and indexing.is_more(where.size, where.num_rows):
         return None
-    if not table.origin and not (table.read_rows and where.has_whole_rows):
+    if not table.is_derived and not (table.read_rows and where.has_whole_rows):
         return None
     indices, clip = rowwise.on_every_device(jnp.asarray(indices)), mode != _Mode.FILL_OR_DROP
     ids = where.ids(indices, clip=clip)
-    read = Reader().rows if table.origin else _read_fast
+    read = Reader().rows if table.is_derived else _read_fast
     if (rows := read(table, ids, where.num_rows)) is None:
         return None
+    if table.is_derived and mode == _Mode.PROMISE_IN_BOUNDS:
+        # JAX reads the nearest row for an id outside the table, but gives that row no gradient.
+        inside = indexing.per_row(where.ids(indices, clip=False) != indexing.PADDING, rows.ndim)
+        rows = jnp.where(inside, rows, lax.stop_gradient(rows))
     if not where.has_whole_rows:
         small = rows.reshape(where.small_shape), where.small_indices(indices, clip=clip)
         sizes = tuple(map(min, where.window, where.small_shape))
@@ -106,9 +110,18 @@ def _one_row(eqn: JaxprEqn, inputs: Sequence[Value]) -> Array | None:
 
 
 def _read_fast(table: Dense, ids: Array, num_rows: int) -> Array | None:
-    if not (table.read_rows and (depth := depth_for(table.shape, num_rows))):
-        return None
-    return table.read_rows(jnp.reshape(table.array, (num_rows, *table.shape[depth:])), ids)
+    depth = depth_for(table.shape, num_rows)
+    return table.read_rows(ids, depth) if table.read_rows and depth else None
+
+
+def plain_table(array: Any, read: Callable[[Array, Array], Array | None] | None = None) -> Dense:
+    """A parameter. ``read(table, ids)`` looks rows up faster than XLA, or returns ``None``."""
+
+    def read_rows(ids: Array, depth: int) -> Array | None:
+        shape = math.prod(array.shape[:depth]), *array.shape[depth:]
+        return read(jnp.reshape(array, shape), ids) if read else None
+
+    return Dense(array, is_table=True, read_rows=read and read_rows)
 
 
 class Reader:

@@ -11,8 +11,8 @@ from gradtx import dtypes
 from gradtx.jax_internals import JaxprEqn, bind
 from gradtx.sparse.indexing import is_more
 
-RowReader: TypeAlias = Callable[[Array, Array], Array | None]
-"""Takes a table and a vector of ids, and reads the rows faster than XLA, or returns ``None``."""
+RowReader: TypeAlias = Callable[[Array, int], Array | None]
+"""From a vector of clean ids and their depth to a table's rows, or ``None`` to read the array."""
 
 
 class Lazy:
@@ -59,31 +59,50 @@ class Origin(NamedTuple):
     size: int
 
 
+class Deferred(NamedTuple):
+    """An array that is computed only if something needs all of it."""
+
+    shape: tuple[int, ...]
+    whole: Lazy
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dense:
     """An ordinary array.
 
     Attributes:
+        given: The array, or a ``Deferred`` one.
         cause: The equation to blame, should this become a table's gradient.
         is_cotangent: Whether it depends on the cotangent of the loss.
         is_table: Whether it is a parameter, or has an ``origin`` that leads to the rows of one.
         read_rows: For a parameter, the fast way to look it up.
+        is_computed: For a parameter, whether its whole array costs a pass over the table.
     """
 
-    array: Any
+    given: Any
     cause: JaxprEqn | None = None
     is_cotangent: bool = False
     is_table: bool = False
     origin: Origin | None = None
     read_rows: RowReader | None = None
+    is_computed: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return dtypes.shape_of(self.array)
+        return dtypes.shape_of(self.given)
 
     @property
     def whole(self) -> Lazy:
-        return Lazy.of(self.array)
+        return self.given.whole if isinstance(self.given, Deferred) else Lazy.of(self.given)
+
+    @property
+    def array(self) -> Any:
+        return self.whole.get() if isinstance(self.given, Deferred) else self.given
+
+    @property
+    def is_derived(self) -> bool:
+        """Whether computing only the rows that are looked up saves work."""
+        return self.is_computed or self.origin is not None
 
 
 class Term(NamedTuple):
@@ -184,4 +203,7 @@ def later(eqn: JaxprEqn, compute: Callable[..., Any], *inputs: Lazy) -> Lazy:
 
 def for_inner_trace(value: Value) -> Dense:
     """The value with nothing left to compute, since an inner trace's arrays must not outlive it."""
-    return value if isinstance(value, Dense) else Dense(value.array, None, value.is_cotangent)
+    if isinstance(value, Dense):
+        value.whole.get()
+        return value
+    return Dense(value.array, None, value.is_cotangent)

@@ -13,11 +13,9 @@ from gradtx import jaxprs
 from gradtx.core.backends.batch import Batch, Member, Result
 from gradtx.core.backends.native.emit import Kernel
 from gradtx.core.backends.native.split import Split
-from gradtx.core.leaf.catch_up import CLOCK
 from gradtx.core.leaf.weights import rounding_noise
 from gradtx.jaxprs import Node
-from gradtx.sparse import indexing
-from gradtx.sparse.rows import SparseRows, depth_of, distinct_rows, row_count
+from gradtx.sparse.rows import SparseRows, distinct_rows, row_count
 
 # A call takes dense leaves up to this many elements: enough work for every thread, while it need
 # not wait for all the gradients.
@@ -78,9 +76,6 @@ class Call:
             return {}
         inputs: Any = self.program.inputs
         values = self._given(member) | numbers
-        if isinstance(rows := member.grad, SparseRows):
-            for node in inputs.slots.get(CLOCK, {}).values():
-                values[node] = indexing.read_rows(values[node], rows.indices, depth_of(rows))
         if self.split.noise:
             values[self.split.noise] = rounding_noise(member.key, inputs.grad.aval.shape)
         return dict(zip(wanted, map(jnp.asarray, jaxprs.evaluate(wanted, values)), strict=True))

@@ -24,7 +24,7 @@ from gradtx.core.backends.program import size_of
 from gradtx.jaxprs import Node
 
 _NUMBERS = Kind.NUMBER, Kind.NUMBER_OF_LEAF
-_PREPARED = Kind.SCALAR, Kind.COALESCED
+_PREPARED = Kind.SCALAR, Kind.COALESCED, Kind.HISTORY
 _ARRAYS = Kind.GRAD, Kind.TABLE
 _REDUCTIONS = {
     "reduce_sum": "sum",
@@ -93,6 +93,7 @@ class _Writer:
         self.arrays += [x.over for x in split.outputs if x.over and x.over not in self.arrays]
         self.uniform = self._uniform()
         varying = [x for x in (*self.reads, *split.computed) if x not in self.uniform]
+        varying = [x for x in varying if self.reads.get(x) is not Kind.HISTORY]
         sizes = {size_of(x) for x in (*varying, *(output.value for output in split.outputs))}
         self.sizes = sorted(sizes | ({split.rows} if sparse else set()))
         if any(large % small for small, large in itertools.pairwise([split.rows, *self.sizes])):
@@ -118,12 +119,13 @@ class _Writer:
         coalesced = sum(output.over is None for output in self.split.outputs)
         inputs = len(self.prepared) + len(self.arrays)
         counts = len(self.numbers), inputs, len(self.split.outputs), coalesced
+        kind = "READS_ROWS" if self.split.only_reads else "SPARSE" if self.sparse else "DENSE"
         source = (
             '#include "kernel.h"\n\n'
             "static void run(const Leaf& leaf, int64_t begin, int64_t end) {\n"
             f"{_indented(self.top.lines)}\n}}\n\n"
-            "// sparse, and the counts of numbers, inputs, outputs and outputs that are no tables\n"
-            f"HANDLER(run, {str(self.sparse).lower()}, {', '.join(map(str, counts))})\n"
+            "// The counts are of numbers, inputs, outputs and outputs that are no tables.\n"
+            f"HANDLER(run, {kind}, {', '.join(map(str, counts))})\n"
         )
         return Kernel(source, self.numbers, self.prepared, self.arrays, self.sizes[0], widths)
 
@@ -191,6 +193,11 @@ class _Writer:
             return scope.names[node]
         if node in self.reads:
             name = self._define(node, scope, self._read(node, scope.depth))
+        elif node.operation == "gather" and self.reads.get(node.operands[0]) is Kind.HISTORY:
+            history, index = node.operands  # Catch-up masks the index, so it is inside the array.
+            name = self._define(
+                node, scope, f"{self._source(history)}[{self._value(index, scope)}]"
+            )
         elif node.operation in _REDUCTIONS:
             name = self._reduced(node, scope)
         elif node.operation in SAME_VALUES:

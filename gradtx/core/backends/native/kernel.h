@@ -24,9 +24,12 @@ struct Leaf {
   Rows rows;
 };
 
+// A kernel that reads rows writes no table, and gives one row for each id, repeated or not.
+enum Form { DENSE, SPARSE, READS_ROWS };
+
 struct Kernel {
   void (*run)(const Leaf& leaf, int64_t begin, int64_t end);
-  bool sparse;
+  Form form;
   int numbers, inputs, outputs;
   int coalesced;            // The last outputs, which hold coalesced rows and are not tables.
 };

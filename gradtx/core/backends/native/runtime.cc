@@ -196,6 +196,15 @@ struct Grouping {
     return ids.data && starts.data && positions.data && group_at.data && buckets.data;
   }
 
+  // Each id is a group of its own. One outside the table reads the nearest row.
+  void keep_apart(const Buffer& given, int64_t table_rows) {
+    for (distinct = 0; distinct < count; distinct++) {
+      ids[distinct] = maximum<int64_t>(0, minimum(id_at(given, distinct), table_rows - 1));
+      starts[distinct] = positions[distinct] = (int32_t)distinct;
+    }
+    starts[count] = (int32_t)count;
+  }
+
   void fill(const Buffer& given, int64_t table_rows) {
     const uint64_t mask = ((uint64_t)1 << bits) - 1;
     memset(buckets.data, -1, (mask + 1) * sizeof(int32_t));
@@ -234,7 +243,8 @@ bool run_sparse(Frame* frame, const Kernel& kernel, const Sizes& sizes, const Op
   const Buffer& ids = argument(frame, frame->args.size - 1);
   Grouping groups(ids.dims[0]);
   if (!groups.has_memory()) return false;
-  groups.fill(ids, sizes.rows);
+  if (kernel.form == READS_ROWS) groups.keep_apart(ids, sizes.rows);
+  else groups.fill(ids, sizes.rows);
   Leaf leaf = operands.leaf(kernel, sizes, 0);
   leaf.rows = {groups.ids.data, groups.starts.data, groups.positions.data, ids.dims[0] >= sizes.rows, nullptr};
   if (kernel.coalesced) write_padding(frame, kernel, leaf.rows, groups.distinct);
@@ -258,7 +268,7 @@ EXPORT void* run_kernel(Frame* frame, const Kernel* kernel) {
   const Sizes& sizes = *(const Sizes*)((XLA_FFI_Array*)frame->attrs.attrs[0])->data;
   const Operands operands(frame);
   if (!operands.in.data || !operands.out.data) return out_of_memory(frame);
-  if (kernel->sparse) return run_sparse(frame, *kernel, sizes, operands) ? nullptr : out_of_memory(frame);
+  if (kernel->form != DENSE) return run_sparse(frame, *kernel, sizes, operands) ? nullptr : out_of_memory(frame);
   run_dense(frame, *kernel, sizes, operands);
   return nullptr;
 }

@@ -1,8 +1,8 @@
 """Dividing a step between the kernel and XLA.
 
 The kernel computes whatever depends on the gradient, the parameter or a slot with rows. XLA
-computes the rest and passes it in: hyperparameters, schedules, bias corrections, and catch-up's
-factors for each row. So those may use any operation, and one kernel serves all values of them.
+computes the rest and passes it in: hyperparameters, schedules and bias corrections. So those may use
+any operation, and one kernel serves all values of them.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from gradtx.core.backends.batch import has_rows
 from gradtx.core.backends.native.availability import Unavailable
 from gradtx.core.backends.native.operations import no_translation
 from gradtx.core.backends.program import Program, Trace, size_of
-from gradtx.core.leaf.catch_up import CLOCK
+from gradtx.core.leaf.catch_up import HISTORY
 from gradtx.core.leaf.weights import added
 from gradtx.jaxprs import Node
 
@@ -33,6 +33,7 @@ class Kind(enum.Enum):
     GRAD = enum.auto()  # The gradient, with the values of repeated ids summed.
     TABLE = enum.auto()  # The parameter or a slot, at the row's id.
     COALESCED = enum.auto()  # An array with a row for each row of the coalesced gradient.
+    HISTORY = enum.auto()  # The leaf's history, which catch-up looks numbers up in.
     INDEX = enum.auto()  # No array: the element's index in its table.
     TRUE = enum.auto()  # No array: a kernel visits no padding.
 
@@ -61,10 +62,11 @@ class Split:
         inputs: Any = program.inputs
         results: Any = program.outputs
         shape, formats = inputs.grad.aval.shape, trace.step.formats
+        self.only_reads = trace.step.only_reads
         self.rows = shape[0] if shape else 1
         self.noise = Node(jax.core.ShapedArray(shape, "uint32")) if rounds else None
         tables = {
-            node: stage
+            node
             for stage, arrays in inputs.slots.items()
             for key, node in arrays.items()
             if has_rows(formats[stage], key) or not shape
@@ -83,14 +85,12 @@ class Split:
 
         self._own = {inputs.grad: Kind.GRAD, inputs.param: Kind.TABLE, inputs.real_rows: Kind.TRUE}
         self._own |= dict.fromkeys(inputs.indices.values(), Kind.INDEX)
-        self._own |= {node: Kind.TABLE for node, stage in tables.items() if stage != CLOCK}
+        self._own |= dict.fromkeys(tables, Kind.TABLE)
+        self._own |= dict.fromkeys(inputs.slots.get(HISTORY, {}).values(), Kind.HISTORY)
         self._own.pop(None, None)
         nodes = jaxprs.needed([*jax.tree.leaves(results), *(x.value for x in self.outputs)])
-        stamps = [x for x, stage in tables.items() if stage == CLOCK]
-        by_row = [*stamps, inputs.drift, self.noise]
-        self._row_counts = {self.rows, *map(size_of, stamps)}  # They differ for stacked tables.
         self._streamed = jaxprs.downstream(nodes, self._own)
-        self._by_row = jaxprs.downstream(nodes, filter(None, by_row))
+        self._by_row = jaxprs.downstream(nodes, filter(None, [inputs.drift, self.noise]))
         self._given = jaxprs.downstream(nodes, (x for x in nodes if x.is_input))
         self.reads: dict[Node, Kind] = {}
         self.computed: list[Node] = []
@@ -125,7 +125,7 @@ class Split:
             return self._own.get(node)
         if node.operation in SAME_VALUES and size_of(node.operands[0]) == 1:
             return None
-        if node in self._by_row and (node.is_input or size_of(node) in self._row_counts):
+        if node in self._by_row and (node.is_input or size_of(node) == self.rows):
             return Kind.COALESCED
         if node.eqn and not node.operands:
             raise no_translation(node)

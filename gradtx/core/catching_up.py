@@ -1,0 +1,55 @@
+"""Flushing and reading the tables of a whole optimizer, outside its step."""
+
+from collections.abc import Container
+from typing import Any
+
+import jax
+
+from gradtx.core.transformation import Transform, pipeline_of
+from gradtx.core.tree.arrears import Action, Arrears
+from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.flushing import flush_leaves
+from gradtx.core.tree.placement import placed_update
+from gradtx.core.tree.reading import View
+from gradtx.paths import Leaves, Path, PyTree
+
+
+def catches_up(tx: Transform) -> bool:
+    return any(part.stage.is_clock for part in pipeline_of(tx).parts())
+
+
+def flushed(
+    tx: Transform,
+    params: PyTree,
+    state: Any,
+    only: Container[Path] | None = None,
+    action: Action = flush_leaves,
+) -> tuple[PyTree, Any]:
+    """The parameters and the state with all leaves, or ``only`` some, up to date."""
+
+    def run(_: PyTree, state: Any, params: PyTree) -> tuple[PyTree, Any]:
+        flow = Flow.of_params(params)
+        for leaf in flow:
+            leaf.update = leaf.update if only is None or leaf.path in only else None
+        state = pipeline_of(tx).with_arrears(flow, state, action)
+        return flow.grads.rebuild({path: leaf.param for path, leaf in flow.leaves.items()}), state
+
+    with jax.numpy_dtype_promotion("standard"):
+        trained, state = placed_update(run, params, state, params)
+    old, new = Leaves(params), Leaves(trained)
+    return old.rebuild(
+        {path: x if new.get(path) is None else new[path] for path, x in old.items()}
+    ), state
+
+
+def views(tx: Transform, params: PyTree, state: Any, *, may_fuse: bool) -> dict[Path, View]:
+    """For each leaf whose weights can lag."""
+    flow, found = Flow.of_params(params), {}
+
+    def collect(arrears: Arrears) -> None:
+        for leaf in filter(arrears.tracks, arrears.flow) if arrears.clock.moves else ():
+            found[leaf.path] = View(arrears, leaf, flow.grads[leaf.path], may_fuse)
+
+    with jax.numpy_dtype_promotion("standard"):
+        pipeline_of(tx).with_arrears(flow, state, collect)
+    return found

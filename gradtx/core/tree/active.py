@@ -1,0 +1,63 @@
+"""A rule during one call: its slots, and what a leaf's step needs to know of it."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+
+from gradtx import dtypes
+from gradtx.core.leaf.hyperparameters import bound, resolve
+from gradtx.core.leaf.link import Link, Numbers
+from gradtx.core.spec.slots import COUNT
+from gradtx.core.tree.flow import Flow, Leaf
+from gradtx.core.tree.reuse import pattern_of
+from gradtx.core.tree.runner import LeafRunner
+
+
+class Active:
+    """With ``steps`` the rule takes a step in this call. Otherwise its slots only catch up."""
+
+    def __init__(self, key: str, runner: LeafRunner, flow: Flow, state: Any, steps: bool) -> None:
+        self.key, self.runner, self.state = key, runner, state
+        own = runner.acts_on(flow)
+        self.paths = own.leaves.keys()
+        self.fields = runner.before_run(own) if steps else {}
+        self.store = runner.store(own, state) if runner.codecs else None
+        self.shared = runner.rule.next_shared(state) if steps else {}
+        self.in_force = functools.cache(
+            lambda dtype: resolve(runner.rule, runner.stage_name, state, dtype)
+        )
+
+    def link(self, leaf: Leaf, dtype: Any) -> Link:
+        runner, rule = self.runner, self.runner.rule
+        formats = self.store.formats(leaf) if self.store else ()
+        slots = (codec.slot for codec in runner.codecs)
+        fields = {k: 0.0 if isinstance(x, float) else x for k, x in self.fields_of(leaf).items()}
+        return Link(
+            key=self.key,
+            name=runner.stage_name,
+            label=runner.typed_name,
+            rule=bound(pattern_of(rule), {}, **fields),
+            dtype=dtypes.wide(dtype, *(each.dtype for each in formats)),
+            formats=formats,
+            guards=any(x.real and x.dtype is None and x.axes != () for x in slots),
+            global_step=rule.global_step,
+            role=runner.when_idle,
+        )
+
+    def fields_of(self, leaf: Leaf) -> Mapping[str, Any]:
+        return self.fields.get(leaf.path, {})
+
+    def numbers(self, leaf: Leaf, dtype: Any) -> Numbers:
+        """A float that the rule sets apart for the leaf is among them, so that one kernel serves."""
+        real = dtypes.real(dtype)
+        floats = ((k, x) for k, x in self.fields_of(leaf).items() if isinstance(x, float))
+        own = {k: (jnp.asarray(x, real), jnp.asarray(1 - x, real)) for k, x in floats}
+        counts = self.store.counts if self.store else None
+        count = jnp.asarray(self.state[COUNT])
+        return Numbers({**self.in_force(real), **own}, self.shared, count, counts)
+
+    def next_state(self) -> dict[str, Any]:
+        """But for its count."""
+        return {**self.state, **self.shared, **(self.store.state() if self.store else {})}

@@ -1,0 +1,71 @@
+"""Calling a function with other values in its tables, at the cost of the rows that it looks up."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx import dtypes, meshes
+from gradtx.paths import Leaves, Path, PyTree
+from gradtx.sparse import indexing
+from gradtx.sparse.tracing.evaluate import evaluate
+from gradtx.sparse.tracing.values import Deferred, Dense, Lazy
+
+
+class Substitute(Protocol):
+    """The value to read in place of a leaf's."""
+
+    def rows(self, ids: Array, depth: int) -> Array | None: ...
+
+    def whole(self) -> Array: ...
+
+
+def call_with(
+    fn: Callable[[PyTree], Any], params: PyTree, substitutes: Mapping[Path, Substitute]
+) -> Any:
+    """``fn(params)`` with those values, whose derivatives are the parameters' own."""
+    leaves, results = Leaves(params), []
+
+    def of_tables(*tables: Array) -> list[Any]:
+        given = dict(zip(substitutes, tables, strict=True))
+        results.append(jax.tree.flatten(fn(leaves.rebuild({**leaves, **given}))))
+        # A result may hold strings and the like, which cannot leave through a jaxpr.
+        return [x for x in results[0][0] if isinstance(x, jax.core.Tracer)]
+
+    inputs = [_as_input(leaves[path], substitute) for path, substitute in substitutes.items()]
+    try:
+        program = jax.make_jaxpr(of_tables)(*(leaves[path] for path in substitutes))
+    except jax.errors.JAXTypeError:  # Outside jit, it may branch on values or pass them to NumPy.
+        return fn(
+            leaves.rebuild(
+                {**leaves, **{p: x.array for p, x in zip(substitutes, inputs, strict=True)}}
+            )
+        )
+    (found, structure), computed = results[0], (x.array for x in evaluate(program, inputs))
+    return structure.unflatten(
+        next(computed) if isinstance(x, jax.core.Tracer) else x for x in found
+    )
+
+
+def _as_input(table: Any, substitute: Substitute) -> Dense:
+    def read_rows(ids: Array, depth: int) -> Array | None:
+        rows = substitute.rows(ids, depth)
+        return None if rows is None else _in_place_of(indexing.gather(table, ids, depth), rows)
+
+    whole = Lazy(lambda: _in_place_of(jnp.asarray(table), substitute.whole()))
+    deferred = Deferred(dtypes.shape_of(table), whole)
+    return Dense(deferred, is_table=True, read_rows=read_rows, is_computed=True)
+
+
+def _in_place_of(old: Array, new: Array) -> Array:
+    return _second(*meshes.varying_alike(old, new))
+
+
+@jax.custom_jvp
+def _second(old: Array, new: Array) -> Array:
+    return new
+
+
+_second.defjvp(lambda primals, tangents: (_second(*primals), tangents[0]))

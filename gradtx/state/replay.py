@@ -1,0 +1,83 @@
+"""Rebuilding the history that a catch-up of state format 1 did not keep.
+
+That format read the optimizer's schedules at the steps which a row had missed. So does this.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradtx.core.leaf import history
+from gradtx.core.leaf.catch_up import LAST_STEP
+from gradtx.core.spec.slots import COUNT, LEAF_COUNTS
+from gradtx.core.tree import flushing
+from gradtx.core.tree.active import Active
+from gradtx.core.tree.arrears import Arrears
+from gradtx.core.tree.flow import Leaf
+from gradtx.paths import quote
+
+
+def record(arrears: Arrears) -> None:
+    """Fills the histories in, for rows whose absence they can cover."""
+    for leaf in filter(arrears.tracks, arrears.flow):
+        count, oldest = arrears.count(leaf), _oldest_stamp(arrears, leaf)
+        if count - oldest > arrears.span(leaf) // 2:
+            raise ValueError(
+                f"migrate: rows of {quote(leaf.path)} have missed {count - oldest} steps in a state "
+                "of format 1, so their weights must catch up too. Convert both, with "
+                "params, state = gradtx.flush(tx, params, old_state)."
+            )
+        if count > oldest:
+            arrears.histories[leaf.path] = _replayed(arrears, leaf, oldest, count)
+
+
+def flush(arrears: Arrears) -> None:
+    """Flushes rows however long they were absent, as many steps at a time as a history holds."""
+    for leaf in filter(arrears.tracks, arrears.flow):
+        flushing.take(arrears, leaf, _flushed(arrears, leaf))
+
+
+def _flushed(arrears: Arrears, leaf: Leaf) -> flushing.Tables:
+    count, run = arrears.count(leaf), flushing.flusher(arrears, leaf)
+
+    def onward(carry: tuple[Array, flushing.Tables]) -> tuple[Array, flushing.Tables]:
+        start, tables = carry
+        stop = start + jnp.minimum(count - start, arrears.span(leaf))
+        counts = jnp.full_like(arrears.store.counts, stop)
+        return stop, run(tables, counts, _replayed(arrears, leaf, start, stop))
+
+    first = _oldest_stamp(arrears, leaf), flushing.tables_of(arrears, leaf)
+    return lax.while_loop(lambda carry: carry[0] < count, onward, first)[1]
+
+
+def _oldest_stamp(arrears: Arrears, leaf: Leaf) -> Array:
+    return jnp.min(jnp.asarray(arrears.store.get(leaf)[LAST_STEP]))
+
+
+def _replayed(arrears: Arrears, leaf: Leaf, start: Array, stop: Array) -> Array:
+    """The leaf's history after its steps from ``start`` up to ``stop``."""
+    clock, count = arrears.clock, arrears.count(leaf)
+
+    def as_it_was(state: Any, step: Array) -> Any:
+        # Where None gradients made the leaf skip some of the tree's steps, spread them evenly.
+        stride = jnp.maximum(state[COUNT] / count.astype(float), 1)
+        ago = jnp.round((count - step) * stride).astype(jnp.int32)
+        own = {LEAF_COUNTS: state[LEAF_COUNTS] - (count - step)} if LEAF_COUNTS in state else {}
+        return {**state, **own, COUNT: jnp.maximum(state[COUNT] - ago, 0)}
+
+    def advanced(step: Array, old: Array) -> Array:
+        cohorts = history.opened(clock.ledger, old, step)
+        for key, runner in clock.rules.items():
+            state = as_it_was(jax.tree.map(jnp.asarray, arrears.states[key]), step)
+            rule = Active(key, runner, arrears.flow, state, steps=True)
+            if leaf.path in rule.paths:
+                link, place = (
+                    rule.link(leaf, leaf.dtype),
+                    rule.store and rule.store.positions[leaf.path],
+                )
+                cohorts = cohorts.through(link, rule.numbers(leaf, link.dtype), place)
+        return history.closed(cohorts, old.dtype)
+
+    return lax.fori_loop(start, stop, advanced, jnp.asarray(arrears.histories[leaf.path]))
