@@ -26,7 +26,10 @@ _SAME_BUFFER = (
 )
 
 _NOT_DONATED = "it is not donated. Add its argument to donate_argnums of the outermost jit"
-_NOT_IN_PLACE = "Do not read or return a table's old value after the update"
+_NOT_IN_PLACE = (
+    "Return the parameters and the state in the order in which they came, and do not read or "
+    "return a table's old value after the update"
+)
 
 # In XLA's text, with the array's shape.
 _PARAMETER = re.compile(r'(%\S+) = (\w+\[[\d,]*\])\S* parameter\(.*op_name="(.*?)(?<!\\)"')
@@ -58,7 +61,8 @@ def explain_copies(step: Any) -> Callable[..., dict[str, str]]:
     if not hasattr(step, "trace"):
         raise TypeError(
             f"explain_copies: step must be a jitted function, got {step!r}. Pass what jax.jit "
-            "returned, with the donate_argnums that you train with."
+            "returned, with the donate_argnums that you train with. For pmap, pass one device's "
+            "step to jax.jit in the same way."
         )
 
     def explain(*args: Any, **kwargs: Any) -> dict[str, str]:

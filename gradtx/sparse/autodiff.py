@@ -11,7 +11,7 @@ from jax import Array
 from gradtx.paths import Leaves, Path, PyTree, join, quote
 from gradtx.selectors import Selector, freeze_selector, select
 from gradtx.sparse.fence import fence
-from gradtx.sparse.indexing import usual_depth
+from gradtx.sparse.indexing import usual_depth, zero_padding
 from gradtx.sparse.loss_call import LossCall
 from gradtx.sparse.rows import SparseRows, num_rows_of, plain_rows, row_count, with_checksum
 from gradtx.sparse.tracing import terms
@@ -163,4 +163,5 @@ def _as_rows(gradient: Value, depth_if_empty: int) -> SparseRows | None:
     depth = depth_for(shape, term.num_rows)
     if depth > 1 and not (depth == 2 < len(shape)):
         return None
-    return plain_rows(term.ids.get(), term.values.get(), num_rows_of(shape, depth))
+    ids = term.ids.get()  # Padding may hold NaN, which a check of the user's own would find.
+    return plain_rows(ids, zero_padding(ids, term.values.get()), num_rows_of(shape, depth))

@@ -16,10 +16,10 @@ from gradtx import meshes
 from gradtx.sparse.indexing import per_row
 
 MESSAGE = (
-    "SparseRows: something has done arithmetic on the row ids, as jax.tree.map, optax.tree and "
-    "psum do. Add with `a + b`, scale with `rows * factor`, clip with a gradtx stage, and use "
-    "gradtx.all_reduce in place of psum. To get SparseRows whole in jax.tree.map, pass "
-    "is_leaf=lambda x: isinstance(x, gradtx.SparseRows)."
+    "SparseRows: something has done arithmetic on the row ids, as jax.tree.map, optax.tree, "
+    "ravel_pytree and psum do. Add with `a + b`, scale with `rows * factor`, clip with a gradtx "
+    "stage, and use gradtx.all_reduce in place of psum. To get SparseRows whole in jax.tree.map, "
+    "pass is_leaf=lambda x: isinstance(x, gradtx.SparseRows)."
 )
 
 

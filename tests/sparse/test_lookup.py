@@ -89,3 +89,13 @@ def test_bags_hold_nothing_of_the_tables_size():
 def test_a_mistake_is_an_error_that_says_what_is_wrong(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
+
+
+def test_a_padding_row_of_zeros_leaves_no_nan_among_the_gradients_leaves():
+    def loss(table):
+        unit = table / jnp.linalg.norm(table, axis=1, keepdims=True)
+        return jnp.sin(g.lookup(unit, jnp.array([3, 0]), padding_id=0)).sum()
+
+    rows = jax.jit(g.grad(loss))(jnp.arange(10.0).reshape(5, 2).at[0].set(0))
+    assert rows.indices.tolist() == [3, -1]
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(rows))
