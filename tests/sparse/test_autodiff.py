@@ -143,9 +143,11 @@ def test_a_bfloat16_lookup_gives_rows_to_the_precision_of_bfloat16(name):
     assert_like_jax(loss_of(NARROW_LOOKUPS[name]), TABLE, IDS, sparse=True, tol=2**-7)
 
 
-@pytest.mark.parametrize(
-    "name", sorted({*LOOKUPS, *NARROW_LOOKUPS} - {"int8 ids", "scaled by row"})
-)
+# JAX 0.10.2 saves a copy of the table that a branch squares, for the backward pass.
+WHOLE = {"int8 ids", "scaled by row", *["switch"] * (jax.__version_info__ < (0, 11))}
+
+
+@pytest.mark.parametrize("name", sorted({*LOOKUPS, *NARROW_LOOKUPS} - WHOLE))
 def test_the_step_holds_nothing_of_the_tables_size(name):
     loss, rows = loss_of({**LOOKUPS, **NARROW_LOOKUPS}[name]), 10_000_000
     ids = abstract(4, dtype=np.int32)

@@ -138,7 +138,8 @@ def _written(step: LeafStep, member: Member, outputs: Outputs) -> Result:
     if not isinstance(member.grad, SparseRows):
         return Result(outputs.slots, outputs.update, outputs.drift)
     ids, formats = member.grad.indices, step.formats
-    update, drift, rows = fence(outputs) if outputs.slots else outputs
+    is_gathered = len(ids) < row_count(member.grad.num_rows) or depth_of(member.grad) > 1
+    update, drift, rows = fence(outputs) if outputs.slots and is_gathered else outputs
     assert update is not None  # Only a flush has none, and its leaves are dense.
 
     def write(stage: str, key: str, new: Array) -> Array:
