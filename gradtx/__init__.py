@@ -76,13 +76,14 @@ from gradtx.sparse.autodiff import explain_sparsity, grad, value_and_grad
 from gradtx.sparse.collective import all_reduce
 from gradtx.sparse.lookup import lookup
 from gradtx.sparse.rows import SparseRows
-from gradtx.state.flush import averaged_params, flush, up_to_date
+from gradtx.state.flush import averaged_params, flush
 from gradtx.state.hyperparams import hyperparams, set_hyperparams
 from gradtx.state.metrics import metrics
 from gradtx.state.migrate import migrate
 from gradtx.state.reset import reset
 from gradtx.state.shardings import state_shardings
 from gradtx.state.summary import summary
+from gradtx.state.up_to_date import up_to_date
 from gradtx.training import train_step
 from gradtx.transforms.adam import scale_by_adam, scale_by_rowwise_adam
 from gradtx.transforms.adam_variants import (

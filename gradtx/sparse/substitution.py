@@ -34,19 +34,15 @@ def call_with(
         # A result may hold strings and the like, which cannot leave through a jaxpr.
         return [x for x in results[0][0] if isinstance(x, jax.core.Tracer)]
 
-    inputs = [_as_input(leaves[path], substitute) for path, substitute in substitutes.items()]
+    inputs = {path: _as_input(leaves[path], each) for path, each in substitutes.items()}
     try:
-        program = jax.make_jaxpr(of_tables)(*(leaves[path] for path in substitutes))
+        program = jax.make_jaxpr(of_tables)(*(leaves[path] for path in inputs))
     except jax.errors.JAXTypeError:  # Outside jit, it may branch on values or pass them to NumPy.
-        return fn(
-            leaves.rebuild(
-                {**leaves, **{p: x.array for p, x in zip(substitutes, inputs, strict=True)}}
-            )
-        )
-    (found, structure), computed = results[0], (x.array for x in evaluate(program, inputs))
-    return structure.unflatten(
-        next(computed) if isinstance(x, jax.core.Tracer) else x for x in found
-    )
+        return fn(leaves.rebuild({**leaves, **{path: x.array for path, x in inputs.items()}}))
+    computed = (value.array for value in evaluate(program, list(inputs.values())))
+    found, structure = results[0]
+    filled = (next(computed) if isinstance(x, jax.core.Tracer) else x for x in found)
+    return jax.tree.unflatten(structure, filled)
 
 
 def _as_input(table: Any, substitute: Substitute) -> Dense:

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx import dtypes, jaxprs, meshes
-from gradtx.core.apply_gradients import checked_fused, kernels_for
-from gradtx.core.catching_up import catches_up, flushed, views
+from gradtx.core.catching_up import catches_up, flushed
 from gradtx.core.foreign import as_transform
 from gradtx.core.leaf.catch_up import CLOCK
 from gradtx.core.spec.slots import LEAF_COUNTS
@@ -18,56 +17,10 @@ from gradtx.core.tree.clock import LAST_FLUSH
 from gradtx.core.tree.layout import codecs_of
 from gradtx.paths import Leaves, PyTree
 from gradtx.sparse.indexing import is_known
-from gradtx.sparse.substitution import call_with
 from gradtx.state import histories, replay
 from gradtx.state.migrate import carried_over
 from gradtx.state.old_state import OldState
 from gradtx.transforms.average import params_ema
-
-
-def up_to_date(
-    fn: Callable[..., Any], tx: Any, state: Any, *, fused: bool | None = None
-) -> Callable[..., Any]:
-    """``fn(params, ...)``, in which the tables read as if they had been flushed.
-
-    Under ``catch_up=True`` the stored rows lag behind the dense run. The result catches up just the
-    rows that ``fn`` looks up, and stores nothing. Use it to evaluate in the middle of training, and
-    around the loss in a step of your own. ``train_step`` does so by itself.
-
-    Args:
-        fn: Any function whose first argument is the parameters. A table that it reads other than by
-            row lookups is caught up whole.
-        tx: The optimizer. If it does not catch up, ``fn`` sees the parameters as they are.
-        state: The optimizer's state that goes with those parameters.
-        fused: With ``False``, the lookups do not run as native kernels.
-
-    Returns:
-        A function with ``fn``'s arguments. ``gradtx.grad`` of it gives the tables ``SparseRows``.
-
-    >>> import gradtx
-    >>> tx, table = gradtx.sgd(1.0, momentum=0.5, catch_up=True), jnp.zeros(3)
-    >>> state = tx.init(table)
-    >>> for row in (0, 1):
-    ...     grads = gradtx.SparseRows([row], [1.0], 3)
-    ...     table, state = gradtx.apply_gradients(tx, table, grads, state)
-    >>> print(table[0], up_to_date(lambda table, row: table[row], tx, state)(table, 0))
-    -1.0 -1.5
-    """
-    if not callable(fn):
-        raise TypeError(
-            f"up_to_date: fn must be a function, got {fn!r}. Call up_to_date(fn, tx, state)."
-        )
-    transform, fused = _checked(tx, state, "up_to_date"), checked_fused(fused, "up_to_date")
-
-    @functools.wraps(fn)
-    def caught_up(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        if not catches_up(transform):
-            return fn(params, *args, **kwargs)
-        may_fuse = bool(kernels_for(transform, fused, (params, state, args, kwargs)))
-        tables = views(transform, params, state, may_fuse=may_fuse)
-        return call_with(lambda params: fn(params, *args, **kwargs), params, tables)
-
-    return caught_up
 
 
 def flush(tx: Any, params: PyTree, state: Any) -> tuple[PyTree, Any]:
@@ -86,36 +39,47 @@ def flush(tx: Any, params: PyTree, state: Any) -> tuple[PyTree, Any]:
     >>> print(params, flush(tx, params, state)[0])
     [-1. -1.] [-1.5 -1. ]
     """
-    if pipeline_of(as_transform(tx, "flush: tx")).is_state(params):
+    transform = as_transform(tx, "flush: tx")
+    if pipeline_of(transform).is_state(params):
         raise TypeError("the parameters and the state are swapped. Call flush(tx, params, state).")
-    if catches_up(as_transform(tx, "flush: tx")) and histories.is_format_1(OldState(state)):
-        return flushed(tx, params, carried_over(state, tx, params)[0], action=replay.flush)
-    transform = _checked(tx, state, "flush")
-    if not catches_up(transform) or jaxprs.is_staging():
+    if catches_up(transform) and histories.is_format_1(OldState(state)):
+        state, _ = carried_over(state, transform, params)
+        return flushed(transform, params, state, action=replay.flush)
+    reachable(transform, state, "flush")
+    if not catches_up(transform) or jaxprs.is_staging() or not _is_hashable(transform):
         return flushed(transform, params, state)
     leaves, structure = jax.tree.flatten((params, state))
-    arrays = {n: x for n, x in enumerate(leaves) if dtypes.dtype_of(x) is not None}
-    shardings = tuple(map(meshes.known_sharding, arrays.values()))
-    new = _compiled(transform, structure, shardings)(arrays)
-    return structure.unflatten(new.get(n, x) for n, x in enumerate(leaves))
+    numbers = {n: x for n, x in enumerate(leaves) if dtypes.dtype_of(x) is not None}
+    shardings = tuple(meshes.known_sharding(x) for x in numbers.values())
+    new = dict(zip(numbers, _compiled(transform, structure, shardings)(numbers), strict=True))
+    kept = (new[n] if dtypes.shape_of(x) else x for n, x in enumerate(leaves))
+    return jax.tree.unflatten(structure, kept)
 
 
 @functools.lru_cache(maxsize=32)
 def _compiled(tx: Transform, structure: Any, shardings: tuple[Any, ...]) -> Callable[..., Any]:
-    """A flush of those leaves of ``(params, state)`` that are arrays. They keep their shardings."""
+    """A flush of the leaves of ``(params, state)`` that are numbers, which keep their shardings."""
 
-    def run(arrays: dict[int, Any]) -> list[Any]:
-        # Anything else, such as a function in an Equinox module, is left out as a string would be.
-        given = structure.unflatten(arrays.get(n, "") for n in range(structure.num_leaves))
-        new = jax.tree.leaves(flushed(tx, *given))
-        return [new[n] for n in arrays]
+    def run(numbers: dict[int, Any]) -> list[Any]:
+        # A string stands for any other leaf, such as a function in an Equinox module.
+        leaves = (numbers.get(n, "") for n in range(structure.num_leaves))
+        new = jax.tree.leaves(flushed(tx, *jax.tree.unflatten(structure, leaves)))
+        return [new[n] for n in numbers]
 
-    compiled = jax.jit(run, out_shardings=list(shardings))
-    return lambda arrays: dict(zip(arrays, compiled(arrays), strict=True))
+    return jax.jit(run, out_shardings=list(shardings))
 
 
-def _checked(tx: Any, state: Any, caller: str) -> Transform:
-    """Refuses rows that lag inside a pair that is not gradtx's own, where it cannot reach them."""
+def _is_hashable(tx: Transform) -> bool:
+    """It is not if a schedule of the user's own is not."""
+    try:
+        hash(tx)
+    except TypeError:
+        return False
+    return True
+
+
+def reachable(tx: Any, state: Any, caller: str) -> Transform:
+    """``tx`` as a transform, unless rows lag inside a pair that is not gradtx's own."""
     transform = as_transform(tx, f"{caller}: tx")
     for stage, own in pipeline_of(transform).walk_with_state(state):
         arrays = Leaves(own) if stage.is_foreign else {}

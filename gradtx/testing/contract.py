@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from gradtx.core.foreign import as_transform
-from gradtx.testing import hard_input, structure
+from gradtx.testing import catch_up, hard_input, structure
 from gradtx.testing.subject import Subject
 
 _CHECKS: dict[str, Callable[[Subject], None]] = {
@@ -15,6 +15,7 @@ _CHECKS: dict[str, Callable[[Subject], None]] = {
         structure.transformations,
         structure.none_leaves,
         structure.all_rows_equal_dense,
+        catch_up.catches_up,
         structure.backends_agree,
         structure.no_table_scratch,
         structure.converges,

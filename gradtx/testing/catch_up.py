@@ -1,0 +1,47 @@
+"""Checking catch-up against the dense run."""
+
+from typing import Any
+
+import numpy as np
+
+from gradtx.core.catching_up import flushed
+from gradtx.core.foreign import as_transform
+from gradtx.core.tree.arrears import Arrears
+from gradtx.sparse.rows import SparseRows
+from gradtx.testing.subject import ROWS, Subject, tree
+
+_STEPS, _MOST = 40, 0.005
+
+
+def catches_up(subject: Subject) -> None:
+    """Rows that catch up end within 0.5% of where gradients of zero would have moved them."""
+    if not _table_catches_up(subject.tx):
+        return
+    got, want = (_final_table(subject, zeros=zeros) for zeros in (False, True))
+    error, movement = (np.linalg.norm(x - want) for x in (got, tree(0)["table"]))
+    assert error <= _MOST * movement, (
+        f"they end {error / movement:.1%} of their movement away. "
+        "Check each rule's when_idle, idle_step and idle_end against its apply."
+    )
+
+
+def _final_table(subject: Subject, *, zeros: bool) -> np.ndarray:
+    """Row ``n`` has a gradient in one step of ``2n + 1``. Else it has ``zeros``, or is left out."""
+    rows, all_grads = np.arange(ROWS), []
+    for step in range(_STEPS):
+        grads, is_read = tree(step + 1), step % (2 * rows + 1) == rows
+        values = np.where(is_read[:, None], grads["table"], 0)
+        table = SparseRows(np.where(is_read | zeros, rows, -1), values, ROWS)
+        all_grads.append({**grads, "table": table})
+    return np.asarray(flushed(subject.tx, *subject.run(all_grads, jit=True))[0]["table"])
+
+
+def _table_catches_up(tx: Any) -> bool:
+    found = []
+
+    def look(arrears: Arrears) -> None:
+        if any(runner.moves_late for runner in arrears.clock.rules.values()):
+            found.extend(leaf.path for leaf in arrears.flow)
+
+    flushed(as_transform(tx, "tx"), tree(0), tx.init(tree(0)), action=look)
+    return ("table",) in found
