@@ -13,7 +13,7 @@ from gradtx.combinators.precision import dynamic_loss_scale, scale_loss
 from gradtx.copies import DonationWatch
 from gradtx.core.apply_gradients import applied, checked_fused, dense_leaves, kernels_for
 from gradtx.core.backends.native import lookup
-from gradtx.core.catching_up import catches_up, flushed, views
+from gradtx.core.catching_up import catches_up, views, with_current
 from gradtx.core.foreign import Foreign, as_transform, sparse_rows_error
 from gradtx.core.transformation import check_not_swapped, pipeline_of
 from gradtx.paths import Leaves, Path, PyTree
@@ -90,8 +90,11 @@ def train_step(
 
     def up_to_date(params: PyTree, state: Any, batch: Any) -> tuple[PyTree, Any, Any, PyTree]:
         """The parameters and the state with the dense leaves flushed, the output and the gradients."""
+        may_fuse = bool(kernels_for(transform, fused, (params, state, batch)))
         if sparse is False:
-            params, state = flushed(transform, params, state)
+            params, state = with_current(
+                transform, params, state, Leaves(params), may_fuse=may_fuse
+            )
             return params, state, *gradients(params, state, batch)
 
         # Only the trace tells which leaves are dense, and those must be flushed before it runs.
@@ -101,7 +104,7 @@ def train_step(
             return output, jax.tree.map(_plain, grads, is_leaf=_is_rows)
 
         dense = dense_leaves(traced_once.eval_shape(params, state, dict(Leaves(params)))[1])
-        params, state = flushed(transform, params, state, dense) if dense else (params, state)
+        params, state = with_current(transform, params, state, dense, may_fuse=may_fuse)
         found = views(transform, params, state, may_fuse=False)
         wholes = {path: x.whole() for path, x in found.items() if path not in dense}
         return params, state, *traced_once(params, state, {**Leaves(params), **wholes})

@@ -11,7 +11,7 @@ from gradtx.core.backends.dispatch import Kernels
 from gradtx.core.backends.native.availability import Unavailable, check_environment
 from gradtx.core.backends.native.build import check_toolchain
 from gradtx.core.backends.native.choice import required_error
-from gradtx.core.catching_up import catches_up, flushed
+from gradtx.core.catching_up import catches_up, with_current
 from gradtx.core.foreign import Foreign, as_transform
 from gradtx.core.spec.fields import as_flag
 from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of, updated
@@ -64,12 +64,12 @@ def apply_gradients(
     current: Collection[Path] = ()
     if params is not None and is_own_update(transform) and catches_up(transform):
         current = dense_leaves(grads)
-        params, state = flushed(transform, params, state, current) if current else (params, state)
+        may_fuse = bool(kernels_for(transform, fused, (params, grads, state)))
+        params, state = with_current(transform, params, state, current, may_fuse=may_fuse)
     return applied(tx, params, grads, state, fused, key, extra_args, current)
 
 
 def dense_leaves(grads: PyTree) -> set[Path]:
-    """Flushing these first costs nothing unless they lag, and they can then take the plain step."""
     given = Leaves(grads).items()
     return {path for path, x in given if x is not None and not isinstance(x, SparseRows)}
 

@@ -1,6 +1,7 @@
 """Flushing and reading the tables of a whole optimizer, outside its step."""
 
-from collections.abc import Container
+import functools
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree.arrears import Action, Arrears
 from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.flushing import flush_leaves
+from gradtx.core.tree.flushing import flush_dense_leaves, flush_tables
 from gradtx.core.tree.placement import placed_update
 from gradtx.core.tree.reading import View
 from gradtx.paths import Leaves, Path, PyTree
@@ -22,8 +23,8 @@ def flushed(
     tx: Transform,
     params: PyTree,
     state: Any,
-    only: Container[Path] | None = None,
-    action: Action = flush_leaves,
+    only: Collection[Path] | None = None,
+    action: Action = flush_tables,
 ) -> tuple[PyTree, Any]:
     """The parameters and the state with all leaves, or ``only`` some, up to date."""
 
@@ -40,6 +41,14 @@ def flushed(
     return old.rebuild(
         {path: x if new.get(path) is None else new[path] for path, x in old.items()}
     ), state
+
+
+def with_current(
+    tx: Transform, params: PyTree, state: Any, dense: Collection[Path], *, may_fuse: bool
+) -> tuple[PyTree, Any]:
+    """Flushes a step's dense leaves. That costs nothing unless they lag, and spares them catch-up."""
+    action = functools.partial(flush_dense_leaves, may_fuse=may_fuse)
+    return flushed(tx, params, state, dense, action) if dense else (params, state)
 
 
 def views(tx: Transform, params: PyTree, state: Any, *, may_fuse: bool) -> dict[Path, View]:

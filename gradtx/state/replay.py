@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from gradtx.core.backends.batch import Batch
 from gradtx.core.leaf import history
-from gradtx.core.leaf.catch_up import LAST_STEP
+from gradtx.core.leaf.catch_up import HISTORY, LAST_STEP, Time
 from gradtx.core.spec.slots import COUNT, LEAF_COUNTS
 from gradtx.core.tree import flushing
 from gradtx.core.tree.active import Active
@@ -40,13 +42,18 @@ def flush(arrears: Arrears) -> None:
 
 
 def _flushed(arrears: Arrears, leaf: Leaf) -> flushing.Tables:
-    count, run = arrears.count(leaf), flushing.flusher(arrears, leaf)
+    step, batch = arrears.alone([flushing.in_chunks(arrears, leaf)], only_reads=False)
+    count, (member,) = arrears.count(leaf), batch.members
 
     def onward(carry: tuple[Array, flushing.Tables]) -> tuple[Array, flushing.Tables]:
         start, tables = carry
         stop = start + jnp.minimum(count - start, arrears.span(leaf))
-        counts = jnp.full_like(arrears.store.counts, stop)
-        return stop, run(tables, counts, _replayed(arrears, leaf, start, stop))
+        time = Time(jnp.full_like(arrears.store.counts, stop), np.int32(arrears.span(leaf)))
+        slots = {**member.slots, HISTORY: {HISTORY: _replayed(arrears, leaf, start, stop).ravel()}}
+        then = Batch(
+            batch.scalars._replace(time=time), batch.places, [member._replace(slots=slots)]
+        )
+        return stop, flushing.caught_up(step, then, {leaf.path: tables}, None)[leaf.path]
 
     first = _oldest_stamp(arrears, leaf), flushing.tables_of(arrears, leaf)
     return lax.while_loop(lambda carry: carry[0] < count, onward, first)[1]

@@ -71,7 +71,8 @@ class LeafStep:
     ``places`` has the leaf's position in each stage's ``leaf_counts``.
 
     Attributes:
-        catch_up: What the rows make up for first. A flush has no links, and a gradient of zero.
+        catch_up: What the rows make up for first.
+        is_flush: Whether that is all: it has no links, and reads no gradient.
         only_reads: Whether it changes no slot, and its update is the caught-up parameter itself.
         is_final: Whether no later stage reads its update, so that the drift can join that now.
         path: A leaf of this type, for errors and for ``Step.path``.
@@ -79,6 +80,7 @@ class LeafStep:
 
     links: tuple[Link, ...]
     catch_up: CatchUp | None = None
+    is_flush: bool = False
     only_reads: bool = False
     is_final: bool = False
     path: Path = dataclasses.field(default=(), compare=False)
@@ -109,6 +111,8 @@ class LeafStep:
         known = (x.dtype for x in (inputs.grad, inputs.param) if x is not None)
         dtype = dtypes.wide(*known)
         update = rescaled(inputs.grad, scalars.factors, dtype)
+        if self.is_flush:
+            update = jnp.zeros(update.shape, dtype)
         links = self.all_links
         slots = {key: link.decode(inputs.slots.get(key, {}), rank) for key, link in links.items()}
         stored: dict[str, Arrays] = {}

@@ -19,7 +19,7 @@ from gradtx.core.tree import matching
 from gradtx.core.tree.active import Active
 from gradtx.core.tree.clock import LAST_FLUSH, Clock
 from gradtx.core.tree.flow import Flow, Leaf
-from gradtx.core.tree.store import SlotStore
+from gradtx.core.tree.store import SlotStore, places
 from gradtx.core.tree.sweep import sweep
 from gradtx.paths import Leaves, quote
 
@@ -79,13 +79,12 @@ class Arrears:
         catch_up = CatchUp(self.clock.ledger, links, stamp, self.clock.moves, ticks)
         return catch_up, Time(self.store.counts, np.int32(self.span(leaf))), numbers
 
-    def alone(self, leaf: Leaf, *, only_reads: bool) -> tuple[LeafStep, Batch]:
-        """A step that only catches up the rows of the leaf's update."""
-        catch_up, time, numbers = self.plan(leaf, ticks=False)
-        stores = self.stores(leaf).items()
-        places = {key: np.array([x.positions[leaf.path]], np.uint32) for key, x in stores}
-        batch = Batch(Scalars(numbers, time, (), None), places, [leaf.member(self.slots(leaf))])
-        return LeafStep((), catch_up, only_reads, not only_reads, leaf.path), batch
+    def alone(self, leaves: Sequence[Leaf], *, only_reads: bool) -> tuple[LeafStep, Batch]:
+        """A step that only catches up the rows of their updates, for leaves of one type."""
+        catch_up, time, numbers = self.plan(first := leaves[0], ticks=False)
+        members = [leaf.member(self.slots(leaf)) for leaf in leaves]
+        batch = Batch(Scalars(numbers, time, (), None), places(self.stores(first), leaves), members)
+        return LeafStep((), catch_up, True, only_reads, not only_reads, first.path), batch
 
     def in_rows(self, leaf: Leaf, rows: Any) -> Leaf | None:
         """The leaf with this update, unless those rows share their slots with others."""

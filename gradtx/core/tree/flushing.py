@@ -1,8 +1,8 @@
-"""Catching every row up, a bounded number at a time."""
+"""Catching every row up."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,15 +10,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx import dtypes
-from gradtx.core.backends import xla
-from gradtx.core.backends.batch import Batch
+from gradtx.core.backends import dispatch, xla
+from gradtx.core.backends.batch import Batch, Member, Result
+from gradtx.core.backends.dispatch import Kernels
 from gradtx.core.leaf.catch_up import HISTORY
 from gradtx.core.leaf.step import LeafStep
 from gradtx.core.leaf.weights import moved
 from gradtx.core.spec.slots import Arrays
 from gradtx.core.tree.arrears import Arrears
 from gradtx.core.tree.flow import Leaf
-from gradtx.core.tree.reuse import once_for_each_type
+from gradtx.core.tree.reuse import is_plain_data
 from gradtx.paths import Path
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows, blank_rows, distinct_rows, row_count
@@ -34,23 +35,41 @@ class Tables(NamedTuple):
     slots: Mapping[str, Arrays]
 
 
-def flush_leaves(arrears: Arrears) -> None:
-    """Brings the flow's leaves up to date. Where none of them lags, it runs nothing."""
-    if not (leaves := list(filter(arrears.tracks, arrears.flow))):
+def flush_tables(arrears: Arrears) -> None:
+    """Brings the flow's leaves up to date, large ones in chunks, so that scratch stays small."""
+    leaves = filter(arrears.tracks, arrears.flow)
+    _flush(arrears, [in_chunks(arrears, leaf) for leaf in leaves], None)
+
+
+def flush_dense_leaves(arrears: Arrears, *, may_fuse: bool) -> None:
+    """The same within a step, where it seldom runs and must be quick to compile."""
+    leaves = [_whole(leaf) for leaf in arrears.flow if arrears.tracks(leaf)]
+    _flush(arrears, leaves, Kernels() if may_fuse else None)
+
+
+def _flush(arrears: Arrears, leaves: Sequence[Leaf], kernels: Kernels | None) -> None:
+    """Where none of the leaves lags, it runs nothing."""
+    if not leaves:
         return
+    lagging, tables = arrears.any_lag(leaves), {x.path: tables_of(arrears, x) for x in leaves}
+    alike: dict[Hashable, list[Leaf]] = {}
+    for leaf in leaves:
+        arrays, structure = jax.tree.flatten(leaf.member(arrears.slots(leaf)))
+        alike.setdefault((structure, *map(jax.typeof, arrays)), []).append(leaf)
 
     def run(old: dict[Path, Tables]) -> dict[Path, Tables]:
-        return {leaf.path: flusher(arrears, leaf)(old[leaf.path]) for leaf in leaves}
+        new = {}
+        for group in alike.values():
+            step, batch = arrears.alone(group, only_reads=False)
+            new |= caught_up(step, batch, {leaf.path: old[leaf.path] for leaf in group}, kernels)
+        return new
 
-    lagging, tables = arrears.any_lag(leaves), {x.path: tables_of(arrears, x) for x in leaves}
     if isinstance(lagging, jax.core.Tracer):
         tables = lax.cond(lagging, run, lambda old: old, tables)
     elif lagging:
         tables = run(tables)
-    else:
-        return
-    for leaf in leaves:
-        take(arrears, leaf, tables[leaf.path])
+    for path, flushed in tables.items():
+        take(arrears, arrears.flow.leaves[path], flushed)
 
 
 def tables_of(arrears: Arrears, leaf: Leaf) -> Tables:
@@ -65,27 +84,7 @@ def take(arrears: Arrears, leaf: Leaf, flushed: Tables) -> None:
     arrears.mark_flushed(leaf)
 
 
-def flusher(arrears: Arrears, leaf: Leaf) -> Callable[..., Tables]:
-    """The function that flushes a leaf's tables, perhaps up to another count, by another history."""
-    step, batch = arrears.alone(_in_chunks(arrears, leaf), only_reads=False)
-    (member,), flushed = batch.members, once_for_each_type(_flushed, step.rules)
-
-    def run(old: Tables, counts: Array | None = None, history: Array | None = None) -> Tables:
-        time: Any = batch.scalars.time
-        scalars = batch.scalars._replace(
-            time=time if counts is None else time._replace(leaf_counts=counts)
-        )
-        record = member.slots[HISTORY] if history is None else {HISTORY: history.ravel()}
-        own = member._replace(param=old.param, slots={**old.slots, HISTORY: record})
-        param, slots = flushed(step, Batch(scalars, batch.places, [own]))
-        return Tables(
-            param, None if old.rounded is None else param.astype(old.rounded.dtype), slots
-        )
-
-    return run
-
-
-def _in_chunks(arrears: Arrears, leaf: Leaf) -> Leaf:
+def in_chunks(arrears: Arrears, leaf: Leaf) -> Leaf:
     """With an update of as many rows as a chunk has, or a dense one if that is all of them."""
     shape, dtype = dtypes.shape_of(leaf.param), dtypes.dtype_of(leaf.param)
     for depth in range(indexing.usual_depth(shape), 0, -1):
@@ -93,30 +92,54 @@ def _in_chunks(arrears: Arrears, leaf: Leaf) -> Leaf:
         size = min(max(_ELEMENTS // row_size, 1), _ROWS) if isinstance(row_size, int) else 1
         if not indexing.is_more(math.prod(shape[:depth]), size):
             break
-        if found := arrears.in_rows(
-            leaf, blank_rows(jnp.zeros(size, jnp.int32), shape, depth, dtype)
-        ):
+        rows = blank_rows(jnp.zeros(size, jnp.int32), shape, depth, dtype)
+        if found := arrears.in_rows(leaf, rows):
             return found
+    return _whole(leaf)
+
+
+def _whole(leaf: Leaf) -> Leaf:
     return dataclasses.replace(leaf, update=jnp.asarray(leaf.param))
 
 
-def _flushed(step: LeafStep, batch: Batch) -> tuple[Array, dict[str, Arrays]]:
+def caught_up(
+    step: LeafStep, batch: Batch, tables: Mapping[Path, Tables], kernels: Kernels | None
+) -> dict[Path, Tables]:
+    """Runs a step from ``Arrears.alone`` on these arrays, in place of its members' own."""
+    members = [
+        member._replace(param=old.param, slots={**member.slots, **old.slots})
+        for member, old in zip(batch.members, tables.values(), strict=True)
+    ]
+    batch = batch._replace(members=members)
+    if isinstance(members[0].grad, SparseRows):
+        results = [_chunk_by_chunk(step, batch.only(n, n + 1)) for n in range(len(members))]
+    else:
+        reusable = is_plain_data(step.rules)
+        done = dispatch.run(step, batch, list(tables), kernels, reusable=reusable)
+        results = list(map(_applied, members, done))
+    return {
+        path: Tables(
+            param, old.rounded if old.rounded is None else param.astype(old.rounded.dtype), slots
+        )
+        for (path, old), (param, slots) in zip(tables.items(), results, strict=True)
+    }
+
+
+def _applied(member: Member, result: Result) -> tuple[Array, dict[str, Arrays]]:
+    param = moved(member.param, result.update, None) if result.param is None else result.param
+    return param, dict(result.slots)
+
+
+def _chunk_by_chunk(step: LeafStep, batch: Batch) -> tuple[Array, dict[str, Arrays]]:
     (member,) = batch.members
-    slots = {key: arrays for key, arrays in member.slots.items() if key != HISTORY}
-
-    def caught_up(grad: Any, param: Any, slots: Any) -> Any:
-        own = member._replace(grad=grad, param=param, slots={**member.slots, **slots})
-        result = xla.run_directly(step, batch._replace(members=[own]))
-        moves = step.catch_up and step.catch_up.moves
-        return moved(param, result.update, None) if moves else param, dict(result.slots)
-
-    if not isinstance(rows := member.grad, SparseRows):
-        return caught_up(jnp.zeros_like(rows), member.param, slots)
-    size, total = len(rows.indices), row_count(rows.num_rows)
+    size, total = len(member.grad.indices), row_count(member.grad.num_rows)
 
     def chunk(number: Array, tables: Any) -> Any:
-        dtype = indexing.id_dtype(total)
+        dtype, (param, slots) = indexing.id_dtype(total), tables
         ids = indexing.clean_ids(number.astype(dtype) * size + jnp.arange(size, dtype=dtype), total)
-        return caught_up(distinct_rows(ids, jnp.zeros_like(rows.values), rows.num_rows), *tables)
+        rows = distinct_rows(ids, member.grad.values, member.grad.num_rows)
+        own = member._replace(grad=rows, param=param, slots={**member.slots, **slots})
+        return _applied(own, xla.run_directly(step, batch._replace(members=[own])))
 
+    slots = {key: arrays for key, arrays in member.slots.items() if key != HISTORY}
     return lax.fori_loop(0, -(-total // size), chunk, (member.param, slots))

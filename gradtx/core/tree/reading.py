@@ -41,7 +41,7 @@ class View:
             return None
         if not (leaf := self.arrears.in_rows(self.leaf, blank_rows(ids, shape, depth, dtype))):
             return None
-        step, batch = self.arrears.alone(leaf, only_reads=True)
+        step, batch = self.arrears.alone([leaf], only_reads=True)
 
         def read(batch: Batch) -> Array:
             kernels, reusable = Kernels() if self.may_fuse else None, is_plain_data(step.rules)
@@ -52,7 +52,7 @@ class View:
 
     def whole(self) -> Array:
         leaf = dataclasses.replace(self.leaf, update=jnp.asarray(self.leaf.param))
-        step, batch = self.arrears.alone(leaf, only_reads=True)
+        step, batch = self.arrears.alone([leaf], only_reads=True)
         read, lagging = once_for_each_type(_whole, step.rules), self.arrears.any_lag([leaf])
         operands = batch, lagging, jnp.asarray(self.stored)
         sharding = meshes.explicit_sharding(self.stored) or meshes.explicit_mesh(batch)

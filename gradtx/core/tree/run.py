@@ -5,7 +5,6 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from gradtx.core.backends import dispatch
 from gradtx.core.backends.batch import Batch, Member, Result
@@ -15,6 +14,7 @@ from gradtx.core.leaf import history
 from gradtx.core.leaf.link import Link, Numbers
 from gradtx.core.leaf.step import LeafStep, Scalars
 from gradtx.core.spec.idle import INERT
+from gradtx.core.tree import store
 from gradtx.core.tree.active import Active
 from gradtx.core.tree.apply import rounding_key
 from gradtx.core.tree.arrears import Arrears
@@ -71,11 +71,11 @@ class _Pass:
         for leaf in self.flow:
             rules, arrears = self._rules_of(leaf), self._arrears_of(leaf)
             stores = self._stores_of(leaf, rules)
-            if not all(store.holds(leaf) for store in stores.values()):
+            if not all(each.holds(leaf) for each in stores.values()):
                 leaf.update = None
             elif rules or arrears:
                 _fit_rows_to_slots(leaf, stores.values())
-                slots = {name: store.get(leaf) for name, store in stores.items()}
+                slots = {name: each.get(leaf) for name, each in stores.items()}
                 if arrears:
                     _begin_step(arrears, leaf)
                     slots |= arrears.slots(leaf)
@@ -114,10 +114,7 @@ class _Pass:
             link = each.link(first, links[-1].dtype if links else first.dtype)
             links += (link,)
             numbers = {**numbers, link.key: each.numbers(first, link.dtype)}
-        places = {
-            key: np.array([store.positions[leaf.path] for leaf in leaves], np.uint32)
-            for key, store in stores.items()
-        }
+        places = store.places(stores, leaves)
         _record(leaves, links[len(waiting) :], numbers, places)
         if not stores and self._can_wait(rules):
             # Numbered, since a later run may have rules of the same names.
