@@ -96,7 +96,7 @@ OPERATIONS = {
         lambda i, t: t[i, i % WIDTH][:, None] * t[2][None],
         lambda i, t: t.at[i, i].get(mode="clip")[:, None] * t[i[1], 1] + jnp.zeros((1, WIDTH)),
         lambda i, t: jnp.take_along_axis(t, (i[:, None] + ROW[:WIDTH].T) % ROWS, 0),
-        lambda i, t: t[jnp.stack([i, i + 1, i // 3])].mean(0),
+        lambda i, t: t[jnp.stack([i, (i + 1) % ROWS, i // 3])].mean(0),
         lambda i, t: jax.vmap(lambda n: t[n])(i.astype(jnp.int8)),
         lambda i, t: jnp.concatenate([jnp.ones((1, WIDTH)), t])[i],
         lambda i, t: t[1:-1][i % COUNT],
