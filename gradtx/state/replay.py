@@ -75,16 +75,13 @@ def _replayed(arrears: Arrears, leaf: Leaf, start: Array, stop: Array) -> Array:
         return {**state, **own, COUNT: jnp.maximum(state[COUNT] - ago, 0)}
 
     def advanced(step: Array, old: Array) -> Array:
-        cohorts = history.opened(clock.ledger, old, step)
+        passages = []
         for key, runner in clock.rules.items():
             state = as_it_was(jax.tree.map(jnp.asarray, arrears.states[key]), step)
-            rule = Active(key, runner, arrears.flow, state, steps=True)
-            if leaf.path in rule.paths:
-                link, place = (
-                    rule.link(leaf, leaf.dtype),
-                    rule.store and rule.store.positions[leaf.path],
-                )
-                cohorts = cohorts.through(link, rule.numbers(leaf, link.dtype), place)
-        return history.closed(cohorts, old.dtype)
+            if leaf.path in (rule := Active(key, runner, arrears.flow, state, steps=True)).paths:
+                link = rule.link(leaf, leaf.dtype)
+                passages.append(rule.passage(leaf, link, rule.numbers(leaf, link.dtype)))
+        _, links, numbers, places = zip(*passages, strict=True) if passages else [()] * 4
+        return history.advanced((clock.ledger, links), old, step, numbers, places)
 
     return lax.fori_loop(start, stop, advanced, jnp.asarray(arrears.histories[leaf.path]))

@@ -28,7 +28,9 @@ def in_groups(items: Sequence[T]) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def over_group(fn: Callable[[Array, Any], Any], *, may_stack: bool) -> Callable[..., list[Any]]:
+def over_group(
+    fn: Callable[[Array, Any], Any], *, may_stack: bool, small: int = _SMALL
+) -> Callable[..., list[Any]]:
     """From ``fn(place, arrays)``, a function of a list of places and a list of such arrays."""
 
     def one_by_one(places: list[Array], group: list[Any]) -> list[Any]:
@@ -42,8 +44,8 @@ def over_group(fn: Callable[[Array, Any], Any], *, may_stack: bool) -> Callable[
 
     @jax.jit
     def run(places: list[Array], group: list[Any]) -> list[Any]:
-        small = all(map(_is_small_and_local, jax.tree.leaves(group[0])))
-        worthwhile = may_stack and small and len(group) >= _FEWEST_TO_STACK
+        fit = all(_is_small_and_local(x, small) for x in jax.tree.leaves(group[0]))
+        worthwhile = may_stack and fit and len(group) >= _FEWEST_TO_STACK
         if worthwhile and _traces_purely(stacked, places, group):
             return lax.platform_dependent(places, group, cpu=stacked, default=one_by_one)
         return one_by_one(places, group)
@@ -51,9 +53,9 @@ def over_group(fn: Callable[[Array, Any], Any], *, may_stack: bool) -> Callable[
     return run
 
 
-def _is_small_and_local(x: Array) -> bool:
+def _is_small_and_local(x: Array, small: int) -> bool:
     """On a mesh, joining leaves could move them between devices."""
-    return 0 < x.size <= _SMALL and jax.typeof(x).sharding.mesh.empty
+    return 0 < x.size <= small and jax.typeof(x).sharding.mesh.empty
 
 
 def _traces_purely(fn: Callable[..., Any], *args: Any) -> bool:

@@ -9,8 +9,8 @@ right whatever changes them.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from gradtx.core.leaf.link import Link, Numbers
 from gradtx.core.spec.idle import INERT, Idle
 from gradtx.core.spec.slots import Arrays
 from gradtx.core.spec.step import Step
+from gradtx.core.spec.value import hyperparameters_of
 
 Name: TypeAlias = tuple[str, str]
 """A rule's key, and the name of one of its slots, terms or factors."""
@@ -65,80 +66,83 @@ class Ledger:
         return np.array([[x == source] for x in self.sources], dtype)
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["variables", "factors", "update"],
-    meta_fields=["ledger"],
-)
-@dataclasses.dataclass(frozen=True)
-class Cohorts:
-    """A history on its way through the stages of a step.
+class Passage(NamedTuple):
+    """What one stage did to a leaf in this step, to be done to its cohorts too.
+
+    Attributes:
+        kind: Equal for passages that differ at most in ``place``.
+        link: The rule, or ``None`` for a plain scaling.
+        numbers: The rule's, or the factor of that scaling.
+        place: The leaf's position in the rule's ``leaf_counts``.
+    """
+
+    kind: Hashable
+    link: Link | None
+    numbers: Any
+    place: Any = 0
+
+
+def advanced(
+    plan: tuple[Ledger, Sequence[Link | None]],
+    history: Array,
+    count: Array,
+    numbers: Sequence[Any],
+    places: Sequence[Any],
+) -> Array:
+    """The history after the step that follows ``count``. The sequences are those of its passages."""
+    ledger, links = plan
+    cohorts = _Cohorts(ledger, history, count)
+    for link, own, place in zip(links, numbers, places, strict=True):
+        if link:
+            cohorts.send_through(link, own, place)
+        elif cohorts.update is not None:
+            cohorts.update *= own
+    return cohorts.history().astype(history.dtype)
+
+
+class _Cohorts:
+    """A history on its way through the stages. The newest cohort takes the oldest one's column.
 
     Attributes:
         variables: For each, an array of shape ``[sources, cohorts]``.
         update: In that shape too, the update so far, or ``None`` while it is zero.
     """
 
-    ledger: Ledger
-    variables: dict[Name, Array]
-    factors: dict[Name, Array]
-    update: Array | None
+    def __init__(self, ledger: Ledger, history: Array, count: Array) -> None:
+        self.span, width = history.shape[1], len(ledger.sources)
+        is_new = jnp.arange(self.span, dtype=jnp.int32)[None] == (count & (self.span - 1))
+        rows = jnp.where(is_new, ledger.start()[:, None].astype(history.dtype), history)
+        self.ledger, self.dtype = ledger, history.dtype
+        self.variables = {x: rows[n * width :][:width] for n, x in enumerate(ledger.variables)}
+        self.factors = {name: rows[n] for name, n in ledger.factor_rows.items()}
+        self.update: Array | None = None
 
-    def scaled(self, factor: Array) -> "Cohorts":
-        update = None if self.update is None else factor * self.update
-        return dataclasses.replace(self, update=update)
-
-    def through(self, link: Link, numbers: Numbers, place: Any) -> "Cohorts":
-        """After one more rule."""
+    def send_through(self, link: Link, numbers: Numbers, place: Any) -> None:
         if link.role in INERT and self.update is None:
-            return self
-        change = self.variables[WEIGHTS]
-        weights = self.ledger.unit(WEIGHTS, change.dtype) + change
+            return
+        change, key = self.variables[WEIGHTS], link.key
+        weights = self.ledger.unit(WEIGHTS, self.dtype) + change
         rule = bound(link.rule, numbers.in_force)
         step = Step(link.count(numbers, place), (), numbers.shared, lambda: weights)
         if link.role in (Idle.FADES, Idle.COASTS):
-            terms, factors = rule.idle_step(_of(link.key, self.factors), step)
-            own = (x for x in self.ledger.terms if x[0] == link.key)
-            parts = [self.ledger.unit(x, change.dtype) * _as_row(terms[x[1]], change) for x in own]
-            update = functools.reduce(jnp.add, parts) if parts else None
-            return Cohorts(
-                self.ledger, self.variables, self.factors | _as(link.key, factors), update
-            )
-        grad = jnp.zeros_like(change) if self.update is None else self.update
-        update, slots = rule.apply(grad, _of(link.key, self.variables), step)
-        return Cohorts(self.ledger, self.variables | _as(link.key, slots), self.factors, update)
+            terms, factors = rule.idle_step(_of(key, self.factors), step)
+            own = (name for name in self.ledger.terms if name[0] == key)
+            parts = [self.ledger.unit(x, self.dtype) * self._as_row(terms[x[1]]) for x in own]
+            self.update = functools.reduce(jnp.add, parts) if parts else None
+            self.factors |= _as(key, factors)
+        else:
+            grad = jnp.zeros_like(change) if self.update is None else self.update
+            self.update, slots = rule.apply(grad, _of(key, self.variables), step)
+            self.variables |= _as(key, slots)
 
+    def history(self) -> Array:
+        change, *slots = (self.variables[name] for name in self.ledger.variables)
+        factors = (self._as_row(self.factors[name]) for name in self.ledger.factor_rows)
+        change = change if self.update is None else change + self.update
+        return jnp.concatenate([change, *slots, *factors])
 
-@jax.jit(static_argnums=0, inline=True)
-def opened(ledger: Ledger, history: Array, count: Array) -> Cohorts:
-    """The cohorts of the step after ``count``, where the newest takes the oldest one's column."""
-    span, width = history.shape[1], len(ledger.sources)
-    is_new = jnp.arange(span, dtype=jnp.int32)[None] == (count & (span - 1))
-    rows = jnp.where(is_new, ledger.start()[:, None].astype(history.dtype), history)
-    variables = {x: rows[n * width : (n + 1) * width] for n, x in enumerate(ledger.variables)}
-    return Cohorts(ledger, variables, {x: rows[n] for x, n in ledger.factor_rows.items()}, None)
-
-
-def advanced(
-    links: Sequence[Link],
-    cohorts: Cohorts,
-    numbers: Mapping[str, Numbers],
-    places: Mapping[str, Any],
-) -> Cohorts:
-    for link in links:
-        cohorts = cohorts.through(link, numbers[link.key], places.get(link.key))
-    return cohorts
-
-
-@jax.jit(static_argnums=1, inline=True)
-def closed(cohorts: Cohorts, dtype: Any) -> Array:
-    """The history, once the update has been through the last stage."""
-    variables, like = dict(cohorts.variables), cohorts.variables[WEIGHTS]
-    if cohorts.update is not None:
-        variables[WEIGHTS] = like + cohorts.update
-    matrix = (variables[name] for name in cohorts.ledger.variables)
-    factors = (_as_row(cohorts.factors[name], like) for name in cohorts.ledger.factor_rows)
-    return jnp.concatenate([rows.astype(dtype) for rows in (*matrix, *factors)])
+    def _as_row(self, value: Any) -> Array:
+        return jnp.broadcast_to(value, (1, self.span))
 
 
 def term_names(rule: Any, factors: Sequence[str], shared: Arrays) -> list[str]:
@@ -147,25 +151,21 @@ def term_names(rule: Any, factors: Sequence[str], shared: Arrays) -> list[str]:
     def no_weights() -> Array:
         raise TypeError(f"{type(rule).__name__}.idle_step cannot read step.param.")
 
-    def run(number: Array, live: Callable[[Array], Any]) -> Any:
-        step = Step(number, (), shared, no_weights)
-        return live(number).idle_step(dict.fromkeys(factors, number[None]), step)
-
-    names = [name for name, value in rule._hyperparameters().items() if value is not None]
-    with jax.numpy_dtype_promotion("standard"):
-        terms, new = jax.eval_shape(
-            lambda x: run(x, lambda x: bound(rule, dict.fromkeys(names, (x, x)))), np.float32(0)
+    def run(number: Array) -> Any:
+        live = (name for name, value in hyperparameters_of(rule).items() if value is not None)
+        now = bound(rule, dict.fromkeys(live, (number, number)))
+        return now.idle_step(
+            dict.fromkeys(factors, number[None]), Step(number, (), shared, no_weights)
         )
+
+    with jax.numpy_dtype_promotion("standard"):
+        terms, new = jax.eval_shape(run, np.float32(0))
     if not isinstance(terms, dict) or set(new) != set(factors):
         raise TypeError(
             f"{type(rule).__name__}.idle_step must return (dict of terms, dict of new factors), "
             f"with the factors {sorted(factors)} that idle_start gives."
         )
     return list(terms)
-
-
-def _as_row(value: Any, like: Array) -> Array:
-    return jnp.broadcast_to(value, like.shape[1:])[None]
 
 
 def _of(key: str, values: Mapping[Name, Array]) -> Arrays:

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from gradtx import dtypes
+from gradtx.core.leaf.history import Passage
 from gradtx.core.leaf.hyperparameters import bound, resolve
 from gradtx.core.leaf.link import Link, Numbers
 from gradtx.core.spec.slots import COUNT
@@ -57,6 +58,10 @@ class Active:
         counts = self.store.counts if self.store else None
         count = jnp.asarray(self.state[COUNT])
         return Numbers({**self.in_force(real), **own}, self.shared, count, counts)
+
+    def passage(self, leaf: Leaf, link: Link, numbers: Numbers) -> Passage:
+        kind = self, link.dtype, *self.fields_of(leaf).values()
+        return Passage(kind, link, numbers, self.store.positions[leaf.path] if self.store else 0)
 
     def next_state(self) -> dict[str, Any]:
         """But for its count."""

@@ -1,6 +1,7 @@
 """What the rows under one clock have missed, during one call."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -10,7 +11,6 @@ from jax import Array
 
 from gradtx import dtypes
 from gradtx.core.backends.batch import Batch
-from gradtx.core.leaf import history
 from gradtx.core.leaf.catch_up import CLOCK, HISTORY, CatchUp, Time
 from gradtx.core.leaf.link import Numbers
 from gradtx.core.leaf.step import LeafStep, Scalars
@@ -20,7 +20,7 @@ from gradtx.core.tree.active import Active
 from gradtx.core.tree.clock import LAST_FLUSH, Clock
 from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.core.tree.store import SlotStore, places
-from gradtx.core.tree.sweep import sweep
+from gradtx.core.tree.sweep import phases, sweep
 from gradtx.paths import Leaves, quote
 
 
@@ -44,6 +44,9 @@ class Arrears:
         self.store = clock.store(flow, states[CLOCK])
         self.histories = dict(Leaves(states[CLOCK][HISTORY]))
         self.last_flush = jnp.asarray(states[CLOCK][LAST_FLUSH])
+        self._phases = functools.cache(
+            lambda span: phases(self.store.counts, self.last_flush, span)
+        )
         self._flushed: dict[int, Any] = {}
 
     def tracks(self, leaf: Leaf) -> bool:
@@ -96,9 +99,9 @@ class Arrears:
         )
 
     def begin_sparse_step(self, leaf: Leaf) -> None:
-        (stamps,), count = self.store.get(leaf).values(), self.count(leaf)
-        sweep(leaf, jnp.asarray(stamps), count, self.span(leaf))
-        leaf.cohorts = history.opened(self.clock.ledger, self._history(leaf), count)
+        (stamps,), place = self.store.get(leaf).values(), self.store.positions[leaf.path]
+        sweep(leaf, dtypes.shape_of(stamps), self._phases(self.span(leaf)), place, self.span(leaf))
+        leaf.passages = ()
         self.store.tick(leaf)
 
     def mark_flushed(self, leaf: Leaf) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from gradtx import dtypes
 from gradtx.core.leaf import history
@@ -14,12 +15,12 @@ from gradtx.core.leaf.codec import Codec
 from gradtx.core.leaf.history import WEIGHTS, Ledger
 from gradtx.core.spec.idle import HAS_A_PART, MOVES, Idle
 from gradtx.core.spec.slots import LEAF_COUNTS, Shape, Slot
-from gradtx.core.tree import matching
+from gradtx.core.tree import matching, recording
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.layout import Entry, Layout, Role, codecs_of, keys_of
 from gradtx.core.tree.runner import LeafRunner
 from gradtx.core.tree.stage import Stage
-from gradtx.core.tree.store import SlotStore, init_slots
+from gradtx.core.tree.store import SlotStore, counted_paths, init_slots
 from gradtx.paths import Leaves
 from gradtx.sparse.indexing import is_tall_stack
 
@@ -121,11 +122,13 @@ class Clock(Stage):
     def store(self, flow: Flow, state: Any) -> SlotStore:
         return SlotStore(codecs_of(self.layout()), state, flow, CLOCK)
 
-    def recorded(self, flow: Flow, state: Any) -> dict[str, Any]:
+    def recorded(self, flow: Flow, before: Any, state: Any) -> dict[str, Any]:
         """The state with this step in the histories, once the flow has been through every stage."""
-        old, new = Leaves(state[HISTORY]), {}
-        for path, leaf in flow.leaves.items():
-            if leaf.cohorts is not None:
-                stepped = history.closed(leaf.cohorts, dtypes.dtype_of(old[path]))
-                new[path], leaf.cohorts = leaf.if_enabled(stepped, old[path]), None
+        if not (leaves := [leaf for leaf in flow.leaves.values() if leaf.passages is not None]):
+            return state
+        old, places = Leaves(state[HISTORY]), counted_paths([Leaves(state[LAST_STEP])])
+        counts = jnp.asarray(before[LEAF_COUNTS])[np.array([places.index(x.path) for x in leaves])]
+        new = recording.recorded(self.ledger, leaves, old, counts)
+        for leaf in leaves:
+            leaf.passages = None
         return {**state, HISTORY: old.rebuild({**old, **new})}

@@ -12,7 +12,7 @@ from gradtx import dtypes
 from gradtx.core.backends import xla
 from gradtx.core.backends.batch import Batch, Member
 from gradtx.core.backends.dispatch import Kernels
-from gradtx.core.leaf.history import Cohorts
+from gradtx.core.leaf.history import Passage
 from gradtx.core.leaf.link import Link, Numbers
 from gradtx.core.leaf.step import LeafStep, Scalars, missing_params_error, rescaled
 from gradtx.core.spec.slots import Arrays
@@ -51,7 +51,7 @@ class Leaf:
         pending: What is still to be done to the update, in the next run's kernel.
         enabled: Whether the leaf has a gradient, where that is only known at run time.
         drift: Under catch-up, how far the missed steps move it. It joins the finished update.
-        cohorts: Under catch-up, what the stages so far do to the rows that this step leaves out.
+        passages: In a sparse step under catch-up, what the stages so far have done to it.
         rounded: Where ``param`` is a master copy, the parameter itself, which a flush keeps in step.
         stepped: The new parameter, once a kernel has applied the update.
     """
@@ -63,7 +63,7 @@ class Leaf:
     drift: Array | None = None
     pending: Pending = dataclasses.field(default_factory=Pending)
     stepped: Array | None = None
-    cohorts: Cohorts | None = None
+    passages: tuple[Passage, ...] | None = None
     rounded: Array | None = None
 
     @property
@@ -105,7 +105,11 @@ class Leaf:
     def scale(self, factor: Array) -> None:
         """Multiplies the update of every row, of those that catch up later too."""
         self.values = (factor * self.values).astype(self.dtype)
-        self.cohorts = self.cohorts and self.cohorts.scaled(factor)
+        self.note(Passage(id(factor), None, factor))
+
+    def note(self, passage: Passage) -> None:
+        if self.passages is not None:
+            self.passages += (passage,)
 
     def if_enabled(self, value: Any, otherwise: Any) -> Any:
         return value if self.enabled is None else jnp.where(self.enabled, value, otherwise)

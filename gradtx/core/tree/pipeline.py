@@ -46,7 +46,7 @@ class Pipeline(Stages):
                 resolve_leaves(own)
             states[segment] = self.stages[segment].update_stage(own, states[segment])
         if self._clock:
-            states[CLOCK] = self._clock.recorded(flow, states[CLOCK])
+            states[CLOCK] = self._clock.recorded(flow, self.unpack(state)[CLOCK], states[CLOCK])
         return self.pack(states)
 
     def with_arrears(self, flow: Flow, state: Any, action: Action) -> Any:

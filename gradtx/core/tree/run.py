@@ -10,19 +10,16 @@ from gradtx.core.backends import dispatch
 from gradtx.core.backends.batch import Batch, Member, Result
 from gradtx.core.backends.dispatch import Kernels
 from gradtx.core.backends.native.fused import is_empty
-from gradtx.core.leaf import history
-from gradtx.core.leaf.link import Link, Numbers
 from gradtx.core.leaf.step import LeafStep, Scalars
 from gradtx.core.spec.idle import INERT
-from gradtx.core.tree import store
 from gradtx.core.tree.active import Active
 from gradtx.core.tree.apply import rounding_key
 from gradtx.core.tree.arrears import Arrears
 from gradtx.core.tree.clock import Clock
 from gradtx.core.tree.flow import Flow, Leaf, Pending
-from gradtx.core.tree.reuse import is_plain_data, once_for_each_type
+from gradtx.core.tree.reuse import is_plain_data
 from gradtx.core.tree.runner import LeafRunner, counted
-from gradtx.core.tree.store import SlotStore
+from gradtx.core.tree.store import SlotStore, places
 from gradtx.sparse.rows import at_depth, depth_of, is_coalesced
 
 
@@ -108,14 +105,13 @@ class _Pass:
 
     def _step(self, leaves: list[Leaf], members: list[Member]) -> None:
         first, rules = leaves[0], self._rules_of(leaves[0])
-        stores, (factors, waiting, numbers) = self._stores_of(first, rules), first.pending
-        links = waiting
+        stores, (factors, links, numbers) = self._stores_of(first, rules), first.pending
         for each in rules:
             link = each.link(first, links[-1].dtype if links else first.dtype)
             links += (link,)
             numbers = {**numbers, link.key: each.numbers(first, link.dtype)}
-        places = store.places(stores, leaves)
-        _record(leaves, links[len(waiting) :], numbers, places)
+            for leaf in leaves:
+                leaf.note(each.passage(leaf, link, numbers[link.key]))
         if not stores and self._can_wait(rules):
             # Numbered, since a later run may have rules of the same names.
             links = tuple(dataclasses.replace(x, key=f"#{n}") for n, x in enumerate(links))
@@ -130,7 +126,7 @@ class _Pass:
         step = LeafStep(links, catch_up, is_final=self.flow.is_final, path=first.path)
         results = dispatch.run(
             step,
-            Batch(Scalars(numbers, time, factors, first.enabled), places, members),
+            Batch(Scalars(numbers, time, factors, first.enabled), places(stores, leaves), members),
             [leaf.path for leaf in leaves],
             self._kernels_for(leaves, rules),
             reusable=is_plain_data(step.rules),
@@ -166,20 +162,6 @@ def _begin_step(arrears: Arrears, leaf: Leaf) -> None:
     if any(link.role not in INERT for link in leaf.pending.links):
         leaf.resolve()  # Frozen rules, which must not see the rows that are swept.
     arrears.begin_sparse_step(leaf)
-
-
-def _record(
-    leaves: list[Leaf],
-    links: Sequence[Link],
-    numbers: Mapping[str, Numbers],
-    places: Mapping[str, Any],
-) -> None:
-    """Under catch-up, sends the rows that the step leaves out through the same rules."""
-    advanced = once_for_each_type(history.advanced, tuple(link.rule for link in links))
-    for position, leaf in enumerate(leaves):
-        if leaf.cohorts is not None:
-            own = {key: vector[position] for key, vector in places.items()}
-            leaf.cohorts = advanced(tuple(links), leaf.cohorts, numbers, own)
 
 
 def _take(leaf: Leaf, result: Result, stores: Mapping[str, SlotStore], rules: list[Active]) -> None:

@@ -1,31 +1,35 @@
 """Touching rows before they have been idle for longer than the leaf's history reaches back.
 
-Each step looks at a few rows, and at every row once in half the history's span. Those that have
-been idle for that long join the step with a gradient of zero, as dense training would give them.
+Once a leaf has gone half that long without a flush, a few of its rows join each step with a gradient
+of zero, as dense training would give them. Every row has its turn once in half the history's span.
 """
 
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from gradtx.core.tree.flow import Leaf
 from gradtx.sparse import indexing
-from gradtx.sparse.indexing import PADDING
+from gradtx.sparse.indexing import PADDING, Shape
 from gradtx.sparse.rows import depth_of, distinct_rows, is_coalesced, plain_rows, row_count
 
 
-def sweep(leaf: Leaf, stamps: Any, count: Array, span: int) -> None:
-    """Adds the overdue rows to a leaf's sparse update."""
-    rows, period = leaf.update, span // 2
-    by_table = depth_of(rows) < stamps.ndim
-    total = len(rows.indices) + -(-math.prod(stamps.shape) // period)
+def phases(counts: Array, last_flush: Array, span: int) -> Array:
+    """For each leaf, the first row whose turn it is, or -1 while no row can be overdue."""
+    return jnp.where(counts - last_flush >= span // 2, counts & (span // 2 - 1), PADDING)
+
+
+def sweep(leaf: Leaf, stamped: Shape, phases: Array, place: int, span: int) -> None:
+    """Adds those rows to the sparse update of a leaf whose stamps have the shape ``stamped``."""
+    rows, period, size = leaf.update, span // 2, math.prod(stamped)
+    by_table = depth_of(rows) < len(stamped)
+    total = len(rows.indices) + -(-size // period)
     stays_distinct = is_coalesced(rows) and not by_table
     stays_distinct &= indexing.is_more(row_count(rows.num_rows), total)
-    overdue = _overdue(stamps, count, period, rows.indices if stays_distinct else None)
-    overdue = overdue // stamps.shape[1] if by_table else overdue
+    overdue = _in_turn(size, period, phases[place], rows.indices if stays_distinct else None)
+    overdue = overdue // stamped[1] if by_table else overdue
     ids = jnp.concatenate([rows.indices, overdue.astype(rows.indices.dtype)])
 
     def with_zeros(values: Array) -> Any:
@@ -38,12 +42,11 @@ def sweep(leaf: Leaf, stamps: Any, count: Array, span: int) -> None:
     leaf.drift = None if leaf.drift is None else with_zeros(leaf.drift).values
 
 
-@jax.jit(static_argnums=2, inline=True)
-def _overdue(stamps: Array, count: Array, period: int, but_for: Array | None) -> Array:
-    size, phase = math.prod(stamps.shape), count & (period - 1)
-    visited = phase + period * jnp.arange(-(-size // period), dtype=indexing.id_dtype(size))
-    is_due = (visited < size) & (count - indexing.gather(stamps, visited, stamps.ndim) >= period)
+def _in_turn(size: int, period: int, phase: Array, but_for: Array | None) -> Array:
+    ids = phase + period * jnp.arange(-(-size // period), dtype=indexing.id_dtype(size))
+    is_due = (ids < size) & (phase != PADDING)
     if but_for is not None:
-        is_visited = (but_for != PADDING) & (but_for % period == phase)
-        is_due = is_due.at[jnp.where(is_visited, but_for // period, size)].set(False, mode="drop")
-    return jnp.where(is_due, visited, PADDING)
+        turn = lax.select((but_for & (period - 1)) == phase, but_for, jnp.full_like(but_for, -1))
+        turn >>= period.bit_length() - 1
+        is_due = is_due.at[turn].set(False, mode="drop", wrap_negative_indices=False)
+    return jnp.where(is_due, ids, PADDING)

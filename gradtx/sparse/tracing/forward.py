@@ -17,6 +17,7 @@ from gradtx.sparse import indexing
 from gradtx.sparse.tracing import blocks, rowwise
 from gradtx.sparse.tracing.addressing import Addressing
 from gradtx.sparse.tracing.values import (
+    Deferred,
     Dense,
     Origin,
     Value,
@@ -86,7 +87,7 @@ def _gathered(eqn: JaxprEqn, table: Dense, indices: Any) -> Array | None:
     read = Reader().rows if table.is_derived else _read_fast
     if (rows := read(table, ids, where.num_rows)) is None:
         return None
-    if table.is_derived and mode == _Mode.PROMISE_IN_BOUNDS:
+    if (table.origin or isinstance(table.given, Deferred)) and mode == _Mode.PROMISE_IN_BOUNDS:
         # JAX reads the nearest row for an id outside the table, but gives that row no gradient.
         inside = indexing.per_row(where.ids(indices, clip=False) != indexing.PADDING, rows.ndim)
         rows = jnp.where(inside, rows, lax.stop_gradient(rows))
