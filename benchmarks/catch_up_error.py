@@ -1,53 +1,85 @@
-"""How far caught-up Adam ends from dense Adam on the same gradients, as a share of the movement."""
+"""How far sparse training ends from optax's dense run, as a share of that run's movement."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 import gradtx
 
-ROWS, COLUMNS, IDS, STEPS = 500, 8, 16, 400
-COSINE = optax.warmup_cosine_decay_schedule(0.0, 0.01, 40, STEPS)
-DROPS = optax.piecewise_constant_schedule(0.01, {100: 0.1, 250: 0.1})
-CASES: dict[str, dict[str, Any]] = {
-    "constant rate": {"learning_rate": 0.01},
-    "warm-up and cosine": {"learning_rate": COSINE},
-    "two drops by 10": {"learning_rate": DROPS},
-    "cosine, b1=0.99": {"learning_rate": COSINE, "b1": 0.99},
-    "cosine, b2=0.95": {"learning_rate": COSINE, "b2": 0.95},
-    "cosine, eps=0.01": {"learning_rate": COSINE, "eps": 0.01},
-    "cosine, b2=0.95, eps=0.1": {"learning_rate": COSINE, "b2": 0.95, "eps": 0.1},
+ROWS, COLUMNS, IDS, STEPS = 600, 8, 32, 600
+COSINE = optax.warmup_cosine_decay_schedule(0.0, 0.01, 60, STEPS)
+DROPS = optax.piecewise_constant_schedule(0.5, {200: 0.1, 400: 0.1})
+RESTARTS = optax.join_schedules(
+    [optax.cosine_decay_schedule(0.05, 100)] * 6, range(100, STEPS, 100)
+)
+
+CASES: dict[str, Callable[..., Any]] = {
+    "Momentum SGD": lambda m, **up: m.sgd(0.5, 0.9, **up),
+    "Momentum 0.99, warm restarts": lambda m, **up: m.sgd(RESTARTS, 0.99, **up),
+    "Weight decay into momentum, two drops": lambda m, **up: m.chain(
+        m.add_decayed_weights(1e-3, **up), m.sgd(DROPS, 0.9, **up)
+    ),
+    "RMSProp with momentum": lambda m, **up: m.rmsprop(1e-3, momentum=0.9, **up),
+    "Adam": lambda m, **up: m.adam(0.01, **up),
+    "AdamW, cosine": lambda m, **up: m.adamw(COSINE, weight_decay=0.1, **up),
+    "AdamW, cosine, eps=1e-4": lambda m, **up: m.adamw(COSINE, eps=1e-4, weight_decay=0.1, **up),
+    "AMSGrad": lambda m, **up: m.amsgrad(COSINE, **up),
+    "Adamax": lambda m, **up: m.adamax(COSINE, **up),
+    "AdaBelief": lambda m, **up: m.adabelief(COSINE, **up),
+    "Adadelta": lambda m, **up: m.adadelta(1.0, **up),
+    "Lion": lambda m, **up: m.lion(1e-4, weight_decay=0.1, **up),
 }
 
 
-def final(tx: Any, table: np.ndarray, grads: Any) -> np.ndarray:
-    def step(carry: Any, grad: Any) -> Any:
-        updates, state = tx.update(grad, carry[1], carry[0])
-        return (gradtx.apply_updates(carry[0], updates), state), None
+def problem() -> tuple[Any, Any]:
+    """Two tables and a dense head, and batches of Zipf ids with labels that can be learned."""
+    rng = np.random.default_rng(0)
+    truth, start = rng.normal(size=(2, 2, ROWS, COLUMNS)).astype(np.float32)
+    users, items = rng.zipf(1.1, (2, STEPS, IDS)) % ROWS
+    labels = np.sum(truth[0][users] * truth[1][items], -1) > 0
+    params = {
+        "users": 0.3 * start[0],
+        "items": 0.3 * start[1],
+        "head": np.ones(COLUMNS, np.float32),
+    }
+    return params, [users.astype(np.int32), items.astype(np.int32), labels.astype(np.float32)]
 
-    (table, state), _ = jax.lax.scan(step, (table, tx.init(table)), grads)
-    return np.asarray(gradtx.flush(tx, table, state)[0])
+
+def loss(params: Any, batch: Any) -> jax.Array:
+    users, items, labels = batch
+    logits = (params["users"][users] * params["items"][items]) @ params["head"]
+    return jnp.mean(jax.nn.softplus(logits) - labels * logits)
+
+
+def trained(tx: Any, params: Any, batches: Any, **options: Any) -> Any:
+    """``options`` are those of ``train_step``."""
+    step = gradtx.train_step(loss, tx, **options)
+    carry, _ = jax.lax.scan(
+        lambda x, y: (step(*x, y)[:2], None), (params, tx.init(params)), batches
+    )
+    return gradtx.flush(tx, *carry)[0]
+
+
+def distance(got: Any, want: Any, start: Any) -> float:
+    """Over the two tables."""
+    got, want, start = (np.stack([x["users"], x["items"]]) for x in (got, want, start))
+    return float(np.linalg.norm(got - want) / np.linalg.norm(want - start))
 
 
 def main() -> None:
-    rng = np.random.default_rng(0)
-    table = rng.normal(size=(ROWS, COLUMNS)).astype(np.float32)
-    values = rng.normal(size=(STEPS, IDS, COLUMNS)).astype(np.float32)
-    rows = gradtx.SparseRows(rng.zipf(1.1, (STEPS, IDS)) % ROWS, values, ROWS)
-    dense = jax.vmap(gradtx.SparseRows.to_dense)(rows)
-    print(f"{'':26} {'frozen':>8} {'caught up':>10}")
-    for name, options in CASES.items():
-        want = final(optax.adamw(**options, weight_decay=0.1), table, dense)
+    start, batches = problem()
+    print(f"{'':40} {'frozen':>8} {'caught up':>10}")
+    for name, build in CASES.items():
+        want = trained(build(optax), start, batches)
         frozen, caught_up = (
-            np.linalg.norm(
-                final(gradtx.adamw(**options, weight_decay=0.1, catch_up=up), table, rows) - want
-            )
-            / np.linalg.norm(want - table)
-            for up in (False, True)
+            distance(trained(build(gradtx, catch_up=x), start, batches, sparse=True), want, start)
+            for x in (False, True)
         )
-        print(f"{name:26} {frozen:8.0%} {caught_up:10.2%}")
+        print(f"{name:40} {frozen:8.0%} {caught_up:10.4%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -30,12 +30,13 @@ def curve(tx: Any, *, sparse: bool) -> list[float]:
 
     table = jnp.asarray(rng.normal(0, 0.05, (ratings.movies.max() + 1, COLUMNS)), jnp.float32)
     state, step = tx.init(table), gradtx.train_step(loss, tx, sparse=sparse)
-    flush = jax.jit(gradtx.flush, static_argnums=0)
     errors = []
     for _ in range(EPOCHS):
         for batch in seen.batches(BATCH, rng):
             table, state, _ = step(table, state, batch)
-        errors.append(movielens.rmse(predict(flush(tx, table, state)[0], held_out), held_out))
+        errors.append(
+            movielens.rmse(gradtx.up_to_date(predict, tx, state)(table, held_out), held_out)
+        )
     return errors
 
 

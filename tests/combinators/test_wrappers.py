@@ -107,11 +107,6 @@ def test_injected_hyperparameters_are_read_and_assigned_with_no_retrace():
         tx.update(0.0, state, 2.0)
 
 
-def test_an_injected_schedule_cannot_catch_up():
-    with pytest.raises(ValueError, match="hides a schedule's past"):
-        g.inject_hyperparams(g.adam)(g.linear_schedule(1.0, 0.0, 4), catch_up=True)
-
-
 @pytest.mark.parametrize(
     "code",
     [

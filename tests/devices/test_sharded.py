@@ -63,6 +63,15 @@ def test_a_sparse_step_gives_one_devices_result_and_keeps_the_shardings(name, ki
     check(Mode(name, 8, kind), PLAIN)
 
 
+@every_mode
+def test_so_does_one_that_catches_up_which_is_the_dense_step(name, kind):
+    code = "sgd(0.1, 0.9, decoupled_weight_decay=0.1, catch_up=True)"
+    check(Mode(name, 8, kind), code)
+    assert_close(on_one_device(code, True), on_one_device(code, False))
+    compiled = Mode(name, 8, kind).compiled(build(code), 10**8, 8, 64)
+    assert max(bytes_sent(compiled), compiled.memory_analysis().temp_size_in_bytes) < 3e6
+
+
 @pytest.mark.parametrize(
     ("name", "kind", "code", "sparse"),
     [

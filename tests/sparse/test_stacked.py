@@ -7,6 +7,7 @@ import pytest
 from flax import serialization
 
 import gradtx as g
+from gradtx.sparse.rows import at_depth
 from tests.recorded import DATA
 from tests.runs import abstract, assert_close, assert_equal, normal, run, scratch_bytes
 
@@ -133,22 +134,33 @@ def stored(version):
     return serialization.msgpack_restore((DATA / f"stacked-{version}.msgpack").read_bytes())
 
 
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("name", ["caught up", "rowwise_adagrad", "int8", "accumulated"])
+def next_gradient(saved):
+    loss = loss_of(LOOKUPS["brackets"])
+    return g.grad(lambda p: loss(p["t"], IDS))(jax.device_put(saved["params"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [
+        ("caught up", 2),
+        ("int8", 2),
+        ("accumulated", 2),
+        ("rowwise_adagrad", 2),
+        ("rowwise_adagrad", 1),
+    ],
+)
 def test_a_stored_state_of_stacked_tables_resumes(name, version):
     tx, saved = OPTIMIZERS[name](), stored(version)[name]
     state = serialization.from_state_dict(tx.init(saved["params"]), saved["state"])
-    grads = g.grad(lambda p: loss_of(LOOKUPS["brackets"])(p["t"], IDS))(
-        jax.device_put(saved["params"])
-    )
-    assert_close(run(tx, saved["params"], [grads], state)[0], saved["end"])
+    assert_close(run(tx, saved["params"], [next_gradient(saved)], state)[0], saved["end"])
 
 
-@pytest.mark.parametrize("name", ["caught up", "rowwise_adagrad", "int8"])
+@pytest.mark.parametrize("name", ["caught up", "rowwise_adagrad", "int8", "accumulated"])
 def test_migrate_gives_each_row_of_a_format_1_state_slots_of_its_own(name):
     tx, saved = OPTIMIZERS[name](), stored(1)[name]
     state, report = g.migrate(saved["state"], tx, saved["params"])
-    assert not report.fresh + report.dropped + report.grown
+    assert all("catch_up" in path for path in report.fresh + report.dropped + report.grown)
     assert_equal(*(jax.tree.map(jnp.shape, x) for x in (state, tx.init(saved["params"]))))
-    got, want = (run(tx, saved["params"], [{"t": TABLES}], x)[0] for x in (state, saved["state"]))
-    assert_close(got, want, 2e-2 if name == "int8" else 2e-5)  # Its codes are rounded anew.
+    # In format 1, each table was one row.
+    got, _ = run(tx, saved["params"], [{"t": at_depth(next_gradient(saved)["t"], 1)}], state)
+    assert_close(got, saved["end"], 2e-2 if name == "int8" else 2e-5)  # Its codes are rounded anew.

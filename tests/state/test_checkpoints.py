@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 
+import chex
+import jax
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
@@ -18,10 +20,31 @@ def step():
     return g.train_step(resume.loss, resume.TX, sparse=True)
 
 
-def test_a_stored_sparse_and_narrow_run_of_format_1_resumes(step):
-    like = {"halfway": resume.start(), "end": resume.start()["params"]}
-    stored = serialization.from_bytes(like, (DATA / "run-1.msgpack").read_bytes())
-    assert_close(resume.train(step, stored["halfway"], [3])["params"], stored["end"])
+def test_a_stored_sparse_and_narrow_run_of_format_1_resumes():
+    stored = serialization.msgpack_restore((DATA / "run-1.msgpack").read_bytes())
+    params = jax.device_put(stored["halfway"]["params"])
+    state, report = g.migrate(stored["halfway"]["state"], resume.TX, params)
+    assert all("catch_up" in path for path in report.fresh + report.dropped)
+
+    def as_it_was_trained(params, state, ids):
+        grads = g.grad(lambda p: g.scale_loss(resume.TX, state, resume.loss(p, ids)))(params)
+        return *g.apply_gradients(resume.TX, params, grads, state), None
+
+    end = resume.train(jax.jit(as_it_was_trained), {"params": params, "state": state}, [3])
+    assert_close(end["params"], stored["end"])
+
+
+def test_flush_converts_rows_that_have_lagged_for_hundreds_of_steps_in_format_1():
+    stored = serialization.msgpack_restore((DATA / "lagging-1.msgpack").read_bytes())
+    tx = g.adamw(g.cosine_decay_schedule(0.01, 900), weight_decay=0.1, catch_up=True)
+    params, old = stored["params"], stored["state"]
+    for call in lambda: tx.update(params, old, params), lambda: g.migrate(old, tx, params):
+        with pytest.raises(ValueError, match=r"params, state = gradtx\.flush\(tx, params, "):
+            call()
+    flushed, state = g.flush(tx, params, old)
+    assert_close(flushed, stored["flushed"], 2e-4)  # Format 1 read the schedule at 12 points.
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(params))
+    assert_close(g.flush(tx, flushed, state), (flushed, state), 0)
 
 
 def test_a_run_resumed_in_a_new_process_is_the_same_bit_for_bit(step, tmp_path):
@@ -44,5 +67,8 @@ STORED = serialization.msgpack_restore((DATA / "states-1.msgpack").read_bytes())
 @pytest.mark.parametrize("code", STORED, ids=name)
 def test_a_stored_state_of_format_1_resumes(code):
     tx, stored = build(code), STORED[code]
-    state = serialization.from_state_dict(tx.init(stored["params"]), stored["state"])
+    if "catch_up" in stored["state"]:
+        state, _ = g.migrate(stored["state"], tx, stored["params"])
+    else:
+        state = serialization.from_state_dict(tx.init(stored["params"]), stored["state"])
     assert_close(run(tx, stored["params"], [tree(4)], state, value=1.0)[0], stored["end"])

@@ -62,6 +62,20 @@ def test_a_new_stage_does_not_take_the_history_of_its_namesake():
     assert_equal(state, {**tx.init(tree(0)), **old})
 
 
+def test_rows_that_lag_are_kept_through_a_longer_history_or_else_it_asks_for_a_flush():
+    tx = g.adamw(0.1, weight_decay=0.5, catch_up=True)
+    table, old = run(tx, normal(0, 9, 3), sparse_gradients(4, 9, 2))
+    want, flushed = g.flush(tx, table, old)
+    grown = jnp.concatenate([table, jnp.ones((30_000, 3))])
+    state, _ = g.migrate(old, g.chain(g.clip(1.0), tx), grown)
+    assert state["catch_up"]["history"].shape[1] > old["catch_up"]["history"].shape[1]
+    assert_close(g.flush(g.chain(g.clip(1.0), tx), grown, state)[0][:9], want, 1e-6)
+    for other in g.adamw(0.1), g.chain(tx, g.params_ema(0.9, catch_up=True)):
+        with pytest.raises(ValueError, match=r"gradtx\.flush\(old_tx, params, state\) first"):
+            g.migrate(old, other, table)
+        assert "scale_by_adam/mu" in g.migrate(flushed, other, want)[1].kept
+
+
 def test_a_grown_table_keeps_its_rows_and_its_new_ones_owe_nothing():
     tx, new_rows = g.adamw(0.1, weight_decay=0.5, catch_up=True), jnp.ones((2, 3))
     table, old = run(tx, normal(0, 9, 3), sparse_gradients(4, 9, 2))

@@ -35,12 +35,13 @@ def test_the_average_is_exact_for_dense_steps_and_for_rows_that_stand_still(debi
     )
 
 
-def test_for_rows_that_coast_the_error_is_less_than_one_coast():
-    # A single gradient of 1 carries a row a further lr * m / (1 - m) after its own step.
+def test_it_is_for_rows_that_coast_too_and_behind_a_wrapper_it_is_within_one_coast():
     grads = [g.SparseRows([step], np.ones((1, 3)), 30) for step in range(30)]
-    got = averaged(g.sgd(0.1, 0.9, catch_up=True), grads, catch_up=True)
-    error = np.abs(got - numpy_average(g.sgd(0.1, 0.9), dense(grads), debias=True)).max()
-    assert error < 0.25 * 0.9
+    tx, want = g.sgd(0.1, 0.9, catch_up=True), numpy_average(g.sgd(0.1, 0.9), dense(grads), True)
+    assert_close(averaged(tx, grads, catch_up=True), want)
+    # A single gradient of 1 carries a row a further lr * m / (1 - m) after its own step.
+    wrapped = averaged(g.partition({"a": tx}, "a"), grads, catch_up=True)
+    assert np.abs(wrapped - want).max() < 0.25 * 0.9
 
 
 def test_a_frozen_average_keeps_the_weights_of_rows_never_touched():

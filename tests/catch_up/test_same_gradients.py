@@ -8,8 +8,16 @@ import optax
 import pytest
 
 import gradtx as g
-from benchmarks import untouched_rows
-from tests.runs import assert_close, assert_equal, dense, normal, run, run_optax, sparse_gradients
+from tests.runs import (
+    abstract,
+    assert_close,
+    assert_equal,
+    dense,
+    normal,
+    run,
+    run_optax,
+    sparse_gradients,
+)
 
 UP = {"catch_up": True}
 ROWS, STEPS = 60, 200
@@ -52,6 +60,21 @@ EXACT = {
         m.add_decayed_weights(0.5, **up),
         m.sgd(0.05),
     ),
+    "decay into momentum": lambda m, **up: m.chain(
+        m.add_decayed_weights(0.1, **up), m.sgd(DROPS, 0.9, True, **up)
+    ),
+    "warm restarts": lambda m, **up: m.sgd(lambda n: 0.01 * (1 - n % 30 / 30), 0.99, **up),
+    "two momenta": lambda m, **up: m.chain(m.sgd(DROPS, 0.9, **up), m.ema(0.8, **up)),
+    "a norm between": lambda m, **up: m.chain(
+        m.scale_by_rms(**up), m.clip_by_global_norm(1.0), m.sgd(0.1, 0.9, **up)
+    ),
+    "adadelta": lambda m, **up: m.adadelta(1.0, **up),
+    "amsgrad": lambda m, **up: m.amsgrad(DROPS, eps=0.1, **up),
+    "adamax": lambda m, **up: m.adamaxw(DROPS, weight_decay=0.1, **up),
+    "lion": lambda m, **up: m.lion(DROPS, weight_decay=0.1, **up),
+    "injected schedules": lambda m, **up: m.inject_hyperparams(m.sgd)(
+        lambda n: 0.1 / (1 + n), lambda n: 0.5 + n / 500, **up
+    ),
 }
 
 
@@ -80,6 +103,7 @@ ADAMS = {
     "slow": lambda m, **up: m.adam(COSINE, 0.99, **up),
     "large eps": lambda m, **up: m.adam(0.01, eps=0.1, **up),
     "no first moment": lambda m, **up: m.adam(0.01, 0.0, **up),
+    "adabelief": lambda m, **up: m.adabelief(COSINE, **up),
 }
 
 
@@ -94,12 +118,6 @@ def test_adam_ends_within_one_percent_of_the_dense_movement(name):
 def test_so_do_the_variants_that_optax_lacks(kind):
     want, _ = run(kind(COSINE, eps=1e-2, eps_hat=True), TABLE, dense(GRADS))
     assert error(flushed(kind(COSINE, eps=1e-2, eps_hat=True, **UP))[0], want) < 0.01
-
-
-def test_on_movielens_adamw_is_within_two_thousandths_of_dense():
-    ends = {name: errors[-1] for name, errors in untouched_rows.curves().items()}
-    assert abs(ends["caught up"] - ends["dense (optax)"]) < 0.002
-    assert ends["frozen"] > ends["dense (optax)"] + 0.02
 
 
 def test_dense_and_none_gradients_may_come_between_sparse_ones():
@@ -143,21 +161,114 @@ def test_a_gap_of_a_million_steps_stays_finite_and_keeps_a_tiny_decay():
     tx = g.chain(g.adamw(1e-3, weight_decay=1e-3, **UP), g.params_ema(0.999, **UP))
     table, state = run(tx, jnp.ones(3), [g.SparseRows([0], [1.0], 3)])
 
-    def idle(_, state):
-        return tx.update(g.SparseRows([], [], 3), state, table)[1]
+    def idle(_, carry):
+        return g.apply_gradients(tx, carry[0], g.SparseRows([], [], 3), carry[1], fused=False)
 
-    state = jax.lax.fori_loop(0, 10**6, idle, state)
+    table, state = jax.lax.fori_loop(0, 10**6, idle, (table, state))
     with jax.debug_nans(), jax.debug_infs():
         got, state = flush(tx, *run(tx, table, [g.SparseRows([1], [0.0], 3)], state))
     chex.assert_tree_all_finite((got, state))
     assert_close(got[1:], np.full(2, (1 - 1e-6) ** (10**6 + 2)), 1e-6)
 
 
-def test_catch_up_keeps_three_numbers_a_row():
-    def size(tx):
-        return sum(x.size for x in jax.tree.leaves(tx.init(jnp.zeros((1000, 8)))))
+def test_catch_up_keeps_one_number_a_row_and_a_history_that_grows_with_the_root_of_the_size():
+    clock = jax.eval_shape(g.adamw(0.1, **UP).init, abstract(10**6, 64))["catch_up"]
+    assert sorted(x.shape for x in jax.tree.leaves(clock)) == [(1,), (1,), (6, 8192), (10**6,)]
 
-    assert (size(g.adamw(0.1, **UP)) - size(g.adamw(0.1))) // 1000 == 3
+
+@pytest.mark.parametrize("fused", [None, False])
+@pytest.mark.parametrize(
+    ("shape", "num_rows", "ids", "first"),
+    [
+        ((700, 2), 700, 2, g.identity()),
+        ((700, 2), 700, 2, g.clip_by_global_norm(1e9)),
+        ((5, 2), 5, 4, g.clip_by_global_norm(1e9)),
+        ((3, 200, 2), (3, 200), 2, g.identity()),
+        ((9, 30, 2), 9, 1, g.identity()),
+    ],
+    ids=["raw", "coalesced", "small", "stacked", "whole tables"],
+)
+def test_rows_that_are_idle_for_longer_than_the_history_are_swept(
+    shape, num_rows, ids, first, fused
+):
+    rng, depth = np.random.default_rng(0), np.size(num_rows)
+    rows = rng.integers(0, np.prod(num_rows), (900, ids))
+    rows[100:800] = np.where(np.prod(num_rows) < 10, -1, rows[100:800])
+    grads = g.SparseRows(rows, normal(1, 900, ids, *shape[depth:]), num_rows)
+
+    def final(tx, grads, **options):
+        def step(carry, grad):
+            return g.apply_gradients(tx, carry[0], grad, carry[1], **options), None
+
+        table = normal(0, *shape)
+        return flush(tx, *jax.lax.scan(step, (table, tx.init(table)), grads)[0])[0]
+
+    def build(m, **up):
+        return m.chain(m.add_decayed_weights(0.01, **up), m.sgd(lambda n: 1 / (99 + n), 0.99, **up))
+
+    want = final(build(optax), jax.vmap(g.SparseRows.to_dense)(grads))
+    assert_close(final(g.chain(first, build(g, **UP)), grads, fused=fused), want)
+
+
+def test_after_a_block_of_none_gradients_the_schedule_is_read_where_the_leaf_stepped():
+    grads = [None if 20 <= n < 120 else x for n, x in enumerate(GRADS)]
+    want, _ = run(g.sgd(COSINE, 0.9), TABLE, dense(grads))
+    assert_close(flushed(g.sgd(COSINE, 0.9, **UP), grads=grads)[0], want)
+
+
+@pytest.mark.parametrize("how", ["set_hyperparams", "another optimizer", "state.hyperparams"])
+def test_hyperparameters_may_change_with_no_flush(how):
+    def final(grads, **up):
+        make = g.inject_hyperparams(g.sgd) if how == "state.hyperparams" else g.sgd
+        params, state = run(tx := make(0.1, 0.9, **up), TABLE, grads[:20])
+        if how == "set_hyperparams":
+            state = g.set_hyperparams(tx, state, learning_rate=0.01, momentum=0.5)
+        elif how == "another optimizer":
+            tx = g.sgd(0.01, 0.5, **up)
+        else:
+            state.hyperparams.update(learning_rate=jnp.float32(0.01), momentum=jnp.float32(0.5))
+        return flush(tx, *run(tx, params, grads[20:40], state))[0]
+
+    assert_close(final(GRADS, **UP), final(dense(GRADS)))
+
+
+TENTH = optax.masked(optax.scale(0.1), {"a": True, "b": False})
+AFTER = {
+    "masked": (g.masked(g.scale(0.1), "a"), TENTH),
+    "scale_by_group": (g.scale_by_group({"a": 0.1, "[ab]": 1.0}), TENTH),
+    "partition": (g.partition({"a": g.scale(0.1), "b": g.identity()}, {"a": "a", "b": "b"}), TENTH),
+    "injected": (g.inject_hyperparams(g.sgd)(COSINE), optax.sgd(COSINE)),
+    "plateau": (g.contrib.reduce_on_plateau(0.5, 9), optax.contrib.reduce_on_plateau(0.5, 9)),
+}
+
+
+@pytest.mark.parametrize("name", AFTER)
+def test_a_rate_after_adam_applies_to_the_missed_steps_too(name):
+    (ours, theirs), params = AFTER[name], {"a": TABLE, "b": TABLE}
+    tx, grads = g.chain(g.adamw(0.1, **UP), ours), [{"a": x, "b": x} for x in GRADS[:40]]
+    want = run_optax(optax.chain(optax.adamw(0.1), theirs), params, grads, value=1.0)
+    assert_close(flush(tx, *run(tx, params, grads, value=1.0))[0], want, 1e-4)
+
+
+def test_muons_adam_leaves_catch_up():
+    def build(m, **up):
+        layouts = {"table": None, "matrix": m.contrib.MuonDimensionNumbers()}
+        return m.contrib.muon(0.02, muon_weight_dimension_numbers=layouts, **up)
+
+    params = {"table": TABLE, "matrix": normal(1, 4, 3)}
+    grads = [{"table": rows, "matrix": rows.values} for rows in GRADS[:30]]
+    got, want = flushed(build(g, **UP), params, grads)[0], run_optax(build(optax), params, grads)
+    assert_close(got["table"], want["table"])
+
+
+def test_the_average_of_weights_that_move_while_idle_is_the_dense_one():
+    def average(grads, **up):
+        rate = g.masked(g.scale(0.5), True)
+        tx = g.chain(g.adamw(COSINE, weight_decay=0.3, **up), rate, g.params_ema(0.95, **up))
+        params, state = run(tx, TABLE, grads)
+        return g.averaged_params(tx, state, params)
+
+    assert_close(average(GRADS, **UP), average(dense(GRADS)))
 
 
 def test_wrappers_catch_up_inside_and_pass_the_movement_out():
@@ -179,22 +290,48 @@ def inside(tx):
 @pytest.mark.parametrize(
     ("stages", "message"),
     [
-        (lambda: [g.adam(0.1, **UP), g.ema(0.9)], "no closed form for what ema does"),
-        (lambda: [g.adam(0.1, **UP), g.clip(1.0)], "Put clip before scale_by_adam"),
-        (lambda: [g.add_decayed_weights(0.1, **UP), g.sgd(0.1, 0.9, **UP)], "what trace then does"),
+        (lambda: [g.adam(0.1, **UP), g.ema(0.9)], "Give it catch_up=True too"),
         (lambda: [g.add_decayed_weights(0.1), g.sgd(0.1, **UP)], "add_decayed_weights would leave"),
         (lambda: [g.adam(0.1, **UP), g.params_ema(0.9)], "Give it catch_up=True too"),
         (lambda: [optax.clip(1.0), g.adam(0.1, **UP)], "what custom does"),
         (lambda: [inside(g.scale_by_adam(**UP)), g.scale(-1)], "Move it inside partition"),
-        (lambda: [g.scale_by_adam(**UP), inside(g.scale(-1))], "what partition then does"),
+        (lambda: [g.scale_by_adam(**UP), inside(g.clip(1.0))], "what partition then does"),
+        (lambda: [g.scale_by_adam(**UP), inside(g.trace(0.9))], "a whole chain of its own"),
         (lambda: [g.scale_by_rms(**UP), g.densify(), g.sgd(0.1)], "Put densify first"),
         (lambda: [g.adam(0.1, 0.9, 0.5, **UP)], r"Keep b1 below sqrt\(b2\)"),
-        (lambda: [g.adamw(2.0, weight_decay=0.5, **UP)], "weight_decay below 1"),
+        (lambda: [g.adamax(0.1, 0.9, 0.85, **UP)], "Keep b1 below b2"),
+        (lambda: [g.scale_by_lion(mode="smooth", **UP)], "Use mode='hard'"),
     ],
 )
 def test_a_chain_that_cannot_catch_up_is_refused_with_the_reason(stages, message):
     with pytest.raises(ValueError, match=message):
         g.chain(*stages())
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda m, **up: m.chain(m.adam(0.1, **up), m.clip(0.05)),
+        lambda m, **up: m.chain(m.add_decayed_weights(0.1, **up), m.adam(0.1, **up)),
+        lambda m, **up: m.adadelta(1.0, weight_decay=0.1, **up),
+    ],
+    ids=["clipped updates", "decay into Adam", "decay into Adadelta"],
+)
+def test_what_has_no_closed_form_gets_advice_that_gives_the_dense_result(build):
+    with pytest.raises(ValueError, match=r"put densify\(\) first and do without catch_up"):
+        build(g, **UP)
+    got, _ = run(g.chain(g.densify(), build(g)), TABLE, GRADS[:5])
+    assert_close(got, run_optax(build(optax), TABLE, GRADS[:5]))
+
+
+def test_the_advice_for_wrappers_gives_the_dense_result():
+    params, grads = {"a": TABLE, "b": TABLE}, [{"a": x, "b": x} for x in GRADS[:20]]
+    decay = optax.masked(optax.add_decayed_weights(0.5), {"a": True, "b": False})
+    want = run_optax(optax.chain(optax.trace(0.9), decay, optax.scale(-0.1)), params, grads)
+    stages = g.trace(0.9, **UP), g.add_decayed_weights(0.5, "a", **UP), g.scale(-0.1)
+    groups = {"a": g.chain(*stages), "b": g.chain(stages[0], stages[2])}
+    for tx in g.chain(*stages), g.partition(groups, {"a": "a", "b": "b"}):
+        assert_close(flushed(tx, params, grads)[0], want)
 
 
 @pytest.mark.parametrize("options", [{"dampening": 0.3}, {"lr_in_trace": True}])

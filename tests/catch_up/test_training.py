@@ -1,0 +1,149 @@
+"""Real training, where each gradient depends on the rows as they are read."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+import gradtx as g
+from benchmarks import catch_up_error, untouched_rows
+from benchmarks.catch_up_error import distance, loss, problem, trained
+from tests.runs import abstract, assert_close, assert_equal, scratch_bytes
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+UP = {"catch_up": True}
+START, BATCHES = problem()
+SHORT = jax.tree.map(lambda x: x[:60], BATCHES)
+MOST = {"Momentum SGD": 1e-3, "RMSProp with momentum": 1e-3, "Adam": 3e-3, "AdamW, cosine": 3e-3}
+
+
+@functools.cache
+def dense_run(name):
+    return trained(catch_up_error.CASES[name](optax), START, BATCHES)
+
+
+@pytest.mark.parametrize("fused", [None, False])
+@pytest.mark.parametrize("name", MOST)
+def test_train_step_ends_where_optaxs_dense_run_does(name, fused):
+    got = trained(catch_up_error.CASES[name](g, **UP), START, BATCHES, sparse=True, fused=fused)
+    assert distance(got, dense_run(name), START) < MOST[name]
+
+
+def test_on_movielens_the_held_out_error_is_the_dense_one():
+    ends = {name: errors[-1] for name, errors in untouched_rows.curves().items()}
+    assert abs(ends["caught up"] - ends["dense (optax)"]) < 0.0003
+    assert ends["frozen"] > ends["dense (optax)"] + 0.02
+
+
+def test_momentum_converges_where_stale_rows_would_diverge():
+    def loss(table, row):
+        return 0.5 * jnp.sum((table[row] - 1) ** 2)
+
+    step = g.train_step(loss, tx := g.sgd(0.15, 0.9, **UP), sparse=True)
+    table, rows = jnp.zeros((100, 1)), (jnp.arange(6000) % 100)[:, None]
+    carry, _ = lax.scan(lambda x, row: (step(*x, row)[:2], None), (table, tx.init(table)), rows)
+    assert_close(g.flush(tx, *carry)[0], jnp.ones((100, 1)), 1e-3)
+
+
+def momentum(library, **options):
+    return library.chain(
+        library.add_decayed_weights(0.01, **options), library.sgd(0.5, 0.9, **options)
+    )
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda m, tx: m.MultiSteps(tx, 3, **({"max_rows": {"[ui]*": 32}} if m is g else {})),
+        lambda m, tx: m.apply_if_finite(tx, 2),
+        lambda m, tx: g.dynamic_loss_scale(tx) if m is g else tx,
+    ],
+    ids=["MultiSteps", "apply_if_finite", "dynamic_loss_scale"],
+)
+def test_so_it_does_inside_wrappers(wrap):
+    got = trained(wrap(g, momentum(g, **UP)), START, SHORT, sparse=True)
+    assert_close(got, trained(wrap(optax, momentum(optax)), START, SHORT))
+
+
+def test_a_step_of_ones_own_reads_through_up_to_date_and_pmap_agrees():
+    tx = momentum(g, **UP)
+
+    def own(carry, batch):
+        params, state = carry
+        grads = g.grad(g.up_to_date(loss, tx, state))(params, batch)
+        assert grads["users"].indices.shape == (32,)
+        updates, state = tx.update(grads, state, params)
+        return (g.apply_updates(params, updates), state), None
+
+    want = trained(momentum(optax), START, SHORT)
+    assert_close(g.flush(tx, *lax.scan(own, (START, tx.init(START)), SHORT)[0])[0], want)
+    step = g.train_step(loss, tx, sparse=True, axis_name="data")
+
+    def on_device(batches):
+        carry, _ = lax.scan(lambda x, b: (step(*x, b)[:2], None), (START, tx.init(START)), batches)
+        return g.flush(tx, *carry)[0]
+
+    shares = jax.tree.map(lambda x: x.reshape(60, 2, 16), SHORT)
+    both = jax.device_get(jax.pmap(on_device, "data", in_axes=1)(shares))
+    assert_close(both, jax.tree.map(lambda x: np.stack([x, x]), want))
+
+
+@pytest.mark.parametrize("fused", [None, False])
+def test_a_table_that_another_step_reads_whole_is_caught_up_for_it(fused):
+    def penalised(params, batch):
+        return loss(params, batch) + 0.01 * jnp.sum(params["users"] ** 2)
+
+    def run(tx, **options):
+        steps = [g.train_step(f, tx, **options) for f in (loss, penalised)]
+        params = jax.tree.map(jnp.array, START)
+        state = tx.init(params)
+        for n in range(20):
+            params, state, _ = steps[n % 7 == 6](params, state, [x[n] for x in BATCHES])
+        return g.flush(tx, params, state)[0]
+
+    assert_close(run(momentum(g, **UP), sparse=True, fused=fused), run(momentum(optax)))
+
+
+def test_leaves_that_are_always_dense_get_the_plain_step():
+    def operations(tx, fused):
+        """Those on the matrix, outside the branch that would flush it."""
+        params = {"table": abstract(999, 8), "matrix": abstract(8, 77)}
+        step = g.train_step(
+            lambda p, ids: jnp.sin(p["table"][ids] @ p["matrix"]).sum(),
+            tx,
+            sparse=True,
+            fused=fused,
+        )
+        arguments = params, jax.eval_shape(tx.init, params), abstract(5, dtype=np.int32)
+        text = step.lower(*arguments).compile().as_text()
+        lines = (x.partition(" = ")[2] for x in text[text.index("\nENTRY") :].splitlines())
+        kinds = " fusion(", " custom-call(", " copy("
+        return sum(
+            "f32[8,77]" in x.partition(kind)[0] for x in lines for kind in kinds if kind in x
+        )
+
+    for fused in None, False:
+        assert 0 < operations(g.adamw(0.1, **UP), fused) <= operations(g.adamw(0.1), fused)
+
+
+def test_a_step_allocates_no_table_however_the_loss_reads_it():
+    def loss(table, ids):
+        unit = table / jnp.linalg.norm(table, axis=1, keepdims=True)
+        looped = lax.scan(lambda total, n: (total + table[n, :2].sum(), None), 0.0, ids)[0]
+        return jnp.sin(unit[ids]).sum() + looped + table[3].sum()
+
+    table, ids = abstract(10**7, 8), abstract(4, dtype=np.int32)
+    assert scratch_bytes(loss, g.adamw(0.1, **UP), table, ids) < 2e6
+
+
+def test_a_short_run_writes_only_the_rows_that_it_touches():
+    tx, table = g.adamw(0.1, weight_decay=0.5, **UP), jnp.ones((1000, 4))
+    step, state = g.train_step(lambda t, i: t[i].sum(), tx, sparse=True), tx.init(table)
+    for row in range(100):
+        table, state, _ = step(table, state, jnp.array([row]))
+    assert_equal(table[100:], jnp.ones((900, 4)))
