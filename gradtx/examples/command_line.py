@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+from pathlib import Path
 
 
 def require(*modules: str) -> None:
@@ -17,6 +18,16 @@ def positive_int(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
     return int(text)
+
+
+def picture_path(text: str) -> Path:
+    """Checked before training, so that a typo does not cost the run."""
+    path = Path(text)
+    if path.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg"):
+        raise argparse.ArgumentTypeError(f"{text} must end in .png, .svg, .pdf or .jpg")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"the folder {path.parent} does not exist")
+    return path
 
 
 def seed(text: str) -> int:

@@ -94,7 +94,7 @@ def train(
 
     @jax.jit
     def evaluate(params: Any, state: Any) -> jax.Array:
-        return predict(gradtx.flush(tx, params, state)[0], held_out, mean)[0]
+        return gradtx.up_to_date(predict, tx, state)(params, held_out, mean)[0]
 
     split: Any = None
     if args.devices > 1:
@@ -134,16 +134,6 @@ def save_plot(path: Path, label: str, curve: list[float], baselines: dict[str, f
     figure.savefig(path, dpi=120)
 
 
-def picture_path(text: str) -> Path:
-    """Checked before training, so that a typo does not cost the run."""
-    path = Path(text)
-    if path.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg"):
-        raise argparse.ArgumentTypeError(f"{text} must end in .png, .svg, .pdf or .jpg")
-    if not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"the folder {path.parent} does not exist")
-    return path
-
-
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m gradtx.examples.recommender", description=__doc__, allow_abbrev=False
@@ -156,7 +146,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--dense", action="store_true", help="use dense gradients, which update every row")
     add("--catch-up", action="store_true", help="let rows make up for the steps that they missed")
     add("--devices", type=count, default=1, metavar="N", help="split each batch over N devices")
-    add("--plot", type=picture_path, metavar="FILE", help="save the learning curve as a picture")
+    add(
+        "--plot",
+        type=command_line.picture_path,
+        metavar="FILE",
+        help="save the learning curve as a picture",
+    )
     add("--seed", type=command_line.seed, default=0, metavar="N", help="default: 0")
     return parser
 

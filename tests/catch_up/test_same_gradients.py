@@ -232,12 +232,13 @@ def test_hyperparameters_may_change_with_no_flush(how):
     assert_close(final(GRADS, **UP), final(dense(GRADS)))
 
 
+FALLING = g.linear_schedule(1.0, 0.1, 40)
 TENTH = optax.masked(optax.scale(0.1), {"a": True, "b": False})
 AFTER = {
     "masked": (g.masked(g.scale(0.1), "a"), TENTH),
     "scale_by_group": (g.scale_by_group({"a": 0.1, "[ab]": 1.0}), TENTH),
     "partition": (g.partition({"a": g.scale(0.1), "b": g.identity()}, {"a": "a", "b": "b"}), TENTH),
-    "injected": (g.inject_hyperparams(g.sgd)(COSINE), optax.sgd(COSINE)),
+    "injected": (g.inject_hyperparams(g.sgd)(FALLING), optax.sgd(FALLING)),
     "plateau": (g.contrib.reduce_on_plateau(0.5, 9), optax.contrib.reduce_on_plateau(0.5, 9)),
 }
 

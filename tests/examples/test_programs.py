@@ -1,9 +1,10 @@
 import re
 import shutil
 
+import numpy as np
 import pytest
 
-from gradtx.examples import classifier, recommender
+from gradtx.examples import classifier, million_rows, recommender
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -35,7 +36,7 @@ def test_a_larger_table_on_more_devices_changes_nothing_and_catch_up_follows_den
         for flags in ([], ["--table-rows", 50_000, "--devices", 4], ["--catch-up"], ["--dense"])
     )
     assert frozen == spread
-    assert abs(caught_up - dense) < abs(frozen - dense)
+    assert abs(caught_up - dense) <= 0.0001 < abs(frozen - dense)
 
 
 @pytest.mark.parametrize("name", recommender.OPTIMIZERS)
@@ -63,6 +64,16 @@ def test_a_bad_flag_is_refused_before_training(flags, message, capsys):
     with pytest.raises(SystemExit):
         recommender.main(flags)
     assert message in capsys.readouterr().err
+
+
+def test_the_comparison_trains_the_same_model_twice_and_draws_both_curves(capsys, tmp_path):
+    million_rows.main(["--rows", "50000", "--steps", "200", "--plot", str(tmp_path / "both.png")])
+    out = capsys.readouterr().out
+    dense, caught_up = np.reshape([*map(float, re.findall(r"RMSE (\S+)", out))], (2, -1))
+    assert dense[-1] < dense[0] - 0.05
+    np.testing.assert_allclose(caught_up, dense, atol=1e-4)
+    assert float(re.search(r"are (\S+)% of", out)[1]) < 0.3
+    assert (tmp_path / "both.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
