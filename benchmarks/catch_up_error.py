@@ -1,5 +1,6 @@
 """How far sparse training ends from optax's dense run, as a share of that run's movement."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,10 @@ CASES: dict[str, Callable[..., Any]] = {
     "Adadelta": lambda m, **up: m.adadelta(1.0, **up),
     "Lion": lambda m, **up: m.lion(1e-4, weight_decay=0.1, **up),
 }
+AVERAGED: dict[str, Callable[..., Any]] = {
+    "params_ema(0.99) after AdamW": lambda tx: tx,
+    "The same, with AdamW inside partition": lambda tx: gradtx.partition({"all": tx}, "all"),
+}
 
 
 def problem() -> tuple[Any, Any]:
@@ -55,13 +60,31 @@ def loss(params: Any, batch: Any) -> jax.Array:
     return jnp.mean(jax.nn.softplus(logits) - labels * logits)
 
 
+def run(step: Any, tx: Any, params: Any, batches: Any) -> tuple[Any, Any]:
+    start = params, tx.init(params)
+    return jax.lax.scan(lambda carry, x: (step(*carry, x)[:2], None), start, batches)[0]
+
+
 def trained(tx: Any, params: Any, batches: Any, **options: Any) -> Any:
     """``options`` are those of ``train_step``."""
-    step = gradtx.train_step(loss, tx, **options)
-    carry, _ = jax.lax.scan(
-        lambda x, y: (step(*x, y)[:2], None), (params, tx.init(params)), batches
-    )
-    return gradtx.flush(tx, *carry)[0]
+    return gradtx.flush(tx, *run(gradtx.train_step(loss, tx, **options), tx, params, batches))[0]
+
+
+def trained_on_stale_rows(tx: Any, params: Any, batches: Any) -> Any:
+    """With a step that forgets ``up_to_date``."""
+
+    def step(params: Any, state: Any, batch: Any) -> Any:
+        return gradtx.apply_gradients(tx, params, gradtx.grad(loss)(params, batch), state)
+
+    with warnings.catch_warnings(action="ignore"):
+        return gradtx.flush(tx, *run(step, tx, params, batches))[0]
+
+
+def average(wrap: Any, params: Any, batches: Any, *, sparse: bool) -> Any:
+    adamw = gradtx.adamw(COSINE, weight_decay=0.1, catch_up=sparse)
+    tx = gradtx.chain(wrap(adamw), gradtx.params_ema(0.99, catch_up=sparse))
+    params, state = run(gradtx.train_step(loss, tx, sparse=sparse), tx, params, batches)
+    return gradtx.averaged_params(tx, state, params)
 
 
 def distance(got: Any, want: Any, start: Any) -> float:
@@ -72,14 +95,18 @@ def distance(got: Any, want: Any, start: Any) -> float:
 
 def main() -> None:
     start, batches = problem()
-    print(f"{'':40} {'frozen':>8} {'caught up':>10}")
+    print(f"{'':40} {'frozen':>8} {'stale':>8} {'caught up':>10}")
     for name, build in CASES.items():
         want = trained(build(optax), start, batches)
         frozen, caught_up = (
             distance(trained(build(gradtx, catch_up=x), start, batches, sparse=True), want, start)
             for x in (False, True)
         )
-        print(f"{name:40} {frozen:8.0%} {caught_up:10.4%}", flush=True)
+        stale = trained_on_stale_rows(build(gradtx, catch_up=True), start, batches)
+        print(f"{name:40} {frozen:8.0%} {distance(stale, want, start):8.0%} {caught_up:10.4%}")
+    for name, wrap in AVERAGED.items():
+        want, got = (average(wrap, start, batches, sparse=x) for x in (False, True))
+        print(f"{name:58} {distance(got, want, start):10.4%}")
 
 
 if __name__ == "__main__":

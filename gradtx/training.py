@@ -46,8 +46,8 @@ def train_step(
         tx: The optimizer. Stages that read the loss, such as ``reduce_on_plateau``, get it as
             ``value``. Under ``dynamic_loss_scale`` the loss is scaled, and returned unscaled.
         sparse: Which leaves get ``SparseRows``, as in ``value_and_grad``. Rows that a batch does
-            not touch are then frozen, unless the optimizer catches up. If it does, the loss reads every
-            row up to date.
+            not touch are then frozen, unless the optimizer catches up. If it does, the loss reads
+            every row up to date.
         has_aux: Whether the step's last result is ``(loss, aux)``.
         axis_name: Under ``pmap`` or ``shard_map``, the axis to average the gradients and the loss
             over. ``aux`` stays each device's own. Sharded arrays need none, and come back
@@ -68,7 +68,7 @@ def train_step(
     value_and_grad(loss_fn, sparse=sparse)  # Checks these now, and not at the first step.
 
     def gradients(params: PyTree, state: Any, batch: Any, wholes: Any = None) -> tuple[Any, PyTree]:
-        """With ``wholes``, lookups catch their rows up, and whatever else reads a leaf gets that."""
+        """With ``wholes``, lookups catch their rows up, and other reads of a leaf get that."""
         may_fuse = bool(kernels_for(transform, fused, (params, state, batch)))
         found = {} if wholes is None else views(transform, params, state, may_fuse=may_fuse)
         params, wholes = _each_devices_own((params, wholes), axis_name)
@@ -89,7 +89,7 @@ def train_step(
         return output, grads
 
     def up_to_date(params: PyTree, state: Any, batch: Any) -> tuple[PyTree, Any, Any, PyTree]:
-        """The parameters and the state with the dense leaves flushed, the output and the gradients."""
+        """Parameters and state with the dense leaves flushed, the output, and the gradients."""
         may_fuse = bool(kernels_for(transform, fused, (params, state, batch)))
         if sparse is False:
             params, state = with_current(

@@ -46,7 +46,7 @@ def flushed(
 def with_current(
     tx: Transform, params: PyTree, state: Any, dense: Collection[Path], *, may_fuse: bool
 ) -> tuple[PyTree, Any]:
-    """Flushes a step's dense leaves. That costs nothing unless they lag, and spares them catch-up."""
+    """Flushes a step's dense leaves. That is free unless they lag, and spares them catch-up."""
     action = functools.partial(flush_dense_leaves, may_fuse=may_fuse)
     return flushed(tx, params, state, dense, action) if dense else (params, state)
 

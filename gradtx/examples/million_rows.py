@@ -1,4 +1,4 @@
-"""Trains one model twice, with dense AdamW and with caught-up sparse AdamW, and compares the two."""
+"""Trains one model twice, with dense AdamW and with caught-up sparse AdamW, and compares them."""
 
 import argparse
 import functools
@@ -97,8 +97,8 @@ def make_parser() -> argparse.ArgumentParser:
         "python -m gradtx.examples.million_rows", description=__doc__, allow_abbrev=False
     )
     add = functools.partial(parser.add_argument, type=command_line.positive_int, metavar="N")
-    add("--rows", default=2**21, help="of the hashed table; default: 2,097,152")
-    add("--steps", default=1400, help="default: 1,400, which is four epochs")
+    add("--rows", default=2**20, help="of the hashed table; default: 1,048,576")
+    add("--steps", default=1050, help="default: 1,050, which is three epochs")
     picture: Any = {"type": command_line.picture_path, "metavar": "FILE"}
     add("--plot", **picture, default="million-rows.png", help="default: million-rows.png")
     return parser

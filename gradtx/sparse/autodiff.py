@@ -13,7 +13,14 @@ from gradtx.selectors import Selector, freeze_selector, select
 from gradtx.sparse.fence import fence
 from gradtx.sparse.indexing import usual_depth, zero_padding
 from gradtx.sparse.loss_call import AsInput, LossCall
-from gradtx.sparse.rows import SparseRows, num_rows_of, plain_rows, row_count, with_checksum
+from gradtx.sparse.rows import (
+    SparseRows,
+    note_stored_rows,
+    num_rows_of,
+    plain_rows,
+    row_count,
+    with_checksum,
+)
 from gradtx.sparse.tracing import terms
 from gradtx.sparse.tracing.blame import why_dense
 from gradtx.sparse.tracing.values import Rows, Value, depth_for
@@ -81,7 +88,8 @@ def differentiated(
             grads[path] = gradient.array if rows is None else rows
         if tables := [path for path, x in grads.items() if isinstance(x, SparseRows)]:
             output, grads = fence((output, grads))
-            grads |= {path: with_checksum(grads[path]) for path in tables}
+            stored = as_input is None and call.reads_stored_rows()
+            grads |= {x: note_stored_rows(with_checksum(grads[x]), stored) for x in tables}
         return output, call.leaves.rebuild(grads)
 
     return value_and_grad_fn

@@ -9,7 +9,7 @@ from jax import Array, lax
 from gradtx import dtypes, meshes
 from gradtx.paths import Leaves, PyTree
 from gradtx.sparse.duplicates import Total, outgrow_the_table
-from gradtx.sparse.rows import SparseRows, row_count
+from gradtx.sparse.rows import SparseRows, is_from_stored_rows, note_stored_rows, row_count
 
 
 def all_reduce(grads: PyTree, axis_name: Any, *, mean: bool = True) -> PyTree:
@@ -37,6 +37,7 @@ def all_reduce(grads: PyTree, axis_name: Any, *, mean: bool = True) -> PyTree:
             if mean:  # Widened after it is sent, so that the share of each device is exact.
                 values = values.astype(dtypes.wide(values.dtype)) / lax.axis_size(axis_name)
             reduced[path] = SparseRows(ids, values, rows.num_rows)
+            note_stored_rows(reduced[path], is_from_stored_rows(rows))
     return leaves.rebuild({**leaves, **reduced})
 
 

@@ -11,6 +11,7 @@ from jax import Array
 
 from gradtx import dtypes, jax_internals
 from gradtx.paths import Leaves, Path
+from gradtx.sparse import substitution
 from gradtx.sparse.indexing import Shape, usual_depth
 from gradtx.sparse.tracing.evaluate import cotangent_of, evaluate
 from gradtx.sparse.tracing.forward import plain_table
@@ -78,6 +79,10 @@ class LossCall:
             else:
                 grads = [Dense(array) for array in pull_back()]
         return output, dict(zip(self.paths, grads, strict=True))
+
+    def reads_stored_rows(self) -> bool:
+        """Whether it has been traced, and ``up_to_date`` took no part."""
+        return self._traced is not None and not substitution.is_in(self._traced)
 
     def read_with_no_ids(self, grads: dict[Path, Value]) -> dict[Path, int]:
         """The leaves whose gradient is zero only because the batch is empty, with their depths.

@@ -53,6 +53,8 @@ class SparseRows(Atom):
     _checksum: Array | None = dataclasses.field(repr=False, default=None)
     # Whether it was rebuilt from its leaves, which may have been changed in between.
     _was_flattened: bool = dataclasses.field(repr=False, default=False)
+    # Whether `grad` is known to have read the table without `up_to_date`. Flattening loses it.
+    _from_stored_rows: bool = dataclasses.field(repr=False, default=False)
 
     __array_ufunc__ = None  # NumPy then leaves `table + rows` to __radd__.
 
@@ -131,7 +133,8 @@ class SparseRows(Atom):
             depth = max(depth_of(self), depth_of(other))
             a, b = at_depth(self, depth), at_depth(other, depth)
             ids, values = map(jnp.concatenate, zip(a.flat(), b.flat(), strict=True))
-            return SparseRows(ids, values, a.num_rows)
+            stored = self._from_stored_rows or other._from_stored_rows
+            return note_stored_rows(SparseRows(ids, values, a.num_rows), stored)
         table = jnp.asarray(other)
         if not dtypes.is_trainable(table):
             return table + self.to_dense()
@@ -184,7 +187,7 @@ class SparseRows(Atom):
             )
         values = operation(self.values, number)
         rest = self.num_rows, self._distinct, self._checksum, self._was_flattened
-        return _made(self.indices, values, *rest)
+        return note_stored_rows(_made(self.indices, values, *rest), self._from_stored_rows)
 
     def flat(self) -> tuple[Array, Array]:
         """A vector of ids, each a row of the table or -1, and their values."""
@@ -261,6 +264,16 @@ def without_checksum(rows: SparseRows) -> SparseRows:
     return (distinct_rows if is_coalesced(rows) else plain_rows)(*rows.flat(), rows.num_rows)
 
 
+def is_from_stored_rows(grad: Any) -> bool:
+    return isinstance(grad, SparseRows) and grad._from_stored_rows
+
+
+def note_stored_rows(rows: SparseRows, whether: bool) -> SparseRows:
+    """Changes ``rows``, which must be new."""
+    object.__setattr__(rows, "_from_stored_rows", whether and rows.indices.size > 0)
+    return rows
+
+
 def is_coalesced(rows: SparseRows) -> bool:
     # Rows that fill the table must each be in their own place, and may have been reordered.
     reordered = _may_be_changed(rows) and rows._distinct == (row_count(rows.num_rows),)
@@ -296,7 +309,7 @@ def _fill(rows: SparseRows, *values: Any) -> None:
         object.__setattr__(rows, field.name, value)
 
 
-_FIELDS = dataclasses.fields(SparseRows)
+_FIELDS = dataclasses.fields(SparseRows)[:-1]
 
 
 def _checked_num_rows(num_rows: Any) -> NumRows:

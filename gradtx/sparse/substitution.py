@@ -6,12 +6,15 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
-from gradtx import dtypes, meshes
+from gradtx import dtypes, jax_internals, meshes
 from gradtx.paths import Leaves, Path, PyTree
 from gradtx.sparse import indexing
 from gradtx.sparse.tracing.evaluate import evaluate
 from gradtx.sparse.tracing.values import Deferred, Dense, Lazy
+
+_MARK = "gradtx.substitute"
 
 
 class Substitute(Protocol):
@@ -45,6 +48,12 @@ def call_with(
     return jax.tree.unflatten(structure, filled)
 
 
+def is_in(program: Any) -> bool:
+    """Whether a jaxpr reads any substitute."""
+    names = (x for x in jax_internals.equations(program) if x.primitive.name == "name")
+    return any(eqn.params["name"] == _MARK for eqn in names)
+
+
 def _as_input(table: Any, substitute: Substitute) -> Dense:
     def read_rows(ids: Array, depth: int) -> Array | None:
         rows = substitute.rows(ids, depth)
@@ -61,7 +70,7 @@ def _in_place_of(old: Array, new: Array) -> Array:
 
 @jax.custom_jvp
 def _second(old: Array, new: Array) -> Array:
-    return new
+    return checkpoint_name(new, _MARK)
 
 
 _second.defjvp(lambda primals, tangents: (_second(*primals), tangents[0]))

@@ -48,8 +48,8 @@ def migrate(old_state: Any, tx: Any, params: PyTree) -> tuple[Any, Report]:
     """The state of ``tx`` for ``params``, with what fits taken from ``old_state``, and a report.
 
     Stages are matched by name, also where a wrapper has come or gone, and leaves by path. A table
-    that has grown keeps its old rows. Slots are converted to the new ``state_dtype``. Rows that have
-    yet to catch up do so under the new optimizer. If it cannot do that, an error asks for a
+    that has grown keeps its old rows. Slots are converted to the new ``state_dtype``. Rows that
+    have yet to catch up do so under the new optimizer. If it cannot do that, an error asks for a
     ``flush`` first.
 
     Args:

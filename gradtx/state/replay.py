@@ -27,8 +27,8 @@ def record(arrears: Arrears) -> None:
         count, oldest = arrears.count(leaf), _oldest_stamp(arrears, leaf)
         if count - oldest > arrears.span(leaf) // 2:
             raise ValueError(
-                f"migrate: rows of {quote(leaf.path)} have missed {count - oldest} steps in a state "
-                "of format 1, so their weights must catch up too. Convert both, with "
+                f"migrate: rows of {quote(leaf.path)} have missed {count - oldest} steps in a "
+                "state of format 1, so their weights must catch up too. Convert both, with "
                 "params, state = gradtx.flush(tx, params, old_state)."
             )
         if count > oldest:

@@ -1,20 +1,22 @@
 """Forgetting what an optimizer has seen."""
 
+import warnings
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx.core.catching_up import catches_up, views
 from gradtx.core.foreign import owner_of
 from gradtx.core.spec import fields
 from gradtx.core.spec.slots import COUNT, LEAF_COUNTS
-from gradtx.core.transformation import pipeline_of
+from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree import nested
 from gradtx.core.tree.layout import Layout, Role, codecs_of, keys_of, with_role
 from gradtx.core.tree.store import counted_paths
 from gradtx.paths import Leaves, Path, PyTree, quote
 from gradtx.selectors import Selector, freeze_selector, select
-from gradtx.sparse.indexing import per_row
+from gradtx.sparse.indexing import is_known, per_row
 
 
 def reset(
@@ -22,7 +24,8 @@ def reset(
 ) -> Any:
     """A state whose slots are as ``init(params)`` makes them. Values that were set stay in force.
 
-    If the optimizer catches up, ``flush`` first, or rows lose the momentum that they are owed.
+    If the optimizer catches up, ``flush`` first. Rows that lag would otherwise lose the momentum
+    that they are owed, which outside ``jit`` gives a warning.
 
     Args:
         where: A selector of the leaves to clear. By default all, and with them what stages keep for
@@ -45,6 +48,7 @@ def reset(
         paths = select(freeze_selector(where, "reset: where"), leaves, "reset: where")
     fresh = transform.init(params)
     _check_same_model(state, fresh)
+    _warn_of_lagging_rows(transform, params, state, paths)
     for part in pipeline_of(transform).parts():
         old, new = (nested.get(x, part.keys) for x in (state, fresh))
         if part.stage.is_foreign:
@@ -53,6 +57,21 @@ def reset(
             cleared = _cleared(part.entries, old, new, paths, keep_step)
         state = nested.put(state, part.keys, cleared)
     return state
+
+
+def _warn_of_lagging_rows(
+    tx: Transform, params: PyTree, state: Any, paths: set[Path] | None
+) -> None:
+    for path, view in views(tx, params, state, may_fuse=False).items() if catches_up(tx) else ():
+        if view.arrears.parts and (paths is None or path in paths):
+            lags = view.arrears.any_lag([view.leaf])
+            if is_known(lags) and lags:
+                warnings.warn(
+                    f"reset: rows of {quote(path)} have yet to catch up, and lose the momentum "
+                    "that they are owed.\n"
+                    "  Call params, state = gradtx.flush(tx, params, state) first.",
+                    stacklevel=3,
+                )
 
 
 def _cleared(layout: Layout, own: Any, fresh: Any, paths: set[Path] | None, keep_step: bool) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 from gradtx.core.catching_up import flushed
 from gradtx.core.foreign import as_transform
 from gradtx.core.tree.arrears import Arrears
+from gradtx.paths import Path
 from gradtx.sparse.rows import SparseRows
 from gradtx.testing.subject import ROWS, Subject, tree
 
@@ -37,7 +38,7 @@ def _final_table(subject: Subject, *, zeros: bool) -> np.ndarray:
 
 
 def _table_catches_up(tx: Any) -> bool:
-    found = []
+    found: list[Path] = []
 
     def look(arrears: Arrears) -> None:
         if any(runner.moves_late for runner in arrears.clock.rules.values()):

@@ -48,9 +48,9 @@ def check_steps_shrink(rule: Any, name: str, power: float) -> None:
     known = isinstance(rule.b1, float) and isinstance(rule.b2, float)
     if rule.catch_up and known and rule.b1 > 0 and rule.b1 >= rule.b2**power:
         raise ValueError(
-            f"{name} cannot catch up with b1={rule.b1} and b2={rule.b2}: the steps of a row with no "
-            f"gradient would not shrink. Keep b1 below {'b2' if power == 1 else 'sqrt(b2)'}, or do "
-            "without catch_up."
+            f"{name} cannot catch up with b1={rule.b1} and b2={rule.b2}: the steps of a row with "
+            f"no gradient would not shrink. Keep b1 below {'b2' if power == 1 else 'sqrt(b2)'}, or "
+            "do without catch_up."
         )
 
 

@@ -1,6 +1,7 @@
 """Real training, where each gradient depends on the rows as they are read."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -91,6 +92,34 @@ def test_a_step_of_ones_own_reads_through_up_to_date_and_pmap_agrees():
     shares = jax.tree.map(lambda x: x.reshape(60, 2, 16), SHORT)
     both = jax.device_get(jax.pmap(on_device, "data", in_axes=1)(shares))
     assert_close(both, jax.tree.map(lambda x: np.stack([x, x]), want))
+
+
+@pytest.mark.parametrize(
+    ("tx", "lags"),
+    [
+        (momentum(g, **UP), True),
+        (g.apply_if_finite(g.MultiSteps(g.adam(0.1, **UP), 2, max_rows={"[ui]*": 64}), 2), True),
+        (g.rmsprop(0.1, **UP), False),
+        (g.partition({"a": g.adam(0.1, **UP), "b": g.adam(0.1)}, {"a": "head", "b": "*"}), False),
+    ],
+    ids=["momentum", "wrapped", "no row moves", "frozen tables"],
+)
+def test_a_step_of_ones_own_that_forgets_up_to_date_gets_a_warning(tx, lags):
+    def step(read, params, state, batches):
+        def on_device(batch):
+            grads = g.all_reduce(g.grad(read(state))(params, batch), "data")
+            return tx.update(grads, state, params)
+
+        return jax.vmap(on_device, axis_name="data")(batches)
+
+    def trace(read):
+        batches = [x[:2] for x in BATCHES]
+        jax.eval_shape(functools.partial(step, read), START, tx.init(START), batches)
+
+    trace(lambda state: jax.jit(g.up_to_date(loss, tx, state)))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        trace(lambda state: loss)
+    assert ["up_to_date(loss, tx, state)" in str(x.message) for x in caught] == [True] * 2 * lags
 
 
 @pytest.mark.parametrize("fused", [None, False])

@@ -1,10 +1,10 @@
 """Recording what each step does to a row that has no gradient.
 
 Rows that were last touched in the same step form a cohort. What has become of such a row since is a
-function of its old weights and slots, with a few coefficients that the whole cohort shares. A leaf's
-history holds those, in one column for each of its last steps. Every step sends the columns through
-the same rules as the gradient, with the hyperparameters that are then in force. So the record is
-right whatever changes them.
+function of its old weights and slots, with a few coefficients that the whole cohort shares. A
+leaf's history holds those, in one column for each of its last steps. Every step sends the columns
+through the same rules as the gradient, with the hyperparameters that are then in force. So the
+record is right whatever changes them.
 """
 
 import dataclasses
@@ -35,8 +35,8 @@ class Ledger:
     """The meaning of a history's rows: a matrix from sources to variables, and then the factors.
 
     Attributes:
-        variables: The weights and the linear rules' slots. Of the weights it keeps the change, which
-            float32 would round away beside a 1.
+        variables: The weights and the linear rules' slots. Of the weights it keeps the change,
+            which float32 would round away beside a 1.
         terms: Those of a rule that coasts. They and the variables' old values are the sources.
         factors: Those of the rules that fade or coast, each with its first value.
     """
@@ -89,7 +89,7 @@ def advanced(
     numbers: Sequence[Any],
     places: Sequence[Any],
 ) -> Array:
-    """The history after the step that follows ``count``. The sequences are those of its passages."""
+    """The history after the step that follows ``count``. The sequences are its passages'."""
     ledger, links = plan
     cohorts = _Cohorts(ledger, history, count)
     for link, own, place in zip(links, numbers, places, strict=True):

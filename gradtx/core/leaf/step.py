@@ -43,7 +43,7 @@ class Inputs(NamedTuple):
 
     Attributes:
         drift: How far an inner optimizer's catch-up has moved the parameter.
-        slots: For each link's key, for the clock and for the history, its arrays as they are stored.
+        slots: The stored arrays of each link, of the clock and of the history.
         indices: For the axes of each narrow slot, each element's index in the whole slot.
         real_rows: Which rows are not padding, where some may be.
     """

@@ -51,7 +51,7 @@ class Active:
         return self.fields.get(leaf.path, {})
 
     def numbers(self, leaf: Leaf, dtype: Any) -> Numbers:
-        """A float that the rule sets apart for the leaf is among them, so that one kernel serves."""
+        """With any float that the rule sets for this leaf alone, so that one kernel serves all."""
         real = dtypes.real(dtype)
         floats = ((k, x) for k, x in self.fields_of(leaf).items() if isinstance(x, float))
         own = {k: (jnp.asarray(x, real), jnp.asarray(1 - x, real)) for k, x in floats}

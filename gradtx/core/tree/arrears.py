@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -22,6 +23,7 @@ from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.core.tree.store import SlotStore, places
 from gradtx.core.tree.sweep import phases, sweep
 from gradtx.paths import Leaves, quote
+from gradtx.sparse.rows import is_from_stored_rows
 
 
 class Arrears:
@@ -99,6 +101,13 @@ class Arrears:
         )
 
     def begin_sparse_step(self, leaf: Leaf) -> None:
+        if self.clock.moves and is_from_stored_rows(self.flow.grads.get(leaf.path)):
+            warnings.warn(
+                f"the gradient of {quote(leaf.path)} was taken from rows that have yet to catch "
+                "up, so this run will stray from the dense one, and may diverge.\n"
+                "  Differentiate gradtx.up_to_date(loss, tx, state), or use gradtx.train_step.",
+                stacklevel=2,
+            )
         (stamps,), place = self.store.get(leaf).values(), self.store.positions[leaf.path]
         sweep(leaf, dtypes.shape_of(stamps), self._phases(self.span(leaf)), place, self.span(leaf))
         leaf.passages = ()

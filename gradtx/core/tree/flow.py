@@ -52,7 +52,7 @@ class Leaf:
         enabled: Whether the leaf has a gradient, where that is only known at run time.
         drift: Under catch-up, how far the missed steps move it. It joins the finished update.
         passages: In a sparse step under catch-up, what the stages so far have done to it.
-        rounded: Where ``param`` is a master copy, the parameter itself, which a flush keeps in step.
+        rounded: Where ``param`` is a master copy, the parameter itself, for a flush to update.
         stepped: The new parameter, once a kernel has applied the update.
     """
 

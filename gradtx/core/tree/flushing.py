@@ -58,7 +58,7 @@ def _flush(arrears: Arrears, leaves: Sequence[Leaf], kernels: Kernels | None) ->
         alike.setdefault((structure, *map(jax.typeof, arrays)), []).append(leaf)
 
     def run(old: dict[Path, Tables]) -> dict[Path, Tables]:
-        new = {}
+        new: dict[Path, Tables] = {}
         for group in alike.values():
             step, batch = arrears.alone(group, only_reads=False)
             new |= caught_up(step, batch, {leaf.path: old[leaf.path] for leaf in group}, kernels)

@@ -50,7 +50,7 @@ class Pipeline(Stages):
         return self.pack(states)
 
     def with_arrears(self, flow: Flow, state: Any, action: Action) -> Any:
-        """The state after ``action`` for each clock, those inside wrappers first. It takes no step."""
+        """The state after ``action`` for each clock, inner ones first. It takes no step."""
         states = dict(self.unpack(state))
         for name, stage in self.stages.items():
             states[name] = stage.with_inner_arrears(flow, states[name], action)

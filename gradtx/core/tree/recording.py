@@ -29,7 +29,7 @@ def recorded(
     for n, leaf in enumerate(leaves):
         kinds = (passage.kind for passage in leaf.passages or ())
         alike.setdefault((jax.typeof(histories[leaf.path]), *kinds), []).append(n)
-    new = {}
+    new: dict[Path, Array] = {}
     for members in alike.values():
         own = [leaves[n] for n in members]
         olds = [jnp.asarray(histories[leaf.path]) for leaf in own]

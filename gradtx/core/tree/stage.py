@@ -56,7 +56,7 @@ class Stage:
 
     @property
     def moves_late(self) -> bool:
-        """Whether it needs the other stages to catch up too, as an average of the weights does not."""
+        """Whether the other stages must catch up too. For an average of weights they need not."""
         return self.catches_up and self.when_idle is not Idle._WATCHES
 
     @property

@@ -1,7 +1,7 @@
 """Touching rows before they have been idle for longer than the leaf's history reaches back.
 
-Once a leaf has gone half that long without a flush, a few of its rows join each step with a gradient
-of zero, as dense training would give them. Every row has its turn once in half the history's span.
+Once a leaf has gone half that long without a flush, a few of its rows join each step with a
+gradient of zero, as in dense training. Every row has its turn once in half the history's span.
 """
 
 import math

@@ -1,8 +1,8 @@
 """Dividing a step between the kernel and XLA.
 
 The kernel computes whatever depends on the gradient, the parameter or a slot with rows. XLA
-computes the rest and passes it in: hyperparameters, schedules and bias corrections. So those may use
-any operation, and one kernel serves all values of them.
+computes the rest and passes it in: hyperparameters, schedules and bias corrections. So those may
+use any operation, and one kernel serves all values of them.
 """
 
 import dataclasses
