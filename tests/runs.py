@@ -70,6 +70,13 @@ def abstract(*shape, dtype=np.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
+def history_bytes(tx, params):
+    """The size of catch-up's histories, of which a step writes a new copy."""
+    state = jax.eval_shape(tx.init, params)
+    histories = state["catch_up"]["history"] if "catch_up" in state else ()
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(histories))
+
+
 def scratch_bytes(loss, tx, params, *batch):
     """The larger of the two back ends'."""
     state = jax.eval_shape(tx.init, params)

@@ -36,7 +36,7 @@ SKIPPED = {
 FOR_ANY_TREE = {
     "add_decayed_weights": "add_decayed_weights(0.01)",
     "freeze": "freeze(False)",
-    "scale_by_group": "scale_by_group({'*': 0.5})",
+    "scale_by_group": "scale_by_group({True: 0.5})",
     "masked": "masked(trace(0.5), True)",
     "muon": "muon(0.02)",
     "partition": "partition({'a': adam(0.1)}, 'a')",

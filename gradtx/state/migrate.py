@@ -170,8 +170,10 @@ class _Migration:
         return self.old.named(part.name) + self.old.from_optax(part.name, counts)
 
     def _carry_entry(self, part: Part, path: Path, node: Node) -> None:
-        found = node.find(*path)
-        if found is not None and np.shape(node.arrays[found]) == self.fresh[part.keys + path].shape:
+        found, shape = node.find(*path), self.fresh[part.keys + path].shape
+        if found is not None and (
+            np.shape(node.arrays[found]) == shape or _buffers_whole_tables(node, found, shape)
+        ):
             self._set(part.keys + path, node.arrays[found])
             self.used.add(node.keys + found)
 
@@ -237,6 +239,13 @@ class _Migration:
         like = self.fresh[path]
         array = jnp.array(value, like.dtype)
         self.carried[path] = jax.device_put(array, like.sharding) if like.committed else array
+
+
+def _buffers_whole_tables(node: Node, path: Path, shape: tuple[int, ...]) -> bool:
+    """Whether gradients of stacked tables wait here in format 1, whose shape they then keep."""
+    ids, old = node.get(*path[:-1], "indices"), np.shape(node.arrays[path])
+    fits = path[-1:] == ("values",) and old != shape == old[:2] + old[3:]
+    return fits and ids is not None and bool(np.any(np.asarray(ids) >= 0))
 
 
 def _fits(old: Any, new: Any, per_row: bool) -> bool:

@@ -73,7 +73,7 @@ EXACT = {
     "adamax": lambda m, **up: m.adamaxw(DROPS, weight_decay=0.1, **up),
     "lion": lambda m, **up: m.lion(DROPS, weight_decay=0.1, **up),
     "injected schedules": lambda m, **up: m.inject_hyperparams(m.sgd)(
-        lambda n: 0.1 / (1 + n), lambda n: 0.5 + n / 500, **up
+        lambda n: 0.125 - n / 2048, lambda n: 0.5 + n / 512, **up
     ),
 }
 

@@ -52,7 +52,7 @@ WHOLE = {
 
 
 def loss_of(read):
-    return lambda params, ids: jnp.sin(read(params["table"], ids) * params["head"][0]).sum()
+    return lambda params, ids: jnp.sin(read(params["table"], ids) * params["head"][1]).sum()
 
 
 @pytest.mark.parametrize("name", [*READS, *WHOLE])
@@ -91,7 +91,7 @@ def test_outside_jit_it_may_branch_and_return_anything_and_jax_differentiates_it
         return {"name": name, "rows": params["table"][ids], "head": params["head"]}
 
     def branching(params, ids):
-        return params["table"][ids].sum() if params["head"][0] > 0 else 0.0
+        return params["table"][ids].sum() if params["head"][1] > 0 else 0.0
 
     (params, state), flushed = carry, g.flush(TX, *carry)[0]
     got = g.up_to_date(report, TX, state)(params, IDS, name="test")

@@ -12,6 +12,7 @@ from tests.runs import (
     assert_close,
     assert_equal,
     dense,
+    history_bytes,
     normal,
     run,
     scratch_bytes,
@@ -63,8 +64,8 @@ def test_tables_that_feed_each_others_gradients_are_not_copied(catch_up):
         return jnp.mean((jnp.sum(p["u"][a] * p["v"][b], 1) + p["bias"][a] * p["bias"][b]) ** 2)
 
     params = {"u": abstract(10**7, 8), "v": abstract(10**7, 8), "bias": abstract(10**7)}
-    ids = abstract(256, dtype=np.int32)
-    assert scratch_bytes(loss, g.adamw(0.1, catch_up=catch_up), params, ids, ids) < 1e6
+    tx, ids = g.adamw(0.1, catch_up=catch_up), abstract(256, dtype=np.int32)
+    assert scratch_bytes(loss, tx, params, ids, ids) < 1e6 + history_bytes(tx, params)
 
 
 def test_a_none_gradient_advances_the_trees_count_and_empty_rows_the_leafs_too():

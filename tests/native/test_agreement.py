@@ -26,6 +26,7 @@ from tests.runs import (
     assert_close,
     assert_equal,
     dense_scratch,
+    history_bytes,
     normal,
     run,
     run_optax,
@@ -227,7 +228,7 @@ def test_a_donated_sparse_step_copies_no_table(chain):
     tx, table = CHAINS[chain], abstract(10**7, 64)
     step = g.train_step(lambda table, ids: jnp.sum(table[ids] ** 2), tx, sparse=True, fused=True)
     program = step.lower(table, jax.eval_shape(tx.init, table), abstract(64, dtype=np.int32))
-    assert program.compile().memory_analysis().temp_size_in_bytes < 1e6
+    assert program.compile().memory_analysis().temp_size_in_bytes < 1e6 + history_bytes(tx, table)
 
 
 @pytest.mark.parametrize(

@@ -142,11 +142,8 @@ def next_gradient(saved):
 @pytest.mark.parametrize(
     ("name", "version"),
     [
-        ("caught up", 2),
-        ("int8", 2),
-        ("accumulated", 2),
-        ("rowwise_adagrad", 2),
         ("rowwise_adagrad", 1),
+        *((x, 2) for x in ("caught up", "rowwise_adagrad", "int8", "accumulated")),
     ],
 )
 def test_a_stored_state_of_stacked_tables_resumes(name, version):
@@ -155,7 +152,15 @@ def test_a_stored_state_of_stacked_tables_resumes(name, version):
     assert_close(run(tx, saved["params"], [next_gradient(saved)], state)[0], saved["end"])
 
 
-@pytest.mark.parametrize("name", ["caught up", "rowwise_adagrad", "int8", "accumulated"])
+def test_gradients_that_wait_in_a_format_1_buffer_are_kept():
+    tx, saved = OPTIMIZERS["accumulated"](), stored(1)["accumulated"]
+    state, report = g.migrate(saved["state"], tx, saved["params"])
+    assert all("catch_up" in path for path in report.fresh + report.dropped)
+    for params, own in (saved["params"], state), g.flush(tx, saved["params"], saved["state"]):
+        assert_close(run(tx, params, [next_gradient(saved)], own)[0], saved["end"])
+
+
+@pytest.mark.parametrize("name", ["caught up", "rowwise_adagrad", "int8"])
 def test_migrate_gives_each_row_of_a_format_1_state_slots_of_its_own(name):
     tx, saved = OPTIMIZERS[name](), stored(1)[name]
     state, report = g.migrate(saved["state"], tx, saved["params"])

@@ -4,6 +4,7 @@ import sys
 
 import chex
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
@@ -34,6 +35,18 @@ def test_a_stored_sparse_and_narrow_run_of_format_1_resumes():
     assert_close(end["params"], stored["end"])
 
 
+def replayed_in_numpy(table, state):
+    """Each row's missed steps of AdamW, one at a time."""
+    mu, nu = (state["scale_by_adam"][name]["t"].astype(float) for name in ("mu", "nu"))
+    for step in range(700):
+        missed = (state["catch_up"]["last_step"]["t"] <= step)[:, None]
+        mu, nu = np.where(missed, 0.9 * mu, mu), np.where(missed, 0.999 * nu, nu)
+        root = np.sqrt(nu / (1 - 0.999 ** (step + 1)))
+        direction = mu / (1 - 0.9 ** (step + 1)) / (root + 1e-8) + 0.1 * table
+        table = table - missed * 0.005 * (1 + np.cos(np.pi * step / 900)) * direction
+    return table
+
+
 def test_flush_converts_rows_that_have_lagged_for_hundreds_of_steps_in_format_1():
     stored = serialization.msgpack_restore((DATA / "lagging-1.msgpack").read_bytes())
     tx = g.adamw(g.cosine_decay_schedule(0.01, 900), weight_decay=0.1, catch_up=True)
@@ -42,7 +55,10 @@ def test_flush_converts_rows_that_have_lagged_for_hundreds_of_steps_in_format_1(
         with pytest.raises(ValueError, match=r"params, state = gradtx\.flush\(tx, params, "):
             call()
     flushed, state = g.flush(tx, params, old)
-    assert_close(flushed, stored["flushed"], 2e-4)  # Format 1 read the schedule at 12 points.
+    want = replayed_in_numpy(params["t"], old)
+    assert_close(flushed["t"], want)
+    # Format 1's own flush read the schedule at only 12 points.
+    assert np.abs(flushed["t"] - want).max() < np.abs(stored["flushed"]["t"] - want).max()
     chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(params))
     assert_close(g.flush(tx, flushed, state), (flushed, state), 0)
 

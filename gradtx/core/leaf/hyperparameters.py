@@ -59,13 +59,10 @@ def log_of(rule: Any, name: str) -> Array:
 
 
 def _scheduled(schedule: Any, count: Array, what: str) -> Array:
-    def read(count: Array) -> Array:
-        value = schedule(count)
-        if dtypes.dtype_of(value) is None or dtypes.shape_of(value):
-            raise TypeError(f"{what} must return one number, got {value!r}.")
-        return value
-
-    return jax.vmap(read)(count.ravel()).reshape(count.shape) if count.ndim else read(count)
+    value = schedule(count)
+    if dtypes.dtype_of(value) is None or dtypes.shape_of(value):
+        raise TypeError(f"{what} must return one number, got {value!r}.")
+    return value
 
 
 @jax.jit(static_argnums=1, inline=True)

@@ -46,7 +46,10 @@ def _in_turn(size: int, period: int, phase: Array, but_for: Array | None) -> Arr
     ids = phase + period * jnp.arange(-(-size // period), dtype=indexing.id_dtype(size))
     is_due = (ids < size) & (phase != PADDING)
     if but_for is not None:
-        turn = lax.select((but_for & (period - 1)) == phase, but_for, jnp.full_like(but_for, -1))
-        turn >>= period.bit_length() - 1
-        is_due = is_due.at[turn].set(False, mode="drop", wrap_negative_indices=False)
+        has_turn = ((but_for & (period - 1)) == phase) & (but_for != PADDING)
+        nowhere = -1 - jnp.arange(len(but_for), dtype=but_for.dtype)
+        turn = lax.select(has_turn, but_for >> (period.bit_length() - 1), nowhere)
+        is_due = is_due.at[turn].set(
+            False, mode="drop", unique_indices=True, wrap_negative_indices=False
+        )
     return jnp.where(is_due, ids, PADDING)
