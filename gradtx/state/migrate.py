@@ -170,10 +170,8 @@ class _Migration:
         return self.old.named(part.name) + self.old.from_optax(part.name, counts)
 
     def _carry_entry(self, part: Part, path: Path, node: Node) -> None:
-        found, shape = node.find(*path), self.fresh[part.keys + path].shape
-        if found is not None and (
-            np.shape(node.arrays[found]) == shape or _buffers_whole_tables(node, found, shape)
-        ):
+        found = node.find(*path)
+        if found is not None and np.shape(node.arrays[found]) == self.fresh[part.keys + path].shape:
             self._set(part.keys + path, node.arrays[found])
             self.used.add(node.keys + found)
 
@@ -188,6 +186,10 @@ class _Migration:
             old, new = node.get(name, *leaf), self.fresh[*part.keys, name, *leaf]
             if node.keys != part.keys and (*node.keys, name, *leaf) in self.fresh:
                 return False
+            if old is not None and _buffers_whole_tables(node, (name, *leaf), new.shape):
+                self._set((*part.keys, name, *leaf), old)
+                self.used.add((*node.keys, name, *leaf))
+                return True
             if name not in stamps if old is None else not _fits(old, new, slot.per_row):
                 return False
         found = [codec for codec in codecs if node.find(codec.name, *leaf)]
@@ -243,7 +245,7 @@ class _Migration:
 
 def _buffers_whole_tables(node: Node, path: Path, shape: tuple[int, ...]) -> bool:
     """Whether gradients of stacked tables wait here in format 1, whose shape they then keep."""
-    ids, old = node.get(*path[:-1], "indices"), np.shape(node.arrays[path])
+    ids, old = node.get(*path[:-1], "indices"), np.shape(node.get(*path))
     fits = path[-1:] == ("values",) and old != shape == old[:2] + old[3:]
     return fits and ids is not None and bool(np.any(np.asarray(ids) >= 0))
 
