@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import itertools
 import os
 import tempfile
 import time
@@ -54,7 +55,8 @@ def variants() -> None:
         **_both(gradtx.adamw(1e-3, state_dtype="bfloat16"), MILLION, "bfloat16 state"),
         **_both(gradtx.adamw(1e-3, state_dtype="int8"), MILLION, "int8 state"),
     }
-    report("AdamW, the same", race(contenders, zipf_batches(MILLION, IDS)), ("caught up", "frozen"))
+    ratios = ("caught up", "frozen"), ("caught up, XLA", "frozen, XLA")
+    report("AdamW, the same", race(contenders, zipf_batches(MILLION, IDS)), *ratios)
 
 
 def rowwise() -> None:
@@ -121,6 +123,18 @@ def gpt2() -> None:
         print(f"  scratch, {name}: {compiled.memory_analysis().temp_size_in_bytes / 1e6:.1f} MB")
 
 
+def _compiled(step: Any, *arguments: Any) -> tuple[Any, float]:
+    """With the milliseconds that it took. The cache is empty, so they include building kernels."""
+    jax.clear_caches()
+    gc.collect()
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, GRADTX_CACHE_DIR=cache),
+    ):
+        start = time.perf_counter()
+        return step.lower(*arguments).compile(), 1e3 * (time.perf_counter() - start)
+
+
 def leaves() -> None:
     block = [(64, 192), (192,), (64, 64), (64, 256), (256,), (256, 64), *[(64,)] * 6]
     grads = [jnp.full(shape, 0.1) for shape in block * 84]
@@ -136,21 +150,36 @@ def leaves() -> None:
         contenders = {}
         for name, (tx, fused) in forms.items():
             state = jax.eval_shape(tx.init, grads)
-            jax.clear_caches()
-            gc.collect()
-            # With an empty cache, the time includes building the kernels.
-            with (
-                tempfile.TemporaryDirectory() as cache,
-                mock.patch.dict(os.environ, GRADTX_CACHE_DIR=cache),
-            ):
-                start = time.perf_counter()
-                step = update_step(tx, fused).lower(grads, state, grads).compile()
-                compiling[name].append(1e3 * (time.perf_counter() - start))
+            step, taken = _compiled(update_step(tx, fused), grads, state, grads)
+            compiling[name].append(taken)
             contenders[name] = updating(tx, grads, step)
         for name, each in race(contenders, rounds=4).items():
             steps[name].extend(each)
     report("Trace and compile AdamW, 1,008 leaves", compiling, *_relative_to("optax"))
     report("Its step", steps, *_relative_to("optax"))
+
+
+def first_steps() -> None:
+    def lookups(tables: list[jax.Array], ids: jax.Array) -> jax.Array:
+        return sum(jnp.sum(table[ids[n]] ** 2) for n, table in enumerate(tables))
+
+    def first_step(model: Any, *, catch_up: bool, fused: bool | None) -> float:
+        (loss, params, ids), tx = model, gradtx.adamw(1e-3, catch_up=catch_up)
+        step = gradtx.train_step(loss, tx, sparse=True, fused=fused)
+        return _compiled(step, params, jax.eval_shape(tx.init, params), ids)[1]
+
+    models = {
+        "a three-layer MiniLM": (encoder.loss, encoder.make_params(3), encoder.batches()()),
+        "100 tables": (lookups, [jnp.ones((10_000, 16))] * 100, jnp.zeros((100, 64), int)),
+    }
+    for title, model in models.items():
+        times: dict[str, list[float]] = {}
+        for _, (fused, suffix) in itertools.product(range(3), [(None, ""), (False, ", XLA")]):
+            for name in "frozen", "caught up":
+                taken = first_step(model, catch_up=name != "frozen", fused=fused)
+                times.setdefault(name + suffix, []).append(taken)
+        ratios = ("caught up", "frozen"), ("caught up, XLA", "frozen, XLA")
+        report(f"Trace and compile an AdamW step of {title}", times, *ratios)
 
 
 def eager() -> None:
@@ -203,7 +232,7 @@ def sizes(picture: Path | None = None) -> None:
 
 def main() -> None:
     sparse = adam, variants, rowwise, rows, tables, ids, small, sizes
-    cases = {x.__name__: x for x in (*sparse, gpt2, leaves, eager, muon)}
+    cases = {x.__name__: x for x in (*sparse, gpt2, leaves, first_steps, eager, muon)}
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {list(cases)}; default: all")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the case 'sizes'")

@@ -15,6 +15,8 @@ from gradtx.sparse import indexing
 from gradtx.sparse.indexing import PADDING, Shape
 from gradtx.sparse.rows import depth_of, distinct_rows, is_coalesced, plain_rows, row_count
 
+_PARTS = 16
+
 
 def phases(counts: Array, last_flush: Array, span: int) -> Array:
     """For each leaf, the first row whose turn it is, or -1 while no row can be overdue."""
@@ -26,10 +28,14 @@ def sweep(leaf: Leaf, stamped: Shape, phases: Array, place: int, span: int) -> N
     rows, period, size = leaf.update, span // 2, math.prod(stamped)
     by_table = depth_of(rows) < len(stamped)
     total = len(rows.indices) + -(-size // period)
+    # XLA shares a loop among threads only in equal parts.
+    spare = -total % _PARTS if indexing.is_more(total, _PARTS**2) else 0
+    total += spare
     stays_distinct = is_coalesced(rows) and not by_table
     stays_distinct &= indexing.is_more(row_count(rows.num_rows), total)
     overdue = _in_turn(size, period, phases[place], rows.indices if stays_distinct else None)
     overdue = overdue // stamped[1] if by_table else overdue
+    overdue = jnp.pad(overdue, (0, spare), constant_values=PADDING)
     ids = jnp.concatenate([rows.indices, overdue.astype(rows.indices.dtype)])
 
     def with_zeros(values: Array) -> Any:
