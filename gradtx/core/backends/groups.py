@@ -34,7 +34,7 @@ def over_group(
     """From ``fn(place, arrays)``, a function of a list of places and a list of such arrays."""
 
     def one_by_one(places: list[Array], group: list[Any]) -> list[Any]:
-        return list(map(fn, _opaque(places), group))
+        return list(map(fn, opaque(places), group))
 
     @jax.jit(inline=True)
     def stacked(places: list[Array], group: list[Any]) -> list[Any]:
@@ -74,7 +74,7 @@ def _stack(*arrays: Array) -> Array:
 
 def _unstack(stacks: list[Array]) -> list[list[Array]]:
     count, sizes = len(stacks[0]), [math.prod(x.shape[1:]) for x in stacks]
-    starts = {size: _opaque([*np.arange(count, dtype=np.uint32) * size]) for size in set(sizes)}
+    starts = {size: opaque([*np.arange(count, dtype=np.uint32) * size]) for size in set(sizes)}
     # Without the fence, XLA would repeat the arithmetic in each slice.
     return [
         [lax.dynamic_slice(flat, [start], [size]).reshape(x.shape[1:]) for start in starts[size]]
@@ -83,6 +83,6 @@ def _unstack(stacks: list[Array]) -> list[list[Array]]:
 
 
 @jax.jit(inline=True)
-def _opaque(numbers: list[Any]) -> list[Array]:
+def opaque(numbers: list[Any]) -> list[Array]:
     """Each as an operand. XLA would fold a constant into a kernel that no other leaf could use."""
     return fence(numbers)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from gradtx import jaxprs
 from gradtx.core.backends import unshared
 from gradtx.core.backends.batch import Batch, Member, Result, has_rows, in_rows, inputs_of
-from gradtx.core.backends.groups import in_groups, over_group
+from gradtx.core.backends.groups import in_groups, opaque, over_group
 from gradtx.core.backends.program import Program, Trace, size_of, traced
 from gradtx.core.leaf import narrow
 from gradtx.core.leaf.step import Inputs, LeafStep, Outputs
@@ -51,7 +51,9 @@ def run_trace(trace: Trace, constants: list[Any], batch: Batch) -> list[Result]:
     jaxprs.evaluate([node for node in numbers if node not in program.varies], shared)
 
     def one(position: int, member: Member) -> Result:
-        values = shared | {x: batch.places[key][position] for key, x in program.places.items()}
+        places = [batch.places[key][position] for key in program.places]
+        places = opaque(places) if sparse and step.catch_up else places
+        values = shared | dict(zip(program.places.values(), places, strict=True))
         jaxprs.evaluate(numbers, values)
         if sparse:
             return _on_rows(program, step, member, values)

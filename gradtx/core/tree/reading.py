@@ -18,6 +18,7 @@ from gradtx.core.tree.arrears import Arrears
 from gradtx.core.tree.flow import Leaf
 from gradtx.core.tree.reuse import is_plain_data, once_for_each_type
 from gradtx.sparse import indexing
+from gradtx.sparse.fence import computed_apart
 from gradtx.sparse.rows import blank_rows
 
 
@@ -39,6 +40,7 @@ class View:
         shape, dtype = dtypes.shape_of(self.stored), dtypes.dtype_of(self.stored)
         if depth > 2 or not indexing.is_more(math.prod(shape[:depth]), ids.shape[0]):
             return None
+        ids = computed_apart(ids)  # Without how they were made, all tables' kernels are alike.
         if not (leaf := self.arrears.in_rows(self.leaf, blank_rows(ids, shape, depth, dtype))):
             return None
         step, batch = self.arrears.alone([leaf], only_reads=True)

@@ -8,8 +8,11 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from gradtx.core.backends.groups import opaque
+from gradtx.core.leaf.link import leaf_count
 from gradtx.core.tree.flow import Leaf
 from gradtx.sparse import indexing
 from gradtx.sparse.indexing import PADDING, Shape
@@ -33,7 +36,8 @@ def sweep(leaf: Leaf, stamped: Shape, phases: Array, place: int, span: int) -> N
     total += spare
     stays_distinct = is_coalesced(rows) and not by_table
     stays_distinct &= indexing.is_more(row_count(rows.num_rows), total)
-    overdue = _in_turn(size, period, phases[place], rows.indices if stays_distinct else None)
+    phase = leaf_count(phases, *opaque([np.uint32(place)]))
+    overdue = _in_turn(size, period, phase, rows.indices if stays_distinct else None)
     overdue = overdue // stamped[1] if by_table else overdue
     overdue = jnp.pad(overdue, (0, spare), constant_values=PADDING)
     ids = jnp.concatenate([rows.indices, overdue.astype(rows.indices.dtype)])
