@@ -44,13 +44,8 @@ class View:
         if not (leaf := self.arrears.in_rows(self.leaf, blank_rows(ids, shape, depth, dtype))):
             return None
         step, batch = self.arrears.alone([leaf], only_reads=True)
-
-        def read(batch: Batch) -> Array:
-            kernels, reusable = Kernels() if self.may_fuse else None, is_plain_data(step.rules)
-            (result,) = dispatch.run(step, batch, [leaf.path], kernels, reusable=reusable)
-            return result.update.values.astype(dtype)
-
-        return _run(read, batch, meshes.explicit_mesh(batch))
+        read, plan = once_for_each_type(_rows, step.rules), (step, self.may_fuse)
+        return _run(lambda x: read(plan, x), batch, meshes.explicit_mesh(batch)).astype(dtype)
 
     def whole(self) -> Array:
         leaf = dataclasses.replace(self.leaf, update=jnp.asarray(self.leaf.param))
@@ -69,6 +64,13 @@ def _run(read: Callable[[Any], Array], operands: Any, sharding: Any) -> Array:
         return (
             meshes.left_to_the_compiler(read, (operands,), sharding) if sharding else read(operands)
         )
+
+
+def _rows(plan: tuple[LeafStep, bool], batch: Batch) -> Array:
+    step, may_fuse = plan
+    kernels, reusable = Kernels() if may_fuse else None, is_plain_data(step.rules)
+    (result,) = dispatch.run(step, batch, [step.path], kernels, reusable=reusable)
+    return result.update.values
 
 
 def _whole(step: LeafStep, batch: Batch, lagging: Array, stored: Array) -> Array:
