@@ -16,6 +16,12 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_disable_most_optimizations", True)
 
 
+def pytest_ignore_collect(collection_path):
+    from tests.flax_nnx import nnx
+
+    return True if nnx is None and collection_path.match("gradtx/nnx") else None
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():

@@ -1,5 +1,6 @@
 """Composable optimizers for JAX whose embedding updates cost only the rows touched."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from gradtx import contrib, schedules
@@ -21,6 +22,7 @@ from gradtx.config.registry import register
 from gradtx.copies import explain_copies
 from gradtx.core.apply_gradients import apply_gradients
 from gradtx.core.foreign import stateless
+from gradtx.core.min_rank import min_rank
 from gradtx.core.rule import LeafRule, Rule
 from gradtx.core.spec.fields import ScalarOrSchedule, Schedule, hyperparameter
 from gradtx.core.spec.idle import Idle
@@ -84,7 +86,7 @@ from gradtx.state.reset import reset
 from gradtx.state.shardings import state_shardings
 from gradtx.state.summary import summary
 from gradtx.state.up_to_date import up_to_date
-from gradtx.training import train_step
+from gradtx.training.api import train_step
 from gradtx.transforms.adam import scale_by_adam, scale_by_rowwise_adam
 from gradtx.transforms.adam_variants import (
     scale_by_adamax,
@@ -214,6 +216,7 @@ __all__ = [
     "master_weights",
     "metrics",
     "migrate",
+    "min_rank",
     "moving_average",
     "multi_transform",
     "nadam",
@@ -286,5 +289,11 @@ __all__ = [
     "zero_nans",
 ]
 
-if not TYPE_CHECKING:
-    __getattr__ = _explain_absence(__name__, __all__)
+if TYPE_CHECKING:
+    import gradtx.nnx as nnx  # noqa: F401
+else:
+    _missing = _explain_absence(__name__, __all__)
+
+    def __getattr__(name: str) -> object:
+        # That module imports Flax, so it waits until it is used.
+        return importlib.import_module("gradtx.nnx") if name == "nnx" else _missing(name)

@@ -5,11 +5,13 @@ the key that differs, lets ``None`` stand for any leaf, and sees through Flax's 
 shows to ``init`` but not to ``update``.
 """
 
-import sys
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import jax
+
+from gradtx import frameworks
+from gradtx.frameworks import Static
 
 PyTree: TypeAlias = Any
 Path: TypeAlias = tuple[str, ...]
@@ -20,11 +22,14 @@ class Atom:
 
 
 class Leaves(Mapping[Path, Any]):
-    """The leaves of a pytree by path, ``None`` and atoms included."""
+    """The leaves of a pytree by path, ``None`` and atoms included.
+
+    A Python float inside an Equinox module is not a parameter, and so shows as ``Static``.
+    """
 
     def __init__(self, tree: PyTree) -> None:
         self.tree = tree
-        box_types = _box_types()
+        box_types = frameworks.box_types()
 
         def is_box(node: Any) -> bool:
             return isinstance(node, box_types) and len(jax.tree.leaves(node, _is_leaf)) == 1
@@ -35,10 +40,14 @@ class Leaves(Mapping[Path, Any]):
         )
         self._leaves: dict[Path, Any] = {}
         self._boxes: dict[Path, Any] = {}
+        has_floats = any(type(node) in (float, complex) for _, node in nodes)
+        modules = frameworks.equinox_modules(tree) if has_floats else []
         for keys, node in nodes:
             path = tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
             if is_box(node):
                 (node,), self._boxes[path] = jax.tree.flatten(node, _is_leaf)
+            if type(node) in (float, complex) and any(keys[: len(x)] == x for x in modules):
+                node = Static(node)
             self._leaves[path] = node
 
     def __getitem__(self, path: Path) -> Any:
@@ -62,7 +71,7 @@ class Leaves(Mapping[Path, Any]):
         """
         nodes = []
         for path in self._leaves:
-            value = values.get(path)
+            value = frameworks.unwrapped(values.get(path))
             if value is not None and path in self._boxes and path not in unboxed:
                 value = self._boxes[path].unflatten([value])
             nodes.append(value)
@@ -87,10 +96,3 @@ def quote_all(paths: Iterable[Path], limit: int = 8) -> str:
 
 def _is_leaf(node: Any) -> bool:
     return node is None or isinstance(node, Atom)
-
-
-def _box_types() -> tuple[type, ...]:
-    # A tree can only hold Flax's boxes if the user has imported Flax.
-    homes = {"flax.nnx": "Variable", "flax.core.meta": "AxisMetadata"}
-    found = (getattr(sys.modules.get(module), name, None) for module, name in homes.items())
-    return tuple(box for box in found if box is not None)

@@ -9,17 +9,18 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from gradtx import containers
 from gradtx.paths import Leaves, Path, PyTree, join, quote, quote_all
 
 Selector: TypeAlias = Any
-"""A glob, a list of globs, a tree of booleans, or a function from parameters to such a tree."""
+"""A glob, a tree of booleans, a function that returns one, or a list of globs and functions."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class FrozenTree:
     """A tree of booleans or labels, in a form that can be hashed and compared."""
 
-    entries: tuple[tuple[Path, Any], ...]
+    entries: Any  # Pairs of a path and its leaf. OmegaConf would refuse that type.
 
     @classmethod
     def of(cls, tree: PyTree) -> "FrozenTree":
@@ -75,7 +76,7 @@ class FrozenMap(Mapping[Any, Any]):
 
 def freeze_selector(selector: Selector, what: str) -> Selector:
     """Checks a selector and makes it hashable. ``what`` names the argument in errors."""
-    if isinstance(selector, str | FrozenTree):
+    if isinstance(selector := containers.plain(selector), str | FrozenTree):
         return selector
     if isinstance(selector, list | tuple) and all(isinstance(glob, str) for glob in selector):
         return tuple(selector)
@@ -84,6 +85,8 @@ def freeze_selector(selector: Selector, what: str) -> Selector:
         return FrozenTree.of(selector)
     if callable(selector):
         return selector
+    if isinstance(selector, list | tuple) and all(type(x) is str or callable(x) for x in selector):
+        return tuple(selector)
     raise TypeError(
         f"{what} must be a glob such as '*/embedding', a list of globs, a tree of booleans or a "
         f"function that returns one, got {selector!r}."
@@ -103,12 +106,17 @@ def select(selector: Selector, leaves: Leaves, what: str, *, whole: bool = True)
     if isinstance(selector, FrozenTree):
         flags = spread(selector.thaw(), leaves, what, whole=whole)
         return {path for path, flag in flags.items() if flag}
-    picked: set[Path] = set()
-    for glob in (selector,) if isinstance(selector, str) else selector:
+    entries = (selector,) if isinstance(selector, str) else selector
+    picked: set[Path] = set(leaves) if entries and _excludes(entries[0]) else set()
+    for entry in entries:
+        if not isinstance(entry, str):
+            picked |= select(entry, leaves, what, whole=whole)
+            continue
+        glob = entry.removeprefix("!")
         matches = {path for path in leaves if fnmatch.fnmatchcase(join(path), glob)}
         if whole and not matches:
             raise ValueError(f"{what}: the glob {glob!r} matches nothing. {_advice(glob, leaves)}")
-        picked |= matches
+        picked = picked - matches if _excludes(entry) else picked | matches
     return {path for path in picked if leaves[path] is not None}
 
 
@@ -133,6 +141,10 @@ def spread(prefix: PyTree, leaves: Leaves, what: str, *, whole: bool = True) -> 
                     f"{quote_all(leaves)}."
                 )
     return spread_out
+
+
+def _excludes(entry: Any) -> bool:
+    return isinstance(entry, str) and entry.startswith("!")
 
 
 def _is_boolean(leaf: Any) -> bool:

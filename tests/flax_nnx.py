@@ -13,4 +13,6 @@ except ImportError as error:
 
 def import_nnx():
     """The module. The calling test is skipped if Flax itself fails to import it."""
-    return nnx or pytest.skip(f"flax.nnx does not import on JAX {jax.__version__}: {_cause}")
+    return nnx or pytest.skip(
+        f"flax.nnx does not import on JAX {jax.__version__}: {_cause}", allow_module_level=True
+    )

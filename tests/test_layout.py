@@ -12,6 +12,8 @@ import gradtx
 PACKAGE = Path(gradtx.__file__).parent
 LAYERS = [
     "absent",
+    "frameworks",
+    "containers",
     "paths",
     "dtypes",
     "meshes",
@@ -29,6 +31,7 @@ LAYERS = [
     "config",
     "copies",
     "training",
+    "nnx",
     "testing",
     "__init__",
     "examples",

@@ -84,7 +84,7 @@ def inject_hyperparams(
 class Injected(Wrapper):
     """What ``inject_hyperparams(inner_factory, ...)(**arguments)`` returns."""
 
-    inner_factory: Callable[..., Any]
+    inner_factory: Callable[..., Any] = checked(fields.as_function, is_class=True)
     arguments: Mapping[str, Any]
     static_args: tuple[str, ...] = checked(lambda names, what: tuple(names), default=())
     hyperparam_dtype: Any = checked(fields.as_float_dtype, default=None)

@@ -11,6 +11,7 @@ from gradtx.core.foreign import as_transform
 from gradtx.core.spec.fields import checked, selector
 from gradtx.core.spec.idle import Idle
 from gradtx.core.tree.flow import Flow
+from gradtx.paths import Path
 from gradtx.selectors import Selector
 
 
@@ -18,7 +19,8 @@ class masked(Wrapper):
     """Applies ``inner`` to the leaves that the selector ``mask`` picks.
 
     It does not freeze the others. Their gradients pass through as they are, so if ``inner`` is the
-    whole optimizer they are added to the weights. To freeze leaves, use ``selective_transform``.
+    whole optimizer they are added to the weights, with a warning. To freeze leaves, use
+    ``selective_transform``.
 
     With ``mask_compatible_extra_args``, extra arguments that are shaped like the gradients reach
     ``inner`` with only its own leaves.
@@ -36,6 +38,7 @@ class masked(Wrapper):
 
     when_idle = Idle._DELEGATES
     reads_gradients = reads_updates = False
+    lets_the_rest_pass = True
 
     def inner_flow(self, flow: Flow) -> Flow:
         part = flow.part(flow.select(self.mask, "masked: mask"))
@@ -62,10 +65,15 @@ class selective_transform(Wrapper):
 
     inner_field = "optimizer"
     reads_gradients = reads_updates = False
+    freezes = True
+
+    def frozen_by(self, flow: Flow) -> set[Path]:
+        return (
+            flow.select(self.freeze_mask, "selective_transform: freeze_mask") & flow.leaves.keys()
+        )
 
     def inner_flow(self, flow: Flow) -> Flow:
-        frozen = flow.select(self.freeze_mask, "selective_transform: freeze_mask")
-        return flow.only(flow.leaves.keys() - frozen)
+        return flow.only(flow.leaves.keys() - self.frozen_by(flow))
 
     def update_stage(self, flow: Flow, state: Any) -> Any:
         trained = self.inner_flow(flow)

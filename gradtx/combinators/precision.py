@@ -17,6 +17,7 @@ from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree import matching
 from gradtx.core.tree.arrears import Action
 from gradtx.core.tree.flow import Flow, Leaf
+from gradtx.core.tree.freezing import frozen_leaves
 from gradtx.core.tree.layout import Entry, Layout, Role
 from gradtx.paths import Leaves, Path, quote
 from gradtx.sparse.fence import fence
@@ -29,7 +30,7 @@ class master_weights(Wrapper):
 
     Each update sets the parameter to its copy, rounded, so small steps are not lost. It needs
     ``params``. If you load other weights, call ``init`` or ``reset``, or the copy brings the old
-    ones back.
+    ones back. Leaves that ``inner`` freezes get no copy.
 
     >>> import gradtx
     >>> tx, weight = master_weights(gradtx.sgd(1e-3)), jnp.ones((), jnp.bfloat16)
@@ -52,8 +53,9 @@ class master_weights(Wrapper):
         matching.check_keys(state, ("inner_state", "master"), repr(self.stage_name))
 
     def init_stage(self, flow: Flow) -> dict[str, Any]:
+        frozen = frozen_leaves(self.pipeline, flow)
         narrow = (leaf for leaf in flow if dtypes.dtype_of(leaf.param) != leaf.dtype)
-        masters = {leaf.path: jnp.asarray(leaf.param, leaf.dtype) for leaf in narrow}
+        masters = {x.path: jnp.asarray(x.param, x.dtype) for x in narrow if x.path not in frozen}
         inner = flow.copy()
         for path, master in masters.items():
             inner.leaves[path].param = inner.leaves[path].update = master

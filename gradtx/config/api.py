@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from gradtx import containers
 from gradtx.config import files, reading, registry, writing
 from gradtx.config.dialects import DIALECTS
 from gradtx.config.typed import check_size, located
@@ -44,7 +45,8 @@ def from_config(config: Mapping[str, Any], dialect: str = "gradtx") -> Any:
     """The optimizer that a config describes. It only looks names up, and runs none of the config.
 
     Args:
-        config: ``{"class_name": ..., "config": {...}}``. Omitted keys take their defaults.
+        config: ``{"class_name": ..., "config": {...}}``. Omitted keys take their defaults. The
+            containers of OmegaConf and ml_collections may stand for dicts and lists.
         dialect: Who wrote it: ``"gradtx"``, ``"torch"``, ``"keras"``, ``"tensorflow"``, ``"tfjs"``
             or ``"bigdl"``. The result gives that framework's numbers.
 
@@ -52,7 +54,8 @@ def from_config(config: Mapping[str, Any], dialect: str = "gradtx") -> Any:
     chain(sgd(learning_rate=0.01, momentum=0.9))
     """
     dialect = _dialect(dialect)
-    if not isinstance(config, Mapping):
+    check_size(config)
+    if not isinstance(config := containers.plain(config), Mapping):
         advice = " To read a file, use load_config." * isinstance(config, str | os.PathLike)
         raise TypeError(
             'a config must be a dict {"class_name": ..., "config": {...}}, got '

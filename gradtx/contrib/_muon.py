@@ -38,7 +38,7 @@ from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage
 from gradtx.paths import Leaves, Path, PyTree, quote
-from gradtx.selectors import FrozenTree, Selector, spread
+from gradtx.selectors import FrozenMap, FrozenTree, Selector, spread
 from gradtx.transforms.adam import scale_by_adam
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.scale import scale_by_learning_rate
@@ -228,16 +228,19 @@ def _labels(given: Any, params: PyTree) -> PyTree:
 class muon(Optimizer):
     """Muon (Jordan et al., 2024) for matrices, and ``adamw`` for the other leaves.
 
-    Embeddings and the output layer usually do better with Adam: give them ``None`` in
-    ``muon_weight_dimension_numbers``. Only those leaves may have ``SparseRows``.
+    Embeddings and the output layer usually do better with Adam: leave them out of
+    ``matrices``. Only Adam's leaves may have ``SparseRows``.
 
     Args:
         learning_rate: A number or a schedule.
         weight_decay: That of the matrices, which ``weight_decay_mask`` selects among.
         adam_learning_rate: If the other leaves have one of their own. The other arguments that
             start with ``adam_`` are theirs too.
-        muon_weight_dimension_numbers: A tree of ``MuonDimensionNumbers`` and ``None``, or a
-            function from the parameters to one. By default, Muon takes the leaves of rank 2.
+        matrices: A selector of Muon's leaves, such as ``["*/kernel", "!head/*"]``. By default, it
+            takes the leaves of rank 2.
+        muon_weight_dimension_numbers: For leaves of other ranks, a tree of
+            ``MuonDimensionNumbers``, or a function from the parameters to one. Without
+            ``matrices``, ``None`` in that tree gives a leaf to Adam.
         catch_up: Whether the rows of the other leaves make up for the steps that they missed.
         consistent_rms: If given, updates are scaled by ``sqrt(max(inputs, outputs))`` times this.
             Otherwise by ``sqrt(max(1, outputs / inputs))``. The rest is as in ``scale_by_muon``.
@@ -267,6 +270,7 @@ class muon(Optimizer):
     muon_weight_dimension_numbers: Any = checked(_as_layouts, default=None)
     consistent_rms: Scalar | None = non_negative(default=None)
     catch_up: bool = False
+    matrices: Selector = selector(default=None)
 
     def _stages(self) -> Sequence[Stage]:
         layouts = "muon_weight_dimension_numbers"
@@ -282,5 +286,7 @@ class muon(Optimizer):
             stage(self, add_decayed_weights, weight_decay="adam_weight_decay"),
             stage(self, scale_by_learning_rate, learning_rate=own_rate),
         )
-        labels = functools.partial(_labels, self.muon_weight_dimension_numbers)
+        labels: Any = functools.partial(_labels, self.muon_weight_dimension_numbers)
+        if self.matrices is not None:
+            labels = FrozenMap({"muon": self.matrices, "adam": "*"})
         return [_ByLayout({"muon": _Group(matrices), "adam": _Group(others)}, labels)]

@@ -17,6 +17,7 @@ from gradtx.core.spec.fields import as_flag
 from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of, updated
 from gradtx.core.tree import apply
 from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.freezing import warn_of_traps
 from gradtx.paths import Leaves, Path, PyTree
 from gradtx.sparse.rows import SparseRows
 
@@ -112,6 +113,7 @@ def stepped(
     with jax.numpy_dtype_promotion("standard"):
         flow = Flow.of_grads(grads, params, extra_args, kernels, coalesce=False)
         flow = dataclasses.replace(flow, is_final=True, key=key, current=current)
+        warn_of_traps(pipeline_of(tx), flow)
         state = pipeline_of(tx).update(flow, state)
         for path, leaf in flow.leaves.items():
             leaf.settle()

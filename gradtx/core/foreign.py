@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gradtx import dtypes
+from gradtx import containers, dtypes
 from gradtx.core.spec.fields import as_function, checked
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree import matching
@@ -24,7 +24,7 @@ class Foreign(Stage, Transform):
     pair: Any
 
     _keeps_bare_state = True
-    is_foreign = True
+    is_foreign = may_set_the_step = True
 
     @property
     def stage_name(self) -> str:
@@ -70,7 +70,7 @@ class stateless(TreeRule):
 
 
 def as_transform(candidate: Any, what: str) -> Transform:
-    if isinstance(candidate, Transform):
+    if isinstance(candidate := containers.plain(candidate), Transform):
         return candidate
     if isinstance(candidate, type):
         advice = f" Call it: {candidate.__name__}(...)."

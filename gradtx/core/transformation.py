@@ -10,6 +10,7 @@ import jax
 from gradtx.core.spec.value import Value
 from gradtx.core.tree import placement
 from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.freezing import warn_of_traps
 from gradtx.core.tree.pipeline import Pipeline
 from gradtx.core.tree.stage import Stage
 from gradtx.paths import Path, PyTree
@@ -126,6 +127,7 @@ def updated(
 
     def step(grads: PyTree, state: Any, params: PyTree, extra_args: Any) -> tuple[PyTree, Any]:
         flow = Flow.of_grads(grads, params, extra_args)
+        warn_of_traps(tx._pipeline, flow)
         state = tx._pipeline.update(
             dataclasses.replace(flow, is_final=True, current=current), state
         )

@@ -103,9 +103,11 @@ def grad(
     sparse: Selector = True,
 ) -> Callable[..., PyTree]:
     """Like ``jax.grad``, with ``SparseRows`` for tables. See ``value_and_grad``."""
-    both = value_and_grad(fn, argnums, has_aux, sparse=sparse)
+    return without_value(value_and_grad(fn, argnums, has_aux, sparse=sparse), has_aux)
 
-    @functools.wraps(fn)
+
+def without_value(both: Callable[..., tuple[Any, PyTree]], has_aux: bool) -> Callable[..., PyTree]:
+    @functools.wraps(both)
     def grad_fn(*args: Any, **kwargs: Any) -> PyTree:
         output, grads = both(*args, **kwargs)
         return (grads, output[1]) if has_aux else grads

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import dtypes, jax_internals
+from gradtx import dtypes, frameworks, jax_internals
 from gradtx.paths import Leaves, Path
 from gradtx.sparse import substitution
 from gradtx.sparse.indexing import Shape, usual_depth
@@ -45,13 +45,7 @@ class LossCall:
         self.fn, self.has_aux, self.args, self.kwargs = fn, has_aux, args, kwargs
         self.several = isinstance(argnums, Sequence)
         given = argnums if isinstance(argnums, Sequence) else [argnums]
-        if not all(-len(args) <= operator.index(position) < len(args) for position in given):
-            raise TypeError(
-                f"grad: argnums is {argnums}, but the call has {len(args)} positional arguments."
-            )
-        self.positions = [position % len(args) for position in given]
-        if len(set(self.positions)) < len(given):
-            raise ValueError(f"grad: argnums names an argument twice: {argnums}.")
+        self.positions = checked_positions(given, len(args))
         trees = tuple(args[position] for position in self.positions)
         for position, tree in zip(self.positions, trees, strict=True):
             leaves = jax.tree.leaves(tree)
@@ -167,21 +161,40 @@ class LossCall:
             self.positions, tree if self.several else [tree], strict=True
         ):
             args[position] = argument
-        output = self.fn(*args, **self.kwargs)
-        is_pair = isinstance(output, tuple | list) and len(output) == 2
-        if self.has_aux != is_pair:
-            raise TypeError(
-                "grad: with has_aux=True the function must return a pair (loss, aux)."
-                if self.has_aux
-                else "grad: the function returns a pair. If that is (loss, aux), pass has_aux=True."
-            )
-        loss, aux = output if self.has_aux else (output, None)
-        if dtypes.shape_of(loss) or not dtypes.is_kind(loss, jnp.floating):
-            got = jax.typeof(loss).str_short() if dtypes.dtype_of(loss) else type(loss).__name__
-            raise TypeError(
-                f"grad: the loss must be a real scalar, got {got}. Reduce it with a mean or a sum."
-            )
-        return loss, aux
+        with frameworks.unchanged_modules(tree, "grad", "grad, value_and_grad or train_step"):
+            output = self.fn(*args, **self.kwargs)
+        loss, aux = loss_and_aux(output, self.has_aux)
+        return check_loss(loss), aux
+
+
+def checked_positions(argnums: Sequence[int], count: int) -> list[int]:
+    shown = argnums[0] if len(argnums) == 1 else tuple(argnums)
+    if not all(-count <= operator.index(position) < count for position in argnums):
+        raise TypeError(f"grad: argnums is {shown}, but the call has {count} positional arguments.")
+    positions = [position % count for position in argnums]
+    if len(set(positions)) < len(argnums):
+        raise ValueError(f"grad: argnums names an argument twice: {shown}.")
+    return positions
+
+
+def loss_and_aux(output: Any, has_aux: bool) -> tuple[Any, Any]:
+    is_pair = isinstance(output, tuple | list) and len(output) == 2
+    if has_aux != is_pair:
+        raise TypeError(
+            "grad: with has_aux=True the function must return a pair (loss, aux)."
+            if has_aux
+            else "grad: the function returns a pair. If that is (loss, aux), pass has_aux=True."
+        )
+    return tuple(output) if has_aux else (output, None)
+
+
+def check_loss(loss: Any) -> Any:
+    if dtypes.shape_of(loss) or not dtypes.is_kind(loss, jnp.floating):
+        got = jax.typeof(loss).str_short() if dtypes.dtype_of(loss) else type(loss).__name__
+        raise TypeError(
+            f"grad: the loss must be a real scalar, got {got}. Reduce it with a mean or a sum."
+        )
+    return loss
 
 
 def _is_empty(x: Any) -> bool:

@@ -15,6 +15,7 @@ from gradtx.core.spec.slots import LEAF_COUNTS
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree.clock import LAST_FLUSH
 from gradtx.core.tree.layout import codecs_of
+from gradtx.frameworks import with_static_leaves, without_static_leaves
 from gradtx.paths import Leaves, PyTree
 from gradtx.sparse.indexing import is_known
 from gradtx.state import histories, replay
@@ -48,23 +49,19 @@ def flush(tx: Any, params: PyTree, state: Any) -> tuple[PyTree, Any]:
     reachable(transform, state, "flush")
     if not catches_up(transform) or jaxprs.is_staging() or not _is_hashable(transform):
         return flushed(transform, params, state)
-    leaves, structure = jax.tree.flatten((params, state))
-    numbers = {n: x for n, x in enumerate(leaves) if dtypes.dtype_of(x) is not None}
-    shardings = tuple(meshes.known_sharding(x) for x in numbers.values())
-    new = dict(zip(numbers, _compiled(transform, structure, shardings)(numbers), strict=True))
-    kept = (new[n] if dtypes.shape_of(x) else x for n, x in enumerate(leaves))
-    return jax.tree.unflatten(structure, kept)
+    leaves, structure = jax.tree.flatten(with_static_leaves((params, state)))
+    new = _compiled(transform, structure, tuple(map(meshes.known_sharding, leaves)))(leaves)
+    kept = (x if dtypes.shape_of(x) else old for x, old in zip(new, leaves, strict=True))
+    return without_static_leaves(jax.tree.unflatten(structure, kept))
 
 
 @functools.lru_cache(maxsize=32)
 def _compiled(tx: Transform, structure: Any, shardings: tuple[Any, ...]) -> Callable[..., Any]:
-    """A flush of the leaves of ``(params, state)`` that are numbers, which keep their shardings."""
+    """A flush of the leaves of ``(params, state)``, which keep their shardings."""
 
-    def run(numbers: dict[int, Any]) -> list[Any]:
-        # A string stands for any other leaf, such as a function in an Equinox module.
-        leaves = (numbers.get(n, "") for n in range(structure.num_leaves))
-        new = jax.tree.leaves(flushed(tx, *jax.tree.unflatten(structure, leaves)))
-        return [new[n] for n in numbers]
+    def run(leaves: list[Any]) -> list[Any]:
+        params, state = without_static_leaves(jax.tree.unflatten(structure, leaves))
+        return jax.tree.leaves(with_static_leaves(flushed(tx, params, state)))
 
     return jax.jit(run, out_shardings=list(shardings))
 

@@ -1,6 +1,7 @@
 """Reading and changing hyperparameters while training runs."""
 
 import difflib
+import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -40,7 +41,8 @@ def set_hyperparams(tx: Any, state: Any, /, **values: Any) -> Any:
     """A state in which these values are in force. A jitted step takes it with no retrace.
 
     A number replaces a schedule too, until ``None`` brings back what the optimizer was built with.
-    Values are checked unless they are traced.
+    Values are checked unless they are traced. A name may be a glob, as in
+    ``**{"*.learning_rate": 1e-4}``, which sets that of every group.
 
     >>> import gradtx
     >>> tx = gradtx.sgd(1.0)
@@ -49,7 +51,9 @@ def set_hyperparams(tx: Any, state: Any, /, **values: Any) -> Any:
     -0.5
     """
     knobs = knobs_of(owner_of(tx, state, "set_hyperparams"))
-    changes = [(_find(name, knobs), value) for name, value in values.items()]
+    names = sorted(values, key=lambda name: not _is_glob(name))  # So that a full name wins.
+    chosen = {key: values[name] for name in names for key in _matching(name, knobs)}
+    changes = [(knobs[key], value) for key, value in chosen.items()]
     for knob, value in changes:
         if value is not None:
             value = fields.as_number(value, f"set_hyperparams: {knob.name}", "a number or None")
@@ -71,14 +75,23 @@ def with_live_values(tx: Any, state: Any) -> Transform:
     return edited(owner_of(tx, state, "to_config"), edit)
 
 
-def _find(name: str, knobs: Mapping[str, Knob]) -> Knob:
+def _is_glob(name: str) -> bool:
+    return not set("*?[").isdisjoint(name)
+
+
+def _matching(name: str, knobs: Mapping[str, Knob]) -> list[str]:
+    if name in knobs:
+        return [name]
     matches = [key for key, knob in knobs.items() if name in knob.spellings()]
-    if name in knobs or len(matches) == 1:
-        return knobs[name if name in knobs else matches[0]]
+    if len(matches) == 1:
+        return matches
+    found = [key for key, knob in knobs.items() if fnmatch.filter(knob.spellings(), name)]
+    if found and _is_glob(name):
+        return found
     if matches:
         raise ValueError(
             f"set_hyperparams: several stages have {name!r}. Name one of {matches}, as in "
-            f"set_hyperparams(tx, state, **{{{matches[0]!r}: value}})."
+            f"set_hyperparams(tx, state, **{{{matches[0]!r}: value}}), or all with '*.{name}'."
         )
     near = difflib.get_close_matches("learning_rate" if name == "lr" else name, knobs, n=1)
     raise ValueError(

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from gradtx import frameworks
 from gradtx.core.apply_gradients import checked_fused, kernels_for
 from gradtx.core.catching_up import catches_up, views
 from gradtx.paths import PyTree
@@ -51,6 +52,11 @@ def up_to_date(
             return fn(params, *args, **kwargs)
         may_fuse = bool(kernels_for(transform, fused, (params, state, args, kwargs)))
         tables = views(transform, params, state, may_fuse=may_fuse)
-        return call_with(lambda params: fn(params, *args, **kwargs), params, tables)
+
+        def on_a_copy(params: PyTree) -> Any:
+            with frameworks.unchanged_modules(params, "up_to_date", "up_to_date"):
+                return fn(params, *args, **kwargs)
+
+        return call_with(on_a_copy, params, tables)
 
     return caught_up

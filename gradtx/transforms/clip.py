@@ -58,6 +58,7 @@ class clip_by_global_norm(TreeRule):
     max_norm: Scalar = limit()
 
     when_idle = Idle.RESTS
+    _clips_jointly = True
 
     def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
         dtype = flow.real_dtype

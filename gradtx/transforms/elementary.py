@@ -30,6 +30,7 @@ class set_to_zero(Rule):
     """
 
     when_idle = Idle.RESTS
+    _freezes = True
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         return jnp.zeros_like(grad), {}

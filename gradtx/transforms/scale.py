@@ -95,6 +95,8 @@ class scale_by_learning_rate(_Scaling):
     flip_sign: bool = True
     catch_up: bool = False
 
+    _applies_a_rate = True
+
     def factor(self) -> Any:
         learning_rate: Any = self.learning_rate
         if learning_rate is None:
@@ -129,10 +131,16 @@ class scale_by_group(_Scaling):
     factors: Any = checked(_as_groups)
 
     def _before_run(self, flow: Flow, typed_name: str) -> dict[Path, dict[str, float]]:
-        chosen = dict.fromkeys(flow.leaves, 1.0)
-        for group, factor in reversed(list(self.factors.items())):
-            chosen |= dict.fromkeys(flow.select(group, "scale_by_group: factors"), factor)
-        return {path: {"factors": factor} for path, factor in chosen.items()}
+        chosen: dict[Path, float] = {}
+        for group, factor in self.factors.items():
+            paths = flow.select(group, "scale_by_group: factors")
+            if paths and paths <= chosen.keys() and flow.params is not None:
+                raise ValueError(
+                    f"scale_by_group: every leaf of {group!r} belongs to an earlier group, and the "
+                    f"first to match counts. The order is {list(self.factors)}. Put it earlier."
+                )
+            chosen = dict.fromkeys(paths, factor) | chosen
+        return {path: {"factors": chosen.get(path, 1.0)} for path in flow.leaves}
 
     def factor(self) -> Any:
         return self.factors  # In a step, the leaf's own.

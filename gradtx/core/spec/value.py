@@ -1,13 +1,15 @@
 """The base of everything that is compared, hashed and printed by its fields."""
 
 import dataclasses
+import functools
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import numpy as np
 
+from gradtx import containers
 from gradtx.core.spec import fields
 
 
@@ -41,6 +43,11 @@ class Value:
         # Each generated method adds to the time of importing, so the rest are written once, below.
         own_init = "__init__" in vars(cls)
         dataclasses.dataclass(frozen=True, eq=False, repr=False, init=not own_init)(cls)
+        cls.__init__ = _with_plain_arguments(cls.__init__)  # type: ignore[method-assign]
+        # OmegaConf checks a dataclass against these, and refuses most of our types. The fields and
+        # the signature keep the real ones.
+        own, names = inspect.get_annotations(cls), {x.name for x in dataclasses.fields(cls)}
+        cls.__annotations__ = {name: Any if name in names else x for name, x in own.items()}
 
     def __eq__(self, other: Any) -> bool:
         return type(other) is type(self) and _values(self) == _values(other)
@@ -67,6 +74,14 @@ class Value:
 
     def _with_values(self, values: Mapping[str, Any]) -> Self:
         return dataclasses.replace(self, **values)
+
+
+def _with_plain_arguments(init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def __init__(self: Value, /, *args: Any, **kwargs: Any) -> None:
+        init(self, *containers.plain(args), **containers.plain(kwargs))
+
+    return __init__
 
 
 V = TypeVar("V", bound=Value)

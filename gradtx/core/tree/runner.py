@@ -67,6 +67,22 @@ class Runner(Stage):
     def stays_frozen(self) -> bool:
         return not field_of(self.rule, "catch_up", True)
 
+    @property
+    def freezes(self) -> bool:
+        return getattr(self.rule, "_freezes", False)
+
+    @property
+    def clips_jointly(self) -> bool:
+        return getattr(self.rule, "_clips_jointly", False)
+
+    @property
+    def applies_a_rate(self) -> bool:
+        return self.recipe is not None or getattr(self.rule, "_applies_a_rate", False)
+
+    @property
+    def may_set_the_step(self) -> bool:
+        return self.when_idle in (Idle.SCALES, Idle.UNKNOWN)
+
     @functools.cached_property
     def codecs(self) -> list[Codec]:
         state_dtype = field_of(self.rule, "state_dtype")

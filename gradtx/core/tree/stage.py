@@ -12,6 +12,7 @@ from gradtx.core.tree import matching, nested
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.layout import Layout
 from gradtx.core.tree.nested import Keys
+from gradtx.paths import Path
 
 
 class Stage:
@@ -25,6 +26,8 @@ class Stage:
     """If not, it hands the leaves to what it wraps as they are, and they need not be resolved."""
     reads_updates: ClassVar[bool] = True
     """If not, the updates of what it wraps are its own, and a kernel in there may apply them."""
+    lets_the_rest_pass: ClassVar[bool] = False
+    """Whether the leaves that it does not hand to what it wraps go on as they came."""
 
     @property
     def value(self) -> Any:
@@ -63,6 +66,29 @@ class Stage:
     def reads_loss(self) -> bool:
         """Whether ``train_step`` should pass it the loss, as ``value``."""
         return False
+
+    @property
+    def freezes(self) -> bool:
+        """Whether it zeroes some updates, which ``frozen_by`` then names."""
+        return False
+
+    @property
+    def clips_jointly(self) -> bool:
+        """Whether one leaf's gradient changes how far it clips the others."""
+        return False
+
+    @property
+    def applies_a_rate(self) -> bool:
+        """Whether it turns a direction into an optimizer's step."""
+        return False
+
+    @property
+    def may_set_the_step(self) -> bool:
+        """Whether it could do so without our knowing."""
+        return False
+
+    def frozen_by(self, flow: Flow) -> set[Path]:
+        return set(self.acts_on(flow).leaves)
 
     def layout(self) -> Layout:
         return {}

@@ -1,0 +1,1 @@
+"""From a loss and an optimizer to a training step."""
