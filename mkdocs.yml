@@ -16,6 +16,7 @@ nav:
   - Guides:
       - choosing.md
       - from-optax.md
+      - flax-and-equinox.md
       - sparse-updates.md
       - kernels.md
       - precision.md

@@ -13,7 +13,7 @@ MARK = "<!-- The docstrings go here. -->"
 SECTIONS = {
     "Optimizers": ("optimizers", "transforms.proximal"),
     "Stages": ("transforms",),
-    "Chains and wrappers": ("combinators",),
+    "Chains and wrappers": ("combinators", "core.min_rank"),
     "Schedules": ("schedules",),
     "Contrib": ("contrib",),
     "Gradients and steps": ("sparse", "training", "core.tree.apply", "core.apply_gradients"),

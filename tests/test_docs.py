@@ -4,15 +4,24 @@ from pathlib import Path
 import pytest
 
 import gradtx
+from tests.flax_nnx import nnx
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+@pytest.fixture
+def promotion(page, request):
+    if page.name == "flax-and-equinox.md":
+        request.getfixturevalue("standard_promotion")
+
+
 def code(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    text = page.read_text() if nnx else page.read_text().partition("\n## NNX")[0]
+    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
 
 
+@pytest.mark.usefixtures("promotion")
 @pytest.mark.parametrize("page", [page for page in PAGES if code(page)], ids=lambda page: page.name)
 def test_the_code_blocks_run(page):
     names = {"__name__": "__main__"}

@@ -5,12 +5,12 @@ import importlib.util
 from pathlib import Path
 
 
-def require(*modules: str) -> None:
+def require(*modules: str, extra: str = "examples") -> None:
     missing = [module for module in modules if importlib.util.find_spec(module) is None]
     if missing:
         raise SystemExit(
-            f"This example needs {', '.join(missing)}. Install gradtx with its examples extra: "
-            "in a clone, pip install '.[examples]'."
+            f"This example needs {', '.join(missing)}. Install gradtx with its {extra} extra: "
+            f"in a clone, pip install '.[{extra}]'."
         )
 
 

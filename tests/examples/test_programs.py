@@ -1,10 +1,11 @@
 import re
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
-from gradtx.examples import classifier, million_rows, recommender
+from gradtx.examples import classifier, fine_tune, million_rows, minilm, recommender
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -74,6 +75,38 @@ def test_the_comparison_trains_the_same_model_twice_and_draws_both_curves(capsys
     np.testing.assert_allclose(caught_up, dense, atol=1e-4)
     assert float(re.search(r"are (\S+)% of", out)[1]) < 0.3
     assert (tmp_path / "both.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    try:
+        return minilm.load()
+    except OSError as error:
+        pytest.skip(f"{minilm.NAME} cannot be downloaded: {error}")
+
+
+def test_minilm_gives_the_vector_that_its_onnx_export_does(pretrained):
+    ids = pretrained.tokenize(["The Silence of the Lambs"], 12)
+    got = jax.jit(minilm.encode, static_argnums=1)(pretrained.weights, pretrained.heads, ids)
+    # From Xenova/all-MiniLM-L6-v2 on onnxruntime 1.32.0.
+    want = [-0.45523044, 0.10019068, -0.15089951, 0.50520694, -0.11680506]
+    np.testing.assert_allclose(got[0, :5], want, atol=2e-5)
+
+
+def test_fine_tuning_with_half_the_state_follows_the_dense_run(pretrained, capsys, monkeypatch):
+    layers = pretrained.weights["encoder"]["layer"]
+    one_layer = {**pretrained.weights, "encoder": {"layer": {"0": layers["0"]}}}
+    monkeypatch.setattr(minilm, "load", lambda name: pretrained._replace(weights=one_layer))
+    fine_tune.main(["--steps", "40"])
+    found = re.findall(r"(\S+) to (\S+) .* (\S+) MB", capsys.readouterr().out)
+    (first, dense, dense_size), (_, lean, lean_size) = np.array(found, float)
+    assert abs(lean - dense) <= 0.0002 < (first - dense) / 5
+    assert lean_size < 0.52 * dense_size
+
+
+def test_a_folder_with_no_model_is_refused_with_the_files_that_it_needs(tmp_path):
+    with pytest.raises(SystemExit, match=r"a folder with config\.json, model\.safetensors"):
+        fine_tune.main(["--model", str(tmp_path)])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
