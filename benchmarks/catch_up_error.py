@@ -28,6 +28,7 @@ CASES: dict[str, Callable[..., Any]] = {
     "Adam": lambda m, **up: m.adam(0.01, **up),
     "AdamW, cosine": lambda m, **up: m.adamw(COSINE, weight_decay=0.1, **up),
     "AdamW, cosine, eps=1e-4": lambda m, **up: m.adamw(COSINE, eps=1e-4, weight_decay=0.1, **up),
+    "Adam, b1=b2=0.95, eps=1e-4": lambda m, **up: m.adam(0.01, 0.95, 0.95, 1e-4, **up),
     "AMSGrad": lambda m, **up: m.amsgrad(COSINE, **up),
     "Adamax": lambda m, **up: m.adamax(COSINE, **up),
     "AdaBelief": lambda m, **up: m.adabelief(COSINE, **up),
@@ -60,8 +61,8 @@ def loss(params: Any, batch: Any) -> jax.Array:
     return jnp.mean(jax.nn.softplus(logits) - labels * logits)
 
 
-def run(step: Any, tx: Any, params: Any, batches: Any) -> tuple[Any, Any]:
-    start = params, tx.init(params)
+def run(step: Any, tx: Any, params: Any, batches: Any, state: Any = None) -> tuple[Any, Any]:
+    start = params, state or tx.init(params)
     return jax.lax.scan(lambda carry, x: (step(*carry, x)[:2], None), start, batches)[0]
 
 
@@ -76,15 +77,24 @@ def trained_on_stale_rows(tx: Any, params: Any, batches: Any) -> Any:
     def step(params: Any, state: Any, batch: Any) -> Any:
         return gradtx.apply_gradients(tx, params, gradtx.grad(loss)(params, batch), state)
 
-    with warnings.catch_warnings(action="ignore"):
-        return gradtx.flush(tx, *run(step, tx, params, batches))[0]
+    return gradtx.flush(tx, *run(step, tx, params, batches))[0]
 
 
 def average(wrap: Any, params: Any, batches: Any, *, sparse: bool) -> Any:
-    adamw = gradtx.adamw(COSINE, weight_decay=0.1, catch_up=sparse)
+    adamw = gradtx.adamw(0.01, weight_decay=0.1, catch_up=sparse)
     tx = gradtx.chain(wrap(adamw), gradtx.params_ema(0.99, catch_up=sparse))
     params, state = run(gradtx.train_step(loss, tx, sparse=sparse), tx, params, batches)
     return gradtx.averaged_params(tx, state, params)
+
+
+def with_a_new_eps(params: Any, batches: Any, *, sparse: bool) -> Any:
+    """Half way, with no flush."""
+    state = None
+    for eps, part in (1e-8, slice(STEPS // 2)), (1e-4, slice(STEPS // 2, None)):
+        tx = gradtx.adam(0.01, eps=eps, catch_up=sparse)
+        step = gradtx.train_step(loss, tx, sparse=sparse)
+        params, state = run(step, tx, params, [x[part] for x in batches], state)
+    return gradtx.flush(tx, params, state)[0]
 
 
 def distance(got: Any, want: Any, start: Any) -> float:
@@ -94,6 +104,7 @@ def distance(got: Any, want: Any, start: Any) -> float:
 
 
 def main() -> None:
+    warnings.simplefilter("ignore")  # Some cases measure what a warning is about.
     start, batches = problem()
     print(f"{'':40} {'frozen':>8} {'stale':>8} {'caught up':>10}")
     for name, build in CASES.items():
@@ -107,6 +118,8 @@ def main() -> None:
     for name, wrap in AVERAGED.items():
         want, got = (average(wrap, start, batches, sparse=x) for x in (False, True))
         print(f"{name:58} {distance(got, want, start):10.4%}")
+    want, got = (with_a_new_eps(start, batches, sparse=x) for x in (False, True))
+    print(f"{'Adam, eps from 1e-8 to 1e-4 with no flush':58} {distance(got, want, start):10.4%}")
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from gradtx.core.spec.slots import COUNT, incremented
 from gradtx.core.spec.value import Value, arguments_of, is_default, shown
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree.arrears import Action
+from gradtx.core.tree.clock import Clock
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.layout import Entry, Layout, Role
 from gradtx.selectors import FrozenMap
@@ -98,6 +99,14 @@ class Injected(Wrapper):
     def __post_init__(self) -> None:
         object.__setattr__(self, "arguments", FrozenMap(self._plain_arguments(), ordered=False))
         super().__post_init__()
+        for part in self.pipeline.parts() if self.schedules() else ():
+            if isinstance(clock := part.stage, Clock):
+                names = {name for key in clock.rules for name in clock.unrecorded(key)}
+                for name in sorted(names & self.schedules().keys()):
+                    raise ValueError(
+                        f"inject_hyperparams: rows cannot catch up under a schedule for {name}. "
+                        "Give it a number, or put densify() first and do without catch_up."
+                    )
         if self.hyperparam_dtype is not None:  # In bfloat16, b2=0.999 is 1.
             fixed = {k: x for k, x in self.hyperparameters().items() if isinstance(x, float)}
             try:

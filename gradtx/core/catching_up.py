@@ -8,7 +8,7 @@ import jax
 
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree.arrears import Action, Arrears
-from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.core.tree.flushing import flush_dense_leaves, flush_tables
 from gradtx.core.tree.placement import placed_update
 from gradtx.core.tree.reading import View
@@ -29,7 +29,7 @@ def flushed(
     """The parameters and the state with all leaves, or ``only`` some, up to date."""
 
     def run(_: PyTree, state: Any, params: PyTree) -> tuple[PyTree, Any]:
-        flow = Flow.of_params(params)
+        flow = _flow_of(params)
         for leaf in flow:
             leaf.update = leaf.update if only is None or leaf.path in only else None
         state = pipeline_of(tx).with_arrears(flow, state, action)
@@ -53,7 +53,7 @@ def with_current(
 
 def views(tx: Transform, params: PyTree, state: Any, *, may_fuse: bool) -> dict[Path, View]:
     """For each leaf whose weights can lag."""
-    flow, found = Flow.of_params(params), {}
+    flow, found = _flow_of(params), {}
 
     def collect(arrears: Arrears) -> None:
         for leaf in filter(arrears.tracks, arrears.flow) if arrears.clock.moves else ():
@@ -62,3 +62,10 @@ def views(tx: Transform, params: PyTree, state: Any, *, may_fuse: bool) -> dict[
     with jax.numpy_dtype_promotion("standard"):
         pipeline_of(tx).with_arrears(flow, state, collect)
     return found
+
+
+def _flow_of(params: PyTree) -> Flow:
+    """A parameter that is ``None`` is skipped, as a gradient would be."""
+    flow = Flow.of_params(params)
+    flow.leaves |= {path: Leaf(path) for path, x in flow.grads.items() if x is None}
+    return flow

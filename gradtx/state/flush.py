@@ -26,6 +26,8 @@ from gradtx.transforms.average import params_ema
 def flush(tx: Any, params: PyTree, state: Any) -> tuple[PyTree, Any]:
     """Catches every row up, before exporting the weights. Training can go on from the result.
 
+    Keep both results: with the old state, the new parameters would catch up a second time.
+
     It costs one pass over the tables, and changes nothing that is already up to date. For large
     tables, ``jax.jit(flush, static_argnums=0, donate_argnums=(1, 2))`` saves their copies. It also
     converts a state whose catch-up was stored in format 1.
@@ -89,8 +91,8 @@ def reachable(tx: Any, state: Any, caller: str) -> Transform:
                 raise TypeError(
                     f"{caller}: an optimizer that catches up is inside a transformation that is "
                     "not gradtx's own, such as optax.chain, where its rows cannot be reached.\n"
-                    f"  Join the stages with gradtx.chain, or call {caller} with the inner "
-                    "optimizer and its own state."
+                    "  Join the stages with gradtx.chain. Only if nothing outside that optimizer "
+                    f"changes its updates, you may instead give {caller} it and its own state."
                 )
     return transform
 

@@ -18,6 +18,7 @@ from gradtx.core.spec.value import with_values
 from gradtx.core.transformation import Transform
 from gradtx.core.tree import nested
 from gradtx.state.knobs import Knob, Site, edited, knobs_of
+from gradtx.state.unrecorded import warn_if_rows_lag
 
 
 def hyperparams(tx: Any, state: Any) -> dict[str, Array]:
@@ -48,13 +49,14 @@ def set_hyperparams(tx: Any, state: Any, /, **values: Any) -> Any:
     >>> print(tx.update(2.0, state)[0])
     -0.5
     """
-    knobs = knobs_of(owner_of(tx, state, "set_hyperparams"))
+    knobs = knobs_of(transform := owner_of(tx, state, "set_hyperparams"))
     changes = [(_find(name, knobs), value) for name, value in values.items()]
     for knob, value in changes:
         if value is not None:
             value = fields.as_number(value, f"set_hyperparams: {knob.name}", "a number or None")
             together = {x.name: v for x, v in changes if x.owner is knob.owner and v is not None}
             with_values(knob.owner, **together)
+        warn_if_rows_lag(transform, state, knob)
         for site in knob.sites:
             state = nested.put(state, site.keys, _set(site, nested.get(state, site.keys), value))
     return state

@@ -82,6 +82,6 @@ def _replayed(arrears: Arrears, leaf: Leaf, start: Array, stop: Array) -> Array:
                 link = rule.link(leaf, leaf.dtype)
                 passages.append(rule.passage(leaf, link, rule.numbers(leaf, link.dtype)))
         _, links, numbers, places = zip(*passages, strict=True) if passages else [()] * 4
-        return history.advanced((clock.ledger, links), old, step, numbers, places)
+        return history.advanced((clock.ledger, links, None), old, step, numbers, places)
 
     return lax.fori_loop(start, stop, advanced, jnp.asarray(arrears.histories[leaf.path]))

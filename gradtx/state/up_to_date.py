@@ -6,6 +6,7 @@ from typing import Any
 
 from gradtx.core.apply_gradients import checked_fused, kernels_for
 from gradtx.core.catching_up import catches_up, views
+from gradtx.core.transformation import GradientTransformation
 from gradtx.paths import PyTree
 from gradtx.sparse.substitution import call_with
 from gradtx.state.flush import reachable
@@ -43,6 +44,8 @@ def up_to_date(
         raise TypeError(
             f"up_to_date: fn must be a function, got {fn!r}. Call up_to_date(fn, tx, state)."
         )
+    if isinstance(state, GradientTransformation):
+        raise TypeError("the optimizer and the state are swapped. Call up_to_date(fn, tx, state).")
     transform, fused = reachable(tx, state, "up_to_date"), checked_fused(fused, "up_to_date")
 
     @functools.wraps(fn)

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from gradtx.core.catching_up import flushed
 from gradtx.core.foreign import as_transform
+from gradtx.core.rule import Rule
+from gradtx.core.spec.idle import Idle
+from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree.arrears import Arrears
 from gradtx.paths import Path
 from gradtx.sparse.rows import SparseRows
@@ -18,12 +22,27 @@ def catches_up(subject: Subject) -> None:
     """Rows that catch up end within 0.5% of where gradients of zero would have moved them."""
     if not _table_catches_up(subject.tx):
         return
+    for stage in pipeline_of(as_transform(subject.tx, "tx")).walk():
+        if stage.when_idle is Idle.RESTS and isinstance(stage.value, Rule) and stage.value.slots():
+            _check_rests(stage.value)
     got, want = (_final_table(subject, zeros=zeros) for zeros in (False, True))
     error, movement = (np.linalg.norm(x - want) for x in (got, tree(0)["table"]))
     assert error <= _MOST * movement, (
         f"they end {error / movement:.1%} of their movement away. "
         "Check each rule's when_idle, idle_step and idle_end against its apply."
     )
+
+
+def _check_rests(rule: Rule) -> None:
+    """A slot that fades slowly would take far longer than the run below to show."""
+    params = tree(0)
+    _, before = rule.update(tree(1), rule.init(params), params)
+    _, after = rule.update(jax.tree.map(np.zeros_like, params), before, params)
+    for name in rule.slots():
+        old, new = (jax.tree.leaves(state[rule.stage_name][name]) for state in (before, after))
+        assert all(map(np.array_equal, old, new)) or rule.state_dtype, (
+            f"{type(rule).__name__} declares RESTS, but a zero gradient changes its slot {name!r}."
+        )
 
 
 def _final_table(subject: Subject, *, zeros: bool) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Adam's moments."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import Any
@@ -44,14 +45,19 @@ IDLE_START = {"mu": 1.0, "nu": 1.0, "ratio": 1.0}
 
 
 def check_steps_shrink(rule: Any, name: str, power: float) -> None:
-    """Without a gradient, each step is ``b1 / b2**power`` times the one before."""
+    """Without a gradient, each step is ``b1 / b2**power`` times the one before.
+
+    If they shrink more slowly than their denominator does, many are left when that reaches ``eps``,
+    where ``idle_total`` only interpolates.
+    """
     known = isinstance(rule.b1, float) and isinstance(rule.b2, float)
-    if rule.catch_up and known and rule.b1 > 0 and rule.b1 >= rule.b2**power:
-        raise ValueError(
-            f"{name} cannot catch up with b1={rule.b1} and b2={rule.b2}: the steps of a row with "
-            f"no gradient would not shrink. Keep b1 below {'b2' if power == 1 else 'sqrt(b2)'}, or "
-            "do without catch_up."
-        )
+    if not (rule.catch_up and known and rule.b1 > rule.b2 ** (2 * power)):
+        return
+    given = f"with b1={rule.b1} and b2={rule.b2}: the steps of a row with no gradient"
+    advice = f"Keep b1 at most {'b2**2' if power == 1 else 'b2'}, or do without catch_up."
+    if rule.b1 >= rule.b2**power:
+        raise ValueError(f"{name} cannot catch up {given} would not shrink. {advice}")
+    warnings.warn(f"{name} catches up poorly {given} hardly shrink. {advice}", stacklevel=2)
 
 
 def faded(rule: Any, factors: Arrays, b2: Any) -> Arrays:

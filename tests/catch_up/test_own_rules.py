@@ -1,10 +1,13 @@
 """A user's rule that declares its catch-up."""
 
+import math
+
 import jax.numpy as jnp
 import pytest
 
 import gradtx as g
 from gradtx.testing import CHECKS, check_contract
+from tests.runs import assert_close, dense, normal, run, sparse_gradients
 
 OTHER_CHECKS = set(CHECKS) - {"catches_up"}
 
@@ -70,6 +73,35 @@ def test_the_contract_finds_a_wrong_declaration(role):
     tx = stepping(Wrong(catch_up=True), g.trace(0.5, catch_up=True))
     with pytest.raises(AssertionError, match="fails catches_up"):
         check_contract(tx, skip=OTHER_CHECKS)
+
+
+def test_it_finds_a_slot_that_fades_slowly_in_a_rule_that_claims_to_rest():
+    class Slow(Peak):
+        when_idle = g.Idle.RESTS
+
+        def apply(self, grad, slots, step):
+            return grad, {"peak": 0.9999 * slots["peak"]}
+
+    with pytest.raises(AssertionError, match="a zero gradient changes its slot 'peak'"):
+        check_contract(stepping(Slow(), g.trace(0.5, catch_up=True)), skip=OTHER_CHECKS)
+
+
+class ByLeaf(g.Rule):
+    when_idle = g.Idle.LINEAR
+
+    def apply(self, grad, slots, step):
+        decay = 0.5 * step.param if step.param.ndim > 1 else 0
+        return (grad + decay) * (3 if step.path == ("b",) else 1) / math.prod(grad.shape[1:]), {}
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_rule_may_go_by_the_leafs_path_rank_and_width(jit):
+    params = {"a": normal(0, 9, 3), "b": normal(0, 9, 3), "c": normal(0, 9)}
+    rows = sparse_gradients(8, 9, 2)
+    grads = [{"a": x, "b": x, "c": g.SparseRows(x.indices, x.values[:, 0], 9)} for x in rows]
+    tx = stepping(g.trace(0.9, catch_up=True), ByLeaf())
+    want, _ = run(stepping(g.trace(0.9), ByLeaf()), params, dense(grads))
+    assert_close(g.flush(tx, *run(tx, params, grads, jit=jit))[0], want)
 
 
 def test_a_subclass_that_overrides_apply_inherits_no_catch_up():

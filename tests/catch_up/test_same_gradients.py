@@ -232,6 +232,26 @@ def test_hyperparameters_may_change_with_no_flush(how):
     assert_close(final(GRADS, **UP), final(dense(GRADS)))
 
 
+@pytest.mark.parametrize("wrap", [lambda x: x, g.inject_hyperparams], ids=["plain", "injected"])
+def test_a_new_eps_asks_for_a_flush_and_is_right_after_one(wrap):
+    tx = g.apply_if_finite(wrap(g.adam)(0.01, **UP), 2)
+    params, state = run(tx, TABLE, GRADS[:20])
+    g.set_hyperparams(tx, state, b1=0.8, learning_rate=0.1)
+    with pytest.warns(UserWarning, match=r"the new eps(.|\n)*gradtx\.flush"):
+        g.set_hyperparams(tx, state, eps=1e-3)
+    params, state = flush(tx, params, state)
+    got, _ = flush(tx, *run(tx, params, GRADS[20:40], g.set_hyperparams(tx, state, eps=1e-3)))
+    theirs = optax.inject_hyperparams(optax.adam)(0.01, eps=lambda n: jnp.where(n < 20, 1e-8, 1e-3))
+    assert_close(got, run_optax(theirs, TABLE, GRADS[:40]))
+
+
+def test_betas_whose_idle_steps_hardly_shrink_give_a_warning():
+    with pytest.warns(UserWarning, match="Keep b1 at most b2,"):
+        g.adam(0.1, 0.9, 0.85, **UP)
+    tx = g.adam(0.01, 0.85, 0.85, **UP)
+    assert error(flushed(tx)[0], run_optax(optax.adam(0.01, 0.85, 0.85), TABLE, GRADS)) < 0.003
+
+
 FALLING = g.linear_schedule(1.0, 0.1, 40)
 TENTH = optax.masked(optax.scale(0.1), {"a": True, "b": False})
 AFTER = {
@@ -280,7 +300,8 @@ def test_wrappers_catch_up_inside_and_pass_the_movement_out():
         parts = m.partition({"a": m.sgd(0.1, 0.9, **up), "b": multi}, {"a": "a", "b": "b"})
         return m.chain(m.clip_by_global_norm(1.0), parts)
 
-    tx = g.chain(build(g, **UP), g.params_ema(0.9, **UP))
+    with pytest.warns(UserWarning, match="params_ema comes after partition"):
+        tx = g.chain(build(g, **UP), g.params_ema(0.9, **UP))
     assert_close(flushed(tx, params, grads)[0], run_optax(build(optax), params, grads))
 
 
@@ -299,8 +320,9 @@ def inside(tx):
         (lambda: [g.scale_by_adam(**UP), inside(g.clip(1.0))], "what partition then does"),
         (lambda: [g.scale_by_adam(**UP), inside(g.trace(0.9))], "a whole chain of its own"),
         (lambda: [g.scale_by_rms(**UP), g.densify(), g.sgd(0.1)], "Put densify first"),
-        (lambda: [g.adam(0.1, 0.9, 0.5, **UP)], r"Keep b1 below sqrt\(b2\)"),
-        (lambda: [g.adamax(0.1, 0.9, 0.85, **UP)], "Keep b1 below b2"),
+        (lambda: [g.adam(0.1, 0.9, 0.5, **UP)], "Keep b1 at most b2,"),
+        (lambda: [g.adamax(0.1, 0.9, 0.85, **UP)], r"Keep b1 at most b2\*\*2"),
+        (lambda: [g.inject_hyperparams(g.adam)(0.1, eps=FALLING, **UP)], "a schedule for eps"),
         (lambda: [g.scale_by_lion(mode="smooth", **UP)], "Use mode='hard'"),
     ],
 )

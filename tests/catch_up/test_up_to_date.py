@@ -80,6 +80,15 @@ def test_it_allocates_no_table(name):
     assert memory.temp_size_in_bytes < 1e6
 
 
+def test_a_leaf_that_is_none_is_left_out(carry):
+    (params, state), want = carry, g.flush(TX, *carry)[0]["table"]
+    part = {**params, "head": None}
+    assert_close(g.up_to_date(lambda p: p["table"][IDS], TX, state)(part), want[IDS])
+    assert_close(g.flush(TX, part, state)[0], {"table": want, "head": None})
+    with pytest.raises(TypeError, match="swapped"):
+        g.up_to_date(print, state, TX)
+
+
 def test_it_keeps_a_checkpoint(carry):
     caught_up = g.up_to_date(loss_of(READS["checkpoint"]), TX, carry[1])
     names = {eqn.primitive.name for eqn in jax.make_jaxpr(caught_up)(carry[0], IDS).eqns}
@@ -128,7 +137,10 @@ def test_it_reads_what_flush_stores_and_chunks_change_nothing(tx, options, monke
     assert_close(jax.jit(lambda *x: g.flush(tx, *x))(params, state), whole)
 
 
-@pytest.mark.parametrize("shape", [(10**8,), (10**7, 1), (10**7, 64), (26, 10**6, 16)])
+@pytest.mark.parametrize(
+    "shape",
+    [(10**8,), (10**7, 1), (10**7, 64), (26, 10**6, 16), (8, 4096, 14336), (3, 3, 2048, 2048)],
+)
 def test_flush_needs_under_64_mb_at_any_size(shape):
     tx, table = g.chain(TX, g.params_ema(0.9, catch_up=True)), abstract(*shape)
     flush = jax.jit(g.flush, static_argnums=0, donate_argnums=(1, 2))

@@ -31,7 +31,8 @@ def test_a_stored_sparse_and_narrow_run_of_format_1_resumes():
         grads = g.grad(lambda p: g.scale_loss(resume.TX, state, resume.loss(p, ids)))(params)
         return *g.apply_gradients(resume.TX, params, grads, state), None
 
-    end = resume.train(jax.jit(as_it_was_trained), {"params": params, "state": state}, [3])
+    with pytest.warns(UserWarning, match="rows that have yet to catch up"):
+        end = resume.train(jax.jit(as_it_was_trained), {"params": params, "state": state}, [3])
     assert_close(end["params"], stored["end"])
 
 

@@ -40,7 +40,8 @@ def test_it_is_for_rows_that_coast_too_and_behind_a_wrapper_it_is_within_one_coa
     tx, want = g.sgd(0.1, 0.9, catch_up=True), numpy_average(g.sgd(0.1, 0.9), dense(grads), True)
     assert_close(averaged(tx, grads, catch_up=True), want)
     # A single gradient of 1 carries a row a further lr * m / (1 - m) after its own step.
-    wrapped = averaged(g.partition({"a": tx}, "a"), grads, catch_up=True)
+    with pytest.warns(UserWarning, match="Move it inside partition"):
+        wrapped = averaged(g.partition({"a": tx}, "a"), grads, catch_up=True)
     assert np.abs(wrapped - want).max() < 0.25 * 0.9
 
 

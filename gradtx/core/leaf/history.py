@@ -9,20 +9,23 @@ record is right whatever changes them.
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from gradtx import jax_internals
 from gradtx.core.leaf.hyperparameters import bound
 from gradtx.core.leaf.link import Link, Numbers
 from gradtx.core.spec.idle import INERT, Idle
-from gradtx.core.spec.slots import Arrays
+from gradtx.core.spec.slots import Arrays, Shape
 from gradtx.core.spec.step import Step
 from gradtx.core.spec.value import hyperparameters_of
+from gradtx.paths import Path
 
 Name: TypeAlias = tuple[str, str]
 """A rule's key, and the name of one of its slots, terms or factors."""
@@ -82,16 +85,23 @@ class Passage(NamedTuple):
     place: Any = 0
 
 
+class Likeness(NamedTuple):
+    """What a user's rule can tell about a leaf, and so must find the same in its history."""
+
+    path: Path
+    row_shape: Shape
+
+
 def advanced(
-    plan: tuple[Ledger, Sequence[Link | None]],
+    plan: tuple[Ledger, Sequence[Link | None], Likeness | None],
     history: Array,
     count: Array,
     numbers: Sequence[Any],
     places: Sequence[Any],
 ) -> Array:
     """The history after the step that follows ``count``. The sequences are its passages'."""
-    ledger, links = plan
-    cohorts = _Cohorts(ledger, history, count)
+    ledger, links, likeness = plan
+    cohorts = _Cohorts(ledger, history, count, likeness)
     for link, own, place in zip(links, numbers, places, strict=True):
         if link:
             cohorts.send_through(link, own, place)
@@ -108,11 +118,13 @@ class _Cohorts:
         update: In that shape too, the update so far, or ``None`` while it is zero.
     """
 
-    def __init__(self, ledger: Ledger, history: Array, count: Array) -> None:
+    def __init__(
+        self, ledger: Ledger, history: Array, count: Array, likeness: Likeness | None
+    ) -> None:
         self.span, width = history.shape[1], len(ledger.sources)
         is_new = jnp.arange(self.span, dtype=jnp.int32)[None] == (count & (self.span - 1))
         rows = jnp.where(is_new, ledger.start()[:, None].astype(history.dtype), history)
-        self.ledger, self.dtype = ledger, history.dtype
+        self.ledger, self.dtype, self.likeness = ledger, history.dtype, likeness
         self.variables = {x: rows[n * width :][:width] for n, x in enumerate(ledger.variables)}
         self.factors = {name: rows[n] for name, n in ledger.factor_rows.items()}
         self.update: Array | None = None
@@ -123,16 +135,21 @@ class _Cohorts:
         change, key = self.variables[WEIGHTS], link.key
         weights = self.ledger.unit(WEIGHTS, self.dtype) + change
         rule = bound(link.rule, numbers.in_force)
-        step = Step(link.count(numbers, place), (), numbers.shared, lambda: weights)
+        path = self.likeness.path if self.likeness else ()
+        step = Step(link.count(numbers, place), path, numbers.shared, lambda: self._wide(weights))
         if link.role in (Idle.FADES, Idle.COASTS):
-            terms, factors = rule.idle_step(_of(key, self.factors), step)
+            terms, factors = self._on_rows(
+                rule.idle_step, step, (self.span,), _of(key, self.factors)
+            )
             own = (name for name in self.ledger.terms if name[0] == key)
             parts = [self.ledger.unit(x, self.dtype) * self._as_row(terms[x[1]]) for x in own]
             self.update = functools.reduce(jnp.add, parts) if parts else None
             self.factors |= _as(key, factors)
         else:
             grad = jnp.zeros_like(change) if self.update is None else self.update
-            self.update, slots = rule.apply(grad, _of(key, self.variables), step)
+            self.update, slots = self._on_rows(
+                rule.apply, step, grad.shape, grad, _of(key, self.variables)
+            )
             self.variables |= _as(key, slots)
 
     def history(self) -> Array:
@@ -140,6 +157,22 @@ class _Cohorts:
         factors = (self._as_row(self.factors[name]) for name in self.ledger.factor_rows)
         change = change if self.update is None else change + self.update
         return jnp.concatenate([change, *slots, *factors])
+
+    def _on_rows(self, method: Callable[..., Any], step: Step, shape: Shape, *arrays: Any) -> Any:
+        """With each number as a whole row of the leaf. XLA computes only the kept element."""
+        if not self.likeness:
+            return method(*arrays, step)
+        rows, first = (
+            (math.prod(shape), *self.likeness.row_shape),
+            [0] * len(self.likeness.row_shape),
+        )
+        results = method(*jax.tree.map(self._wide, arrays), step)
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, rows)[:, *first].reshape(shape), results)
+
+    def _wide(self, x: Array) -> Array:
+        if not self.likeness:
+            return x
+        return lax.broadcast_in_dim(jnp.ravel(x), (x.size, *self.likeness.row_shape), [0])
 
     def _as_row(self, value: Any) -> Array:
         return jnp.broadcast_to(value, (1, self.span))
@@ -166,6 +199,21 @@ def term_names(rule: Any, factors: Sequence[str], shared: Arrays) -> list[str]:
             f"with the factors {sorted(factors)} that idle_start gives."
         )
     return list(terms)
+
+
+def read_at_the_end(rule: Any, factors: Sequence[str], terms: Sequence[str]) -> list[str]:
+    """The hyperparameters that ``idle_end`` reads. A history has no record of their old values."""
+    live = [name for name, value in hyperparameters_of(rule).items() if value is not None]
+
+    def run(*values: Array) -> Any:
+        now = bound(rule, {name: (x, x) for name, x in zip(live, values, strict=True)})
+        ones = jnp.ones((1, 1))
+        return now.idle_end(*(dict.fromkeys(x, ones) for x in (rule.slots(), factors, terms)))
+
+    with jax.numpy_dtype_promotion("standard"):
+        jaxpr, _ = jax_internals.opened(jax.make_jaxpr(run)(*[np.float32(0)] * len(live)))
+    used = {id(x) for eqn in jaxpr.eqns for x in eqn.invars}
+    return [name for name, x in zip(live, jaxpr.invars, strict=True) if id(x) in used]
 
 
 def _of(key: str, values: Mapping[Name, Array]) -> Arrays:

@@ -23,7 +23,7 @@ from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.core.tree.store import SlotStore, places
 from gradtx.core.tree.sweep import phases, sweep
 from gradtx.paths import Leaves, quote
-from gradtx.sparse.rows import is_from_stored_rows
+from gradtx.sparse.rows import is_from_stored_rows, row_shape
 
 
 class Arrears:
@@ -110,7 +110,7 @@ class Arrears:
             )
         (stamps,), place = self.store.get(leaf).values(), self.store.positions[leaf.path]
         sweep(leaf, dtypes.shape_of(stamps), self._phases(self.span(leaf)), place, self.span(leaf))
-        leaf.passages = ()
+        leaf.passages, leaf.row_shape = (), row_shape(leaf.update)
         self.store.tick(leaf)
 
     def mark_flushed(self, leaf: Leaf) -> None:

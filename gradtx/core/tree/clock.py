@@ -92,6 +92,14 @@ class Clock(Stage):
                 variables += [(key, name) for name in rule.slots()]
         return Ledger(tuple(variables), tuple(terms), tuple(factors))
 
+    def unrecorded(self, key: str) -> list[str]:
+        """A rule's hyperparameters of which a new value would apply to the missed steps too."""
+        if self.rules[key].when_idle not in (Idle.FADES, Idle.COASTS):
+            return []
+        factors = [name for (owner, name), _ in self.ledger.factors if owner == key]
+        terms = [name for owner, name in self.ledger.terms if owner == key]
+        return history.read_at_the_end(self.rules[key].rule, factors, terms)
+
     def layout(self) -> Layout:
         stamp = Slot(0, dtype=jnp.int32, real=True, per_row=True, axes=_stamped_axes)
         return {

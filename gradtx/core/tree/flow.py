@@ -52,6 +52,7 @@ class Leaf:
         enabled: Whether the leaf has a gradient, where that is only known at run time.
         drift: Under catch-up, how far the missed steps move it. It joins the finished update.
         passages: In a sparse step under catch-up, what the stages so far have done to it.
+        row_shape: In such a step, the shape of the rows that the rules see.
         rounded: Where ``param`` is a master copy, the parameter itself, for a flush to update.
         stepped: The new parameter, once a kernel has applied the update.
     """
@@ -64,6 +65,7 @@ class Leaf:
     pending: Pending = dataclasses.field(default_factory=Pending)
     stepped: Array | None = None
     passages: tuple[Passage, ...] | None = None
+    row_shape: tuple[int, ...] = ()
     rounded: Array | None = None
 
     @property

@@ -90,7 +90,10 @@ def in_chunks(arrears: Arrears, leaf: Leaf) -> Leaf:
     for depth in range(indexing.usual_depth(shape), 0, -1):
         row_size = math.prod(shape[depth:])
         size = min(max(_ELEMENTS // row_size, 1), _ROWS) if isinstance(row_size, int) else 1
-        if not indexing.is_more(math.prod(shape[:depth]), size):
+        # A pass over the whole leaf works in place, and so beats a chunk of one huge row.
+        if not indexing.is_more(math.prod(shape[:depth]), size) or indexing.is_more(
+            row_size, _ELEMENTS
+        ):
             break
         rows = blank_rows(jnp.zeros(size, jnp.int32), shape, depth, dtype)
         if found := arrears.in_rows(leaf, rows):

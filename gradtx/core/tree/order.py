@@ -1,5 +1,6 @@
 """Which orders of stages can be caught up."""
 
+import warnings
 from collections.abc import Mapping
 
 from gradtx.core.spec.idle import HAS_A_PART, INERT, MOVES, Idle
@@ -31,6 +32,13 @@ def _check_catch_up(stages: Mapping[str, Stage]) -> None:
                 "Give it catch_up=True too, where it has that option, or else remove it",
             )
         if role is Idle._WATCHES:
+            if wrapper and any(_moves_idle_rows(each) for each in _with_inner(stages[wrapper])):
+                warnings.warn(
+                    f"params_ema comes after {wrapper}, and cannot follow the rows that catch up "
+                    "in there, so its average will be off.\n"
+                    f"  Move it inside {wrapper}, to the end of each chain in there.",
+                    stacklevel=2,
+                )
             continue
         if role is Idle._WAKES and first:
             raise _refusal(
@@ -39,7 +47,8 @@ def _check_catch_up(stages: Mapping[str, Stage]) -> None:
         if wrapper:
             raise _refusal(
                 f"{name} comes after {wrapper}, which has already caught its rows up",
-                f"Move it inside {wrapper}, to the end of each chain in there",
+                f"Move it inside {wrapper}, to the end of each chain in there. In a named_chain, "
+                "join the two with chain(), under one name",
             )
         if any(each.moves_late for each in _with_inner(stage)[1:]) and not moves_late:
             wrapper = name
@@ -62,6 +71,10 @@ def _check_catch_up(stages: Mapping[str, Stage]) -> None:
             )
         first = first or (name if role in HAS_A_PART else None)
         mover = mover or (name if role in MOVES else None)
+
+
+def _moves_idle_rows(stage: Stage) -> bool:
+    return stage.moves_late and stage.when_idle in MOVES
 
 
 def _role(stage: Stage) -> Idle:

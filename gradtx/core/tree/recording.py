@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from gradtx.core.backends.groups import in_groups, over_group
-from gradtx.core.leaf.history import Ledger, Passage, advanced
+from gradtx.core.leaf.history import Ledger, Likeness, Passage, advanced
 from gradtx.core.tree.flow import Leaf
-from gradtx.core.tree.reuse import once_for_each_type
+from gradtx.core.tree.reuse import is_plain_data, once_for_each_type
 from gradtx.paths import Path
 
 _STACKED = 2**14  # Longer histories are worth a kernel each.
@@ -28,7 +28,7 @@ def recorded(
     alike: dict[Hashable, list[int]] = {}
     for n, leaf in enumerate(leaves):
         kinds = (passage.kind for passage in leaf.passages or ())
-        alike.setdefault((jax.typeof(histories[leaf.path]), *kinds), []).append(n)
+        alike.setdefault((jax.typeof(histories[leaf.path]), _likeness(leaf), *kinds), []).append(n)
     new: dict[Path, Array] = {}
     for members in alike.values():
         own = [leaves[n] for n in members]
@@ -36,6 +36,12 @@ def recorded(
         stepped = _stepped(ledger, own, olds, counts[np.array(members)])
         new |= {x.path: x.if_enabled(*pair) for x, *pair in zip(own, stepped, olds, strict=True)}
     return new
+
+
+def _likeness(leaf: Leaf) -> Likeness | None:
+    """gradtx's own rules treat all leaves alike, so that one kernel serves every history."""
+    rules = tuple(passage.link.rule for passage in leaf.passages or () if passage.link)
+    return None if is_plain_data(rules) else Likeness(leaf.path, leaf.row_shape)
 
 
 def _stepped(ledger: Ledger, leaves: list[Leaf], olds: list[Array], counts: Array) -> list[Array]:
@@ -47,7 +53,9 @@ def _stepped(ledger: Ledger, leaves: list[Leaf], olds: list[Array], counts: Arra
 
     def one(n: Any, history: Array) -> Array:
         numbers, own = [passage.numbers for passage in passages], jnp.asarray(places)[n]
-        return advance((ledger, links), history, counts[n], numbers, list(own))
+        return advance(
+            (ledger, links, _likeness(leaves[0])), history, counts[n], numbers, list(own)
+        )
 
     if len(leaves) == 1 or not isinstance(counts, jax.core.Tracer):
         return [one(n, history) for n, history in enumerate(olds)]
