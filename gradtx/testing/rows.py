@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx import dtypes, jaxprs
-from gradtx.combinators.mask import masked
+from gradtx.combinators.mask import selective_transform
 from gradtx.core.rule import Rule
 from gradtx.testing.subject import (
     SHAPES,
@@ -23,7 +23,7 @@ _ROWS = 19  # No other axis is of this size, so it shows where the rows are.
 
 
 def check_rows_are_independent(rule: Rule) -> None:
-    alone = Subject(masked(rule, "table"), {})
+    alone = Subject(selective_transform(rule, freeze_mask="!table"), {})
     if alone.refuses_rows:
         return
     got, _ = alone.run([some_rows(grads) for grads in gradients()], with_more_rows(tree(0)))

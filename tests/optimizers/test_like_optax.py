@@ -131,6 +131,7 @@ def build(program, library):
     return eval(program, {**vars(library), **globals(), "START": tree(0)})
 
 
+@pytest.mark.filterwarnings("ignore:masked leaves out")
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_a_dozen_steps_give_optaxs_numbers(program):
     grads = [tree(seed) for seed in range(1, 13)]
