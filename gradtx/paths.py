@@ -24,10 +24,10 @@ class Atom:
 class Leaves(Mapping[Path, Any]):
     """The leaves of a pytree by path, ``None`` and atoms included.
 
-    A Python float inside an Equinox module is not a parameter, and so shows as ``Static``.
+    With ``static_floats``, a Python float inside an Equinox module shows as ``Static``.
     """
 
-    def __init__(self, tree: PyTree) -> None:
+    def __init__(self, tree: PyTree, *, static_floats: bool = False) -> None:
         self.tree = tree
         box_types = frameworks.box_types()
 
@@ -40,7 +40,7 @@ class Leaves(Mapping[Path, Any]):
         )
         self._leaves: dict[Path, Any] = {}
         self._boxes: dict[Path, Any] = {}
-        has_floats = any(type(node) in (float, complex) for _, node in nodes)
+        has_floats = static_floats and any(type(node) in (float, complex) for _, node in nodes)
         modules = frameworks.equinox_modules(tree) if has_floats else []
         for keys, node in nodes:
             path = tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)

@@ -49,6 +49,12 @@ def test_an_optax_optimizer_is_refused_sparse_gradients():
         g.train_step(loss, tx, sparse=True, has_aux=True)(tree(0), tx.init(tree(0)), IDS, 1.0)
 
 
+def test_the_first_two_arguments_may_come_by_name_and_the_loss_may_have_those_names_too():
+    step = g.train_step(lambda w, state=1.0: w * state, tx := g.sgd(1.0))
+    assert step(params=3.0, state=tx.init(3.0))[0] == 2
+    assert step(3.0, tx.init(3.0), state=2.0)[0] == 1
+
+
 def test_keywords_reach_the_loss_and_static_ones_compile_once_for_each_value():
     traces = []
 

@@ -65,7 +65,8 @@ def views(tx: Transform, params: PyTree, state: Any, *, may_fuse: bool) -> dict[
 
 
 def _flow_of(params: PyTree) -> Flow:
-    """A parameter that is ``None`` is skipped, as a gradient would be."""
+    """Skips ``None``, and Python's floats, which never lag and may have no slots."""
     flow = Flow.of_params(params)
-    flow.leaves |= {path: Leaf(path) for path, x in flow.grads.items() if x is None}
+    skipped = (path for path, x in flow.grads.items() if x is None or type(x) in (float, complex))
+    flow.leaves |= {path: Leaf(path) for path in skipped}
     return flow

@@ -54,7 +54,7 @@ class LossCall:
                     f"grad: argument {position} holds no real or complex array to differentiate. "
                     "Convert it to a float dtype, or choose another with argnums."
                 )
-        self.leaves = Leaves(trees if self.several else trees[0])
+        self.leaves = Leaves(trees if self.several else trees[0], static_floats=True)
         self.paths = [path for path, leaf in self.leaves.items() if dtypes.is_trainable(leaf)]
 
     def differentiate(

@@ -18,6 +18,13 @@ from gradtx.sparse.duplicates import sum_duplicates
 NumRows: TypeAlias = int | tuple[int, int]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Note:
+    """It travels with a tree's structure, and never makes two structures differ."""
+
+    from_stored_rows: bool = dataclasses.field(compare=False, repr=False)
+
+
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
 class SparseRows(Atom):
@@ -53,7 +60,7 @@ class SparseRows(Atom):
     _checksum: Array | None = dataclasses.field(repr=False, default=None)
     # Whether it was rebuilt from its leaves, which may have been changed in between.
     _was_flattened: bool = dataclasses.field(repr=False, default=False)
-    # Whether `grad` is known to have read the table without `up_to_date`. Flattening loses it.
+    # Whether `grad` is known to have read the table without `up_to_date`.
     _from_stored_rows: bool = dataclasses.field(repr=False, default=False)
 
     __array_ufunc__ = None  # NumPy then leaves `table + rows` to __radd__.
@@ -172,12 +179,14 @@ class SparseRows(Atom):
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         names = "indices", "values", "_checksum"
         children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
-        return children, (self.num_rows, self._distinct)
+        return children, (self.num_rows, self._distinct, _Note(self._from_stored_rows))
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "SparseRows":
         indices, values, *rest = children
-        return _made(indices, values, *static, *(rest or [None]), True)
+        rows = _made(indices, values, *static[:2], *(rest or [None]), True)
+        object.__setattr__(rows, "_from_stored_rows", static[2].from_stored_rows)
+        return rows
 
     def _scaled(self, operation: Any, number: Any) -> "SparseRows":
         if dtypes.shape_of(number):

@@ -116,13 +116,13 @@ def averaged_params(tx: Any, state: Any, params: PyTree) -> PyTree:
             "the state and the parameters are swapped. Call averaged_params(tx, state, params)."
         )
     params, state = flush(tx, params, state)
-    leaves = Leaves(params)
+    leaves = Leaves(params, static_floats=True)
     result = dict(leaves)
     for stage, stage_state in pipeline.walk_with_state(state):
         if isinstance(stage.value, params_ema):
             (codec,) = codecs_of(stage.layout())
             for path, stored in Leaves(stage_state[codec.name]).items():
-                if stored is not None:
+                if stored is not None and dtypes.is_trainable(leaves[path]):
                     average = codec.read({codec.name: stored})
                     result[path] = jnp.array(average, dtypes.dtype_of(leaves[path]))
     return leaves.rebuild(result)

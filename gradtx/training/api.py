@@ -89,9 +89,9 @@ class _Step:
 
     def __init__(self, pure: TrainingStep, static: StaticArguments) -> None:
         def step(
-            params: PyTree, state: Any, /, *batch: Any, rounding_key: Any = None, **keywords: Any
+            params: PyTree, state: Any, *batch: Any, keywords: Any = (), rounding_key: Any = None
         ) -> tuple[PyTree, Any, Any]:
-            params, given = without_static_leaves(params), Batch(batch, keywords)
+            params, given = without_static_leaves(params), Batch(batch, dict(keywords))
             params, state, _, output = pure(params, state, {}, given, rounding_key)
             return with_static_leaves(params), state, output
 
@@ -100,18 +100,17 @@ class _Step:
         self._plain = self._jit()
         self._pinned: dict[Any, Any] = {}
 
-    def __call__(self, params: PyTree, state: Any, /, *batch: Any, **keywords: Any) -> Any:
-        call, has_static_leaves = self._bound(params, state, batch, keywords)
-        with explaining_ties(
-            lambda: params, "keep it under one key, and read it twice in the loss"
-        ):
-            new, state, output = call()
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call, has_static_leaves = self._bound(args, kwargs)
+        tied = "keep it under one key, and read it twice in the loss"
+        with explaining_ties(lambda: call.args[0], tied):
+            params, state, output = call()
         if isinstance(output[0] if isinstance(output, tuple) else output, jax.core.Tracer):
-            new = self._watch.attached(new, state)
-        return without_static_leaves(new) if has_static_leaves else new, state, output
+            params = self._watch.attached(params, state)
+        return without_static_leaves(params) if has_static_leaves else params, state, output
 
-    def trace(self, params: PyTree, state: Any, /, *batch: Any, **keywords: Any) -> Any:
-        call: Any = self._bound(params, state, batch, keywords)[0]
+    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        call: Any = self._bound(args, kwargs)[0]
         return call.func.trace(*call.args, **call.keywords)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
@@ -121,17 +120,23 @@ class _Step:
         return getattr(vars(self).get("_plain"), name)
 
     def _bound(
-        self, params: PyTree, state: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[functools.partial[Any], bool]:
-        """The jitted function with its arguments, and whether some leaves had to be made static."""
-        batch = self._static.wrapped(args, kwargs)
-        leaves = jax.tree.leaves((params, batch))
+        """The jitted function with its arguments, and whether the parameters have static leaves."""
+        # Where these two come by position, the loss may have keywords of the same names.
+        args += tuple(kwargs.pop(x) for x in ("params", "state")[len(args) :] if x in kwargs)
+        if len(args) < 2:
+            raise TypeError("train_step: the call is step(params, state, *batch).")
+        params, state = args[:2]
+        batch = with_static_leaves(self._static.wrapped(args[2:], kwargs))
+        leaves = jax.tree.leaves(params)
         if has_static := not all(map(frameworks.is_array, leaves)):
-            params, batch = with_static_leaves((params, batch))
+            params = with_static_leaves(params)
         first = next(filter(frameworks.is_array, leaves), None)
         on_a_mesh = not isinstance(first, jax.core.Tracer) and meshes.known_sharding(first)
         jitted = self._pinned_for(params, state) if on_a_mesh else self._plain
-        return functools.partial(jitted, params, state, *batch.args, **batch.kwargs), has_static
+        named = {"rounding_key": batch.kwargs.pop("rounding_key", None), "keywords": batch.kwargs}
+        return functools.partial(jitted, params, state, *batch.args, **named), has_static
 
     def _pinned_for(self, params: PyTree, state: Any) -> Any:
         leaves, structure = jax.tree.flatten((params, state))

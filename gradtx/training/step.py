@@ -123,7 +123,8 @@ class TrainingStep:
         given = Leaves(params)
 
         def trained(params: PyTree) -> dict[Path, Any]:
-            return {path: x for path, x in Leaves(params).items() if dtypes.is_trainable(x)}
+            leaves = Leaves(params, static_floats=True).items()
+            return {path: x for path, x in leaves if dtypes.is_trainable(x)}
 
         # Only the trace tells which leaves are dense, and those must be flushed before it runs.
         @jax.jit(inline=True)

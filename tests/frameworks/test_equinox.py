@@ -102,6 +102,17 @@ def test_a_changed_flag_compiles_the_step_again_and_a_module_may_be_in_the_batch
         assert (abs(step(model, TX.init(model), teacher, IDS[0])[2]) < 1e-6) == inference
 
 
+def test_a_float_that_jax_differentiates_is_trained_and_a_static_one_is_not_averaged():
+    class Scale(eqx.Module):
+        factor: float
+
+    tx, model = g.chain(g.sgd(0.5, 0.9), g.params_ema(0.5)), Scale(2.0)
+    state = tx.init(model)
+    assert type(g.averaged_params(tx, state, model).factor) is float
+    for update in g.apply_gradients, jax.jit(g.apply_gradients, static_argnums=0):
+        assert update(tx, model, jax.grad(lambda m: m.factor)(model), state)[0].factor == 1.5
+
+
 def test_python_floats_are_static_only_inside_a_module():
     params = {"gain": 2.0, "dropout": eqx.nn.Dropout(0.25)}
     grads = g.grad(lambda p: jnp.square(p["gain"] * p["dropout"].p))(params)

@@ -96,6 +96,15 @@ def test_weights_running_means_and_dropout_advance_as_under_nnx(step):
     assert_same_model(ours, theirs)
 
 
+def test_a_step_of_ones_own_that_forgets_up_to_date_gets_a_warning():
+    @nnx.jit
+    def step(model, optimizer, *batch):
+        optimizer.update(model, g.nnx.grad(loss)(model, *batch))
+
+    with pytest.warns(UserWarning, match=r"gradtx\.nnx\.up_to_date\(loss, optimizer\)"):
+        step.trace(*start(g), BAGS[0], LABELS[0])
+
+
 def grow(model):
     model.embed.embedding = nnx.Param(jnp.pad(model.embed.embedding[...], [(0, 10), (0, 0)]))
 

@@ -105,7 +105,8 @@ class Arrears:
             warnings.warn(
                 f"the gradient of {quote(leaf.path)} was taken from rows that have yet to catch "
                 "up, so this run will stray from the dense one, and may diverge.\n"
-                "  Differentiate gradtx.up_to_date(loss, tx, state), or use gradtx.train_step.",
+                "  Differentiate gradtx.up_to_date(loss, tx, state), or use gradtx.train_step. "
+                "For NNX, that is gradtx.nnx.up_to_date(loss, optimizer).",
                 stacklevel=2,
             )
         (stamps,), place = self.store.get(leaf).values(), self.store.positions[leaf.path]
