@@ -1,9 +1,8 @@
 """What gradtx knows about the objects of other libraries, none of which it imports."""
 
-import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -68,21 +67,3 @@ def unwrapped(leaf: Any) -> Any:
 
 def is_array(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and hasattr(leaf, "shape") and not isinstance(leaf, type)
-
-
-@contextlib.contextmanager
-def unchanged_modules(copy: Any, caller: str, instead: str) -> Iterator[None]:
-    """Refuses changes to the NNX objects in a copy of the user's tree, which would be lost."""
-    kinds = loaded("flax.nnx", "Pytree")
-    nodes = jax.tree.leaves(copy, lambda node: isinstance(node, kinds)) if kinds else []
-    modules = [node for node in nodes if isinstance(node, kinds)]
-    before = dict(jax.tree.leaves_with_path(modules))
-    yield
-    for keys, leaf in jax.tree.leaves_with_path(modules):
-        if before.get(keys) is not leaf:
-            path = jax.tree_util.keystr(keys[1:], simple=True, separator="/")
-            raise TypeError(
-                f"{caller}: the function changes {path.removesuffix('/value')!r} in a Flax NNX "
-                "module, as BatchNorm and dropout do, and that change would be lost.\n"
-                f"  Use gradtx.nnx.{instead}."
-            )

@@ -19,6 +19,7 @@ LAYERS = [
     "meshes",
     "jax_internals",
     "jaxprs",
+    "mutation",
     "selectors",
     "sparse",
     "core",

@@ -57,6 +57,7 @@ def views(tx: Transform, params: PyTree, state: Any, *, may_fuse: bool) -> dict[
 
     def collect(arrears: Arrears) -> None:
         for leaf in filter(arrears.tracks, arrears.flow) if arrears.clock.moves else ():
+            arrears.plan(leaf, ticks=False)  # Caches its numbers here, and not inside some branch.
             found[leaf.path] = View(arrears, leaf, flow.grads[leaf.path], may_fuse)
 
     with jax.numpy_dtype_promotion("standard"):

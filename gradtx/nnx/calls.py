@@ -1,11 +1,12 @@
 """A call with NNX objects among its arguments, as a pure function of their variables."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 from flax import nnx
 
+from gradtx import mutation
 from gradtx.frameworks import Static
 
 Flat: TypeAlias = dict[tuple[Any, ...], Any]
@@ -65,19 +66,38 @@ class Call:
         the changes leave the call, since XLA would copy a frozen table on its way out.
         """
         given = nnx.State({n: own for n, own in enumerate(params) if not _is_empty(own)})
-        copies = nnx.merge(self._graph, given, nnx.from_flat_state(rest), copy=True)
+        variables = _flat(given) | rest
+        structures: Any = {path: jax.tree.structure(x) for path, x in variables.items()}
 
-        def filled(node: Any) -> Any:
-            return copies[node.value] if isinstance(node, _Placeholder) else node
+        def call(arrays: Mapping[Any, Any]) -> tuple[Any, Flat, Flat]:
+            own = {
+                path: jax.tree.unflatten(x, [arrays[path, n] for n in range(x.num_leaves)])
+                for path, x in structures.items()
+            }
+            copies = nnx.merge(self._graph, nnx.from_flat_state(own), copy=True)
+            filled = jax.tree.map(
+                lambda x: copies[x.value] if isinstance(x, _Placeholder) else x,
+                arguments,
+                is_leaf=lambda x: isinstance(x, _Placeholder),
+            )
+            result = fn(filled)
+            new_params, new_rest = nnx.state(copies, self._is_param, ...)
+            return result, _flat(new_rest), _flat(new_params)
 
-        before = {path: jax.tree.leaves(x) for path, x in (_flat(given) | rest).items()}
-        result = fn(jax.tree.map(filled, arguments, is_leaf=lambda x: isinstance(x, _Placeholder)))
+        def again(arrays: Mapping[Any, Any]) -> dict[Any, Any]:
+            _, new_rest, new_params = call(arrays)
+            return _arrays(new_rest | new_params)
 
-        def changes(state: Any) -> Flat:
-            return {k: x for k, x in _flat(state).items() if not _holds(x, before.get(k))}
-
-        new_params, new_rest = nnx.state(copies, self._is_param, ...)
-        return result, changes(new_rest), changes(new_params)
+        before = _arrays(variables)
+        result, new_rest, new_params = call(before)
+        changed = {
+            key for key, x in _arrays(new_rest | new_params).items() if before.get(key) is not x
+        }
+        if any(path in new_params for path, _ in changed):
+            changed -= mutation.passed_through(again, before)
+        paths = {path for path, _ in changed}
+        rest, written = ({k: x[k] for k in x if k in paths} for x in (new_rest, new_params))
+        return result, rest, written
 
     def update(self, *changes: Flat) -> None:
         """Changes the objects themselves."""
@@ -90,8 +110,8 @@ def _flat(state: Any) -> Flat:
     return dict(nnx.to_flat_state(state))
 
 
-def _holds(variable: Any, arrays: list[Any] | None) -> bool:
-    return arrays is not None and list(map(id, jax.tree.leaves(variable))) == list(map(id, arrays))
+def _arrays(variables: Flat) -> dict[Any, Any]:
+    return {(k, n): leaf for k, x in variables.items() for n, leaf in enumerate(jax.tree.leaves(x))}
 
 
 def _is_empty(state: Any) -> bool:

@@ -5,11 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
-from gradtx.nnx.calls import Call
-from gradtx.paths import PyTree
+from gradtx import jaxprs
+from gradtx.core.catching_up import views
+from gradtx.core.foreign import as_transform
+from gradtx.nnx.calls import Call, Flat
+from gradtx.paths import PyTree, quote
 from gradtx.selectors import Selector
+from gradtx.sparse.indexing import is_known
 from gradtx.state import flush as flushing
 from gradtx.state import hyperparams
 from gradtx.state import migrate as migration
@@ -29,23 +34,54 @@ def up_to_date(fn: Callable[..., Any], optimizer: nnx.Optimizer) -> Callable[...
     """``fn(model, ...)``, in which the tables read as if they had been flushed.
 
     Use it to evaluate in the middle of training, and around the loss in a step of your own. It
-    reads the optimizer's state at each call. See ``gradtx.up_to_date``.
+    reads the optimizer's state at each call, so under ``nnx.jit`` the optimizer must be an
+    argument. If ``fn`` overwrites a table whose rows lag, that is an error, or under ``jit`` gives
+    NaN.
     """
     check_optimizer(optimizer, "up_to_date")
 
     @functools.wraps(fn)
     def caught_up(model: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
         call = Call(((model, *args), kwargs), [(model, optimizer.wrt)])
+        params, state = nnx.as_pure(call.params[0]), state_of(optimizer, "up_to_date")
+        if jaxprs.is_staging() and _is_traced(params) and not _is_traced(state):
+            raise TypeError(
+                "gradtx.nnx.up_to_date: the model is an argument of a jitted function, but the "
+                "optimizer is not, so every call would read today's state.\n"
+                "  Pass both: nnx.jit(lambda model, optimizer, *batch: "
+                "up_to_date(fn, optimizer)(model, *batch))."
+            )
 
         def pure(params: PyTree) -> Any:
             return call.run(lambda x: fn(*x[0], **x[1]), [params], call.rest, call.arguments)
 
-        read = reading.up_to_date(pure, optimizer.tx, state_of(optimizer, "up_to_date"))
-        result, *changed = read(nnx.as_pure(call.params[0]))
-        call.update(*changed)
+        result, rest, written = reading.up_to_date(pure, optimizer.tx, state)(params)
+        call.update(rest, _unless_rows_lag(written, optimizer.tx, params, state))
         return result
 
     return caught_up
+
+
+def _is_traced(tree: PyTree) -> bool:
+    leaves = jax.tree.leaves(tree)
+    return not leaves or any(isinstance(x, jax.core.Tracer) for x in leaves)
+
+
+def _unless_rows_lag(written: Flat, tx: Any, params: PyTree, state: Any) -> Flat:
+    """An overwritten table would catch up a second time. Where only a run can tell, it is NaN."""
+    tables = views(as_transform(tx, "tx"), params, state, may_fuse=False) if written else {}
+    checked = dict(written)
+    for path, variable in written.items():
+        if view := tables.get(tuple(map(str, path[1:]))):
+            lags = view.arrears.any_lag([view.leaf])
+            if is_known(lags) and lags:
+                raise ValueError(
+                    f"gradtx.nnx.up_to_date: the function overwrites {quote(view.leaf.path)}, "
+                    "whose rows have yet to catch up.\n"
+                    "  Call gradtx.nnx.flush first, or use gradtx.nnx.train_step."
+                )
+            checked[path] = jax.tree.map(functools.partial(jnp.where, lags, jnp.nan), variable)
+    return checked
 
 
 def set_hyperparams(optimizer: nnx.Optimizer, /, **values: Any) -> None:
@@ -75,6 +111,7 @@ def migrate(
         optimizer: It is changed in place. It may be one of optax's if ``tx`` is given.
         tx: Another optimizer to go on with.
         old_state: The ``"opt_state"`` of a checkpoint, to use in place of the optimizer's own.
+            ``optimizer.step``, which gradtx does not read, stays as it is.
 
     Returns:
         What was kept, has grown, starts fresh and was dropped.

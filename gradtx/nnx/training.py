@@ -1,6 +1,5 @@
 """``train_step`` for NNX modules."""
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -75,7 +74,7 @@ def train_step(
         ) -> Any:
             check_optimizer(optimizer, "train_step")
             tied = "give both modules the same nnx.Param"
-            with explaining_ties(functools.partial(params_of, model, optimizer), tied):
+            with explaining_ties(lambda: (params_of(model, optimizer), (batch, keywords)), tied):
                 return jitted(model, optimizer, *static.wrapped(batch, keywords), rounding_key)
 
         return call

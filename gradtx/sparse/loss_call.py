@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import dtypes, frameworks, jax_internals
+from gradtx import dtypes, jax_internals
+from gradtx.mutation import without_changes
 from gradtx.paths import Leaves, Path
 from gradtx.sparse import substitution
 from gradtx.sparse.indexing import Shape, usual_depth
@@ -156,13 +157,12 @@ class LossCall:
 
     def _loss_and_aux(self, *primals: Array) -> tuple[Array, Any]:
         tree = self.leaves.rebuild({**self.leaves, **dict(zip(self.paths, primals, strict=True))})
-        args = list(self.args)
-        for position, argument in zip(
-            self.positions, tree if self.several else [tree], strict=True
-        ):
-            args[position] = argument
-        with frameworks.unchanged_modules(tree, "grad", "grad, value_and_grad or train_step"):
-            output = self.fn(*args, **self.kwargs)
+
+        def call(tree: Any) -> Any:
+            own = dict(zip(self.positions, tree if self.several else [tree], strict=True))
+            return self.fn(*(own.get(*pair) for pair in enumerate(self.args)), **self.kwargs)
+
+        output = without_changes(call, tree, "grad", "grad, value_and_grad or train_step")
         loss, aux = loss_and_aux(output, self.has_aux)
         return check_loss(loss), aux
 

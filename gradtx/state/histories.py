@@ -12,6 +12,11 @@ from gradtx.core.tree.store import counted_paths
 from gradtx.paths import Path, quote
 from gradtx.state.old_state import Node, OldState
 
+_FLUSH_FIRST = (
+    "Call params, state = gradtx.flush(old_tx, params, state) first, before you edit the model. "
+    "For NNX, that is gradtx.nnx.flush(model, optimizer)."
+)
+
 
 def is_format_1(old: OldState) -> bool:
     """Whether it has a catch-up that keeps no history."""
@@ -38,5 +43,12 @@ def carried(node: Node, leaf: Path, fresh: Any) -> Any:
 def unflushed_error(leaf: Path) -> ValueError:
     return ValueError(
         f"migrate: rows of {quote(leaf)} have yet to catch up, and the new optimizer cannot do it "
-        "for them. Call params, state = gradtx.flush(old_tx, params, state) first."
+        f"for them.\n  {_FLUSH_FIRST}"
+    )
+
+
+def renamed_warning(leaf: Path) -> str:
+    return (
+        f"migrate: {quote(leaf)} has gone, and its rows had yet to catch up. If it was only "
+        f"renamed, they have lost that movement.\n  {_FLUSH_FIRST}"
     )

@@ -1,6 +1,7 @@
 """Carrying a state over to an edited chain or model."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -128,13 +129,14 @@ class _Migration:
             for leaf in histories.lagging_leaves(node):
                 stamps = (*node.keys, LAST_STEP, *leaf)
                 leaf = leaf if leaf in params else leaf[:-1] if leaf[-1:] == ("value",) else leaf
-                kept = node.find(HISTORY, *leaf)
-                like = params.get(leaf)
-                is_there = (
-                    like is not None and np.shape(like)[:1] >= np.shape(self.old.arrays[stamps])[:1]
-                )
-                if is_there and (node.keys + kept if kept else stamps) not in self.used:
+                kept, rows = node.find(HISTORY, *leaf), np.shape(self.old.arrays[stamps])[:1]
+                if (node.keys + kept if kept else stamps) in self.used:
+                    continue
+                if params.get(leaf) is not None:
                     raise histories.unflushed_error(leaf)
+                new = (x for x in params if node.find(LAST_STEP, *x) is None)
+                if any(np.shape(params[x])[:1] == rows for x in new):
+                    warnings.warn(histories.renamed_warning(leaf), stacklevel=4)
 
     def report(self) -> Report:
         if self.old.arrays and not self.old.is_known():

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from gradtx import frameworks
 from gradtx.core.apply_gradients import checked_fused, kernels_for
 from gradtx.core.catching_up import catches_up, views
 from gradtx.core.transformation import GradientTransformation
+from gradtx.mutation import without_changes
 from gradtx.paths import PyTree
 from gradtx.sparse.substitution import call_with
 from gradtx.state.flush import reachable
@@ -57,8 +57,8 @@ def up_to_date(
         tables = views(transform, params, state, may_fuse=may_fuse)
 
         def on_a_copy(params: PyTree) -> Any:
-            with frameworks.unchanged_modules(params, "up_to_date", "up_to_date"):
-                return fn(params, *args, **kwargs)
+            name = "up_to_date"
+            return without_changes(lambda x: fn(x, *args, **kwargs), params, name, name)
 
         return call_with(on_a_copy, params, tables)
 

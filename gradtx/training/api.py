@@ -13,6 +13,7 @@ from gradtx.core.apply_gradients import checked_fused
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec.fields import as_count
 from gradtx.frameworks import with_static_leaves, without_static_leaves
+from gradtx.mutation import without_changes
 from gradtx.paths import PyTree
 from gradtx.selectors import Selector
 from gradtx.sparse.autodiff import value_and_grad
@@ -74,8 +75,11 @@ def train_step(
     value_and_grad(loss_fn, sparse=sparse)  # Checks these now, and not at the first step.
 
     def loss(params: PyTree, _: Any, batch: Batch) -> tuple[Any, Any, dict[Any, Array]]:
-        args, kwargs = without_static_leaves(batch)
-        return loss_fn(params, *args, **kwargs), {}, {}
+        def call(given: tuple[PyTree, Batch]) -> Any:
+            return loss_fn(given[0], *given[1].args, **given[1].kwargs)
+
+        copies = params, without_static_leaves(batch)
+        return without_changes(call, copies, "train_step", "train_step"), {}, {}
 
     pure = TrainingStep(loss, transform, sparse, has_aux, axis_name, fused, microbatches)
     return _Step(pure, StaticArguments(loss_fn, static_argnames))
@@ -103,7 +107,7 @@ class _Step:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call, has_static_leaves = self._bound(args, kwargs)
         tied = "keep it under one key, and read it twice in the loss"
-        with explaining_ties(lambda: call.args[0], tied):
+        with explaining_ties(lambda: (call.args[0], (call.args[2:], call.keywords)), tied):
             params, state, output = call()
         if isinstance(output[0] if isinstance(output, tuple) else output, jax.core.Tracer):
             params = self._watch.attached(params, state)

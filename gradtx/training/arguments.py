@@ -50,17 +50,25 @@ class StaticArguments:
 
 
 @contextlib.contextmanager
-def explaining_ties(params: Callable[[], PyTree], advice: str) -> Iterator[None]:
-    """Names the two paths if the step fails because they hold one array."""
+def explaining_ties(given: Callable[[], tuple[PyTree, PyTree]], advice: str) -> Iterator[None]:
+    """Says so if a step fails because the parameters, or the batch too, hold an array twice."""
     try:
         yield
     except (ValueError, jax.errors.JaxRuntimeError) as error:
+        if "donat" not in str(error):
+            raise
+        params, batch = given()
         first: dict[int, Path] = {}
-        for path, leaf in Leaves(params()).items() if "donat" in str(error) else ():
+        for path, leaf in Leaves(params).items():
             if isinstance(leaf, jax.Array) and first.setdefault(id(leaf), path) != path:
                 raise ValueError(
                     f"train_step: {quote(first[id(leaf)])} and {quote(path)} are one array, which "
                     "cannot be donated twice. A step would also train them apart.\n"
                     f"  To tie them, {advice}. To train them apart, give one a jnp.copy."
                 ) from None
+        for leaf in (x for x in jax.tree.leaves(batch) if id(x) in first):
+            raise ValueError(
+                f"train_step: the batch holds the array of {quote(first[id(leaf)])}, which the "
+                "step donates.\n  Give the batch a copy, from jax.tree.map(jnp.copy, ...)."
+            ) from None
         raise

@@ -101,7 +101,7 @@ def _uneven_error(sizes: dict[int, str], count: int) -> ValueError:
     found = " and ".join(f"{name} has {size}" for size, name in sizes.items())
     advice = (
         "Only scalars are shared by the parts. Make a PRNG key with jax.random.key, and let the "
-        "loss close over any other array that is not the examples'"
+        "loss close over constants. For a model's state, accumulate with MultiSteps instead"
         if len(sizes) > 1
         else f"Use a batch size that {count} divides"
     )

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes, frameworks, meshes
-from gradtx.combinators.precision import scale_loss
+from gradtx.combinators.precision import master_weights, scale_loss
 from gradtx.core.apply_gradients import applied, dense_leaves, kernels_for
 from gradtx.core.backends.native import lookup
 from gradtx.core.catching_up import catches_up, views, with_current
 from gradtx.core.foreign import Foreign, sparse_rows_error
 from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of
 from gradtx.core.tree.apply import check_key
-from gradtx.paths import Leaves, Path, PyTree
+from gradtx.paths import Leaves, Path, PyTree, quote
 from gradtx.selectors import Selector
 from gradtx.sparse.autodiff import differentiated
 from gradtx.sparse.collective import all_reduce
@@ -73,6 +73,7 @@ class TrainingStep:
             params, state, found = self._up_to_date(gradients, params, state, may_fuse)
         else:
             found = gradients(params, state)
+        _check_no_master_copy(self.tx, state, found.written)
         loss, grads, old = found.loss, found.grads, Leaves(params)
         if self.axis_name is not None:
             loss, grads = all_reduce((loss, grads), self.axis_name)
@@ -126,17 +127,28 @@ class TrainingStep:
             leaves = Leaves(params, static_floats=True).items()
             return {path: x for path, x in leaves if dtypes.is_trainable(x)}
 
-        # Only the trace tells which leaves are dense, and those must be flushed before it runs.
+        # Only the trace tells which leaves are dense or overwritten, and those are flushed first.
         @jax.jit(inline=True)
         def traced_once(arrays: Any, state: Any, wholes: Any) -> Outcome:
             found = gradients(given.rebuild({**given, **arrays}), state, wholes)
             return found._replace(grads=jax.tree.map(_plain, found.grads, is_leaf=_is_rows))
 
-        dense = dense_leaves(traced_once.eval_shape(trained(params), state, trained(params)).grads)
+        traced = traced_once.eval_shape(trained(params), state, trained(params))
+        dense = dense_leaves(traced.grads) | traced.written.keys()
         params, state = with_current(self.tx, params, state, dense, may_fuse=may_fuse)
         lagging = views(self.tx, params, state, may_fuse=False)
         wholes = {path: x.whole() for path, x in lagging.items() if path not in dense}
         return params, state, traced_once(trained(params), state, trained(params) | wholes)
+
+
+def _check_no_master_copy(tx: Transform, state: Any, written: dict[Path, Array]) -> None:
+    for stage, own in pipeline_of(tx).walk_with_state(state) if written else ():
+        masters: Any = Leaves(own["master"]) if isinstance(stage, master_weights) else {}
+        for path in (path for path in written if masters.get(path) is not None):
+            raise ValueError(
+                f"train_step: the loss overwrites {quote(path)}, but master_weights would bring "
+                "the old value back.\n  Keep that parameter in float32."
+            )
 
 
 def _is_rows(grad: Any) -> bool:

@@ -58,6 +58,10 @@ class scale(_Scaling):
 
     step_size: Scalar = hyperparameter()
 
+    @property
+    def _applies_a_rate(self) -> bool:
+        return not (isinstance(self.step_size, float) and self.step_size >= 0)
+
     def factor(self) -> Any:
         return self.step_size
 
@@ -71,6 +75,8 @@ class scale_by_schedule(_Scaling):
     """
 
     step_size_fn: Schedule = hyperparameter(schedule=True)
+
+    _applies_a_rate = True
 
     def factor(self) -> Any:
         return self.step_size_fn
@@ -141,6 +147,13 @@ class scale_by_group(_Scaling):
                 )
             chosen = dict.fromkeys(paths, factor) | chosen
         return {path: {"factors": chosen.get(path, 1.0)} for path in flow.leaves}
+
+    @property
+    def _freezes(self) -> bool:
+        return 0 in self.factors.values()
+
+    def _frozen(self, flow: Flow) -> set[Path]:
+        return {path for path, x in self._before_run(flow, "").items() if x["factors"] == 0}
 
     def factor(self) -> Any:
         return self.factors  # In a step, the leaf's own.

@@ -71,6 +71,13 @@ def test_value_and_gradient_are_those_at_the_flushed_parameters(name, carry):
 
 
 @pytest.mark.parametrize("name", READS)
+def test_train_step_reads_them_too(name, carry):
+    loss = loss_of(READS[name])
+    step = g.train_step(loss, TX, sparse="table")
+    assert_close(step(*jax.tree.map(jnp.array, carry), IDS)[2], loss(g.flush(TX, *carry)[0], IDS))
+
+
+@pytest.mark.parametrize("name", READS)
 def test_it_allocates_no_table(name):
     params = {"table": abstract(10**7, 4), "head": abstract(4)}
     step = jax.jit(

@@ -108,6 +108,7 @@ FREEZING = {
     "selective_transform": g.selective_transform(ADAMW, freeze_mask="!head/*"),
     "partition": by_label(ADAMW),
     "freeze": g.chain(ADAMW, g.freeze("!head/*")),
+    "a factor of 0": g.chain(ADAMW, g.scale_by_group({"!head/*": 0})),
     "nested": g.apply_if_finite(g.chain(by_label(ADAMW), g.scale(0.5)), 2),
 }
 
@@ -151,9 +152,10 @@ def test_freezing_first_gives_none_and_the_step_of_the_trained_leaves_alone(tx):
 
 def test_a_lone_masked_optimizer_gives_a_warning_and_one_whose_other_leaves_are_served_none():
     lone = g.masked(ADAMW, "head/*")
-    for tx in lone, g.chain(CLIP, lone), g.MultiSteps(lone, 2):
+    by_hand = g.masked(g.chain(g.scale_by_adam(), g.scale(-0.1)), "head/*")
+    for tx in lone, g.chain(CLIP, lone, g.scale_by_group({"*": 2})), g.MultiSteps(by_hand, 2):
         with pytest.warns(UserWarning, match=r"leaves out 'embed/embedding'(.|\n)*selective_tra"):
             g.apply_gradients(tx, PARAMS, GRADS[0], tx.init(PARAMS))
-    for rest in g.sgd(0.1), g.set_to_zero(), optax.sgd(0.1):
+    for rest in g.sgd(0.1), g.scale(-0.1), g.set_to_zero(), optax.sgd(0.1):
         run(g.chain(lone, g.masked(rest, "!head/*")), PARAMS, GRADS[:1])
     run(g.chain(g.masked(g.trace(0.9), "head/*"), g.sgd(0.1)), PARAMS, GRADS[:1])

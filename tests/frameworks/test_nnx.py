@@ -187,6 +187,58 @@ def test_shared_sown_overwritten_and_frozen_variables_and_objects_in_the_batch()
         trained(g, g.nnx.train_step(loss, microbatches=2))
 
 
+class Wrapped(nnx.Module):
+    """These transformations write back every variable, changed or not."""
+
+    def __init__(self, wrap, rows=50):
+        self.embed, self.wrap = nnx.Embed(rows, 4, rngs=nnx.Rngs(0)), wrap
+        keys = jax.random.split(jax.random.key(0))
+        self.layers = nnx.vmap(lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)))(keys)
+
+    def __call__(self, bags):
+        x = self.wrap(lambda self: self.embed(bags[:, 0]))(self)
+        layer = nnx.remat(lambda x, layer: jnp.tanh(layer(x)))
+        return nnx.scan(layer, out_axes=nnx.Carry)(x, self.layers).sum(1)
+
+
+@pytest.mark.parametrize("wrap", [nnx.remat, nnx.jit], ids=["remat", "jit"])
+def test_a_variable_that_only_passes_through_a_transformation_is_not_overwritten(wrap):
+    theirs = start(optax, Wrapped(wrap))
+    want = train(THEIRS, theirs)
+    for step in own_step, g.nnx.train_step(loss, sparse="embed/embedding", microbatches=2):
+        assert_close(train(step, ours := start(g, Wrapped(wrap))), want)
+        g.nnx.up_to_date(nnx.jit(loss), ours[1])(ours[0], BAGS[0], LABELS[0])
+        assert_same_model(ours, theirs)
+    assert is_rows(g.grad(loss)(Wrapped(wrap), BAGS[0], LABELS[0]).embed.embedding.get_value())
+    large = nnx.eval_shape(lambda: start(g, Wrapped(wrap, 10**7)))
+    assert (
+        OURS.lower(*large, BAGS[0], LABELS[0]).compile().memory_analysis().temp_size_in_bytes < 2e6
+    )
+
+
+def test_a_loss_that_overwrites_a_table_is_right_in_train_step_and_loud_elsewhere():
+    def shrinking(model, bags, labels):
+        model.embed.embedding[...] *= 0.9
+        return loss(model, bags, labels)
+
+    ours, theirs = start(g), start(optax)
+    assert_close(
+        train(g.nnx.train_step(shrinking, sparse=True), ours), train(nnx_step(shrinking), theirs)
+    )
+    with pytest.raises(ValueError, match=r"overwrites 'embed/embedding'(.|\n)*nnx\.flush"):
+        g.nnx.up_to_date(shrinking, ours[1])(ours[0], BAGS[0], LABELS[0])
+    jitted = nnx.jit(lambda model, opt: g.nnx.up_to_date(shrinking, opt)(model, BAGS[0], LABELS[0]))
+    jitted(*(copy := nnx.clone(ours)))
+    assert jnp.isnan(copy[0].embed.embedding[...]).all()
+    assert_same_model(ours, theirs)
+    assert_close(jitted(*ours), shrinking(theirs[0], BAGS[0], LABELS[0]))
+    narrow = Model()
+    narrow.embed.embedding.set_value(narrow.embed.embedding[...].astype(jnp.bfloat16))
+    optimizer = nnx.Optimizer(narrow, g.master_weights(g.sgd(0.1)), wrt=nnx.Param)
+    with pytest.raises(ValueError, match="master_weights would bring the old value back"):
+        train(g.nnx.train_step(shrinking), (narrow, optimizer))
+
+
 def test_several_arguments_and_aux_outside_jit():
     def loss(scale, model, other):
         return scale * (model(BAGS[0]) * other(BAGS[1])).sum(), {"mean": model.norm.mean[...]}
@@ -234,6 +286,9 @@ def test_gradtxs_own_functions_refuse_a_module_that_changes_and_serve_one_that_d
     for fn in g.grad(loss), nnx.jit(g.grad(loss)), g.up_to_date(loss, tx, tx.init(model)):
         with pytest.raises(TypeError, match=r"changes 'dropout/rngs/count'(.|\n)*gradtx\.nnx\."):
             fn(model, *batch)
+    step = g.train_step(lambda w, rngs: w * jax.random.normal(rngs()), tx)
+    with pytest.raises(TypeError, match=r"changes 'default/count'(.|\n)*gradtx\.nnx\.train_step"):
+        step(1.0, tx.init(1.0), nnx.Rngs(0))
     model.eval()
     got = g.grad(loss)(model, *batch).embed.embedding.get_value()
     assert_close(got.to_dense(), nnx.grad(loss)(model, *batch)["embed"]["embedding"][...])
@@ -243,6 +298,12 @@ def test_mistakes_name_their_fix():
     model, optimizer = start(g)
     with pytest.raises(TypeError, match="pass the model before it"):
         OURS(optimizer, model, BAGS[0], LABELS[0])
+    with pytest.raises(TypeError, match="but the optimizer is not"):
+        nnx.jit(g.nnx.up_to_date(loss, optimizer))(model, BAGS[0], LABELS[0])
+    distil = g.nnx.train_step(lambda model, teacher: loss(model, BAGS[0], teacher(BAGS[0])))
+    with pytest.raises(ValueError, match="the batch holds the array of"):
+        distil(model, optimizer, nnx.clone(model))
+    assert np.isfinite(distil(model, optimizer, jax.tree.map(jnp.copy, model)))
     model.norm.bias.set_value(model.norm.scale[...])
     with pytest.raises(ValueError, match="'norm/bias' and 'norm/scale' are one array"):
         train(OURS, (model, optimizer))

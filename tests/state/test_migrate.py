@@ -76,6 +76,16 @@ def test_rows_that_lag_are_kept_through_a_longer_history_or_else_it_asks_for_a_f
         assert "scale_by_adam/mu" in g.migrate(flushed, other, want)[1].kept
 
 
+def test_shrinking_or_renaming_a_table_whose_rows_lag_is_loud_and_removing_it_is_not():
+    tx, grads = g.adamw(0.1, catch_up=True), sparse_gradients(4, 9, 2)
+    params, old = run(tx, {"a": normal(0, 9, 3), "b": 1.0}, [{"a": x, "b": 1.0} for x in grads])
+    with pytest.raises(ValueError, match="before you edit the model"):
+        g.migrate(old, tx, {**params, "a": params["a"][:5]})
+    with pytest.warns(UserWarning, match="'a' has gone"):
+        g.migrate(old, tx, {"c": params["a"], "b": 1.0})
+    assert "scale_by_adam/mu/a" in g.migrate(old, tx, {"b": 1.0})[1].dropped
+
+
 def test_a_grown_table_keeps_its_rows_and_its_new_ones_owe_nothing():
     tx, new_rows = g.adamw(0.1, weight_decay=0.5, catch_up=True), jnp.ones((2, 3))
     table, old = run(tx, normal(0, 9, 3), sparse_gradients(4, 9, 2))

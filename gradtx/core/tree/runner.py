@@ -19,6 +19,7 @@ from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.layout import Entry, Layout, Role, keys_of, slot_entries
 from gradtx.core.tree.stage import Stage
 from gradtx.core.tree.store import SlotStore, init_slots
+from gradtx.paths import Path
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,7 +82,11 @@ class Runner(Stage):
 
     @property
     def may_set_the_step(self) -> bool:
-        return self.when_idle in (Idle.SCALES, Idle.UNKNOWN)
+        is_users = not type(self.rule).__module__.startswith("gradtx.")
+        return is_users or self.when_idle is Idle.UNKNOWN
+
+    def frozen_by(self, flow: Flow) -> set[Path]:
+        return self.rule._frozen(flow) if hasattr(self.rule, "_frozen") else super().frozen_by(flow)
 
     @functools.cached_property
     def codecs(self) -> list[Codec]:

@@ -152,6 +152,8 @@ class SlotStore:
         if len(shape) == len(axes):
             sizes = dict(zip(axes, shape, strict=True))
             shape = tuple(sizes.get(axis, size) for axis, size in enumerate(leaf.update.shape))
+        if leaf.param is not None and dtypes.shape_of(leaf.param) != shape:
+            against = f"{against}, which gradtx.migrate can fit to a changed model,"
         matching.check_shape(leaf.update, shape, what, against)
         if not slot.real:
             matching.check_not_complex(leaf.update, stored, leaf.path, "gradient")
