@@ -49,6 +49,6 @@ def unflushed_error(leaf: Path) -> ValueError:
 
 def renamed_warning(leaf: Path) -> str:
     return (
-        f"migrate: {quote(leaf)} has gone, and its rows had yet to catch up. If it was only "
-        f"renamed, they have lost that movement.\n  {_FLUSH_FIRST}"
+        f"migrate: {quote(leaf)} has gone or shrunk, and its rows had yet to catch up. Any that "
+        f"are still in the model have lost that movement.\n  {_FLUSH_FIRST}"
     )

@@ -132,10 +132,12 @@ class _Migration:
                 kept, rows = node.find(HISTORY, *leaf), np.shape(self.old.arrays[stamps])[:1]
                 if (node.keys + kept if kept else stamps) in self.used:
                     continue
-                if params.get(leaf) is not None:
+                if np.shape(params.get(leaf))[:1] >= rows:
                     raise histories.unflushed_error(leaf)
                 new = (x for x in params if node.find(LAST_STEP, *x) is None)
-                if any(np.shape(params[x])[:1] == rows for x in new):
+                if params.get(leaf) is not None or any(
+                    np.shape(params[x])[:1] == rows for x in new
+                ):
                     warnings.warn(histories.renamed_warning(leaf), stacklevel=4)
 
     def report(self) -> Report:

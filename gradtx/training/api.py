@@ -139,7 +139,10 @@ class _Step:
         first = next(filter(frameworks.is_array, leaves), None)
         on_a_mesh = not isinstance(first, jax.core.Tracer) and meshes.known_sharding(first)
         jitted = self._pinned_for(params, state) if on_a_mesh else self._plain
-        named = {"rounding_key": batch.kwargs.pop("rounding_key", None), "keywords": batch.kwargs}
+        key = batch.kwargs.pop("rounding_key", None)
+        # An exported step must be called just as it was traced, so it gets nothing that is unused.
+        named = {"keywords": batch.kwargs} if batch.kwargs else {}
+        named |= {} if key is None else {"rounding_key": key}
         return functools.partial(jitted, params, state, *batch.args, **named), has_static
 
     def _pinned_for(self, params: PyTree, state: Any) -> Any:

@@ -9,6 +9,7 @@ from jax import lax
 
 import gradtx as g
 from gradtx.core.tree import flushing
+from gradtx.jax_internals import CPU_KEEPS_BARRIERS
 from tests.runs import abstract, assert_close, assert_equal, dense, is_rows, normal, run
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -152,7 +153,9 @@ def test_flush_needs_under_64_mb_at_any_size(shape):
     tx, table = g.chain(TX, g.params_ema(0.9, catch_up=True)), abstract(*shape)
     flush = jax.jit(g.flush, static_argnums=0, donate_argnums=(1, 2))
     compiled = flush.lower(tx, table, jax.eval_shape(tx.init, table)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 64e6
+    # Before JAX 0.12.1, such a weight goes a slice at a time: two copies for each of four arrays.
+    slices = 2 * 4 * 4 * np.prod(shape[1:]) * (shape[0] < 10 and not CPU_KEEPS_BARRIERS)
+    assert compiled.memory_analysis().temp_size_in_bytes < 64e6 + slices
 
 
 def test_outside_jit_flush_compiles_once(caplog):

@@ -183,6 +183,7 @@ def test_a_live_hyperparameter_reaches_the_kernel_and_one_kernel_serves_every_va
         lambda tx: g.chain(g.partition({"a": tx}, "a"), g.params_ema(0.9, catch_up=True)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:params_ema comes after partition")
 def test_wrappers_keep_their_kernels_also_where_a_gradient_is_none(wrap):
     tx, params = wrap(g.adamw(0.1, catch_up=True)), {"table": normal(0, 9, 3), "bias": normal(1, 3)}
     biases = normal(2, 3), None, None, None

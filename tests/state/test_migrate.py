@@ -79,7 +79,7 @@ def test_rows_that_lag_are_kept_through_a_longer_history_or_else_it_asks_for_a_f
 def test_shrinking_or_renaming_a_table_whose_rows_lag_is_loud_and_removing_it_is_not():
     tx, grads = g.adamw(0.1, catch_up=True), sparse_gradients(4, 9, 2)
     params, old = run(tx, {"a": normal(0, 9, 3), "b": 1.0}, [{"a": x, "b": 1.0} for x in grads])
-    with pytest.raises(ValueError, match="before you edit the model"):
+    with pytest.warns(UserWarning, match="before you edit the model"):
         g.migrate(old, tx, {**params, "a": params["a"][:5]})
     with pytest.warns(UserWarning, match="'a' has gone"):
         g.migrate(old, tx, {"c": params["a"], "b": 1.0})
@@ -94,7 +94,7 @@ def test_a_grown_table_keeps_its_rows_and_its_new_ones_owe_nothing():
     assert_close(
         g.flush(tx, grown, state)[0], jnp.concatenate([g.flush(tx, table, old)[0], new_rows]), 1e-6
     )
-    assert "scale_by_adam/mu" in g.migrate(old, tx, table[:5])[1].dropped
+    assert "scale_by_adam/mu" in g.migrate(g.flush(tx, table, old)[1], tx, table[:5])[1].dropped
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])

@@ -20,6 +20,7 @@ from gradtx.core.spec.slots import Arrays
 from gradtx.core.tree.arrears import Arrears
 from gradtx.core.tree.flow import Leaf
 from gradtx.core.tree.reuse import is_plain_data
+from gradtx.jax_internals import CPU_KEEPS_BARRIERS
 from gradtx.paths import Path
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows, blank_rows, distinct_rows, row_count
@@ -90,10 +91,9 @@ def in_chunks(arrears: Arrears, leaf: Leaf) -> Leaf:
     for depth in range(indexing.usual_depth(shape), 0, -1):
         row_size = math.prod(shape[depth:])
         size = min(max(_ELEMENTS // row_size, 1), _ROWS) if isinstance(row_size, int) else 1
-        # A pass over the whole leaf works in place, and so beats a chunk of one huge row.
-        if not indexing.is_more(math.prod(shape[:depth]), size) or indexing.is_more(
-            row_size, _ELEMENTS
-        ):
+        # Where XLA keeps barriers, a pass over the whole leaf is in place, and beats one huge row.
+        is_huge = CPU_KEEPS_BARRIERS and indexing.is_more(row_size, _ELEMENTS)
+        if is_huge or not indexing.is_more(math.prod(shape[:depth]), size):
             break
         rows = blank_rows(jnp.zeros(size, jnp.int32), shape, depth, dtype)
         if found := arrears.in_rows(leaf, rows):

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -43,7 +44,13 @@ _Mode = lax.GatherScatterMode
 def derived(eqn: JaxprEqn, inputs: Sequence[Value], result: int) -> tuple[Origin | None, bool]:
     """The origin of an equation's result, if it is worth keeping, and whether that is a table."""
     name = eqn.primitive.name
-    if name not in DERIVATIONS or not (shape := out_shape(eqn, result)) or not has_elements(shape):
+    # Some versions of JAX reshard a table for each lookup, which must not catch all of it up.
+    moves = name == "reshard" and isinstance(inputs[0], Dense) and inputs[0].is_derived
+    if (
+        not (moves or name in DERIVATIONS)
+        or not (shape := out_shape(eqn, result))
+        or not has_elements(shape)
+    ):
         return None, False
     before = [x.origin for x in inputs if isinstance(x, Dense) and x.origin]
     height = 1 + max((origin.height for origin in before), default=0)
@@ -171,6 +178,13 @@ class Reader:
 
     def _from(self, origin: Origin, ids: Array, num_rows: int) -> Array | None:
         eqn, inputs = origin.eqn, origin.inputs
+        if eqn.primitive.name == "reshard":
+            old, new = (meshes.everywhere(x[0].aval.sharding) for x in (eqn.invars, eqn.outvars))
+            if old.mesh.empty:
+                return None
+            with jax.sharding.use_abstract_mesh(old.mesh):
+                rows = self.rows(inputs[0], jax.reshard(ids, old), num_rows)
+            return jax.reshard(rows, new)
         if is_reshape(eqn):
             has_such_rows = depth_for(in_shape(eqn), num_rows)
             return self.rows(inputs[0], ids, num_rows) if has_such_rows else None

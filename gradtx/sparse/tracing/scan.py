@@ -125,7 +125,10 @@ class Scan:
 
 
 def _zeros(aval: Any) -> Array:
-    return meshes.typed_as(jnp.zeros(aval.shape, aval.dtype), aval)
+    zeros = jnp.zeros(aval.shape, aval.dtype)
+    # Some versions of JAX turn the axes Auto around a lookup, and save its ids that way.
+    is_auto = aval.sharding.mesh.auto_axes and meshes.explicit_sharding(zeros)
+    return meshes.typed_as(jax.reshard(zeros, aval.sharding) if is_auto else zeros, aval)
 
 
 def _placeholder(aval: Any, accumulator: Accumulator) -> Rows:
