@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx import dtypes
 from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.catching_up import flushed
 from gradtx.core.foreign import as_transform
@@ -132,7 +133,7 @@ class _Migration:
                 kept, rows = node.find(HISTORY, *leaf), np.shape(self.old.arrays[stamps])[:1]
                 if (node.keys + kept if kept else stamps) in self.used:
                     continue
-                if np.shape(params.get(leaf))[:1] >= rows:
+                if dtypes.shape_of(params.get(leaf))[:1] >= rows:
                     raise histories.unflushed_error(leaf)
                 new = (x for x in params if node.find(LAST_STEP, *x) is None)
                 if params.get(leaf) is not None or any(

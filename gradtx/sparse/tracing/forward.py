@@ -179,12 +179,7 @@ class Reader:
     def _from(self, origin: Origin, ids: Array, num_rows: int) -> Array | None:
         eqn, inputs = origin.eqn, origin.inputs
         if eqn.primitive.name == "reshard":
-            old, new = (meshes.everywhere(x[0].aval.sharding) for x in (eqn.invars, eqn.outvars))
-            if old.mesh.empty:
-                return None
-            with jax.sharding.use_abstract_mesh(old.mesh):
-                rows = self.rows(inputs[0], jax.reshard(ids, old), num_rows)
-            return jax.reshard(rows, new)
+            return self._resharded(eqn, inputs[0], ids, num_rows)
         if is_reshape(eqn):
             has_such_rows = depth_for(in_shape(eqn), num_rows)
             return self.rows(inputs[0], ids, num_rows) if has_such_rows else None
@@ -199,6 +194,15 @@ class Reader:
             return None
         rows = {n: self.rows_of_operand(eqn, n, inputs[n], ids, depth) for n in operands}
         return rowwise.on_rows(eqn, inputs, rows, ids, depth)
+
+    def _resharded(self, eqn: JaxprEqn, table: Value, ids: Array, num_rows: int) -> Array | None:
+        avals: Any = eqn.invars[0].aval, eqn.outvars[0].aval
+        if (mesh := avals[0].sharding.mesh).empty:
+            return None
+        old, new = (meshes.everywhere(aval.sharding) for aval in avals)
+        with jax.sharding.use_abstract_mesh(mesh):
+            rows = self.rows(table, jax.reshard(ids, old), num_rows)
+        return jax.reshard(rows, new)
 
     def _joined(
         self,
