@@ -3,10 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from gradtx import contrib, schedules
-from gradtx.absent import explain_absence as _explain_absence
-from gradtx.combinators.accumulate import MultiSteps, MultiStepsState
+from gradtx import contrib, schedules, transforms, tree, tree_utils
+from gradtx.combinators.accumulate import MultiSteps, MultiStepsState, ShouldSkipUpdateFunction
 from gradtx.combinators.chain import chain, named_chain
+from gradtx.combinators.conditional import (
+    ConditionallyMaskState,
+    ConditionallyTransformState,
+    ConditionFn,
+    conditionally_mask,
+    conditionally_transform,
+)
 from gradtx.combinators.guard import (
     ApplyIfFiniteState,
     apply_if_finite,
@@ -14,6 +20,7 @@ from gradtx.combinators.guard import (
     skip_not_finite,
 )
 from gradtx.combinators.inject import InjectHyperparamsState, inject_hyperparams
+from gradtx.combinators.lookahead import lookahead
 from gradtx.combinators.mask import masked, selective_transform
 from gradtx.combinators.partition import partition
 from gradtx.combinators.precision import dynamic_loss_scale, master_weights, scale_loss
@@ -21,7 +28,8 @@ from gradtx.config.api import from_config, load_config, to_config
 from gradtx.config.registry import register
 from gradtx.copies import explain_copies
 from gradtx.core.apply_gradients import apply_gradients
-from gradtx.core.foreign import stateless
+from gradtx.core.as_optax import as_optax
+from gradtx.core.foreign import stateless, stateless_with_tree_map, with_extra_args_support
 from gradtx.core.min_rank import min_rank
 from gradtx.core.rule import LeafRule, Rule
 from gradtx.core.spec.fields import ScalarOrSchedule, Schedule, hyperparameter
@@ -29,14 +37,29 @@ from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Slot
 from gradtx.core.spec.step import Step
 from gradtx.core.transformation import (
+    ArrayTree,
     EmptyState,
     GradientTransformation,
     GradientTransformationExtraArgs,
+    MaskOrFn,
     OptState,
     Params,
+    TransformInitFn,
+    TransformUpdateExtraArgsFn,
+    TransformUpdateFn,
     Updates,
+    init_empty_state,
 )
 from gradtx.core.tree.apply import apply_updates
+from gradtx.core.tree.slow_weights import LookaheadParams
+from gradtx.line_search.stages import (
+    ZoomLinesearchInfo,
+    scale_by_backtracking_linesearch,
+    scale_by_zoom_linesearch,
+    value_and_grad_from_state,
+)
+from gradtx.masked_node import MaskedNode
+from gradtx.optax_names import other_names as _other_names
 from gradtx.optimizers.adam import (
     adabelief,
     adam,
@@ -51,10 +74,11 @@ from gradtx.optimizers.adam import (
     rowwise_adam,
     yogi,
 )
-from gradtx.optimizers.layerwise import lamb, lars, novograd
-from gradtx.optimizers.rms import adadelta, adafactor, adagrad, rmsprop, rowwise_adagrad
-from gradtx.optimizers.sgd import sgd
-from gradtx.optimizers.sign import lion, rprop, sign_sgd
+from gradtx.optimizers.adaptive_step import lbfgs, polyak_sgd
+from gradtx.optimizers.layerwise import fromage, lamb, lars, novograd
+from gradtx.optimizers.rms import adadelta, adafactor, adagrad, rmsprop, rowwise_adagrad, sm3
+from gradtx.optimizers.sgd import noisy_sgd, sgd
+from gradtx.optimizers.sign import lion, rprop, sign_sgd, signum
 from gradtx.schedules import (
     constant_schedule,
     cosine_decay_schedule,
@@ -98,7 +122,7 @@ from gradtx.transforms.adam_variants import (
     scale_by_yogi,
 )
 from gradtx.transforms.average import params_ema
-from gradtx.transforms.clip import (
+from gradtx.transforms.clipping import (
     adaptive_grad_clip,
     cap_row_norms,
     clip,
@@ -109,14 +133,25 @@ from gradtx.transforms.clip import (
 )
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.densify import densify
-from gradtx.transforms.elementary import add_noise, centralize, freeze, set_to_zero, zero_nans
+from gradtx.transforms.elementary import (
+    centralize,
+    freeze,
+    keep_params_nonnegative,
+    set_to_zero,
+    zero_nans,
+)
 from gradtx.transforms.factored import scale_by_factored_rms
+from gradtx.transforms.global_scale import normalize_by_update_norm, scale_by_polyak
 from gradtx.transforms.layerwise import (
     scale_by_novograd,
+    scale_by_param_block_norm,
     scale_by_param_block_rms,
     scale_by_trust_ratio,
 )
+from gradtx.transforms.lbfgs import scale_by_lbfgs
 from gradtx.transforms.momentum import ema, trace
+from gradtx.transforms.noise import add_noise
+from gradtx.transforms.per_example import per_example_global_norm_clip
 from gradtx.transforms.proximal import ftrl
 from gradtx.transforms.rms import (
     scale_by_adadelta,
@@ -134,18 +169,41 @@ from gradtx.transforms.scale import (
     scale_by_schedule,
 )
 from gradtx.transforms.sign import scale_by_lion, scale_by_rprop, scale_by_sign
+from gradtx.transforms.sm3 import scale_by_sm3
 from gradtx.transforms.tracking import incremental_update, moving_average, periodic_update
+from gradtx.tree_utils.map_params import tree_map_params
+from gradtx.tree_utils.moments import (
+    bias_correction,
+    safe_increment,
+    update_infinity_moment,
+    update_moment,
+    update_moment_per_elem_norm,
+)
 
+__version__ = "0.1.0"
+
+# optax's other names for them.
 multi_transform = partition
+inject_stateful_hyperparams = inject_hyperparams
+InjectStatefulHyperparamsState = InjectHyperparamsState
+safe_int32_increment = safe_increment
 
 __all__ = [
     "ApplyIfFiniteState",
+    "ArrayTree",
+    "ConditionFn",
+    "ConditionallyMaskState",
+    "ConditionallyTransformState",
     "EmptyState",
     "GradientTransformation",
     "GradientTransformationExtraArgs",
     "Idle",
     "InjectHyperparamsState",
+    "InjectStatefulHyperparamsState",
     "LeafRule",
+    "LookaheadParams",
+    "MaskOrFn",
+    "MaskedNode",
     "MultiSteps",
     "MultiStepsState",
     "OptState",
@@ -153,10 +211,15 @@ __all__ = [
     "Rule",
     "ScalarOrSchedule",
     "Schedule",
+    "ShouldSkipUpdateFunction",
     "Slot",
     "SparseRows",
     "Step",
+    "TransformInitFn",
+    "TransformUpdateExtraArgsFn",
+    "TransformUpdateFn",
     "Updates",
+    "ZoomLinesearchInfo",
     "adabelief",
     "adadelta",
     "adafactor",
@@ -174,7 +237,9 @@ __all__ = [
     "apply_gradients",
     "apply_if_finite",
     "apply_updates",
+    "as_optax",
     "averaged_params",
+    "bias_correction",
     "cap_row_norms",
     "centralize",
     "chain",
@@ -182,6 +247,8 @@ __all__ = [
     "clip_by_block_norm",
     "clip_by_block_rms",
     "clip_by_global_norm",
+    "conditionally_mask",
+    "conditionally_transform",
     "constant_schedule",
     "contrib",
     "cosine_decay_schedule",
@@ -195,6 +262,7 @@ __all__ = [
     "flush",
     "freeze",
     "from_config",
+    "fromage",
     "ftrl",
     "global_norm",
     "grad",
@@ -202,15 +270,20 @@ __all__ = [
     "hyperparams",
     "identity",
     "incremental_update",
+    "init_empty_state",
     "inject_hyperparams",
+    "inject_stateful_hyperparams",
     "inverse_time_schedule",
     "join_schedules",
+    "keep_params_nonnegative",
     "lamb",
     "lars",
+    "lbfgs",
     "linear_onecycle_schedule",
     "linear_schedule",
     "lion",
     "load_config",
+    "lookahead",
     "lookup",
     "masked",
     "master_weights",
@@ -222,13 +295,17 @@ __all__ = [
     "nadam",
     "nadamw",
     "named_chain",
+    "noisy_sgd",
+    "normalize_by_update_norm",
     "novograd",
     "params_ema",
     "partition",
+    "per_example_global_norm_clip",
     "periodic_update",
     "piecewise_constant_schedule",
     "piecewise_interpolate_schedule",
     "plot_schedule",
+    "polyak_sgd",
     "polynomial_schedule",
     "radam",
     "register",
@@ -237,21 +314,27 @@ __all__ = [
     "rowwise_adagrad",
     "rowwise_adam",
     "rprop",
+    "safe_increment",
+    "safe_int32_increment",
     "scale",
     "scale_by_adadelta",
     "scale_by_adam",
     "scale_by_adamax",
     "scale_by_adan",
     "scale_by_amsgrad",
+    "scale_by_backtracking_linesearch",
     "scale_by_belief",
     "scale_by_factored_rms",
     "scale_by_group",
     "scale_by_inverse_time",
+    "scale_by_lbfgs",
     "scale_by_learning_rate",
     "scale_by_lion",
     "scale_by_nadam",
     "scale_by_novograd",
+    "scale_by_param_block_norm",
     "scale_by_param_block_rms",
+    "scale_by_polyak",
     "scale_by_radam",
     "scale_by_rms",
     "scale_by_rowwise_adam",
@@ -260,9 +343,11 @@ __all__ = [
     "scale_by_rss",
     "scale_by_schedule",
     "scale_by_sign",
+    "scale_by_sm3",
     "scale_by_stddev",
     "scale_by_trust_ratio",
     "scale_by_yogi",
+    "scale_by_zoom_linesearch",
     "scale_loss",
     "schedules",
     "selective_transform",
@@ -271,20 +356,32 @@ __all__ = [
     "sgd",
     "sgdr_schedule",
     "sign_sgd",
+    "signum",
     "skip_large_updates",
     "skip_not_finite",
+    "sm3",
     "state_shardings",
     "stateless",
+    "stateless_with_tree_map",
     "summary",
     "to_config",
     "trace",
     "train_step",
+    "transforms",
+    "tree",
+    "tree_map_params",
+    "tree_utils",
     "up_to_date",
+    "update_infinity_moment",
+    "update_moment",
+    "update_moment_per_elem_norm",
     "value_and_grad",
+    "value_and_grad_from_state",
     "warmup_constant_schedule",
     "warmup_cosine_decay_schedule",
     "warmup_exponential_decay_schedule",
     "warmup_stable_decay_schedule",
+    "with_extra_args_support",
     "yogi",
     "zero_nans",
 ]
@@ -292,7 +389,9 @@ __all__ = [
 if TYPE_CHECKING:
     import gradtx.nnx as nnx  # noqa: F401
 else:
-    _missing = _explain_absence(__name__, __all__)
+    _missing = _other_names(
+        __name__, __all__, {"gradtx.contrib": ("differentially_private_aggregate", "dpsgd")}
+    )
 
     def __getattr__(name: str) -> object:
         # That module imports Flax, so it waits until it is used.

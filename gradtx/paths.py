@@ -12,6 +12,7 @@ import jax
 
 from gradtx import frameworks
 from gradtx.frameworks import Static
+from gradtx.masked_node import is_masked
 
 PyTree: TypeAlias = Any
 Path: TypeAlias = tuple[str, ...]
@@ -24,7 +25,8 @@ class Atom:
 class Leaves(Mapping[Path, Any]):
     """The leaves of a pytree by path, ``None`` and atoms included.
 
-    With ``static_floats``, a Python float inside an Equinox module shows as ``Static``.
+    A ``MaskedNode`` shows as ``None``. With ``static_floats``, a Python float inside an Equinox module shows as
+    ``Static``.
     """
 
     def __init__(self, tree: PyTree, *, static_floats: bool = False) -> None:
@@ -40,12 +42,15 @@ class Leaves(Mapping[Path, Any]):
         )
         self._leaves: dict[Path, Any] = {}
         self._boxes: dict[Path, Any] = {}
+        self._masked: dict[Path, Any] = {}
         has_floats = static_floats and any(type(node) in (float, complex) for _, node in nodes)
         modules = frameworks.equinox_modules(tree) if has_floats else []
         for keys, node in nodes:
-            path = tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+            path = path_of(keys)
             if is_box(node):
                 (node,), self._boxes[path] = jax.tree.flatten(node, _is_leaf)
+            if is_masked(node):
+                node, self._masked[path] = None, node
             if type(node) in (float, complex) and any(keys[: len(x)] == x for x in modules):
                 node = Static(node)
             self._leaves[path] = node
@@ -72,10 +77,16 @@ class Leaves(Mapping[Path, Any]):
         nodes = []
         for path in self._leaves:
             value = frameworks.unwrapped(values.get(path))
-            if value is not None and path in self._boxes and path not in unboxed:
+            value = self._masked.get(path) if value is None else value
+            if not (value is None or is_masked(value) or path in unboxed) and path in self._boxes:
                 value = self._boxes[path].unflatten([value])
             nodes.append(value)
         return self._structure.unflatten(nodes)
+
+
+def path_of(keys: Iterable[Any]) -> Path:
+    """From JAX's key path."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
 
 def join(path: Path) -> str:
@@ -95,4 +106,4 @@ def quote_all(paths: Iterable[Path], limit: int = 8) -> str:
 
 
 def _is_leaf(node: Any) -> bool:
-    return node is None or isinstance(node, Atom)
+    return node is None or isinstance(node, Atom) or is_masked(node)

@@ -98,6 +98,8 @@ def select(selector: Selector, leaves: Leaves, what: str, *, whole: bool = True)
 
     With ``whole=False`` the tree may lack some of the parameters, so a glob need not match.
     """
+    if not leaves:  # tree_map_params calls init with an empty placeholder.
+        return set()
     if callable(selector):
         result = selector(leaves.tree)
         selector = freeze_selector(result, f"the result of {what}")
@@ -122,6 +124,8 @@ def select(selector: Selector, leaves: Leaves, what: str, *, whole: bool = True)
 
 def spread(prefix: PyTree, leaves: Leaves, what: str, *, whole: bool = True) -> dict[Path, Any]:
     """Gives each leaf the entry at or above its path in ``prefix``."""
+    if not leaves:
+        return {}
     entries = Leaves(prefix)
     sources = {path: entries.covering(path) for path in leaves if leaves[path] is not None}
     spread_out = {}

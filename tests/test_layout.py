@@ -11,8 +11,9 @@ import gradtx
 
 PACKAGE = Path(gradtx.__file__).parent
 LAYERS = [
-    "absent",
     "frameworks",
+    "optax_names",
+    "masked_node",
     "containers",
     "paths",
     "dtypes",
@@ -25,10 +26,13 @@ LAYERS = [
     "core",
     "schedules",
     "transforms",
+    "line_search",
     "combinators",
     "optimizers",
     "contrib",
     "state",
+    "tree_utils",
+    "tree",
     "config",
     "copies",
     "training",
@@ -53,7 +57,7 @@ def test_each_layer_imports_only_from_those_above_it_and_only_public_jax():
         for name in imports(file):
             package, layer, *_ = [*name.split("."), "__init__"]
             assert package != "gradtx" or LAYERS.index(layer) <= own, f"{file} imports {name}"
-            assert package != "optax", file
+            assert package != "optax" or file.name == "as_optax.py", file  # For an annotation.
             assert "._src" not in name, file
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.core.tree.layout import Entry, Layout, Role
 from gradtx.paths import Leaves, Path, PyTree, quote
 from gradtx.selectors import FrozenMap, freeze_selector
+
+ShouldSkipUpdateFunction: TypeAlias = Callable[[PyTree, Array, PyTree], tuple[Any, Any]]
 
 
 class MultiStepsState(NamedTuple):
@@ -91,7 +93,7 @@ class MultiSteps(Wrapper):
     state_type = MultiStepsState
     inner_field = "opt"
     inner_at = ("inner_opt_state",)
-    reads_updates = False
+    reads_updates = hands_examples_on = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

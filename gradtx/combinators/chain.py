@@ -72,7 +72,7 @@ class _Link(Wrapper):
     inner: Transform
 
     when_idle = Idle._DELEGATES
-    reads_gradients = reads_updates = False
+    reads_gradients = reads_updates = needs_state = False
 
     @property
     def stage_name(self) -> str:

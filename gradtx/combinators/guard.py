@@ -13,7 +13,7 @@ from gradtx.core.spec.fields import checked, whole_number
 from gradtx.core.spec.slots import incremented
 from gradtx.core.tree.flow import Flow
 from gradtx.paths import PyTree
-from gradtx.transforms.clip import global_norm
+from gradtx.transforms.clipping import global_norm
 
 
 class ApplyIfFiniteState(NamedTuple):

@@ -97,6 +97,12 @@ class Injected(Wrapper):
     reads_gradients = reads_updates = False
 
     def __post_init__(self) -> None:
+        for name, value in self.arguments.items():
+            if name not in self.static_args and _is_stateful_schedule(value):
+                raise TypeError(
+                    f"inject_hyperparams: {name} is a schedule with a state, which only optax's own "
+                    "inject_hyperparams runs. That takes gradtx's optimizers too."
+                )
         object.__setattr__(self, "arguments", FrozenMap(self._plain_arguments(), ordered=False))
         super().__post_init__()
         for part in self.pipeline.parts() if self.schedules() else ():
@@ -163,7 +169,8 @@ class Injected(Wrapper):
         return dataclasses.replace(self, arguments={**self.arguments, **values})
 
     def layout(self) -> Layout:
-        return {COUNT: Entry(Role.COUNT)}
+        settings = dict.fromkeys(("hyperparams", "hyperparams_states"), Entry(Role.SETTING))
+        return {COUNT: Entry(Role.COUNT), **settings}
 
     def check_stage_state(self, state: Any) -> None:
         super().check_stage_state(state)
@@ -215,6 +222,8 @@ class Injected(Wrapper):
         def kept(name: str, value: Any) -> Array:
             whole = all(dtypes.is_kind(x, jnp.integer) for x in (value, self.arguments[name]))
             floats = dtype if self.hyperparam_dtype is None else self.hyperparam_dtype
+            if dtypes.is_kind(self.arguments[name], jnp.uint32):  # The words of a PRNG key.
+                return jnp.array(value, jnp.uint32)
             return jnp.array(value, jnp.int32 if whole else floats)
 
         return {name: kept(name, value) for name, value in sorted(values.items())}
@@ -233,13 +242,7 @@ class Injected(Wrapper):
 
     def _plain_arguments(self) -> dict[str, Any]:
         if not self.is_declared:
-            concrete = np.generic | np.ndarray | jax.Array
-            return {
-                name: x.item()
-                if isinstance(x, concrete) and not (x.shape or isinstance(x, jax.core.Tracer))
-                else x
-                for name, x in self.arguments.items()
-            }
+            return {name: _plain(x) for name, x in self.arguments.items()}
         # Here any hyperparameter may follow a schedule, so each is checked at its first value.
         numeric = self._numeric_fields()
         schedules = {k: x for k, x in self.arguments.items() if k in numeric and callable(x)}
@@ -247,3 +250,15 @@ class Injected(Wrapper):
             first = {name: x(jnp.zeros((), jnp.int32)) for name, x in schedules.items()}
             inner = self.inner_factory(**{**self.arguments, **first})
         return {x.name: getattr(inner, x.name) for x in arguments_of(inner)} | schedules
+
+
+def _plain(argument: Any) -> Any:
+    """A Python number in place of an array of one, so that it can be compared and saved."""
+    is_array = isinstance(argument, np.generic | np.ndarray | jax.Array)
+    if not is_array or argument.shape or isinstance(argument, jax.core.Tracer):
+        return argument
+    return argument if dtypes.is_kind(argument, jax.dtypes.prng_key) else argument.item()
+
+
+def _is_stateful_schedule(argument: Any) -> bool:
+    return callable(argument) and hasattr(argument, "init") and hasattr(argument, "update")

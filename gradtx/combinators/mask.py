@@ -37,7 +37,7 @@ class masked(Wrapper):
     mask_compatible_extra_args: bool = False
 
     when_idle = Idle._DELEGATES
-    reads_gradients = reads_updates = False
+    reads_gradients = reads_updates = needs_state = False
     lets_the_rest_pass = True
 
     def inner_flow(self, flow: Flow) -> Flow:
@@ -64,7 +64,7 @@ class selective_transform(Wrapper):
     freeze_mask: Selector = selector()
 
     inner_field = "optimizer"
-    reads_gradients = reads_updates = False
+    reads_gradients = reads_updates = needs_state = False
     freezes = True
 
     def frozen_by(self, flow: Flow) -> set[Path]:

@@ -58,7 +58,7 @@ class partition(Stage, Transform):
     mask_compatible_extra_args: bool = False
 
     when_idle = Idle._DELEGATES
-    reads_gradients = reads_updates = False
+    reads_gradients = reads_updates = needs_state = False
     warns_of_unused_labels: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -81,7 +81,7 @@ class partition(Stage, Transform):
     def init_stage(self, flow: Flow) -> dict[str, Any]:
         parts = self._split(flow)
         for label, (_, part) in parts.items():
-            if self.warns_of_unused_labels and not part.leaves:
+            if self.warns_of_unused_labels and flow.leaves and not part.leaves:
                 warnings.warn(f"partition: no parameter has the label {label!r}.", stacklevel=5)
         return {label: inner.init(part) for label, (inner, part) in parts.items()}
 
@@ -117,6 +117,8 @@ class partition(Stage, Transform):
 
     def _labels(self, flow: Flow) -> dict[Path, Any]:
         given, reference = self.param_labels, flow.reference
+        if not reference:
+            return {}
         if isinstance(given, FrozenMap):
             picks = [(k, flow.select(s, f"partition: label {k!r}")) for k, s in given.items()]
             return {path: label for label, paths in reversed(picks) for path in paths}

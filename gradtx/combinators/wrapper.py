@@ -1,5 +1,6 @@
 """What the wrappers of one optimizer have in common."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
@@ -11,9 +12,11 @@ from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree import matching, nested
 from gradtx.core.tree.arrears import Action
 from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.layout import Role, with_role
 from gradtx.core.tree.nested import Keys
 from gradtx.core.tree.pipeline import Pipeline
 from gradtx.core.tree.stage import Stage
+from gradtx.paths import Leaves, Path
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows, distinct_rows
 
@@ -42,11 +45,19 @@ class Wrapper(Stage, Transform):
     def _stages(self) -> Sequence[Stage]:
         return [self]
 
+    def inner_fields(self) -> Mapping[str, Keys]:
+        """The fields that hold what it wraps, and where the state of each is within its own."""
+        return {self.inner_field: self.inner_at}
+
     def inners(self) -> Mapping[Keys, Pipeline]:
-        return {self.inner_at: self.pipeline}
+        others = ((k, at) for k, at in self.inner_fields().items() if k != self.inner_field)
+        return {
+            self.inner_at: self.pipeline,
+            **{at: pipeline_of(getattr(self, k)) for k, at in others},
+        }
 
     def inner_flows(self, flow: Flow) -> Mapping[Keys, Flow]:
-        return {self.inner_at: self.inner_flow(flow)}
+        return dict.fromkeys(self.inners(), self.inner_flow(flow))
 
     def inner_flow(self, flow: Flow) -> Flow:
         return flow
@@ -92,6 +103,23 @@ def update_if(
     for path, leaf in flow.leaves.items():
         leaf.update, leaf.stepped = updates.get(path), stepped.get(path)
     return state, ran
+
+
+def restarted_if(due: Array, pipeline: Pipeline, flow: Flow, state: Any) -> Any:
+    """If ``due``, the state as ``init`` makes it, but with the hyperparameters that have been set."""
+    with warnings.catch_warnings(action="ignore"):  # init itself has given them.
+        fresh, old = Leaves(pipeline.init(flow.for_init())), Leaves(state)
+    settings = [
+        (*part.keys, key)
+        for part in pipeline.parts()
+        for key in with_role(part.entries, Role.SETTING)
+    ]
+
+    def chosen(path: Path, now: Any) -> Any:
+        stays = now is None or any(path[: len(keys)] == keys for keys in settings)
+        return now if stays else jnp.where(due, fresh[path], now)
+
+    return old.rebuild({path: chosen(path, now) for path, now in old.items()})
 
 
 def _only_if(due: Array, run: Callable[[Any], Any], flow: Flow, state: Any) -> _Branch:

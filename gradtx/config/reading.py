@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from gradtx.combinators.chain import chain, named_chain
 from gradtx.combinators.inject import inject_hyperparams
 from gradtx.config import registry
@@ -78,6 +80,9 @@ def _arguments(kind: Any, given: Mapping[str, Any], place: str) -> dict[str, Any
         text = kind is named_chain or (field and field.type in (str, "str"))
         text = text or metadata.get("selects") or metadata.get("text")
         arguments[name] = _decoded(value, f"{place}.{name}", bool(text))
+        if metadata.get("numeric") and isinstance(value, Mapping) and list(value) == ["array"]:
+            with located(f"{place}.{name}"):
+                arguments[name] = np.array(arguments[name]["array"], float)
         if metadata.get("numeric_keys") and isinstance(arguments[name], dict):
             arguments[name] = {as_typed(k, place): x for k, x in arguments[name].items()}
     return arguments

@@ -12,6 +12,7 @@ from gradtx.combinators.chain import named_chain
 from gradtx.combinators.inject import Injected
 from gradtx.config import registry
 from gradtx.core.foreign import Foreign
+from gradtx.core.spec.frozen_array import FrozenArray
 from gradtx.core.spec.value import Value, arguments_of, is_default
 from gradtx.selectors import FrozenMap, FrozenTree
 
@@ -26,6 +27,8 @@ def encode(value: Any, place: str) -> Any:
         return value
     if isinstance(value, np.dtype):
         return value.name
+    if isinstance(value, FrozenArray):
+        return {"array": np.asarray(value).tolist()}
     if isinstance(value, FrozenTree):
         return encode(value.thaw(), place)
     if isinstance(value, Mapping):

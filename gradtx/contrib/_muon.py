@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from gradtx import dtypes
-from gradtx.combinators.partition import partition
+from gradtx.contrib._groups import matrices_and_others
 from gradtx.contrib._newton_schulz import orthogonalized
 from gradtx.core.leaf.squares import squarable
 from gradtx.core.rule import LeafRule
@@ -33,7 +33,6 @@ from gradtx.core.spec.fields import (
 from gradtx.core.spec.slots import Arrays, Shape, Slot, Slots
 from gradtx.core.spec.step import Step
 from gradtx.core.spec.value import Value
-from gradtx.core.transformation import Transform
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage
@@ -202,23 +201,6 @@ class scale_by_shape(LeafRule):
         return math.sqrt(max(inputs, outputs)) * self.consistent_rms * grad, {}
 
 
-class _Group(Transform):
-    """The stages for one kind of leaf."""
-
-    stages: tuple[Stage, ...]
-
-    def _stages(self) -> Sequence[Stage]:
-        return self.stages
-
-
-class _ByLayout(partition):
-    warns_of_unused_labels = False
-
-    @property
-    def stage_name(self) -> str:
-        return "muon"
-
-
 def _labels(given: Any, params: PyTree) -> PyTree:
     leaves = Leaves(params)
     labels = {path: "muon" if x else "adam" for path, x in _layouts(given, leaves).items()}
@@ -289,4 +271,4 @@ class muon(Optimizer):
         labels: Any = functools.partial(_labels, self.muon_weight_dimension_numbers)
         if self.matrices is not None:
             labels = FrozenMap({"muon": self.matrices, "adam": "*"})
-        return [_ByLayout({"muon": _Group(matrices), "adam": _Group(others)}, labels)]
+        return [matrices_and_others("muon", matrices, others, labels)]

@@ -5,7 +5,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx import dtypes
 from gradtx.core.spec.fields import (
     Scalar,
     hyperparameter,
@@ -63,12 +62,7 @@ class reduce_on_plateau(TreeRule):
         return {"scale": 1.0, "best_value": np.finfo(np.float32).max, "avg_value": 0.0, **counts}
 
     def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
-        value, dtype = flow.extra_args.get("value"), state["scale"].dtype
-        if dtypes.dtype_of(value) is None or dtypes.shape_of(value):
-            raise TypeError(
-                f"reduce_on_plateau needs one number to watch, got {value!r}. "
-                "Call update(grads, state, params, value=loss)."
-            )
+        value, dtype = flow.loss("reduce_on_plateau"), state["scale"].dtype
         now, seen = runner.in_force(state, dtype), state["value_count"] + 1
         mean = (state["value_count"] * state["avg_value"] + jnp.asarray(value, dtype)) / seen
         better = mean < (1 - now.rtol) * state["best_value"] - now.atol

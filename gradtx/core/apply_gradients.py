@@ -14,10 +14,9 @@ from gradtx.core.backends.native.choice import required_error
 from gradtx.core.catching_up import catches_up, with_current
 from gradtx.core.foreign import Foreign, as_transform
 from gradtx.core.spec.fields import as_flag
-from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of, updated
-from gradtx.core.tree import apply
+from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of, run, updated
+from gradtx.core.tree import apply, slow_weights
 from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.freezing import warn_of_traps
 from gradtx.paths import Leaves, Path, PyTree
 from gradtx.sparse.rows import SparseRows
 
@@ -62,6 +61,8 @@ def apply_gradients(
     check_not_swapped(transform, state, grads, params, call)
     apply.check_key(key, "apply_gradients")
     fused = checked_fused(fused, "apply_gradients")
+    if slow_weights.come_with(pipeline_of(transform), params):
+        return applied(tx, params, grads, state, False, key, extra_args, ())
     current: Collection[Path] = ()
     if params is not None and is_own_update(transform) and catches_up(transform):
         current = dense_leaves(grads)
@@ -108,13 +109,14 @@ def stepped(
     current: Collection[Path],
 ) -> tuple[PyTree, Any]:
     """The parameters and the state after a step in which kernels may apply the updates."""
-    old = Leaves(params)
+    old, pipeline = Leaves(params), pipeline_of(tx)
     new = dict(old)
     with jax.numpy_dtype_promotion("standard"):
-        flow = Flow.of_grads(grads, params, extra_args, kernels, coalesce=False)
+        flow = Flow.of_grads(
+            grads, params, extra_args, kernels, coalesce=False, per_example=pipeline.takes_examples
+        )
         flow = dataclasses.replace(flow, is_final=True, key=key, current=current)
-        warn_of_traps(pipeline_of(tx), flow)
-        state = pipeline_of(tx).update(flow, state)
+        state = run(pipeline, flow, state)
         for path, leaf in flow.leaves.items():
             leaf.settle()
             if leaf.stepped is not None:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 
-from gradtx.core.spec.value import Value
-from gradtx.core.tree import placement
+from gradtx.core.spec.value import CACHES, Value
+from gradtx.core.tree import placement, slow_weights
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.freezing import warn_of_traps
 from gradtx.core.tree.pipeline import Pipeline
@@ -19,6 +20,11 @@ from gradtx.paths import Path, PyTree
 Params: TypeAlias = PyTree
 Updates: TypeAlias = PyTree
 OptState: TypeAlias = PyTree
+ArrayTree: TypeAlias = PyTree
+MaskOrFn: TypeAlias = PyTree
+TransformInitFn: TypeAlias = Callable[[Params], OptState]
+TransformUpdateFn: TypeAlias = Callable[..., tuple[Updates, OptState]]
+TransformUpdateExtraArgsFn: TypeAlias = Callable[..., tuple[Updates, OptState]]
 
 
 class GradientTransformation:
@@ -37,6 +43,7 @@ class GradientTransformation:
 
     init: Callable[..., Any]
     update: Callable[..., tuple[Any, Any]]
+    _fields: ClassVar[tuple[str, str]] = "init", "update"
 
     def __init__(self, init: Callable[..., Any], update: Callable[..., tuple[Any, Any]]) -> None:
         if not (callable(init) and callable(update)):
@@ -51,6 +58,15 @@ class GradientTransformation:
 
     def __getitem__(self, index: int) -> Callable[..., Any]:
         return (self.init, self.update)[index]
+
+    def _replace(self, **functions: Callable[..., Any]) -> "GradientTransformation":
+        """A plain pair with another ``init`` or ``update``, as for optax's NamedTuple."""
+        takes_keywords = isinstance(self, GradientTransformationExtraArgs)
+        kind = GradientTransformationExtraArgs if takes_keywords else GradientTransformation
+        return kind(**{**self._asdict(), **functions})
+
+    def _asdict(self) -> dict[str, Callable[..., Any]]:
+        return dict(zip(self._fields, self, strict=True))
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
@@ -74,6 +90,23 @@ class GradientTransformationExtraArgs(GradientTransformation):
 
 class EmptyState(NamedTuple):
     """The state of a pair of your own that needs none."""
+
+
+def init_empty_state(params: Params) -> EmptyState:
+    """The ``init`` of a pair of your own that needs no state."""
+    return EmptyState()
+
+
+class _bound_once:
+    """A method that is the same object at each access, since that is how ``jit`` finds its cache."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __get__(self, tx: "Transform | None", owner: type) -> Any:
+        if tx is None:
+            return self.function
+        return tx._methods.setdefault(self.function, types.MethodType(self.function, tx))
 
 
 class Transform(Value, GradientTransformationExtraArgs):
@@ -100,11 +133,17 @@ class Transform(Value, GradientTransformationExtraArgs):
     def _pipeline(self) -> Pipeline:
         return Pipeline(self._stages(), bare=self._keeps_bare_state)
 
+    @functools.cached_property
+    def _methods(self) -> dict[Any, Any]:
+        return {}
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_pipeline"}
+        return {name: value for name, value in vars(self).items() if name not in CACHES}
 
     def init(self, params: PyTree) -> Any:
         """The state for these parameters, sharded as they are. Its form never changes."""
+        if slow_weights.come_with(self._pipeline, params):
+            return slow_weights.without(self._pipeline, self.init(params.fast))
         return placement.placed_init(self._pipeline, params)
 
     def update(
@@ -113,6 +152,9 @@ class Transform(Value, GradientTransformationExtraArgs):
         """Turns gradients into updates for ``apply_updates``, and returns the next state too."""
         check_not_swapped(self, state, updates, params, "update(grads, state, params)")
         return updated(self, updates, state, params, extra_args)
+
+    if not TYPE_CHECKING:
+        init, update = _bound_once(init), _bound_once(update)
 
 
 def updated(
@@ -124,18 +166,30 @@ def updated(
     current: Collection[Path] = (),
 ) -> tuple[PyTree, Any]:
     """``tx.update``, where the leaves in ``current`` are known to have no row that lags."""
+    pipeline = tx._pipeline
+    if slow_weights.come_with(pipeline, params):
+        inner = functools.partial(updated, tx, extra_args=extra_args)
+        return slow_weights.updated(inner, pipeline, grads, state, params)
 
     def step(grads: PyTree, state: Any, params: PyTree, extra_args: Any) -> tuple[PyTree, Any]:
-        flow = Flow.of_grads(grads, params, extra_args)
-        warn_of_traps(tx._pipeline, flow)
-        state = tx._pipeline.update(
-            dataclasses.replace(flow, is_final=True, current=current), state
-        )
+        flow = Flow.of_grads(grads, params, extra_args, per_example=pipeline.takes_examples)
+        state = run(pipeline, dataclasses.replace(flow, is_final=True, current=current), state)
         return flow.updates(), state
 
     # Dtypes are fixed on the way in and out, so rules may mix real and complex numbers freely.
     with jax.numpy_dtype_promotion("standard"):
         return placement.placed_update(step, grads, state, params, extra_args)
+
+
+def run(pipeline: Pipeline, flow: Flow, state: Any) -> Any:
+    """A whole optimizer's step. As in optax, one that needs no state takes any empty one."""
+    warn_of_traps(pipeline, flow)
+    if not pipeline.needs_state and not jax.tree.leaves(state):
+        pipeline.update(flow, pipeline.init(flow))
+    else:
+        state = pipeline.update(flow, state)
+    flow.check_reduced()
+    return state
 
 
 def pipeline_of(tx: Transform) -> Pipeline:

@@ -19,6 +19,9 @@ class TreeRule(Transform):
 
     when_idle: ClassVar[Idle] = Idle.UNKNOWN
     reads_loss: ClassVar[bool] = False
+    reads_objective: ClassVar[bool] = False
+    takes_examples: ClassVar[bool] = False
+    needs_examples: ClassVar[bool] = False
 
     @property
     def stage_name(self) -> str:

@@ -16,7 +16,7 @@ from gradtx.optimizers.recipe import Optimizer, stage
 from gradtx.selectors import Selector
 from gradtx.transforms.adam import scale_by_adam
 from gradtx.transforms.decay import add_decayed_weights
-from gradtx.transforms.layerwise import scale_by_novograd, scale_by_trust_ratio
+from gradtx.transforms.layerwise import fromage_step, scale_by_novograd, scale_by_trust_ratio
 from gradtx.transforms.momentum import trace
 from gradtx.transforms.scale import scale_by_learning_rate
 
@@ -93,3 +93,20 @@ class novograd(Optimizer):
     weight_decay: ScalarOrSchedule = rate(default=0.0)
 
     kinds = scale_by_novograd, scale_by_learning_rate
+
+
+class fromage(Optimizer):
+    """Fromage (Bernstein et al., 2020): each leaf moves by a share of its own norm.
+
+    ``param = (param - lr * grad * |param| / |grad|) / sqrt(1 + lr**2)``. Each norm is taken to be at
+    least ``min_norm``.
+
+    >>> tx = fromage(0.01)
+    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
+    -0.010
+    """
+
+    learning_rate: ScalarOrSchedule = rate()
+    min_norm: Scalar = non_negative(default=1e-6)
+
+    kinds = scale_by_trust_ratio, fromage_step

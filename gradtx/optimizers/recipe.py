@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
-from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import as_state_dtype, checked
 from gradtx.core.transformation import Transform, stages_of
 from gradtx.core.tree.stage import Stage
@@ -17,7 +16,7 @@ class Optimizer(Transform):
     _: KW_ONLY
     state_dtype: Any = checked(as_state_dtype, default=None)
 
-    kinds: ClassVar[Sequence[type[Rule]]] = ()
+    kinds: ClassVar[Sequence[type[Transform]]] = ()
     """The stages, where each takes its arguments under the optimizer's own names."""
 
     def _stages(self) -> Sequence[Stage]:
@@ -25,7 +24,7 @@ class Optimizer(Transform):
 
 
 def stage(
-    optimizer: Transform, kind: type[Rule], fixed: Mapping[str, Any] = {}, **renamed: str
+    optimizer: Transform, kind: type[Transform], fixed: Mapping[str, Any] = {}, **renamed: str
 ) -> Stage:
     """Builds a rule from the fields that it shares with the optimizer, and returns its stage.
 
@@ -43,7 +42,7 @@ def stage(
 def stage_if(
     optimizer: Transform,
     option: str,
-    kind: type[Rule],
+    kind: type[Transform],
     fixed: Mapping[str, Any] = {},
     **renamed: str,
 ) -> list[Stage]:

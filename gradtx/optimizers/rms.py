@@ -24,7 +24,7 @@ from gradtx.core.tree.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage, stage_if
 from gradtx.optimizers.sgd import decay_of
 from gradtx.selectors import Selector
-from gradtx.transforms.clip import clip_by_block_rms
+from gradtx.transforms.clipping import clip_by_block_rms
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.factored import scale_by_factored_rms
 from gradtx.transforms.layerwise import scale_by_param_block_rms
@@ -37,6 +37,7 @@ from gradtx.transforms.rms import (
     scale_by_stddev,
 )
 from gradtx.transforms.scale import scale, scale_by_learning_rate
+from gradtx.transforms.sm3 import scale_by_sm3
 
 
 class rmsprop(Optimizer):
@@ -184,3 +185,19 @@ class adafactor(Optimizer):
             *stage_if(self, "weight_decay_rate", add_decayed_weights, {}, **decay),
             stage(self, scale, {"step_size": -1.0}),
         ]
+
+
+class sm3(Optimizer):
+    """SM3 (Anil et al., 2019): Adagrad with memory for each axis alone. See ``scale_by_sm3``.
+
+    >>> tx = sm3(0.1)
+    >>> print(f"{tx.update(2.0, tx.init(1.0))[0]:.3f}")
+    -0.010
+    """
+
+    learning_rate: ScalarOrSchedule = rate()
+    momentum: Scalar = decay_rate(default=0.9)
+    eps: Scalar = non_negative(default=1e-8)
+
+    def _stages(self) -> Sequence[Stage]:
+        return [stage(self, scale_by_sm3, b1="momentum"), stage(self, scale_by_learning_rate)]

@@ -4,11 +4,20 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
-from gradtx.core.spec.fields import Scalar, ScalarOrSchedule, momentum_rate, rate, slot_dtype
+from gradtx.core.spec.fields import (
+    Scalar,
+    ScalarOrSchedule,
+    checked,
+    momentum_rate,
+    non_negative,
+    rate,
+    slot_dtype,
+)
 from gradtx.core.tree.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage, stage_if
 from gradtx.transforms.decay import decoupled_decay
 from gradtx.transforms.momentum import trace
+from gradtx.transforms.noise import add_noise, as_key
 from gradtx.transforms.scale import scale_by_learning_rate
 
 
@@ -48,6 +57,24 @@ class sgd(Optimizer):
             stage(self, scale_by_learning_rate),
         ]
         return [*(reversed(steps) if self.lr_in_trace else steps), *decay_of(self)]
+
+
+class noisy_sgd(Optimizer):
+    """Gradient descent with the noise of ``add_noise``, of variance ``eta / count**gamma``.
+
+    >>> tx = noisy_sgd(0.5, eta=0.0, key=0)
+    >>> print(tx.update(2.0, tx.init(1.0))[0])
+    -1.0
+    """
+
+    learning_rate: ScalarOrSchedule = rate()
+    eta: Scalar = non_negative(default=0.01)
+    gamma: Scalar = non_negative(default=0.55)
+    key: Any = checked(as_key, default=None)
+    _: KW_ONLY
+    seed: Any = checked(as_key, default=None)
+
+    kinds = add_noise, scale_by_learning_rate
 
 
 def decay_of(recipe: Optimizer) -> list[Stage]:

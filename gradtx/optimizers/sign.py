@@ -21,6 +21,7 @@ from gradtx.core.tree.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage
 from gradtx.selectors import Selector
 from gradtx.transforms.decay import add_decayed_weights
+from gradtx.transforms.momentum import ema
 from gradtx.transforms.scale import scale, scale_by_learning_rate
 from gradtx.transforms.sign import scale_by_lion, scale_by_rprop, scale_by_sign
 
@@ -36,6 +37,23 @@ class sign_sgd(Optimizer):
     learning_rate: ScalarOrSchedule = rate()
 
     kinds = scale_by_sign, scale_by_learning_rate
+
+
+class signum(Optimizer):
+    """Signum (Bernstein et al., 2018): ``sign_sgd`` on a running mean with the decay ``beta``.
+
+    >>> tx = signum(0.01)
+    >>> print(f"{tx.update(2.0, tx.init(1.0))[0]:.3f}")
+    -0.010
+    """
+
+    learning_rate: ScalarOrSchedule = rate()
+    beta: Scalar = decay_rate(default=0.9)
+    accumulator_dtype: Any = slot_dtype(default=None)
+
+    def _stages(self) -> Sequence[Stage]:
+        mean = stage(self, ema, {"debias": False}, decay="beta")
+        return [mean, stage(self, scale_by_sign), stage(self, scale_by_learning_rate)]
 
 
 class lion(Optimizer):

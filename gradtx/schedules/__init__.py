@@ -1,5 +1,6 @@
 """Schedules: values that map the number of steps taken so far to a hyperparameter."""
 
+from gradtx.optax_names import other_names as _other_names
 from gradtx.schedules.piecewise import (
     cosine_onecycle_schedule,
     join_schedules,
@@ -41,3 +42,13 @@ __all__ = [
     "warmup_exponential_decay_schedule",
     "warmup_stable_decay_schedule",
 ]
+
+_AS_IN_OPTAX = (
+    "InjectHyperparamsState",
+    "InjectStatefulHyperparamsState",
+    "Schedule",
+    "inject_hyperparams",
+    "inject_stateful_hyperparams",
+)
+
+__getattr__ = _other_names(__name__, __all__, {"gradtx": _AS_IN_OPTAX})

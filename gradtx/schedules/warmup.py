@@ -67,7 +67,9 @@ class warmup_cosine_decay_schedule(warmup_constant_schedule):
                 "warmup_cosine_decay_schedule: decay_steps includes the warm-up, so it must be "
                 f"above warmup_steps={self.warmup_steps}, got {self.decay_steps}."
             )
-        return _CosineBetween(self.peak_value, self.end_value, length, self.exponent)
+        # As in optax, where the end is a share of the peak, a peak of 0 stays 0.
+        end_value = self.end_value * (self.peak_value != 0)
+        return _CosineBetween(self.peak_value, end_value, length, self.exponent)
 
 
 class warmup_exponential_decay_schedule(warmup_constant_schedule):

@@ -194,9 +194,7 @@ class SparseRows(Atom):
                 f"SparseRows can only be scaled by a number, got shape {dtypes.shape_of(number)}. "
                 "For other arithmetic, call to_dense() first."
             )
-        values = operation(self.values, number)
-        rest = self.num_rows, self._distinct, self._checksum, self._was_flattened
-        return note_stored_rows(_made(self.indices, values, *rest), self._from_stored_rows)
+        return with_values(self, operation(self.values, number))
 
     def flat(self) -> tuple[Array, Array]:
         """A vector of ids, each a row of the table or -1, and their values."""
@@ -260,6 +258,12 @@ def blank_rows(ids: Array, shape: tuple[int, ...], depth: int, dtype: Any) -> Sp
     """Zeros at these ids of a table of this shape, for a step that reads no gradient."""
     values = jnp.zeros((len(ids), *shape[depth:]), dtypes.wide(dtype))
     return distinct_rows(ids, values, num_rows_of(shape, depth))
+
+
+def with_values(rows: SparseRows, values: Array) -> SparseRows:
+    """The same ids with other values, in which zeros are still zeros."""
+    rest = rows.num_rows, rows._distinct, rows._checksum, rows._was_flattened
+    return note_stored_rows(_made(rows.indices, values, *rest), rows._from_stored_rows)
 
 
 def with_checksum(rows: SparseRows) -> SparseRows:

@@ -91,10 +91,27 @@ def _edited_link(tx: Any, edit: Edit, places: _Places, labels: tuple[str, ...]) 
         }
         return dataclasses.replace(tx, transforms=groups)
     if isinstance(tx, Wrapper):
-        inner = edited(tx.wrapped, edit, (*keys, *tx.inner_at), (*labels, name))
-        return with_values(tx, **{tx.inner_field: inner})
-    is_optimizer = first.value is not tx
-    return edit(tx, _recipe_knobs(tx, own, labels)) if is_optimizer else tx
+        fields, inner = tx.inner_fields(), {}
+        for field, at in fields.items():
+            within = (*labels, name, field) if len(fields) > 1 else (*labels, name)
+            inner[field] = edited(getattr(tx, field), edit, (*keys, *at), within)
+        return with_values(tx, **inner)
+    return tx if first.value is tx else _edited_recipe(tx, edit, own, labels)
+
+
+def _edited_recipe(
+    recipe: Transform, edit: Edit, own: Sequence[tuple[Stage, str, Keys]], labels: tuple[str, ...]
+) -> Transform:
+    """Among its stages may be those of an argument, such as a line search."""
+    inner = {}
+    for field in dataclasses.fields(recipe):
+        if isinstance(part := getattr(recipe, field.name), Transform):
+            ids = set(map(id, stages_of(part)))
+            places = iter([(name, keys) for stage, name, keys in own if id(stage) in ids])
+            inner[field.name] = _edited_link(part, edit, places, (*labels, field.name))
+            own = [each for each in own if id(each[0]) not in ids]
+    recipe = edit(recipe, _recipe_knobs(recipe, own, labels))
+    return with_values(recipe, **inner) if inner else recipe
 
 
 def _recipe_knobs(

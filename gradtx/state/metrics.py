@@ -16,7 +16,7 @@ from gradtx.core.tree.flow import Flow
 from gradtx.paths import PyTree, join
 from gradtx.selectors import Selector, freeze_selector, select
 from gradtx.state.hyperparams import hyperparams
-from gradtx.transforms.clip import global_norm
+from gradtx.transforms.clipping import global_norm
 
 
 def metrics(

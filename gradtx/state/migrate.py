@@ -15,7 +15,7 @@ from gradtx.core.catching_up import flushed
 from gradtx.core.foreign import as_transform
 from gradtx.core.leaf.catch_up import CLOCK, HISTORY, LAST_STEP
 from gradtx.core.leaf.codec import Codec
-from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, OVERRIDES
+from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, OVERRIDES, ShapedSlot, Slot
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree.layout import Role, codecs_of, keys_of, with_role
 from gradtx.core.tree.runner import Runner
@@ -195,7 +195,7 @@ class _Migration:
                 self._set((*part.keys, name, *leaf), old)
                 self.used.add((*node.keys, name, *leaf))
                 return True
-            if name not in stamps if old is None else not _fits(old, new, slot.per_row):
+            if name not in stamps if old is None else not _fits(old, new, slot):
                 return False
         found = [codec for codec in codecs if node.find(codec.name, *leaf)]
         for codec in found:
@@ -255,9 +255,11 @@ def _buffers_whole_tables(node: Node, path: Path, shape: tuple[int, ...]) -> boo
     return fits and ids is not None and bool(np.any(np.asarray(ids) >= 0))
 
 
-def _fits(old: Any, new: Any, per_row: bool) -> bool:
+def _fits(old: Any, new: Any, slot: Slot) -> bool:
     shape, loses_a_part = np.shape(old), jnp.iscomplexobj(old) and not jnp.iscomplexobj(new)
-    if per_row and len(shape) == 1 < new.ndim:  # Stacked tables, in state format 1.
+    if isinstance(slot, ShapedSlot):
+        return shape == new.shape and not loses_a_part
+    if slot.per_row and len(shape) == 1 < new.ndim:  # Stacked tables, in state format 1.
         shape += new.shape[1:]
     return (
         len(shape) == new.ndim

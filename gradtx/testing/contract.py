@@ -5,6 +5,7 @@ from typing import Any
 
 from gradtx.core.foreign import as_transform
 from gradtx.testing import catch_up, hard_input, structure
+from gradtx.testing.inputs import with_its_inputs
 from gradtx.testing.subject import Subject
 
 _CHECKS: dict[str, Callable[[Subject], None]] = {
@@ -39,7 +40,8 @@ def check_contract(
     """Raises an ``AssertionError`` that names the first check that ``tx`` fails.
 
     The parameters are a matrix ``"table"`` and a vector ``"bias"``. A transformation may refuse
-    ``SparseRows``, with a ``TypeError`` that names the leaf and points to ``densify()``.
+    ``SparseRows``, with a ``TypeError`` that names the leaf and points to ``densify()``. A stage
+    that needs per-example gradients or a loss function is given them.
 
     Args:
         tx: The transformation.
@@ -50,7 +52,7 @@ def check_contract(
     skip = [skip] if isinstance(skip, str) else skip
     if unknown := sorted(set(skip) - set(CHECKS)):
         raise ValueError(f"check_contract: cannot skip {unknown}. The checks are {CHECKS}.")
-    subject = Subject(tx, extra_args or {})
+    subject = Subject(with_its_inputs(tx), extra_args or {})
     for name, check in _CHECKS.items():
         if name in skip:
             continue

@@ -47,7 +47,8 @@ def train_step(
         loss_fn: ``loss_fn(params, *batch, **keywords)``, a real scalar, or ``(scalar, aux)`` with
             ``has_aux``.
         tx: The optimizer. Stages that read the loss, such as ``reduce_on_plateau``, get it as
-            ``value``. Under ``dynamic_loss_scale`` the loss is scaled, and returned unscaled.
+            ``value``, and line searches and ``sam`` get what they need to evaluate the same batch
+            again. Under ``dynamic_loss_scale`` the loss is scaled, and returned unscaled.
         sparse: Which leaves get ``SparseRows``, as in ``value_and_grad``. Rows that a batch does
             not touch are then frozen, unless the optimizer catches up. If it does, the loss reads
             every row up to date.

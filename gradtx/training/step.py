@@ -16,6 +16,7 @@ from gradtx.core.catching_up import catches_up, views, with_current
 from gradtx.core.foreign import Foreign, sparse_rows_error
 from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of
 from gradtx.core.tree.apply import check_key
+from gradtx.line_search.line import Objective
 from gradtx.paths import Leaves, Path, PyTree, quote
 from gradtx.selectors import Selector
 from gradtx.sparse.autodiff import differentiated
@@ -74,21 +75,57 @@ class TrainingStep:
         else:
             found = gradients(params, state)
         _check_no_master_copy(self.tx, state, found.written)
-        loss, grads, old = found.loss, found.grads, Leaves(params)
-        if self.axis_name is not None:
-            loss, grads = all_reduce((loss, grads), self.axis_name)
+        (loss, grads), old = self._for_descent(found), Leaves(params)
         for path, grad in Leaves(grads).items():
             if _is_rows(grad):
                 if isinstance(self.tx, Foreign):
                     raise sparse_rows_error(path)
                 self.tables[path] = grad.shape
-        # For a complex parameter, steepest descent is against the conjugate of JAX's gradient.
-        grads = jax.tree.map(_conjugate, grads, is_leaf=_is_rows)
-        reads_loss = any(stage.reads_loss for stage in pipeline_of(self.tx).walk())
-        params, extra = old.rebuild({**old, **found.written}), {"value": loss} if reads_loss else {}
+        stages = list(pipeline_of(self.tx).walk())
+        extra = {"value": loss} if any(stage.reads_loss for stage in stages) else {}
+        for stage in [each for each in stages if each.reads_objective][:1]:
+            if catches_up(self.tx):
+                raise ValueError(
+                    f"train_step: {stage.typed_name} evaluates the loss at other parameters, where "
+                    "rows would not be up to date. Do without catch_up."
+                )
+            extra |= self._objective(lambda params: gradients(params, state), grads, state)
+        params = old.rebuild({**old, **found.written})
         tx = self.tx.pair if isinstance(self.tx, Foreign) else self.tx
         new = applied(tx, params, grads, state, self.fused, key, extra, dense_leaves(grads))
         return Stepped(*new, found.model_state, (loss, found.aux) if self.has_aux else loss)
+
+    def _for_descent(self, found: Outcome) -> tuple[Array, PyTree]:
+        """The loss and the gradients over all devices."""
+        loss, grads = found.loss, found.grads
+        if self.axis_name is not None:
+            loss, grads = all_reduce((loss, grads), self.axis_name)
+        # For a complex parameter, steepest descent is against the conjugate of JAX's gradient.
+        return loss, jax.tree.map(_conjugate, grads, is_leaf=_is_rows)
+
+    def _objective(
+        self, at: Callable[[PyTree], Outcome], grads: PyTree, state: Any
+    ) -> dict[str, Any]:
+        """The keywords of ``update`` for a stage that evaluates this batch at other parameters."""
+        scale = scale_loss(self.tx, state, 1.0)
+
+        def unscaled(grads: PyTree) -> PyTree:
+            if not isinstance(scale, Array):
+                return grads
+            given = Leaves(grads)
+            trained = {path: x for path, x in given.items() if dtypes.is_trainable(x)}
+            return given.rebuild({path: x / scale for path, x in trained.items()})
+
+        def value_and_grad(params: PyTree) -> tuple[Array, PyTree]:
+            loss, grads = self._for_descent(at(params))
+            return loss, unscaled(grads)
+
+        with jax.numpy_dtype_promotion("standard"):
+            return {
+                "grad": unscaled(grads),
+                "value_fn": Objective(value_and_grad),
+                "grad_fn": lambda params, step: value_and_grad(params)[1],
+            }
 
     def _on_one_batch(
         self, params: PyTree, state: Any, wholes: Any, may_fuse: bool

@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array
 
 from gradtx.core.rule import Rule
-from gradtx.core.spec.fields import ScalarOrSchedule, rate, selector
+from gradtx.core.spec.fields import ScalarOrSchedule, hyperparameter, rate, selector
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Arrays
 from gradtx.core.spec.step import Step
@@ -17,7 +17,7 @@ class add_decayed_weights(Rule):
     """``update = grad + weight_decay * param``.
 
     Args:
-        weight_decay: A number or a schedule.
+        weight_decay: A number or a schedule. After the learning rate, a decay is negative.
         mask: A selector of the leaves to decay. By default all.
         catch_up: Whether rows make up for the steps that did not touch them. Otherwise a row decays
             only when it is touched.
@@ -27,7 +27,7 @@ class add_decayed_weights(Rule):
     2.100
     """
 
-    weight_decay: ScalarOrSchedule = rate(default=0.0)
+    weight_decay: ScalarOrSchedule = hyperparameter(0.0, schedule=True, array=True)
     mask: Selector = selector(default=None)
     _: KW_ONLY
     catch_up: bool = False

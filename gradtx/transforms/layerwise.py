@@ -8,7 +8,7 @@ from jax import Array
 
 from gradtx.core.leaf.arithmetic import divide, norm, normalized, root, shortened
 from gradtx.core.leaf.squares import square_limit
-from gradtx.core.rule import LeafRule
+from gradtx.core.rule import LeafRule, Rule
 from gradtx.core.spec.fields import (
     Scalar,
     ScalarOrSchedule,
@@ -64,6 +64,31 @@ class scale_by_param_block_rms(LeafRule):
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         return grad * jnp.maximum(norm(step.param) / max(grad.size, 1) ** 0.5, self.min_scale), {}
+
+
+class scale_by_param_block_norm(LeafRule):
+    """``update = grad * max(|param|, min_scale)``, with the leaf's L2 norm. It needs ``params``.
+
+    >>> tx = scale_by_param_block_norm()
+    >>> print(f"{tx.update(2.0, tx.init(3.0), 3.0)[0]:.3f}")
+    6.000
+    """
+
+    min_scale: Scalar = non_negative(default=1e-3)
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        return grad * jnp.maximum(norm(step.param), self.min_scale), {}
+
+
+class fromage_step(Rule):
+    """Descends, and shrinks the weights by as much as a step at right angles would grow them."""
+
+    learning_rate: ScalarOrSchedule = rate()
+
+    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
+        lr: Any = self.learning_rate
+        growth = jnp.sqrt(1 + lr**2)
+        return -(lr * grad + lr**2 / (1 + growth) * step.param) / growth, {}
 
 
 class scale_by_novograd(LeafRule):

@@ -56,7 +56,7 @@ class scale(_Scaling):
     -1.000
     """
 
-    step_size: Scalar = hyperparameter()
+    step_size: Scalar = hyperparameter(array=True)
 
     @property
     def _applies_a_rate(self) -> bool:

@@ -15,7 +15,7 @@ from gradtx.optimizers.sgd import sgd
 from gradtx.transforms.adam import scale_by_adam
 from gradtx.transforms.adam_variants import scale_by_adamax, scale_by_amsgrad, scale_by_nadam
 from gradtx.transforms.average import params_ema
-from gradtx.transforms.clip import clip, clip_by_block_norm, clip_by_global_norm
+from gradtx.transforms.clipping import clip, clip_by_block_norm, clip_by_global_norm
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.densify import densify
 from gradtx.transforms.proximal import ftrl

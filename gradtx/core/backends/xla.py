@@ -77,7 +77,9 @@ def _alike(program: Program, numbers: _Values, inputs: list[Inputs]) -> list[Out
         return _on_whole_leaf(program, values)
 
     # A run with no slots joins the kernel that applies its update, and would gain nothing.
-    run = over_group(one, may_stack=bool(program.outputs.slots))
+    # Under vmap, a branch would become a select that computes both sides.
+    branches = any(node.operation == "cond" for node in program.nodes)
+    run = over_group(one, may_stack=bool(program.outputs.slots) and not branches)
     operands = [[by_node[x] for x in used] for by_node in (_by_node(program, x) for x in inputs)]
     groups = in_groups([np.uint32(n) for n in range(len(inputs))])
     return [x for group in groups for x in run(list(group), [operands[n] for n in group])]

@@ -11,7 +11,7 @@ from jax import Array
 
 from gradtx import dtypes
 from gradtx.core.leaf import narrow
-from gradtx.core.spec.slots import Arrays, Shape, Slot
+from gradtx.core.spec.slots import Arrays, Shape, ShapedSlot, Slot
 
 SCALES = "_scales"
 """Ends the key of a quantized slot's scales."""
@@ -24,6 +24,7 @@ class Format(NamedTuple):
         axes: The parameter's axes that it keeps.
         coded: Whether ``dtype`` stands for one of the narrow formats.
         block: How many elements share a scale, if it is quantized.
+        is_shaped: Whether it has axes of its own, and so is stored just as the rule sees it.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Format(NamedTuple):
     real: bool
     coded: bool
     block: int
+    is_shaped: bool = False
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -56,7 +58,8 @@ class Format(NamedTuple):
 
     def encode(self, value: Array, noise: Callable[["Format"], Array] | None = None) -> Arrays:
         """The entries that hold the slot. Narrow formats need ``noise``, to round with."""
-        value = value.reshape([value.shape[axis] for axis in self.axes])
+        if not self.is_shaped:
+            value = value.reshape([value.shape[axis] for axis in self.axes])
         if not self.coded or noise is None:
             return {self.name: value.astype(self.dtype)}
         arrays = narrow.encode(value, self.dtype, self.real, noise(self), self.block)
@@ -167,6 +170,34 @@ class Codec:
         return slot.dtype is None and not (
             slot.per_row or slot.axes == () or callable(slot.initial)
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class ShapedCodec(Codec):
+    slot: ShapedSlot
+
+    def axes_of(self, key: str, shape: Shape) -> Any:
+        own = self.slot.shape(shape) or ()
+        return self.slot.along(shape) if self.slot.along else (None,) * len(own)
+
+    def format(self, shape: Shape, stored: Arrays) -> Format | None:
+        if self.slot.shape(shape) is None:
+            return None
+        dtype, axes = dtypes.dtype_of(stored[self.name]), tuple(range(len(shape)))
+        return Format(self.name, axes, dtype, self.slot.real, False, 0, is_shaped=True)
+
+    def create(self, param: Any) -> Arrays:
+        shape, initial = self.slot.shape(dtypes.shape_of(param)), self.slot.initial
+        if shape is None:
+            return {}
+        value = initial(shape) if callable(initial) else initial
+        return {self.name: jnp.full(shape, value, self.dtype_for(param))}
+
+
+def codec_for(name: str, slot: Slot, state_dtype: Any) -> Codec:
+    return (
+        ShapedCodec(name, slot) if isinstance(slot, ShapedSlot) else Codec(name, slot, state_dtype)
+    )
 
 
 @jax.jit(static_argnums=(1, 2, 3))

@@ -10,11 +10,13 @@ from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.core.spec.frozen_array import FrozenArray
 from gradtx.core.spec.slots import COUNT, OVERRIDES
-from gradtx.core.spec.value import hyperparameters_of
+from gradtx.core.spec.value import CACHES, hyperparameters_of
 
 R = TypeVar("R")
 
@@ -29,6 +31,8 @@ def resolve(rule: Any, name: str, state: Any, dtype: Any, count: Array | None = 
         if callable(value):
             at = jnp.asarray(state[COUNT]) if count is None else count
             values[key] = _scheduled(value, at, f"{name}: the schedule for {key}")
+        elif isinstance(value, FrozenArray):
+            values[key] = np.asarray(value)
     pairs = {key: (state[OVERRIDES][key], x, 1 - x) for key, x in values.items()}
     return _overridden(pairs, dtypes.real(dtype)) if pairs else {}
 
@@ -36,7 +40,7 @@ def resolve(rule: Any, name: str, state: Any, dtype: Any, count: Array | None = 
 def bound(rule: R, values: InForce, /, **fields: Any) -> R:
     """A new rule that has these values and fields. They are not checked: they may be traced."""
     new = object.__new__(type(rule))
-    attributes = {name: value for name, value in vars(rule).items() if name != "_pipeline"}
+    attributes = {name: value for name, value in vars(rule).items() if name not in CACHES}
     attributes |= {name: value for name, (value, _) in values.items()} | fields
     attributes["_complements"] = {name: rest for name, (_, rest) in values.items()}
     for name, value in attributes.items():

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx import dtypes
+from gradtx.core.spec.frozen_array import FrozenArray
 from gradtx.selectors import freeze_selector
 
 Scalar: TypeAlias = float | np.floating | jax.Array
@@ -41,6 +42,8 @@ def hyperparameter(
     at_most: float | None = None,
     below: float | None = None,
     schedule: bool = False,
+    array: bool = False,
+    optional: bool = False,
 ) -> Any:
     """Declares a numeric field of a ``Rule``, checked when the rule is built.
 
@@ -48,11 +51,14 @@ def hyperparameter(
     accepted unchecked.
 
     Args:
-        default: The value if none is given. With ``None`` as the default, ``None`` is allowed.
+        default: The value if none is given.
         at_least: The least value allowed, or ``above`` to exclude it.
         at_most: The greatest value allowed, or ``below`` to exclude it. Infinity is allowed only
             with ``at_most=math.inf``.
         schedule: Whether a function from the step count to a number is allowed too.
+        array: Whether an array that broadcasts to each leaf is allowed too. With one, the rule runs
+            on XLA and refuses ``SparseRows``.
+        optional: Whether ``None`` is allowed too, as it is when it is the default.
     """
     bounds = _Bounds(
         low=next((x for x in (at_least, above) if x is not None), -math.inf),
@@ -62,7 +68,7 @@ def hyperparameter(
     )
 
     def check(value: Any, what: str) -> Any:
-        if value is None and default is None:
+        if value is None and (optional or default is None):
             return None
         if schedule and callable(value):
             if isinstance(value, type):
@@ -70,6 +76,13 @@ def hyperparameter(
             for level in value.levels() if hasattr(value, "levels") else ():
                 check(level, f"{what}, at every step of its schedule,")
             return value
+        if array and dtypes.shape_of(value) and _is_real(value):
+            if isinstance(value, jax.core.Tracer):
+                return value
+            frozen = np.asarray(FrozenArray(value))
+            for number in (frozen.min(), frozen.max()) if frozen.size else ():
+                check(number, f"{what}, in every element,")
+            return FrozenArray(frozen)
         number = as_number(value, what, "a number or a schedule" if schedule else "a number")
         if isinstance(number, float) and number not in bounds:
             raise ValueError(f"{what} must be {bounds}, got {number}.")
@@ -80,7 +93,7 @@ def hyperparameter(
 
 def rate(*, default: Any = REQUIRED) -> Any:
     """A learning rate or a weight decay."""
-    return hyperparameter(default, at_least=0, schedule=True)
+    return hyperparameter(default, at_least=0, schedule=True, array=True)
 
 
 def decay_rate(*, default: Any = REQUIRED) -> Any:
@@ -155,10 +168,13 @@ def selector(*, default: Any = REQUIRED) -> Any:
     return checked(check, default=default, selects=True)
 
 
+def _is_real(value: Any) -> bool:
+    return dtypes.is_kind(value, jnp.floating) or dtypes.is_kind(value, jnp.integer)
+
+
 def as_number(value: Any, what: str, expected: str = "a number") -> Any:
     """A Python float, or the value itself if it is traced."""
-    numeric = dtypes.is_kind(value, jnp.floating) or dtypes.is_kind(value, jnp.integer)
-    if isinstance(value, bool) or not (numeric or isinstance(value, numbers.Real)):
+    if isinstance(value, bool) or not (_is_real(value) or isinstance(value, numbers.Real)):
         advice = " Write it without the quotes." * (isinstance(value, str) and value[-1:].isdigit())
         raise TypeError(f"{what} must be {expected}, got {value!r}.{advice}")
     if dtypes.shape_of(value):

@@ -53,6 +53,20 @@ class Slot:
         return tuple(range(len(shape)))[: usual_depth(shape) if self.per_row else None]
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ShapedSlot(Slot):
+    """A slot with axes of its own, for a rule that takes whole leaves. It is never narrowed.
+
+    Attributes:
+        initial: A number to fill it with, or a function from its shape to its first value.
+        shape: From the parameter's shape to its own, or to ``None`` where no slot is needed.
+        along: From the parameter's shape to the parameter's axis behind each of its own, if any.
+    """
+
+    shape: Callable[[Shape], Shape | None]
+    along: Callable[[Shape], tuple[int | None, ...]] | None = None
+
+
 Slots: TypeAlias = Mapping[str, Slot]
 
 

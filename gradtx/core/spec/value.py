@@ -12,6 +12,9 @@ import numpy as np
 from gradtx import containers
 from gradtx.core.spec import fields
 
+CACHES = "_pipeline", "_methods"
+"""Attributes that are worked out from the fields, and that a copy must not share."""
+
 
 @dataclass_transform(
     frozen_default=True,

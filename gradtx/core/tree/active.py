@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from gradtx import dtypes
@@ -57,6 +58,9 @@ class Active:
         own = {k: (jnp.asarray(x, real), jnp.asarray(1 - x, real)) for k, x in floats}
         counts = self.store.counts if self.store else None
         count = jnp.asarray(self.state[COUNT])
+        for name in self.runner.array_rates:  # With the leaf's rank, whatever JAX's promotion is.
+            rank, pair = leaf.update.ndim, self.in_force(real)[name]
+            own[name] = jax.tree.map(lambda x, rank=rank: jax.lax.broadcast_to_rank(x, rank), pair)
         return Numbers({**self.in_force(real), **own}, self.shared, count, counts)
 
     def passage(self, leaf: Leaf, link: Link, numbers: Numbers) -> Passage:

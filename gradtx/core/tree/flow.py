@@ -158,6 +158,7 @@ class Flow:
         is_final: Whether no later stage changes these updates, so that a kernel may apply them.
         key: The PRNG key that narrow parameters are then rounded with.
         current: The leaves that are known to have no row that lags.
+        per_example: Whether updates may have leading axes, for a stage that reduces them.
     """
 
     leaves: dict[Path, Leaf]
@@ -168,6 +169,7 @@ class Flow:
     is_final: bool = False
     key: Array | None = None
     current: Collection[Path] = ()
+    per_example: bool = False
 
     @classmethod
     def of_params(cls, tree: PyTree) -> "Flow":
@@ -188,19 +190,20 @@ class Flow:
         kernels: Kernels | None = None,
         *,
         coalesce: bool = True,
+        per_example: bool = False,
     ) -> "Flow":
         """Without ``coalesce``, rows are left for the first stage that needs them so."""
         grads = Leaves(tree)
         params = None if params_tree is None else Leaves(params_tree)
         if params is not None:
-            matching.check_against_params(grads, params, "gradient")
+            matching.check_against_params(grads, params, "gradient", per_example=per_example)
         leaves = {}
         for path, grad in grads.items():
             param = None if params is None else params.get(path)
             trained = param is None or dtypes.is_trainable(param)
             update = _as_update(grad, path, coalesce=coalesce) if trained else None
             leaves[path] = Leaf(path, param, update)
-        return cls(leaves, grads, params, extra_args, kernels)
+        return cls(leaves, grads, params, extra_args, kernels, per_example=per_example)
 
     def __iter__(self) -> Iterator[Leaf]:
         """The leaves that have an update."""
@@ -219,6 +222,29 @@ class Flow:
                     "  Give that leaf another optimizer with partition(), or put densify() first "
                     "in the chain."
                 )
+
+    def loss(self, reader: str) -> Array:
+        value = self.extra_args.get("value")
+        if dtypes.dtype_of(value) is None or dtypes.shape_of(value):
+            raise TypeError(
+                f"{reader} needs one number to watch, got {value!r}. "
+                "Call update(grads, state, params, value=loss)."
+            )
+        return jnp.asarray(value)
+
+    def check_reduced(self) -> None:
+        """Refuses the leading axes of per-example gradients, where no stage has reduced them."""
+        for leaf in (x for x in self if x.param is not None) if self.per_example else ():
+            what = f"the gradient of {quote(leaf.path)}"
+            matching.check_shape(leaf.update, dtypes.shape_of(leaf.param), what, "the parameter")
+
+    def for_init(self) -> "Flow":
+        """The same leaves as ``init`` would see them. It needs the parameters."""
+        whole = Flow.of_params(None if self.params is None else self.params.tree)
+        own = whole.only({x for x in whole.leaves if self.grads.covering(x) in self.leaves})
+        for path in own.leaves.keys() & self.leaves.keys():  # A wrapper may have swapped them.
+            own.leaves[path].param = own.leaves[path].update = self.leaves[path].param
+        return own
 
     def copy(self) -> "Flow":
         """With leaves of its own, to be changed inside a branch."""

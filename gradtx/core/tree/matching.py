@@ -31,8 +31,13 @@ def check_paths(
         )
 
 
-def check_against_params(changes: Leaves, params: Leaves, noun: str) -> None:
-    """``changes`` are gradients or updates, as ``noun`` says."""
+def check_against_params(
+    changes: Leaves, params: Leaves, noun: str, *, per_example: bool = False
+) -> None:
+    """``changes`` are gradients or updates, as ``noun`` says.
+
+    With ``per_example``, they may have leading axes.
+    """
     for path, param in params.items():
         if isinstance(param, SparseRows):
             raise TypeError(
@@ -47,8 +52,26 @@ def check_against_params(changes: Leaves, params: Leaves, noun: str) -> None:
         if change is None:
             continue
         check_is_array(change, path, noun)
-        check_shape(change, dtypes.shape_of(param), f"the {noun} of {quote(path)}", "the parameter")
+        shape = dtypes.shape_of(param)
+        if not (per_example and has_leading_axes(change, shape)):
+            check_shape(change, shape, f"the {noun} of {quote(path)}", "the parameter")
         check_not_complex(change, param, path, noun)
+
+
+def has_leading_axes(change: Any, shape: tuple[int, ...]) -> bool:
+    """Whether it is a stack of arrays of this shape."""
+    own = dtypes.shape_of(change)
+    is_rows = isinstance(change, SparseRows)
+    return not is_rows and len(own) > len(shape) and own[len(own) - len(shape) :] == shape
+
+
+def check_broadcasts(rates: tuple[int, ...], shape: tuple[int, ...], path: Path, what: str) -> None:
+    sizes = zip(reversed(rates), reversed(shape), strict=False)
+    if len(rates) > len(shape) or any(own not in (1, size) for own, size in sizes):
+        raise ValueError(
+            f"{what} has shape {rates}, which does not broadcast to {quote(path)}, of shape "
+            f"{shape}. Give that leaf an optimizer of its own, with partition()."
+        )
 
 
 def check_is_array(change: Any, path: Path, noun: str) -> None:

@@ -1,6 +1,6 @@
 """Reading and replacing an entry deep in a state, whose levels are dicts and NamedTuples."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 Keys: TypeAlias = tuple[str, ...]
@@ -25,3 +25,12 @@ def put(state: Any, keys: Keys, value: Any) -> Any:
         return value
     change = {keys[0]: put(get(state, keys[:1]), keys[1:], value)}
     return {**state, **change} if isinstance(state, Mapping) else state._replace(**change)
+
+
+def holding(state: Any, keys: set[str]) -> Iterator[Any]:
+    """The outermost levels that have all these keys, also within optax's tuples."""
+    if keys <= entries(state).keys():
+        yield state
+    else:
+        for inner in state if type(state) in (list, tuple) else entries(state).values():
+            yield from holding(inner, keys)

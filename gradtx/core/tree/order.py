@@ -17,6 +17,13 @@ def check_order(stages: Mapping[str, Stage]) -> None:
                 f"params_ema averages the weights after the whole update, but {later} comes after "
                 f"{name} and would change it. Put params_ema last in the chain."
             )
+        watches = stages[later].when_idle is Idle._WATCHES
+        for last in (each for each in _with_inner(stage) if each.comes_last and not watches):
+            if not (stage.lets_the_rest_pass and stages[later].lets_the_rest_pass):
+                raise ValueError(
+                    f"{last.typed_name} keeps track of the weights after its update, but {later} "
+                    f"comes after {name} and would change it. Move {later} inside {last.typed_name}."
+                )
     if any(each.moves_late for stage in stages.values() for each in _with_inner(stage)):
         _check_catch_up(stages)
 

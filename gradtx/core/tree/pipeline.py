@@ -1,6 +1,7 @@
 """Running stages in order, with neighbouring rules joined in runs."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -39,6 +40,8 @@ class Pipeline(Stages):
         """Changes the flow's updates in place, and returns the next state."""
         states = dict(self.unpack(state))
         for segment, own in self.segments(flow):
+            if flow.per_example and not self._takes_examples(segment):
+                own.check_reduced()
             if isinstance(segment, Run):
                 states |= segment.update(own, states)
                 continue
@@ -65,6 +68,23 @@ class Pipeline(Stages):
             hands_on = isinstance(segment, Run) or not self.stages[segment].reads_updates
             is_final = flow.is_final and hands_on and segment is self._plan[-1]
             yield segment, dataclasses.replace(flow, is_final=is_final)
+
+    @functools.cached_property
+    def takes_examples(self) -> bool:
+        return any(stage.takes_examples for stage in self.walk())
+
+    @functools.cached_property
+    def needs_state(self) -> bool:
+        return self._clock is not None or any(stage.needs_state for stage in self.walk())
+
+    def _takes_examples(self, segment: Run | str) -> bool:
+        """Whether it, or a stage that it wraps, may reduce per-example gradients."""
+        if isinstance(segment, Run):
+            return False
+        stage = self.stages[segment]
+        inside = (each for inner in stage.inners().values() for each in inner.walk())
+        hands_on = stage.hands_examples_on and any(each.takes_examples for each in inside)
+        return stage.takes_examples or hands_on
 
     def _planned(self, clock: Clock | None) -> Iterator[Run | str]:
         def joins(item: tuple[str, Stage]) -> bool:

@@ -136,14 +136,14 @@ class _Pass:
 
     def _can_wait(self, rules: Sequence[Active]) -> bool:
         """Whether these rules, which have no slots, are better left to the next run's kernel."""
-        apart = any(each.runner.needs_whole_leaf or each.runner.runs_alone for each in rules)
+        apart = any(each.runner.stays_whole or each.runner.runs_alone for each in rules)
         return self.flow.kernels is not None and not (self.flow.is_final or apart)
 
     def _kernels_for(self, leaves: list[Leaf], rules: list[Active]) -> Kernels | None:
         if not (kernels := self.flow.kernels):
             return None
         paths, runners = [leaf.path for leaf in leaves], [each.runner for each in rules]
-        for runner in (x for x in runners if x.needs_whole_leaf):
+        for runner in (x for x in runners if x.stays_whole):
             kernels.keep_on_xla(paths, f"{runner.stage_name} needs the whole leaf")
         if is_empty(leaves[0].update):
             kernels.keep_on_xla(paths, "it has no elements")

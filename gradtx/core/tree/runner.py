@@ -5,11 +5,12 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
-from gradtx.core.leaf.codec import SCALES, Codec
+from gradtx.core.leaf.codec import SCALES, Codec, codec_for
 from gradtx.core.leaf.hyperparameters import bound, resolve
 from gradtx.core.spec.idle import Idle, idle_role
 from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, OVERRIDES, Slot, incremented
@@ -43,6 +44,20 @@ class Runner(Stage):
                 raise TypeError(f"{what} must be a Slot, got {slot!r}.")
             if name in (COUNT, LEAF_COUNTS, OVERRIDES) or name.endswith(SCALES):
                 raise ValueError(f"{what} is taken. Rename that slot.")
+        for name in self.array_rates if not self.takes_array_rates else ():
+            raise ValueError(
+                f"{self.typed_name}: {name} must be a number or a schedule, got an array. For a "
+                "rate for each element, put scale(array) after the optimizer."
+            )
+
+    @property
+    def takes_array_rates(self) -> bool:
+        return False
+
+    @property
+    def array_rates(self) -> dict[str, Any]:
+        """The hyperparameters that have a value for each element."""
+        return {k: x for k, x in self.hyperparameters().items() if dtypes.shape_of(x)}
 
     @property
     def value(self) -> Any:
@@ -58,7 +73,7 @@ class Runner(Stage):
 
     @property
     def when_idle(self) -> Idle:
-        return idle_role(self.rule)
+        return Idle.UNKNOWN if self.array_rates else idle_role(self.rule)
 
     @property
     def catches_up(self) -> bool:
@@ -67,6 +82,13 @@ class Runner(Stage):
     @property
     def stays_frozen(self) -> bool:
         return not field_of(self.rule, "catch_up", True)
+
+    @property
+    def needs_state(self) -> bool:
+        # A user's rule may read its count.
+        is_ours = type(self.rule).__module__.startswith("gradtx.")
+        has_schedule = any(map(callable, self.hyperparameters().values()))
+        return bool(self.codecs or self.rule.shared() or has_schedule or not is_ours)
 
     @property
     def freezes(self) -> bool:
@@ -91,7 +113,7 @@ class Runner(Stage):
     @functools.cached_property
     def codecs(self) -> list[Codec]:
         state_dtype = field_of(self.rule, "state_dtype")
-        return [Codec(name, slot, state_dtype) for name, slot in self.rule.slots().items()]
+        return [codec_for(name, slot, state_dtype) for name, slot in self.rule.slots().items()]
 
     def hyperparameters(self) -> dict[str, Any]:
         return hyperparameters_of(self.rule)
@@ -105,10 +127,12 @@ class Runner(Stage):
         }
 
     def init_stage(self, flow: Flow) -> dict[str, Any]:
+        def stored(value: Any) -> Array:
+            return jnp.array(value, flow.real_dtype if dtypes.is_trainable(value) else value.dtype)
+
         state: dict[str, Any] = {COUNT: jnp.zeros((), jnp.int32)}
         for name, value in self.rule.shared().items():
-            dtype = flow.real_dtype if dtypes.is_trainable(value) else value.dtype
-            state[name] = jnp.array(value, dtype)
+            state[name] = jax.tree.map(stored, value)
         if names := self.hyperparameters():
             state[OVERRIDES] = {name: jnp.zeros(3, jnp.float32) for name in names}
         return {**state, **init_slots(self.codecs, self.acts_on(flow))}
@@ -147,6 +171,14 @@ class TreeRunner(Runner):
     def reads_loss(self) -> bool:
         return self.rule.reads_loss
 
+    @property
+    def reads_objective(self) -> bool:
+        return self.rule.reads_objective
+
+    @property
+    def takes_examples(self) -> bool:
+        return self.rule.takes_examples
+
     def update_stage(self, flow: Flow, state: Any) -> dict[str, Any]:
         return counted({**state, **self.rule.transform(flow, state, self)})
 
@@ -157,6 +189,15 @@ class LeafRunner(Runner):
 
     needs_whole_leaf: bool = False
 
+    @property
+    def takes_array_rates(self) -> bool:
+        return not self.rule.shared()
+
+    @property
+    def stays_whole(self) -> bool:
+        """Whether XLA must run it, on the whole leaf."""
+        return self.needs_whole_leaf or bool(self.array_rates)
+
     def acts_on(self, flow: Flow) -> Flow:
         return self.selected(flow)
 
@@ -166,6 +207,11 @@ class LeafRunner(Runner):
 
     def before_run(self, flow: Flow) -> Mapping[Any, Any]:
         """Lets the rule see its leaves. Returns the fields that it sets apart for each."""
+        for name, rates in self.array_rates.items():
+            what = f"{self.typed_name}: {self.sources.get(name, name)}"
+            flow.refuse_rows(f"{what} is an array, and needs the whole leaf")
+            for leaf in flow:
+                matching.check_broadcasts(rates.shape, leaf.update.shape, leaf.path, what)
         if self.needs_whole_leaf:
             flow.refuse_rows(f"{self.typed_name} needs the whole array")
         return self.rule._before_run(flow, self.typed_name)

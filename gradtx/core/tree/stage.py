@@ -22,6 +22,11 @@ class Stage:
     is_clock: ClassVar[bool] = False
     comes_first: ClassVar[bool] = False
     """Whether it must see the gradients before any other stage does."""
+    comes_last: ClassVar[bool] = False
+    """Whether its state would be wrong if a later stage changed the update."""
+    keeps_slow_weights: ClassVar[bool] = False
+    hands_examples_on: ClassVar[bool] = True
+    """Whether what it wraps may get per-example gradients."""
     reads_gradients: ClassVar[bool] = True
     """If not, it hands the leaves to what it wraps as they are, and they need not be resolved."""
     reads_updates: ClassVar[bool] = True
@@ -65,6 +70,21 @@ class Stage:
     @property
     def reads_loss(self) -> bool:
         """Whether ``train_step`` should pass it the loss, as ``value``."""
+        return False
+
+    @property
+    def reads_objective(self) -> bool:
+        """Whether ``train_step`` should pass it ``grad``, ``value_fn`` and ``grad_fn`` too."""
+        return False
+
+    @property
+    def needs_state(self) -> bool:
+        """If not, a step depends on no earlier one, except through what it wraps."""
+        return True
+
+    @property
+    def takes_examples(self) -> bool:
+        """Whether its gradients may have leading axes, such as one for the example."""
         return False
 
     @property

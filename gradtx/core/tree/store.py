@@ -11,7 +11,7 @@ from gradtx import dtypes
 from gradtx.core.backends.batch import element_index
 from gradtx.core.leaf.codec import Codec, Format
 from gradtx.core.leaf.link import noise_for
-from gradtx.core.spec.slots import LEAF_COUNTS, Arrays, incremented
+from gradtx.core.spec.slots import LEAF_COUNTS, Arrays, ShapedSlot, incremented
 from gradtx.core.tree import matching
 from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.paths import Leaves, Path, quote
@@ -90,6 +90,10 @@ class SlotStore:
         shape, stored = dtypes.shape_of(leaf.update), self.get(leaf)
         return tuple(filter(None, (codec.format(shape, stored) for codec in self.codecs)))
 
+    def steps_of(self, leaf: Leaf) -> Any:
+        """The leaf's steps before this one."""
+        return self.counts[self.positions[leaf.path]]
+
     def tick(self, leaf: Leaf) -> None:
         self.ticks[self.positions[leaf.path]] = leaf.if_enabled(1, 0)
 
@@ -143,6 +147,14 @@ class SlotStore:
 
     def _check_slot(self, leaf: Leaf, codec: Codec) -> None:
         name, slot, stored = codec.name, codec.slot, self.arrays[codec.name].get(leaf.path)
+        if isinstance(slot, ShapedSlot):
+            own = None if stored is None else dtypes.shape_of(stored)
+            if own != slot.shape(leaf.update.shape):
+                raise matching.foreign_state_error(
+                    f"{self.owner} needs a slot {name!r} of shape {slot.shape(leaf.update.shape)} "
+                    f"for {quote(leaf.path)}, got {own}"
+                )
+            return
         if (axes := codec.stored_axes(leaf.update.shape, stored)) is None:
             return
         what, against = f"the gradient of {quote(leaf.path)}", f"its slot {name!r} in {self.owner}"

@@ -1,0 +1,121 @@
+"""The loss along one direction, as a function of the step size."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx import dtypes
+from gradtx.core.tree import matching
+from gradtx.core.tree.flow import Flow
+from gradtx.paths import Leaves, Path, PyTree
+from gradtx.sparse.rows import SparseRows
+
+Grads: TypeAlias = dict[Path, Array]
+
+_NEEDED = "value", "grad", "value_fn"
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """A ``value_fn`` that has its own way to find the gradient, conjugated if it is complex."""
+
+    value_and_grad: Callable[[PyTree], tuple[Array, PyTree]]
+
+    def __call__(self, params: PyTree) -> Array:
+        return self.value_and_grad(params)[0]
+
+
+class Point(NamedTuple):
+    """A step size, the loss there, and its derivative by the step size."""
+
+    size: Array
+    value: Array
+    slope: Array
+
+
+class Line:
+    """The flow's leaves move along their updates. Any other parameters stay where they are."""
+
+    def __init__(self, flow: Flow, name: str, dtype: Any) -> None:
+        flow.refuse_rows(f"{name} needs the whole array")
+        missing = [key for key in _NEEDED if key not in flow.extra_args]
+        if missing or flow.params is None:
+            raise TypeError(
+                f"{name} needs {', '.join(missing) or 'params'}. Call update(grads, state, params, "
+                "value=loss, grad=grads, value_fn=loss_of_params), or use gradtx.train_step."
+            )
+        self._params, self._dtype = flow.params, dtype
+        self._starts = {leaf.path: leaf.weights(name) for leaf in flow}
+        self._directions = {leaf.path: leaf.values.astype(leaf.dtype) for leaf in flow}
+        self._loss = _bound(flow.extra_args, name)
+        given = Leaves(flow.extra_args["grad"])
+        words = f"{name}: grad does not match the gradients"
+        matching.check_paths(given, self._starts, flow.params, words)
+        self.grads = self._own(given)
+        zero = jnp.zeros((), dtype)
+        # Programs pass either JAX's complex gradient or its conjugate, so that is found anew.
+        if any(map(jnp.iscomplexobj, self.grads.values())):
+            self.grads = self.at(zero)[1]
+        self.start = Point(zero, flow.loss(name).astype(dtype), self._slope(self.grads))
+
+    def value_at(self, size: Array) -> Array:
+        return jnp.asarray(self._loss(self._tree(self._moved(size))), self._dtype)
+
+    def at(self, size: Array) -> tuple[Point, Grads]:
+        """With the gradient there, as JAX gives it."""
+        moved = self._moved(size)
+        if isinstance(self._loss, Objective):
+            value, tree = self._loss.value_and_grad(self._tree(moved))
+            grads = {path: x.conj() for path, x in self._own(Leaves(tree)).items()}
+        else:
+            value, found = jax.value_and_grad(lambda own: self._loss(self._tree(own)))(moved)
+            grads = self._own(found)
+        return Point(size, jnp.asarray(value, self._dtype), self._slope(grads)), grads
+
+    def _moved(self, size: Array) -> Grads:
+        """Rounded as ``apply_updates`` would round them."""
+        moved = {path: x + size * self._directions[path] for path, x in self._starts.items()}
+        return {path: x.astype(dtypes.dtype_of(self._params[path])) for path, x in moved.items()}
+
+    def _tree(self, own: Grads) -> PyTree:
+        return self._params.rebuild({**self._params, **own})
+
+    def _own(self, grads: Any) -> Grads:
+        def dense(grad: Any) -> Any:
+            return grad.to_dense() if isinstance(grad, SparseRows) else grad
+
+        return {path: jnp.asarray(dense(grads[path]), x.dtype) for path, x in self._starts.items()}
+
+    def _slope(self, grads: Grads) -> Array:
+        products = (jnp.sum(grads[path] * x).real for path, x in self._directions.items())
+        return sum(products, jnp.zeros((), self._dtype)).astype(self._dtype)
+
+
+def _bound(extra_args: dict[str, Any], name: str) -> Callable[[PyTree], Any]:
+    """``value_fn`` with the other keyword arguments of ``update``."""
+    value_fn = extra_args["value_fn"]
+    keywords = {k: x for k, x in extra_args.items() if k not in (*_NEEDED, "grad_fn")}
+    if not keywords:
+        return value_fn
+    try:
+        inspect.signature(value_fn).bind_partial(**keywords)
+    except TypeError as error:
+        raise TypeError(
+            f"{name} passes the other keyword arguments of update to value_fn, which {error}."
+        ) from None
+    return functools.partial(value_fn, **keywords)
+
+
+def choose(condition: Array, if_true: Any, if_false: Any) -> Any:
+    return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
+
+
+def excess(error: Array) -> Array:
+    """By how much a condition is missed: 0 if it holds, and infinite where the loss is NaN."""
+    return jnp.where(jnp.isnan(error), jnp.inf, jnp.maximum(error, 0))

@@ -1,0 +1,47 @@
+"""What some stages need besides a gradient, made up from the gradient."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.combinators.chain import chain
+from gradtx.combinators.wrapper import Wrapper
+from gradtx.core.foreign import as_transform, stateless
+from gradtx.core.leaf.arithmetic import square
+from gradtx.core.transformation import pipeline_of
+from gradtx.core.tree.flow import Flow
+from gradtx.line_search.line import Objective
+from gradtx.paths import Leaves, PyTree
+
+
+def with_its_inputs(tx: Any) -> Any:
+    stages = list(pipeline_of(as_transform(tx, "tx")).walk())
+    if any(getattr(stage.value, "needs_examples", False) for stage in stages):
+        return chain(stateless(lambda grads, _: jax.tree.map(lambda x: x[None], grads)), tx)
+    return _WithLoss(tx) if any(stage.reads_objective for stage in stages) else tx
+
+
+class _WithLoss(Wrapper):
+    """Passes the loss of unit curvature that is 0 at the parameters, and has this gradient there."""
+
+    inner: Any
+
+    def update_stage(self, flow: Flow, state: Any) -> Any:
+        flow.refuse_rows("the loss is made up from a dense gradient")
+        grads = {leaf.path: leaf.values.astype(leaf.dtype) for leaf in flow}
+        start = {leaf.path: leaf.weights("the loss") for leaf in flow}
+
+        def value_and_grad(params: PyTree) -> tuple[Any, PyTree]:
+            now = Leaves(params)
+            moves = {path: now[path] - x for path, x in start.items()}
+            rises = (jnp.sum((grads[k].conj() * x).real + square(x) / 2) for k, x in moves.items())
+            return sum(rises, 0.0), now.rebuild({k: grads[k] + x for k, x in moves.items()})
+
+        def grad_fn(params: PyTree, step: int) -> PyTree:
+            return value_and_grad(params)[1]
+
+        keywords = {"value": 0.0, "grad": flow.grads.rebuild(grads), "grad_fn": grad_fn}
+        keywords["value_fn"] = Objective(value_and_grad)
+        return super().update_stage(dataclasses.replace(flow, extra_args=keywords), state)

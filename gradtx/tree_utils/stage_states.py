@@ -1,0 +1,144 @@
+"""A gradtx stage's state as code written for optax expects to find it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradtx import dtypes
+from gradtx.core.leaf import narrow
+from gradtx.core.leaf.codec import SCALES, Codec
+from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, OVERRIDES, Slot
+from gradtx.paths import Leaves, PyTree
+
+_COUNTED = {
+    "add_noise": "AddNoiseState",
+    "ema": "EmaState",
+    "scale_by_adam": "ScaleByAdamState",
+    "scale_by_adamax": "ScaleByAdamState",
+    "scale_by_adan": "ScaleByAdanState",
+    "scale_by_ademamix": "ScaleByAdemamixState",
+    "scale_by_amsgrad": "ScaleByAmsgradState",
+    "scale_by_belief": "ScaleByBeliefState",
+    "scale_by_factored_rms": "FactoredState",
+    "scale_by_lbfgs": "ScaleByLBFGSState",
+    "scale_by_lion": "ScaleByLionState",
+    "scale_by_muon": "MuonState",
+    "scale_by_novograd": "ScaleByNovogradState",
+    "scale_by_radam": "ScaleByAdamState",
+    "scale_by_schedule": "ScaleByScheduleState",
+    "scale_by_yogi": "ScaleByAdamState",
+}
+"""optax's class for each stage that it keeps a count for. In gradtx every stage has one."""
+_OTHERS = {
+    "scale_by_adadelta": "ScaleByAdaDeltaState",
+    "scale_by_backtracking_linesearch": "ScaleByBacktrackingLinesearchState",
+    "scale_by_learning_rate": "ScaleByScheduleState",
+    "scale_by_rms": "ScaleByRmsState",
+    "scale_by_rprop": "ScaleByRpropState",
+    "scale_by_rss": "ScaleByRssState",
+    "scale_by_sm3": "ScaleBySM3State",
+    "scale_by_stddev": "ScaleByRStdDevState",
+    "scale_by_zoom_linesearch": "ScaleByZoomLinesearchState",
+    "trace": "TraceState",
+    "zero_nans": "ZeroNansState",
+}
+
+
+_ONLY_OURS = {
+    "ftrl",
+    "params_ema",
+    "prodigy",
+    "scale_by_nadam",
+    "scale_by_rowwise_adam",
+    "scale_by_rowwise_rss",
+    "scale_by_shampoo",
+    "scale_by_soap",
+    "schedule_free",
+}
+_SQUARES = {"e_g", "e_x", "n", "nu", "nu_max", "step_sizes", "sum_of_squares"}
+"""The slots of gradtx's own rules that are declared ``real``, but for these:"""
+_EXCEPTIONS = {("scale_by_factored_rms", "v"), ("scale_by_sm3", "nu")}
+
+
+def is_stage_state(node: Any, name: str) -> bool:
+    """``name`` is its key in the state."""
+    if not isinstance(node, Mapping) or COUNT not in node or _unnumbered(name) in ("", "custom"):
+        return False
+    return OVERRIDES in node or LEAF_COUNTS in node or len(node) == 1
+
+
+def optax_name(name: str) -> str:
+    return (_COUNTED | _OTHERS).get(_unnumbered(name), name)
+
+
+def count_priority(name: str) -> int:
+    """0 where optax always has this count, 1 where it has for a schedule, and else 2."""
+    return 0 if _unnumbered(name) in _COUNTED else 1 if "learning_rate" in name else 2
+
+
+def visible_keys(stage: Mapping[str, Any]) -> list[str]:
+    return [key for key in stage if key != OVERRIDES and not key.endswith(SCALES)]
+
+
+def is_narrow(stage: Mapping[str, Any], key: str) -> bool:
+    """Whether that slot's arrays are codes, and not the numbers themselves."""
+    stored = set(map(dtypes.dtype_of, jax.tree.leaves(stage[key])))
+    return LEAF_COUNTS in stage and bool(stored.intersection(narrow.NARROW))
+
+
+def decoded(stage: Mapping[str, Any], name: str, key: str) -> PyTree:
+    if not is_narrow(stage, key):
+        return stage[key]
+    codec, leaves = _codec(name, key), Leaves(stage[key])
+    return leaves.rebuild({path: codec.read(arrays) for path, arrays in _stored(stage, key)})
+
+
+def with_entry(stage: Mapping[str, Any], name: str, key: str, value: Any) -> dict[str, Any]:
+    """The stage's state with this entry in force."""
+    if key == COUNT:
+        counts = (x for x in (COUNT, LEAF_COUNTS) if x in stage)
+        return {**stage, **{x: _filled(stage[x], value) for x in counts}}
+    if not is_narrow(stage, key):
+        return {**stage, key: value}
+    codec, given = _codec(name, key), Leaves(value)
+    new = {
+        path: codec.convert({key: jnp.asarray(given[path], jnp.float32)}, arrays[key])
+        for path, arrays in _stored(stage, key)
+    }
+    trees = {x: Leaves(stage[x]) for x in codec.any_keys if x in stage}
+    encoded = {
+        x: tree.rebuild({k: own.get(x) for k, own in new.items()}) for x, tree in trees.items()
+    }
+    return {**stage, **encoded}
+
+
+def _filled(counts: Any, value: Any) -> Any:
+    """Built on the old array, so that it keeps its dtype, its sharding and any leading axes."""
+    if not isinstance(counts, jax.Array) or dtypes.dtype_of(value) is None:
+        return value
+    value = jnp.asarray(value, counts.dtype)
+    value = value.reshape(value.shape + (1,) * (counts.ndim - value.ndim))
+    return jnp.zeros_like(counts) + value
+
+
+def _stored(stage: Mapping[str, Any], key: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+    trees = {x: Leaves(stage[x]) for x in (key, key + SCALES) if x in stage}
+    for path, array in trees[key].items():
+        if array is not None:
+            yield path, {x: tree[path] for x, tree in trees.items() if tree[path] is not None}
+
+
+def _codec(name: str, key: str) -> Codec:
+    if (name := _unnumbered(name)) not in {*_COUNTED, *_OTHERS, *_ONLY_OURS}:
+        raise ValueError(
+            f"the slot {key!r} of {name} is in a narrow format, which the state alone does not "
+            "explain. Convert it first: gradtx.migrate(state, tx, params), with no state_dtype in tx."
+        )
+    return Codec(key, Slot(real=(key in _SQUARES) != ((name, key) in _EXCEPTIONS)))
+
+
+def _unnumbered(name: str) -> str:
+    stem, _, number = name.rpartition("_")
+    return stem if number.isdigit() else name
