@@ -12,20 +12,21 @@ from gradtx.core.spec.value import shown
 MARK = "<!-- The docstrings go here. -->"
 SECTIONS = {
     "Optimizers": ("optimizers", "transforms.proximal"),
-    "Stages": ("transforms",),
-    "Chains and wrappers": ("combinators", "core.min_rank"),
+    "Stages": ("transforms", "line_search"),
+    "Chains and wrappers": ("combinators", "core.min_rank", "core.as_optax", "core.tree.slow"),
     "Schedules": ("schedules",),
     "Contrib": ("contrib",),
     "Gradients and steps": ("sparse", "training", "core.tree.apply", "core.apply_gradients"),
     "State and configs": ("state", "config"),
-    "Your own stages": ("core", "testing"),
+    "Trees": ("tree_utils",),
+    "Your own stages": ("core", "testing", "masked_node"),
 }
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
     if MARK not in markdown:
         return markdown
-    modules = gradtx, gradtx.contrib, gradtx.testing
+    modules = gradtx, gradtx.contrib, gradtx.testing, gradtx.tree_utils
     public = {(x.__name__, name): getattr(x, name) for x in modules for name in x.__all__}
     parts = []
     for title, homes in SECTIONS.items():

@@ -7,7 +7,7 @@ from gradtx.frameworks import loaded
 
 
 class _SharedWithOptax(type):
-    """Two classes of placeholder would give trees of different structure, so optax's comes first."""
+    """Two classes of placeholder would give different structures, so optax's is used if loaded."""
 
     def __call__(cls) -> Any:
         theirs = loaded("optax", "MaskedNode")

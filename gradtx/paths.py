@@ -25,8 +25,8 @@ class Atom:
 class Leaves(Mapping[Path, Any]):
     """The leaves of a pytree by path, ``None`` and atoms included.
 
-    A ``MaskedNode`` shows as ``None``. With ``static_floats``, a Python float inside an Equinox module shows as
-    ``Static``.
+    A ``MaskedNode`` shows as ``None``. With ``static_floats``, a Python float inside an Equinox
+    module shows as ``Static``.
     """
 
     def __init__(self, tree: PyTree, *, static_floats: bool = False) -> None:

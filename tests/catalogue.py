@@ -9,8 +9,12 @@ def unchanged(updates, params):
     return updates
 
 
+def unless_second(step):
+    return step != 1
+
+
 def build(code):
-    return eval(code, {**NAMES, "unchanged": unchanged})
+    return eval(code, {**NAMES, "unchanged": unchanged, "unless_second": unless_second})
 
 
 TRANSFORMS = """
@@ -98,6 +102,39 @@ apply_if_finite(sgd(0.1, 0.5), 3)
 inject_hyperparams(sgd)(learning_rate=linear_schedule(0.1, 0.05, 10), momentum=0.5)
 master_weights(sgd(0.1, 0.5))
 dynamic_loss_scale(sgd(0.1, 0.5), initial_scale=2, factor=1)
+stateless_with_tree_map(unchanged)
+keep_params_nonnegative()
+normalize()
+normalize_by_update_norm()
+scale_by_param_block_norm()
+scale_by_polyak()
+scale_by_sm3()
+scale_by_ademamix()
+scale_by_lbfgs(2)
+polyak_sgd(0.5)
+sm3(0.1)
+fromage(0.01)
+noisy_sgd(0.1, 0.001, key=3)
+signum(0.01, 0.5)
+ademamix(0.01, b3=0.99)
+schedule_free(rmsprop(0.1), 0.1)
+schedule_free_sgd(0.1, 2)
+shampoo(0.02, precondition_frequency=2, max_precond_dim=4)
+soap(0.02, precondition_frequency=2, max_precond_dim=4)
+lookahead(sgd(0.1, 0.5), 2, 0.5, True)
+sam(sgd(0.1, 0.5), sgd(0.01))
+conditionally_mask(sgd(0.1, 0.5), unless_second)
+conditionally_transform(trace(0.5), unless_second)
+""".strip().splitlines()
+
+# These need a loss function, or a gradient for each example.
+WITH_MORE_INPUTS = """
+scale_by_zoom_linesearch(5)
+scale_by_backtracking_linesearch(5)
+differentially_private_aggregate(9.0, 0.001, 3)
+lbfgs(memory_size=2, linesearch=scale_by_zoom_linesearch(5, 1.0))
+chain(sgd(1.0), scale_by_backtracking_linesearch(5, store_grad=True))
+dpsgd(0.1, 9.0, 0.001, 3, 0.5)
 """.strip().splitlines()
 
 SCHEDULES = """
@@ -123,6 +160,7 @@ join_schedules([linear_schedule(0, 1, 4), linear_schedule(1, 0, 9), constant_sch
 sgdr_schedule([dict(init_value=0, peak_value=x, warmup_steps=2, decay_steps=9) for x in (1, 0.5)])
 warmup_constant_schedule(0.1, 1.0, 5)
 warmup_cosine_decay_schedule(0.0, 1.0, 2.5, 20, 0.1, 2.0)
+warmup_cosine_decay_schedule(0.5, 0.0, 10, 50, 0.25)
 warmup_exponential_decay_schedule(0.0, 1.0, 4, 3, 0.5, 2, True, 0.1)
 warmup_stable_decay_schedule(0.0, 1.0, 2, 3, 4, 0.5, decay_type="cosine")
 inverse_time_schedule(1.0, 0.5, transition_steps=3, staircase=True)

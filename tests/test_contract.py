@@ -7,7 +7,7 @@ from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree.runner import Runner
 from gradtx.schedules.base import Curve
 from gradtx.testing import CHECKS, check_contract
-from tests.catalogue import NAMES, SCHEDULES, TRANSFORMS, build, name
+from tests.catalogue import NAMES, SCHEDULES, TRANSFORMS, WITH_MORE_INPUTS, build, name
 
 # These checks take most of the time. A stage gets them as part of its optimizer.
 COMPILED = (
@@ -21,7 +21,7 @@ COMPILED = (
 )
 IN_A_RECIPE = {
     type(stage.value).__name__
-    for tx in map(build, TRANSFORMS)
+    for tx in map(build, TRANSFORMS + WITH_MORE_INPUTS)
     for stage in pipeline_of(tx).walk()
     if isinstance(stage, Runner) and stage.recipe
 }
@@ -30,6 +30,7 @@ SKIPPED = {
     "master_weights": ["narrow_parameters"],  # Its updates make up for earlier rounding.
     "set_to_zero": ["converges"],
     "freeze": ["converges"],
+    "keep_params_nonnegative": ["converges"],
     "selective_transform": ["converges"],
 }
 # In the catalogue these name the contract's two leaves, so they fit no other tree.
@@ -58,10 +59,16 @@ def test_each_transformation_keeps_the_contract(code):
     check_contract(tx, skip=skip, extra_args={"value": 1.0})
 
 
+@pytest.mark.parametrize("code", WITH_MORE_INPUTS[3:], ids=name)
+def test_so_does_each_optimizer_that_needs_more_than_a_gradient(code):
+    # JAX has no reverse derivative of the loop in a line search.
+    check_contract(build(code), skip=["differentiable"] * (name(code) != "dpsgd"))
+
+
 def test_the_catalogue_has_every_exported_transformation_and_schedule():
     kinds = {x for x in NAMES.values() if isinstance(x, type)}
     wanted = {x for x in kinds if issubclass(x, Transform | Curve)}
-    assert wanted - {type(build(x)) for x in TRANSFORMS + SCHEDULES} == {
+    assert wanted - {type(build(x)) for x in TRANSFORMS + WITH_MORE_INPUTS + SCHEDULES} == {
         gradtx.Rule,
         gradtx.LeafRule,
     }

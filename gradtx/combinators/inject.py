@@ -100,8 +100,8 @@ class Injected(Wrapper):
         for name, value in self.arguments.items():
             if name not in self.static_args and _is_stateful_schedule(value):
                 raise TypeError(
-                    f"inject_hyperparams: {name} is a schedule with a state, which only optax's own "
-                    "inject_hyperparams runs. That takes gradtx's optimizers too."
+                    f"inject_hyperparams: {name} is a schedule with a state, which only optax's "
+                    "own inject_hyperparams runs. That takes gradtx's optimizers too."
                 )
         object.__setattr__(self, "arguments", FrozenMap(self._plain_arguments(), ordered=False))
         super().__post_init__()

@@ -22,7 +22,7 @@ _SLOW = Codec(SLOW, Slot(jnp.asarray))
 class lookahead(Wrapper):
     """Lookahead (Zhang et al., 2019): slow weights that follow the optimizer's every few steps.
 
-    After each ``sync_period`` steps, ``slow += slow_step_size * (fast - slow)`` and ``fast = slow``.
+    Every ``sync_period`` steps, ``slow += slow_step_size * (fast - slow)`` and ``fast = slow``.
     It needs ``params`` and dense gradients, and goes last in a chain.
 
     The parameters may be ``LookaheadParams``, as in optax. The gradients are then those of

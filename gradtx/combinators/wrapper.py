@@ -106,7 +106,7 @@ def update_if(
 
 
 def restarted_if(due: Array, pipeline: Pipeline, flow: Flow, state: Any) -> Any:
-    """If ``due``, the state as ``init`` makes it, but with the hyperparameters that have been set."""
+    """If ``due``, the state as ``init`` makes it, but with any hyperparameters that were set."""
     with warnings.catch_warnings(action="ignore"):  # init itself has given them.
         fresh, old = Leaves(pipeline.init(flow.for_init())), Leaves(state)
     settings = [

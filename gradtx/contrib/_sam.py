@@ -38,8 +38,8 @@ class sam(Wrapper):
         sync_period: The number of gradients for each step of ``optimizer``.
         reset_state: Whether ``adv_optimizer`` starts afresh for each climb.
         opaque_mode: If set, each ``update`` does a whole climb and descent, and needs
-            ``grad_fn(params, climb_step)``, which ``train_step`` passes. If not, each does one step,
-            and the parameters are fit to evaluate or save only after every ``sync_period`` calls.
+            ``grad_fn(params, climb_step)``, which ``train_step`` passes. If not, each does one
+            step, and the parameters are fit to evaluate only after every ``sync_period`` calls.
         batch_axis_name: An axis of ``pmap`` to average the results of ``grad_fn`` over.
 
     >>> import gradtx

@@ -127,7 +127,7 @@ class scale_by_soap(_TwoSided):
     def _started(
         self, is_first: Array, statistics: Arrays, grad: Array, bases: Arrays, nu: Array
     ) -> tuple[Arrays, Array]:
-        """For the matrices that have had their first gradient: its eigenvectors, and ``nu`` there."""
+        """For a matrix that has had its first gradient: its eigenvectors, and ``nu`` in them."""
         exact = {
             k: jnp.linalg.eigh(with_unit_scale(x))[1][..., ::-1] for k, x in statistics.items()
         }

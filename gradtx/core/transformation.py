@@ -98,7 +98,7 @@ def init_empty_state(params: Params) -> EmptyState:
 
 
 class _bound_once:
-    """A method that is the same object at each access, since that is how ``jit`` finds its cache."""
+    """A method that is the same object at each access, which is how ``jit`` finds its cache."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function

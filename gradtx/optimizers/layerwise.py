@@ -98,8 +98,8 @@ class novograd(Optimizer):
 class fromage(Optimizer):
     """Fromage (Bernstein et al., 2020): each leaf moves by a share of its own norm.
 
-    ``param = (param - lr * grad * |param| / |grad|) / sqrt(1 + lr**2)``. Each norm is taken to be at
-    least ``min_norm``.
+    ``param = (param - lr * grad * |param| / |grad|) / sqrt(1 + lr**2)``. Each norm is taken to be
+    at least ``min_norm``.
 
     >>> tx = fromage(0.01)
     >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")

@@ -24,7 +24,7 @@ def with_its_inputs(tx: Any) -> Any:
 
 
 class _WithLoss(Wrapper):
-    """Passes the loss of unit curvature that is 0 at the parameters, and has this gradient there."""
+    """Passes a loss of unit curvature that is 0 at the parameters, with this gradient there."""
 
     inner: Any
 

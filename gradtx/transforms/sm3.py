@@ -21,7 +21,7 @@ class scale_by_sm3(LeafRule):
     then become the largest sums in the row and in the column. ``mu`` holds them, axis after axis.
 
     Args:
-        b1: The decay of ``nu``, the running mean of ``grad / sqrt(sum + eps)``, which is the update.
+        b1: The decay of ``nu``, the update: a running mean of ``grad / sqrt(sum + eps)``.
         b2: Below 1, the sums become running means with this decay.
         eps: Added under the root.
 

@@ -36,7 +36,7 @@ def tree_batch_shape(tree: PyTree, shape: tuple[int, ...] = ()) -> PyTree:
 
 def tree_split_key_like(rng_key: Array, target_tree: PyTree) -> PyTree:
     """A PRNG key for each leaf."""
-    structure = jax.tree.structure(target_tree, is_rows)
+    structure: Any = jax.tree.structure(target_tree, is_rows)
     return jax.tree.unflatten(structure, list(jax.random.split(rng_key, structure.num_leaves)))
 
 

@@ -70,8 +70,8 @@ def tree_map_params(
         return transform_non_params(leaf) if transform_non_params else leaf
 
     def of_stage(name: str, marks: Mapping[str, Any], stage: Mapping[str, Any]) -> Any:
-        new, visible = {}, stage_states.visible_keys(stage)
-        for key in visible:
+        new: dict[str, Any] = {}
+        for key in stage_states.visible_keys(stage):
             if stage_states.is_narrow(stage, key) and _holds_arrays(stage[key]):
                 numbers = like_params(stage_states.decoded(stage, name, key))
                 if _holds_arrays(numbers):
@@ -83,7 +83,7 @@ def tree_map_params(
 
     def mapped(marks: Any, state: Any) -> Any:
         def is_whole(keys: Any, mark: Any) -> bool:
-            name = _name(keys)
+            name = stage_states.name_at(keys)
             is_clock = name == CLOCK and isinstance(mark, Mapping)
             return (
                 isinstance(mark, _Parameters) or is_clock or stage_states.is_stage_state(mark, name)
@@ -96,17 +96,13 @@ def tree_map_params(
                 return other(own)
             return (
                 jax.tree.map(other, own)
-                if _name(keys) == CLOCK
-                else of_stage(_name(keys), mark, own)
+                if stage_states.name_at(keys) == CLOCK
+                else of_stage(stage_states.name_at(keys), mark, own)
             )
 
         return jax.tree.map_with_path(one, marks, state, is_leaf=is_whole, is_leaf_takes_path=True)
 
     return mapped(getattr(initable, "init", initable)(_Parameters()), state)
-
-
-def _name(keys: Any) -> str:
-    return str(getattr(keys[-1], "key", "")) if keys else ""
 
 
 def _holds_arrays(tree: PyTree) -> bool:

@@ -46,7 +46,12 @@ def tree_get_all_with_path(
     that optax keeps, or else one of the others.
     """
     found: list[_Match] = []
-    _edited(tree, (), {key}, filtering, lambda match, name: found.append(match) or match.value)
+
+    def note(match: _Match, name: Any) -> Any:
+        found.append(match)
+        return match.value
+
+    _Editor({key}, filtering, note).tree(tree)
     best = min((match.priority for match in found), default=0)
     found = [match for match in found if match.priority == best][: 1 if best else None]
     return [(match.path, match.value) for match in found]
@@ -82,9 +87,12 @@ def tree_set(tree: PyTree, filtering: Filter = None, /, **kwargs: Any) -> PyTree
     -1.0
     """
     unused = set(kwargs)
-    tree = _edited(
-        tree, (), set(kwargs), filtering, lambda _, name: unused.discard(name) or kwargs[name]
-    )
+
+    def replace(match: _Match, name: str) -> Any:
+        unused.discard(name)
+        return kwargs[name]
+
+    tree = _Editor(set(kwargs), filtering, replace).tree(tree)
     for name in sorted(unused):
         raise KeyError(
             f"Found no values matching {name!r}{' that pass the filter' * bool(filtering)}. To "
@@ -93,53 +101,72 @@ def tree_set(tree: PyTree, filtering: Filter = None, /, **kwargs: Any) -> PyTree
     return tree
 
 
-def _edited(
-    node: Any, path: KeyPath, names: set[Any], filtering: Filter, edit: Callable[[_Match, Any], Any]
-) -> Any:
-    """The node with ``edit(match, name)`` in place of each match."""
+@dataclasses.dataclass(frozen=True)
+class _Editor:
+    """Puts ``edit(match, name)`` in place of each match. Unchanged nodes keep their identity."""
 
-    def visit(name: Any, match: _Match) -> Any:
-        passes = name in names and (filtering is None or filtering(match.path, match.value))
-        new = edit(match, name) if passes else match.value
-        return _edited(new, match.path, names, filtering, edit) if new is match.value else new
+    names: set[Any]
+    filtering: Filter
+    edit: Callable[[_Match, Any], Any]
 
-    own_name = str(getattr(path[-1], "key", "")) if path else ""
-    is_stage = stage_states.is_stage_state(node, own_name)
-    kind = stage_states.optax_name(own_name) if is_stage else type(node).__name__
-    if (is_stage or _is_named_tuple(node)) and kind in names and kind != own_name:
-        if filtering is None or filtering(path, node):
-            if (new := edit(_Match(path, node), kind)) is not node:
-                return new
-    if is_stage:
-        for key in stage_states.visible_keys(node):
-            value = stage_states.decoded(node, own_name, key) if key in names else node[key]
-            priority = stage_states.count_priority(own_name) if key == COUNT else 0
-            new = visit(key, _Match((*path, NamedTupleKey(kind, key)), value, priority))
-            if new is not value:
-                node = (
-                    stage_states.with_entry(node, own_name, key, new)
-                    if key in names
-                    else {**node, key: new}
-                )
-        return node
-    if _is_named_tuple(node):
+    def entry(self, name: Any, match: _Match) -> Any:
+        new = self._replaced(name, match)
+        return self.tree(new, match.path) if new is match.value else new
+
+    def tree(self, node: Any, path: KeyPath = ()) -> Any:
+        name = stage_states.name_at(path)
+        is_stage = stage_states.is_stage_state(node, name)
+        if not (is_stage or _is_named_tuple(node)):
+            is_clock = name == CLOCK and isinstance(node, Mapping)
+            return node if is_clock else self._container(node, path)
+        kind = stage_states.optax_name(name) if is_stage else type(node).__name__
+        if kind != name and (new := self._replaced(kind, _Match(path, node))) is not node:
+            return new
+        return self._stage(node, path, kind) if is_stage else self._named_tuple(node, path, kind)
+
+    def _replaced(self, name: Any, match: _Match) -> Any:
+        is_wanted = name in self.names
+        if is_wanted and (self.filtering is None or self.filtering(match.path, match.value)):
+            return self.edit(match, name)
+        return match.value
+
+    def _stage(self, stage: Any, path: KeyPath, kind: str) -> Any:
+        """The keys inside a slot are the model's names, and are not searched."""
+        name = stage_states.name_at(path)
+        for key in stage_states.visible_keys(stage):
+            at = (*path, NamedTupleKey(kind, key))
+            if key in self.names:
+                old = stage_states.decoded(stage, name, key)
+                priority = stage_states.count_priority(name) if key == COUNT else 0
+                if (new := self._replaced(key, _Match(at, old, priority))) is not old:
+                    stage = stage_states.with_entry(stage, name, key, new)
+            elif key == "info" and (new := self.tree(stage[key], at)) is not stage[key]:
+                stage = {**stage, key: new}
+        return stage
+
+    def _named_tuple(self, node: Any, path: KeyPath, kind: str) -> Any:
         hidden = "hyperparams_states" if isinstance(node, InjectHyperparamsState) else None
-        fields = {k: x for k, x in node._asdict().items() if k != hidden}
-        new = {k: visit(k, _Match((*path, NamedTupleKey(kind, k)), x)) for k, x in fields.items()}
-        return node if all(new[k] is x for k, x in fields.items()) else node._replace(**new)
-    children, structure = jax.tree.flatten_with_path(node, lambda x: x is not node)
-    if jax.tree_util.treedef_is_leaf(structure) or (own_name == CLOCK and "last_step" in node):
-        return node
-    is_map = isinstance(node, Mapping)
-    edited = [
-        visit(getattr(keys[0], "key", None) if is_map else _NO_NAME, _Match((*path, *keys), child))
-        for keys, child in children
-    ]
-    is_same = all(new is old for new, (_, old) in zip(edited, children, strict=True))
-    return node if is_same else structure.unflatten(edited)
+        old = {key: x for key, x in node._asdict().items() if key != hidden}
+        new = {k: self.entry(k, _Match((*path, NamedTupleKey(kind, k)), x)) for k, x in old.items()}
+        return node if all(new[key] is x for key, x in old.items()) else node._replace(**new)
 
+    def _container(self, node: Any, path: KeyPath) -> Any:
+        structure: Any
+        children, structure = jax.tree.flatten_with_path(node, lambda x: x is not node)
+        if jax.tree_util.treedef_is_leaf(structure):
+            return node
 
-_NO_NAME = object()
+        def one(key: Any, child: Any) -> Any:
+            # The slot `trace` is in the stage `trace`, and is the one that is meant.
+            if isinstance(node, Mapping) and not (
+                stage_states.is_stage_state(child, str(key.key)) and key.key in child
+            ):
+                return self.entry(key.key, _Match((*path, key), child))
+            return self.tree(child, (*path, key))
+
+        new = [one(keys[0], child) for keys, child in children]
+        is_same = all(x is old for x, (_, old) in zip(new, children, strict=True))
+        return node if is_same else structure.unflatten(new)
 
 
 def _is_named_tuple(node: Any) -> bool:

@@ -62,6 +62,11 @@ _SQUARES = {"e_g", "e_x", "n", "nu", "nu_max", "step_sizes", "sum_of_squares"}
 _EXCEPTIONS = {("scale_by_factored_rms", "v"), ("scale_by_sm3", "nu")}
 
 
+def name_at(path: tuple[Any, ...]) -> str:
+    """The dict key that one of JAX's key paths ends in, if any."""
+    return str(getattr(path[-1], "key", "")) if path else ""
+
+
 def is_stage_state(node: Any, name: str) -> bool:
     """``name`` is its key in the state."""
     if not isinstance(node, Mapping) or COUNT not in node or _unnumbered(name) in ("", "custom"):
@@ -134,7 +139,8 @@ def _codec(name: str, key: str) -> Codec:
     if (name := _unnumbered(name)) not in {*_COUNTED, *_OTHERS, *_ONLY_OURS}:
         raise ValueError(
             f"the slot {key!r} of {name} is in a narrow format, which the state alone does not "
-            "explain. Convert it first: gradtx.migrate(state, tx, params), with no state_dtype in tx."
+            "explain. Convert it first: gradtx.migrate(state, tx, params), where tx has no "
+            "state_dtype."
         )
     return Codec(key, Slot(real=(key in _SQUARES) != ((name, key) in _EXCEPTIONS)))
 

@@ -7,7 +7,7 @@ import pytest
 from flax.core import FrozenDict
 
 import gradtx as g
-from tests.catalogue import SCHEDULES, TRANSFORMS, build, name, unchanged
+from tests.catalogue import SCHEDULES, TRANSFORMS, WITH_MORE_INPUTS, build, name, unchanged
 from tests.recorded import DATA
 
 g.register(unchanged)
@@ -32,7 +32,7 @@ def through_json(tx):
     return g.from_config(json.loads(json.dumps(g.to_config(tx), allow_nan=False, sort_keys=True)))
 
 
-@pytest.mark.parametrize("code", TRANSFORMS + SCHEDULES + NESTINGS, ids=name)
+@pytest.mark.parametrize("code", TRANSFORMS + WITH_MORE_INPUTS + SCHEDULES + NESTINGS, ids=name)
 def test_every_value_survives_strict_json_even_with_its_keys_sorted(code):
     assert through_json(build(code)) == build(code)
 

@@ -20,7 +20,7 @@ SLOW = "slow"
 
 
 class LookaheadParams(NamedTuple):
-    """The two sets of weights of ``lookahead``. Take gradients at ``fast``, and evaluate ``slow``."""
+    """The two sets of weights of ``lookahead``. Differentiate ``fast``, and evaluate ``slow``."""
 
     fast: PyTree
     slow: PyTree

@@ -1,7 +1,5 @@
 """The same code, run with ``gradtx`` and with ``optax``."""
 
-import inspect
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -124,6 +122,28 @@ contrib.schedule_free_adamw(falling)
 contrib.prodigy()
 contrib.prodigy(falling, (0.8, 0.9), 0.7, 1e-2, 0.1, 30.0, 0.1, True, matrices)
 contrib.prodigy(1.0, (0.1, 0.5), estim_lr0=0.05, estim_lr_coef=9.0)
+contrib.ademamix(0.05)
+contrib.ademamix(falling, 0.8, 0.9, linear_schedule(0.9, 0.99, 5), falling, 1e-2, 1e-3, None, 0.1)
+contrib.schedule_free(rmsprop(falling), falling, 0.8, 1.0)
+contrib.schedule_free_sgd(0.1, 3, weight_decay=0.1)
+contrib.sam(adam(falling), chain(contrib.normalize(), sgd(0.1)))
+contrib.sam(adamw(0.1, weight_decay=0.5), adam(0.05), 3)
+contrib.sam(sgd(0.1), sgd(falling, 0.9), 3, False)
+sm3(0.1)
+scale_by_sm3(0.5, 0.9, 1e-2)
+fromage(0.1)
+fromage(falling, 3.0)
+noisy_sgd(falling, 0.1, key=7)
+signum(0.1, 0.5)
+scale_by_lbfgs(3, False)
+keep_params_nonnegative()
+normalize_by_update_norm(-2.0, 0.1)
+scale_by_param_block_norm(3.0)
+stateless_with_tree_map(lambda update, param: update - param / 2)
+conditionally_mask(adam(falling), lambda step: step % 3 > 0)
+conditionally_transform(adam(falling), lambda step: step % 3 > 0)
+adamw(jnp.array([0.1, 0.2, 0.0, 0.3]), weight_decay=jnp.array([0.0, 1.0, 2.0, 0.5]))
+chain(scale_by_adam(), scale(-0.1), add_decayed_weights(-0.01))
 """.strip().splitlines()
 
 
@@ -159,6 +179,7 @@ def test_an_offset_adafactor_waits_where_optax_gives_nan():
         "adafactor(0.1, 3)",
         "adaptive_grad_clip(0.3)",
         "centralize()",
+        "sm3(0.1)",
         "contrib.muon(0.02, muon_weight_dimension_numbers={'a': contrib.MuonDimensionNumbers(), "
         "'b': contrib.MuonDimensionNumbers((3, 0), -2), 'c': None})",
     ],
@@ -214,32 +235,3 @@ def test_schedules_give_optaxs_numbers(code):
         want = jnp.stack([jnp.float32(build(code, optax)(count)) for count in range(90)])
     assert_close(jax.jit(jax.vmap(build(code, gradtx)))(counts), want, 1e-6)
     assert_close(build(code, gradtx)(2**31 - 1), build(code, gradtx)(2**20), 1e-6)
-
-
-SHARED = [
-    (ours, theirs, name)
-    for ours, theirs in ((gradtx, optax), (gradtx.contrib, optax.contrib))
-    for name in ours.__all__
-    if hasattr(theirs, name) and name[0].islower() and callable(getattr(ours, name))
-] + [(gradtx, optax, "MultiSteps")]
-# None stands for optax's float32, and for its built-in formula.
-OWN_DEFAULTS = {("MultiSteps", "accumulator_dtype"), ("scale_by_factored_rms", "decay_rate_fn")}
-
-
-@pytest.mark.parametrize(("module", "peer", "name"), SHARED, ids=[name for *_, name in SHARED])
-def test_a_shared_name_takes_optaxs_arguments_and_only_adds_keywords(module, peer, name):
-    ours, theirs = (inspect.signature(getattr(x, name)).parameters for x in (module, peer))
-    positional = [[k for k, p in x.items() if p.kind is not p.KEYWORD_ONLY] for x in (ours, theirs)]
-    assert positional[0] == positional[1]
-    for key, parameter in theirs.items():
-        assert ours[key].default == parameter.default or (name, key) in OWN_DEFAULTS
-
-
-@pytest.mark.parametrize(("module", "peer"), [(gradtx, optax), (gradtx.contrib, optax.contrib)])
-def test_an_absent_name_says_that_it_is_optaxs(module, peer):
-    absent = [name for name in dir(peer) if name[0] != "_" and name not in vars(module)]
-    for each in absent:
-        with pytest.raises(AttributeError, match=f"does not have optax's '{each}'"):
-            getattr(module, each)
-    with pytest.raises(AttributeError, match="Did you mean 'adamw'"):
-        gradtx.adam_w  # noqa: B018

@@ -1,0 +1,77 @@
+"""Runs the tests in optax's wheel with gradtx's objects in place of its own.
+
+usage: python -m tests.optax_code.suite [pytest's arguments]
+
+A test that fails must be in ``differences.py``, which names the documented difference.
+"""
+
+import builtins
+import re
+import sys
+import types
+from pathlib import Path
+
+import optax
+import pytest
+
+import gradtx
+
+FILES = """
+    _src/alias _src/base _src/combine _src/factorized _src/float64 _src/lbfgs _src/linesearch
+    _src/lookahead _src/numerics _src/transform _src/update _src/utils
+    contrib/_common contrib/_muon contrib/_privacy contrib/_reduce_on_plateau contrib/_sam
+    contrib/_schedule_free schedules/* transforms/* tree_utils/*
+"""
+NAMESPACES = [
+    (optax, gradtx),
+    (optax.contrib, gradtx.contrib),
+    (optax.tree, gradtx.tree),
+    (optax.tree_utils, gradtx.tree_utils),
+]
+OURS = {
+    id(getattr(theirs, name)): getattr(ours, name)
+    for theirs, ours in NAMESPACES
+    for name in ours.__all__
+    if name in vars(theirs) and not isinstance(getattr(ours, name), types.ModuleType)
+}
+
+
+class Swapped:
+    """One of optax's modules, in which each public object is gradtx's of the same name."""
+
+    def __init__(self, module):
+        self._module = module
+
+    def __getattr__(self, name):
+        found = getattr(self._module, name)
+        return Swapped(found) if isinstance(found, types.ModuleType) else OURS.get(id(found), found)
+
+
+def swapping(real_import):
+    def import_(name, globals=None, *args, **kwargs):
+        module = real_import(name, globals, *args, **kwargs)
+        in_a_test = (globals or {}).get("__name__", "").endswith("_test")
+        return Swapped(module) if in_a_test and name.split(".")[0] == "optax" else module
+
+    return import_
+
+
+def pytest_configure():
+    builtins.__import__ = swapping(builtins.__import__)
+
+
+def pytest_collection_modifyitems(items):
+    from tests.optax_code.differences import DIFFERENCES
+
+    for item in items:
+        name = f"{item.path.stem}::{item.name}"
+        for reason, patterns in DIFFERENCES.items():
+            if any(re.fullmatch(pattern, name) for pattern in patterns.split()):
+                item.add_marker(pytest.mark.xfail(reason=reason))
+
+
+if __name__ == "__main__":
+    root = Path(optax.__file__).parent
+    files = [str(x) for name in FILES.split() for x in sorted(root.glob(f"{name}_test.py"))]
+    options = ["-p", "tests.optax_code.suite", "-p", "no:cacheprovider", "-c", "/dev/null"]
+    sys.exit(pytest.main([*options, f"--rootdir={root}", *files, *sys.argv[1:]]))
