@@ -102,7 +102,7 @@ class scale_by_zoom_linesearch(_LineSearch):
     max_linesearch_steps: int = whole_number(at_least=1)
     max_learning_rate: Scalar | None = hyperparameter(None, above=0, at_most=math.inf)
     tol: Scalar = non_negative(default=0.0)
-    increase_factor: Scalar = hyperparameter(2.0, at_least=1)
+    increase_factor: Scalar = hyperparameter(2.0, above=0)
     slope_rtol: Scalar = momentum_rate(default=1e-4)
     curv_rtol: Scalar = hyperparameter(0.9, at_least=0, at_most=math.inf)
     approx_dec_rtol: Scalar | None = hyperparameter(1e-6, at_least=0, optional=True)
@@ -238,7 +238,7 @@ def value_and_grad_from_state(value_fn: Callable[..., Any]) -> Callable[..., tup
 
         def computed() -> tuple[Any, PyTree]:
             new, grads = jax.value_and_grad(value_fn)(params, *args, **kwargs)
-            return new.astype(value.dtype), grads
+            return jnp.asarray(new, value.dtype), grads
 
         def saved() -> tuple[Any, PyTree]:
             given = ((path, x) for path, x in leaves.items() if x is not None)

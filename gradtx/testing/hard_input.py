@@ -102,7 +102,8 @@ def differentiable(subject: Subject) -> None:
     def outcome(grads: Any) -> Any:
         return sum(jnp.sum(x) for x in subject.run([grads, grads])[0].values())
 
-    chex.assert_tree_all_finite(jax.grad(outcome)(jax.tree.map(jnp.zeros_like, tree(0))))
+    zeros = jax.tree.map(jnp.zeros_like, tree(0))
+    chex.assert_tree_all_finite(jax.jit(jax.grad(outcome))(zeros))
 
 
 def last_count(subject: Subject) -> None:

@@ -37,7 +37,8 @@ def stable_types(subject: Subject) -> None:
             with jax.enable_x64(x64):
                 params = tree(0, param_dtype)
                 before = params, subject.tx.init(params)
-                assert_same_types(before, subject.step(*before, tree(1, grad_dtype)))
+                after = jax.eval_shape(subject.step, *before, tree(1, grad_dtype))
+                assert_same_types(before, after)
 
 
 def donation(subject: Subject) -> None:

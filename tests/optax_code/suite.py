@@ -60,6 +60,25 @@ def pytest_configure():
     builtins.__import__ = swapping(builtins.__import__)
 
 
+@pytest.fixture(autouse=True)
+def _step_size_by_position(request, monkeypatch):
+    """These cases read the step size as ``state[-1][0]``, and would else check nothing of ours."""
+    if not request.node.nodeid.startswith("_src/linesearch_test.py::Backtracking"):
+        return
+
+    def chain(*stages):
+        tx = gradtx.chain(*stages)
+
+        def update(updates, state, *args, **kwargs):
+            updates, own = tx.update(updates, state[0], *args, **kwargs)
+            return updates, (own, (gradtx.tree.get(own, "learning_rate"),))
+
+        return optax.GradientTransformationExtraArgs(lambda params: (tx.init(params),), update)
+
+    if re.fullmatch(r"test_linesearch\d+", request.node.name):
+        monkeypatch.setitem(OURS, id(optax.chain), chain)
+
+
 def pytest_collection_modifyitems(items):
     from tests.optax_code.differences import DIFFERENCES
 
@@ -74,4 +93,5 @@ if __name__ == "__main__":
     root = Path(optax.__file__).parent
     files = [str(x) for name in FILES.split() for x in sorted(root.glob(f"{name}_test.py"))]
     options = ["-p", "tests.optax_code.suite", "-p", "no:cacheprovider", "-c", "/dev/null"]
+    options += ["--noconftest"]  # Ours makes dtype promotion strict.
     sys.exit(pytest.main([*options, f"--rootdir={root}", *files, *sys.argv[1:]]))
