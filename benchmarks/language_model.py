@@ -47,7 +47,9 @@ def loss(params: Any, batch: jax.Array) -> jax.Array:
     x = params["bytes"][batch[:, :-1]] + params["positions"]
     for layer in params["layers"]:
         own, inputs = layer["kernels"], layer["gains"][0] * jax.nn.standardize(x)
-        heads = ((inputs @ own[k]).reshape(BATCH, LENGTH, HEADS, -1) for k in ("query", "key", "value"))
+        heads = (
+            (inputs @ own[k]).reshape(BATCH, LENGTH, HEADS, -1) for k in ("query", "key", "value")
+        )
         x += jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape) @ own["out"]
         x += jax.nn.gelu(layer["gains"][1] * jax.nn.standardize(x) @ own["up"]) @ own["down"]
     scores = jax.nn.log_softmax(jax.nn.standardize(x) @ params["head"])

@@ -1,4 +1,4 @@
-"""Trains a small transformer with five optimizers, each at three rates, and ranks their best runs."""
+"""Trains a small transformer with five optimizers, each at three rates, and ranks them."""
 
 import argparse
 import time

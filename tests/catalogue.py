@@ -9,6 +9,7 @@ def unchanged(updates, params):
     return updates
 
 
+@gradtx.register
 def unless_second(step):
     return step != 1
 

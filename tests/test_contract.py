@@ -32,6 +32,8 @@ SKIPPED = {
     "freeze": ["converges"],
     "keep_params_nonnegative": ["converges"],
     "selective_transform": ["converges"],
+    "lookahead": ["last_count"],  # With reset_state, these two start an optimizer's count again.
+    "sam": ["last_count"],
 }
 # In the catalogue these name the contract's two leaves, so they fit no other tree.
 FOR_ANY_TREE = {

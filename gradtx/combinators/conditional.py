@@ -39,6 +39,10 @@ class _Conditional(Wrapper):
     _keeps_bare_state = True
     inner_at = ("inner_state",)
 
+    @property
+    def reads_loss(self) -> bool:
+        return self.forward_extra_args
+
     def layout(self) -> Layout:
         return {"step": Entry(Role.COUNT)}
 
@@ -66,6 +70,7 @@ class conditionally_mask(_Conditional):
         inner: The transformation.
         should_transform_fn: From the number of steps so far to whether to run it.
         forward_extra_args: Whether that function also gets the keyword arguments of ``update``.
+            Under ``train_step`` that is the loss, as ``value``.
 
     >>> import gradtx
     >>> tx = conditionally_mask(gradtx.sgd(1.0), lambda step: step >= 100)

@@ -112,7 +112,7 @@ def restarted_if(due: Array, pipeline: Pipeline, flow: Flow, state: Any) -> Any:
     settings = [
         (*part.keys, key)
         for part in pipeline.parts()
-        for key in with_role(part.entries, Role.SETTING)
+        for key in with_role(part.entries, Role.SETTING, Role.LASTING)
     ]
 
     def chosen(path: Path, now: Any) -> Any:

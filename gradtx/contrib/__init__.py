@@ -7,7 +7,7 @@ from gradtx.contrib._muon import MuonDimensionNumbers, muon, scale_by_muon
 from gradtx.contrib._plateau import reduce_on_plateau
 from gradtx.contrib._privacy import differentially_private_aggregate, dpsgd
 from gradtx.contrib._prodigy import prodigy
-from gradtx.contrib._sam import sam
+from gradtx.contrib._sam import normalize, sam
 from gradtx.contrib._schedule_free import (
     schedule_free,
     schedule_free_adamw,
@@ -16,7 +16,6 @@ from gradtx.contrib._schedule_free import (
 )
 from gradtx.contrib._shampoo import shampoo, soap
 from gradtx.optax_names import other_names as _other_names
-from gradtx.transforms.global_scale import normalize
 
 __all__ = [
     "MuonDimensionNumbers",

@@ -43,7 +43,7 @@ class differentially_private_aggregate(TreeRule):
         l2_norm_clip: The largest L2 norm of an example's gradient, over the whole tree.
         noise_multiplier: The noise's standard deviation, over ``l2_norm_clip``.
         key: A seed or a PRNG key. Whoever knows it can remove the noise, and it is in the config
-            and in the state.
+            and in the state. ``reset`` does not start the noise again.
         seed: Another name for ``key``.
 
     >>> tx = differentially_private_aggregate(1.0, 0.0, key=0)
@@ -58,6 +58,7 @@ class differentially_private_aggregate(TreeRule):
     seed: Any = checked(as_key, default=None)
 
     takes_examples = needs_examples = True
+    _lasting = ("key_data",)  # Two steps with the same noise would reveal their difference.
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -10,19 +10,39 @@ from jax import Array
 from gradtx import dtypes
 from gradtx.combinators.wrapper import Wrapper, restarted_if, update_if
 from gradtx.core.foreign import as_transform
+from gradtx.core.leaf.arithmetic import divide
 from gradtx.core.leaf.codec import Codec
 from gradtx.core.spec.fields import checked, whole_number
+from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Slot
 from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree import matching
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.layout import Entry, Layout, Role
 from gradtx.core.tree.nested import Keys
+from gradtx.core.tree.runner import Runner
+from gradtx.core.tree_rule import TreeRule
 from gradtx.paths import Leaves, Path
 from gradtx.sparse.collective import all_reduce
 from gradtx.sparse.rows import SparseRows
+from gradtx.transforms.global_scale import joint_norm, scale_all
 
 _CACHE = Codec("cache", Slot(jnp.asarray))
+
+
+class normalize(TreeRule):
+    """Scales the updates to a joint L2 norm of 1, as ``sam`` needs. Zeros stay zeros.
+
+    >>> tx = normalize()
+    >>> print(tx.update(jnp.array([3.0, 4.0]), tx.init(jnp.zeros(2)))[0])
+    [0.6 0.8]
+    """
+
+    when_idle = Idle.RESTS
+
+    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
+        unit, size = joint_norm(flow)
+        return scale_all(flow, unit, divide(1.0, size))
 
 
 class sam(Wrapper):

@@ -112,6 +112,10 @@ class scale_by_soap(_TwoSided):
         inside = self._adam(_rotated(mu, bases), nu, step)
         update = product(bases.get("left"), inside, adjoint(bases.get("right")))
         statistics = self._statistics(grad, slots)
+        for side, statistic in statistics.items():
+            # A null space's basis is arbitrary, and would mix in rows that never had a gradient.
+            is_used = jnp.diagonal(statistic, 0, -2, -1) != 0
+            update = jnp.where(jnp.expand_dims(is_used, -3 - SIDES[side]), update, 0)
         if statistics:
             due = step.count % self.precondition_frequency == 0
             bases, nu = refreshed(due, lambda: _iterated(statistics, bases, nu), (bases, nu))
@@ -220,7 +224,8 @@ class soap(Optimizer):
     It runs Adam on each matrix in the eigenbases of ``L`` and ``R``, the running means of ``G G^T``
     and ``G^T G``. The first step is plain Adam's, and finds the bases. A leaf's last two axes are
     the matrix, and any before them are a stack of layers. Only Adam's leaves may have
-    ``SparseRows``.
+    ``SparseRows``. Until a matrix's gradients span both its sides, some of the basis is arbitrary,
+    so two runs that differ only in rounding soon take different steps.
 
     Args:
         learning_rate: A number or a schedule. Adam's is a good start.

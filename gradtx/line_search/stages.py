@@ -18,7 +18,7 @@ from gradtx.core.spec.fields import (
     one_of,
     whole_number,
 )
-from gradtx.core.spec.slots import Slot, Slots
+from gradtx.core.spec.slots import IS_SET, Slot, Slots
 from gradtx.core.tree import nested
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.runner import Runner
@@ -26,6 +26,8 @@ from gradtx.core.tree_rule import TreeRule
 from gradtx.line_search import wolfe
 from gradtx.line_search.line import Grads, Line, excess
 from gradtx.paths import Leaves, PyTree, quote
+
+_SAVED_GRADIENT = {"grad": Slot(), IS_SET: Slot(real=True, axes=())}
 
 
 class ZoomLinesearchInfo(NamedTuple):
@@ -64,7 +66,8 @@ class _LineSearch(TreeRule):
         for leaf in flow:
             leaf.values = (found.size * leaf.values).astype(leaf.dtype)
             if store and store.holds(leaf):
-                store.write(leaf, {"grad": found.grads[leaf.path]})
+                is_set = jnp.ones((1,) * leaf.update.ndim)
+                store.write(leaf, {"grad": found.grads[leaf.path], IS_SET: is_set})
         kept = {"learning_rate": found.size, "value": found.value, "info": found.info}
         return kept | (store.state() if store else {})
 
@@ -111,7 +114,7 @@ class scale_by_zoom_linesearch(_LineSearch):
     verbose: bool = False
 
     def slots(self) -> Slots:
-        return {"grad": Slot()}
+        return _SAVED_GRADIENT
 
     def shared(self) -> dict[str, Any]:
         info = ZoomLinesearchInfo(np.int32(0), math.inf, math.inf)
@@ -163,7 +166,7 @@ class scale_by_backtracking_linesearch(_LineSearch):
     verbose: bool = False
 
     def slots(self) -> Slots:
-        return {"grad": Slot()} if self.store_grad else {}
+        return _SAVED_GRADIENT if self.store_grad else {}
 
     def shared(self) -> dict[str, Any]:
         info = BacktrackingLinesearchInfo(np.int32(0), math.inf)
@@ -245,6 +248,7 @@ def value_and_grad_from_state(value_fn: Callable[..., Any]) -> Callable[..., tup
             grads = {path: jnp.asarray(stored[path], dtypes.dtype_of(x)) for path, x in given}
             return value, leaves.rebuild(grads)
 
-        return lax.cond(jnp.isfinite(value), saved, computed)
+        is_whole = jnp.all(jnp.array(jax.tree.leaves(own[IS_SET])) > 0)
+        return lax.cond(jnp.isfinite(value) & is_whole, saved, computed)
 
     return value_and_grad

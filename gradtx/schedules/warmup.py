@@ -68,7 +68,8 @@ class warmup_cosine_decay_schedule(warmup_constant_schedule):
                 f"above warmup_steps={self.warmup_steps}, got {self.decay_steps}."
             )
         # As in optax, where the end is a share of the peak, a peak of 0 stays 0.
-        end_value = self.end_value * (self.peak_value != 0)
+        is_zero = isinstance(self.peak_value, float) and self.peak_value == 0
+        end_value = 0.0 if is_zero else self.end_value
         return _CosineBetween(self.peak_value, end_value, length, self.exponent)
 
 

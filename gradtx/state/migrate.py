@@ -25,6 +25,8 @@ from gradtx.paths import Leaves, Path, PyTree, join, quote_all
 from gradtx.state import histories, replay
 from gradtx.state.old_state import Node, OldState
 
+_CLIMBER = "adv_state"
+
 
 @dataclasses.dataclass(frozen=True)
 class Report:
@@ -172,7 +174,9 @@ class _Migration:
             trees = {codec.name for codec in codecs_of(part.entries)}
             return self.old.holding({path[0] for path in own if len(path) == 1} - trees)
         counts = getattr(part.stage.value, "bias_correction", False)
-        return self.old.named(part.name) + self.old.from_optax(part.name, counts)
+        nodes = self.old.named(part.name) + self.old.from_optax(part.name, counts)
+        # SAM's two optimizers may have stages of one name, and only one of them descends.
+        return [x for x in nodes if (_CLIMBER in x.keys) == (_CLIMBER in part.keys)]
 
     def _carry_entry(self, part: Part, path: Path, node: Node) -> None:
         found = node.find(*path)

@@ -107,7 +107,7 @@ def differentiable(subject: Subject) -> None:
 
 
 def last_count(subject: Subject) -> None:
-    """Step counts stop at the limit of int32."""
+    """Step counts stop at the limit of int32. Skip it for a wrapper that resets them."""
     limit = np.iinfo(np.int32).max
 
     def is_count(path: Any) -> bool:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes, frameworks, meshes
+from gradtx.combinators.accumulate import MultiSteps
 from gradtx.combinators.precision import master_weights, scale_loss
 from gradtx.core.apply_gradients import applied, dense_leaves, kernels_for
 from gradtx.core.backends.native import lookup
@@ -16,6 +17,7 @@ from gradtx.core.catching_up import catches_up, views, with_current
 from gradtx.core.foreign import Foreign, sparse_rows_error
 from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of
 from gradtx.core.tree.apply import check_key
+from gradtx.core.tree.stage import Stage
 from gradtx.line_search.line import Objective
 from gradtx.paths import Leaves, Path, PyTree, quote
 from gradtx.selectors import Selector
@@ -82,6 +84,7 @@ class TrainingStep:
                     raise sparse_rows_error(path)
                 self.tables[path] = grad.shape
         stages = list(pipeline_of(self.tx).walk())
+        _check_loss_fits_gradients(stages)
         extra = {"value": loss} if any(stage.reads_loss for stage in stages) else {}
         for stage in [each for each in stages if each.reads_objective][:1]:
             if catches_up(self.tx):
@@ -176,6 +179,17 @@ class TrainingStep:
         lagging = views(self.tx, params, state, may_fuse=False)
         wholes = {path: x.whole() for path, x in lagging.items() if path not in dense}
         return params, state, traced_once(trained(params), state, trained(params) | wholes)
+
+
+def _check_loss_fits_gradients(stages: list[Stage]) -> None:
+    inners = (x for each in stages if isinstance(each, MultiSteps) for x in each.pipeline.walk())
+    for stage in inners:
+        if stage.reads_objective or getattr(stage.value, "needs_same_batch", False):
+            raise ValueError(
+                f"train_step: inside MultiSteps, {stage.typed_name} would get the gradient of "
+                "several batches with the loss of only the last. Do without MultiSteps: pass the "
+                "batches as one, with train_step(..., microbatches=k)."
+            )
 
 
 def _check_no_master_copy(tx: Transform, state: Any, written: dict[Path, Array]) -> None:

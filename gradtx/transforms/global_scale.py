@@ -15,11 +15,11 @@ from gradtx.core.tree.runner import Runner
 from gradtx.core.tree_rule import TreeRule
 
 
-def _norm(flow: Flow) -> tuple[Array, Array]:
+def joint_norm(flow: Flow) -> tuple[Array, Array]:
     return scaled_norm([leaf.values for leaf in flow], jnp.zeros((), flow.real_dtype))
 
 
-def _scale(flow: Flow, *factors: Array) -> dict[str, Any]:
+def scale_all(flow: Flow, *factors: Array) -> dict[str, Any]:
     pending = Pending(factors)
     for leaf in flow:
         leaf.pending = pending
@@ -40,23 +40,8 @@ class normalize_by_update_norm(TreeRule):
     when_idle = Idle.RESTS
 
     def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
-        now, (unit, size) = runner.in_force(state, flow.real_dtype), _norm(flow)
-        return _scale(flow, unit, divide(now.scale_factor, size + now.eps * unit))
-
-
-class normalize(TreeRule):
-    """Scales the updates to a joint L2 norm of 1, as ``sam`` needs. Zeros stay zeros.
-
-    >>> tx = normalize()
-    >>> print(tx.update(jnp.array([3.0, 4.0]), tx.init(jnp.zeros(2)))[0])
-    [0.6 0.8]
-    """
-
-    when_idle = Idle.RESTS
-
-    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
-        unit, size = _norm(flow)
-        return _scale(flow, unit, divide(1.0, size))
+        now, (unit, size) = runner.in_force(state, flow.real_dtype), joint_norm(flow)
+        return scale_all(flow, unit, divide(now.scale_factor, size + now.eps * unit))
 
 
 class scale_by_polyak(TreeRule):
@@ -82,14 +67,14 @@ class scale_by_polyak(TreeRule):
     variant: str = one_of("sps", "sps+", default="sps")
 
     when_idle = Idle.RESTS
-    reads_loss = True
+    reads_loss = needs_same_batch = True
 
     def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
-        now, (unit, size) = runner.in_force(state, flow.real_dtype), _norm(flow)
+        now, (unit, size) = runner.in_force(state, flow.real_dtype), joint_norm(flow)
         gap = flow.loss(runner.typed_name).astype(size.dtype) - now.f_min
         gap = jnp.maximum(gap, 0) if self.variant == "sps+" else gap
         # In two factors, since the square of the norm may overflow.
         first = jnp.minimum(unit, 1)
         squared = (size * (first / unit)) ** 2 + now.eps * first**2
         second = jnp.minimum(divide(gap, squared) * first, now.max_learning_rate / first)
-        return _scale(flow, first, jnp.where(squared <= jnp.finfo(size.dtype).eps, 0, second))
+        return scale_all(flow, first, jnp.where(squared <= jnp.finfo(size.dtype).eps, 0, second))

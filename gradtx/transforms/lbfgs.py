@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from gradtx.core.leaf.arithmetic import divide
 from gradtx.core.spec.fields import whole_number
-from gradtx.core.spec.slots import ShapedSlot, Slot, Slots
+from gradtx.core.spec.slots import IS_SET, ShapedSlot, Slot, Slots
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.norm import scaled_norm
 from gradtx.core.tree.runner import Runner
@@ -21,7 +21,8 @@ class scale_by_lbfgs(TreeRule):
     """The gradient times L-BFGS's estimate of the inverse Hessian (Liu and Nocedal, 1989).
 
     The estimate comes from the last changes of the parameters and of the gradient, which the state
-    holds with the newest first. It needs ``params``, and dense gradients.
+    holds with the newest first. It needs ``params``, and dense gradients. When any leaf is new or
+    has been reset, the estimate starts again.
 
     Args:
         memory_size: How many changes to keep. Each takes two copies of the parameters.
@@ -43,7 +44,8 @@ class scale_by_lbfgs(TreeRule):
             shape=lambda shape: (self.memory_size, *shape),
             along=lambda shape: (None, *range(len(shape))),
         )
-        return {"params": Slot(), "updates": Slot(), _MOVES: memory, _CHANGES: memory}
+        last = {"params": Slot(), "updates": Slot(), IS_SET: Slot(real=True, axes=())}
+        return {**last, _MOVES: memory, _CHANGES: memory}
 
     def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
         flow.refuse_rows(f"{runner.typed_name} needs sums over every row")
@@ -51,13 +53,18 @@ class scale_by_lbfgs(TreeRule):
         leaves = list(filter(store.holds, flow))
         if not leaves:
             return store.state()
+        olds = [store.read(leaf) for leaf in leaves]
+        # A pair that some leaves have no part in says nothing of the curvature, so all start again.
+        has_past = [store.steps_of(leaf) > 0 for leaf in leaves]
+        is_first = ~jnp.all(jnp.array(has_past + [jnp.all(old[IS_SET] > 0) for old in olds]))
         grads, moves, changes = [], [], []
-        for leaf in leaves:
-            old, grad = store.read(leaf), leaf.values.astype(store.dtype(leaf))
+        for leaf, old in zip(leaves, olds, strict=True):
+            grad = leaf.values.astype(store.dtype(leaf))
             new = {"params": leaf.weights(runner.typed_name), "updates": grad}
+            new[IS_SET] = jnp.ones_like(old[IS_SET])
             for memory, name in (_MOVES, "params"), (_CHANGES, "updates"):
-                latest = jnp.where(store.steps_of(leaf) > 0, new[name] - old[name], 0)
-                new[memory] = jnp.concatenate([latest[None], old[memory][:-1]])
+                shifted = jnp.concatenate([(new[name] - old[name])[None], old[memory][:-1]])
+                new[memory] = jnp.where(is_first, 0, shifted)
             grads.append(grad)
             moves.append(new[_MOVES])
             changes.append(new[_CHANGES])
@@ -65,7 +72,6 @@ class scale_by_lbfgs(TreeRule):
         scale: Any = 1.0
         if self.scale_init_precond:
             unit, size = scaled_norm(grads, zero)
-            is_first = jnp.all(jnp.array([store.steps_of(leaf) == 0 for leaf in leaves]))
             first = lax.stop_gradient(unit / jnp.maximum(size, unit))
             scale = jnp.where(is_first, first, _inverse_curvature(moves, changes, zero))
         for leaf, direction in zip(leaves, _two_loops(grads, moves, changes, scale), strict=True):

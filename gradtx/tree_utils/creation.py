@@ -12,6 +12,7 @@ from jax import Array
 from gradtx import dtypes
 from gradtx.paths import PyTree
 from gradtx.tree_utils.leaves import dense, each_value, is_rows, leaves_of, map_leaves, on_values
+from gradtx.tree_utils.stage_states import check_no_narrow_slots
 
 
 def tree_zeros_like(tree: PyTree, dtype: Any = None) -> PyTree:
@@ -68,7 +69,10 @@ def tree_unwrap_random_key_data(input_tree: PyTree) -> PyTree:
 
 def tree_cast(tree: PyTree, dtype: Any) -> PyTree:
     """Every leaf in this dtype, or as it is for ``None``. Row ids stay integers."""
-    return tree if dtype is None else each_value(lambda x: _cast(x, dtype), tree)
+    if dtype is None:
+        return tree
+    check_no_narrow_slots(tree, "tree_cast")
+    return each_value(lambda x: _cast(x, dtype), tree)
 
 
 def tree_cast_like(tree: PyTree, other_tree: PyTree) -> PyTree:
@@ -77,6 +81,9 @@ def tree_cast_like(tree: PyTree, other_tree: PyTree) -> PyTree:
     def one(leaf: Any, other: Any) -> Any:
         return on_values(lambda x: _cast(x, other.dtype), leaf) if hasattr(other, "dtype") else leaf
 
+    if any(jax.tree.leaves(map_leaves(_differ, tree, other_tree))):
+        for each in tree, other_tree:
+            check_no_narrow_slots(each, "tree_cast_like")
     return map_leaves(one, tree, other_tree)
 
 
@@ -109,6 +116,10 @@ def tree_dtype(tree: PyTree, mixed_dtype_handler: str | None = None) -> Any:
         return (b if both == a else a) if mixed_dtype_handler == "lowest" else both
 
     return functools.reduce(pick, found)
+
+
+def _differ(leaf: Any, other: Any) -> bool:
+    return dtypes.dtype_of(leaf) != dtypes.dtype_of(other)
 
 
 def _cast(leaf: Any, dtype: Any) -> Any:

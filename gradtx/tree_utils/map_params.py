@@ -71,7 +71,8 @@ def tree_map_params(
 
     def of_stage(name: str, marks: Mapping[str, Any], stage: Mapping[str, Any]) -> Any:
         new: dict[str, Any] = {}
-        for key in stage_states.visible_keys(stage):
+        keys = stage_states.visible_keys(stage)
+        for key in (x for x in keys if stage_states.is_like_params(name, x)):
             if stage_states.is_narrow(stage, key) and _holds_arrays(stage[key]):
                 numbers = like_params(stage_states.decoded(stage, name, key))
                 if _holds_arrays(numbers):
@@ -102,7 +103,10 @@ def tree_map_params(
 
         return jax.tree.map_with_path(one, marks, state, is_leaf=is_whole, is_leaf_takes_path=True)
 
-    return mapped(getattr(initable, "init", initable)(_Parameters()), state)
+    result = mapped(getattr(initable, "init", initable)(_Parameters()), state)
+    if _holds_arrays(result):
+        stage_states.warn_of_lagging_rows(state, "tree_map_params")
+    return result
 
 
 def _holds_arrays(tree: PyTree) -> bool:

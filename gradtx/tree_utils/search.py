@@ -8,7 +8,7 @@ import jax
 
 from gradtx.combinators.inject import InjectHyperparamsState
 from gradtx.core.leaf.catch_up import CLOCK
-from gradtx.core.spec.slots import COUNT
+from gradtx.core.spec.slots import COUNT, LEAF_COUNTS
 from gradtx.paths import PyTree
 from gradtx.tree_utils import stage_states
 
@@ -34,6 +34,7 @@ class _Match:
     path: KeyPath
     value: Any
     priority: int = 0
+    is_slot: bool = False
 
 
 def tree_get_all_with_path(
@@ -42,8 +43,9 @@ def tree_get_all_with_path(
     """Each entry of this name, with its path, for which ``filtering(path, value)`` holds.
 
     The name is a dict's key, a NamedTuple's field, or the class of a NamedTuple. In a gradtx state,
-    optax's class names find the stages, narrow slots are decoded, and ``count`` finds the counts
-    that optax keeps, or else one of the others.
+    optax's class names find the stages as NamedTuples, narrow slots are decoded, and ``count``
+    finds the counts that optax keeps, or else one of the others. If the optimizer catches up,
+    ``flush`` before you read or write a slot. Outside ``jit`` there is a warning.
     """
     found: list[_Match] = []
 
@@ -54,6 +56,8 @@ def tree_get_all_with_path(
     _Editor({key}, filtering, note).tree(tree)
     best = min((match.priority for match in found), default=0)
     found = [match for match in found if match.priority == best][: 1 if best else None]
+    if any(match.is_slot for match in found):
+        stage_states.warn_of_lagging_rows(tree, "tree_get")
     return [(match.path, match.value) for match in found]
 
 
@@ -86,18 +90,22 @@ def tree_set(tree: PyTree, filtering: Filter = None, /, **kwargs: Any) -> PyTree
     >>> print(tx.update(2.0, gradtx.tree.set(tx.init(0.0), count=5))[0])
     -1.0
     """
-    unused = set(kwargs)
+    unused, slots = set(kwargs), []
 
     def replace(match: _Match, name: str) -> Any:
         unused.discard(name)
+        slots.append(match.is_slot)
         return kwargs[name]
 
     tree = _Editor(set(kwargs), filtering, replace).tree(tree)
     for name in sorted(unused):
         raise KeyError(
             f"Found no values matching {name!r}{' that pass the filter' * bool(filtering)}. To "
-            "change a hyperparameter, use gradtx.set_hyperparams(tx, state, ...)."
+            "change a hyperparameter, use gradtx.set_hyperparams(tx, state, ...). For the names of "
+            "a gradtx state's entries, print it."
         )
+    if any(slots):
+        stage_states.warn_of_lagging_rows(tree, "tree_set")
     return tree
 
 
@@ -120,8 +128,11 @@ class _Editor:
             is_clock = name == CLOCK and isinstance(node, Mapping)
             return node if is_clock else self._container(node, path)
         kind = stage_states.optax_name(name) if is_stage else type(node).__name__
-        if kind != name and (new := self._replaced(kind, _Match(path, node))) is not node:
-            return new
+        if kind != name and kind in self.names:
+            old = stage_states.as_named_tuple(node, name) if is_stage else node
+            match = _Match(path, old, is_slot=is_stage and LEAF_COUNTS in node)
+            if (new := self._replaced(kind, match)) is not old:
+                return _with_fields(node, name, new) if is_stage else new
         return self._stage(node, path, kind) if is_stage else self._named_tuple(node, path, kind)
 
     def _replaced(self, name: Any, match: _Match) -> Any:
@@ -138,7 +149,8 @@ class _Editor:
             if key in self.names:
                 old = stage_states.decoded(stage, name, key)
                 priority = stage_states.count_priority(name) if key == COUNT else 0
-                if (new := self._replaced(key, _Match(at, old, priority))) is not old:
+                is_slot = LEAF_COUNTS in stage and key not in (COUNT, LEAF_COUNTS)
+                if (new := self._replaced(key, _Match(at, old, priority, is_slot))) is not old:
                     stage = stage_states.with_entry(stage, name, key, new)
             elif key == "info" and (new := self.tree(stage[key], at)) is not stage[key]:
                 stage = {**stage, key: new}
@@ -167,6 +179,18 @@ class _Editor:
         new = [one(keys[0], child) for keys, child in children]
         is_same = all(x is old for x, (_, old) in zip(new, children, strict=True))
         return node if is_same else structure.unflatten(new)
+
+
+def _with_fields(stage: Any, name: str, given: Any) -> Any:
+    """The stage's state with the fields of a NamedTuple, which may be optax's own."""
+    if not (_is_named_tuple(given) and set(given._fields) <= set(stage)):
+        raise TypeError(
+            f"tree_set: {name} takes a NamedTuple with fields among "
+            f"{stage_states.visible_keys(stage)}, as tree_get returns it. Got {given!r:.80}."
+        )
+    for key, value in given._asdict().items():
+        stage = stage_states.with_entry(stage, name, key, value)
+    return stage
 
 
 def _is_named_tuple(node: Any) -> bool:

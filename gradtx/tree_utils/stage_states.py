@@ -1,5 +1,8 @@
 """A gradtx stage's state as code written for optax expects to find it."""
 
+import collections
+import functools
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,9 +11,13 @@ import jax.numpy as jnp
 
 from gradtx import dtypes
 from gradtx.core.leaf import narrow
+from gradtx.core.leaf.catch_up import CLOCK
 from gradtx.core.leaf.codec import SCALES, Codec
-from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, OVERRIDES, Slot
-from gradtx.paths import Leaves, PyTree
+from gradtx.core.spec.slots import COUNT, IS_SET, LEAF_COUNTS, OVERRIDES, Slot
+from gradtx.paths import Leaves, PyTree, quote
+from gradtx.sparse.indexing import is_known
+from gradtx.state.histories import lagging_leaves
+from gradtx.state.old_state import OldState
 
 _COUNTED = {
     "add_noise": "AddNoiseState",
@@ -85,6 +92,49 @@ def count_priority(name: str) -> int:
 
 def visible_keys(stage: Mapping[str, Any]) -> list[str]:
     return [key for key in stage if key != OVERRIDES and not key.endswith(SCALES)]
+
+
+def is_like_params(name: str, key: str) -> bool:
+    """False for the square matrices of SOAP and Shampoo, which only share the parameters' paths."""
+    is_two_sided = _unnumbered(name) in ("scale_by_shampoo", "scale_by_soap")
+    return not (is_two_sided and key.startswith(("left", "right")))
+
+
+def as_named_tuple(stage: Mapping[str, Any], name: str) -> Any:
+    """The stage's state with optax's class name, and its entries as fields."""
+    hidden = {LEAF_COUNTS, IS_SET, *([COUNT] if count_priority(name) == 2 else [])}
+    keys = sorted(set(visible_keys(stage)) - hidden)
+    return _tuple_type(optax_name(name), tuple(keys))(*(decoded(stage, name, x) for x in keys))
+
+
+@functools.cache
+def _tuple_type(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name, fields)
+
+
+def warn_of_lagging_rows(state: Any, caller: str) -> None:
+    """For code that reads or writes slots. It can tell only outside ``jit``."""
+    arrays = {path: x for path, x in Leaves(state).items() if CLOCK in path and x is not None}
+    if not (arrays and all(isinstance(x, jax.Array) and is_known(x) for x in arrays.values())):
+        return
+    for leaf in (x for node in OldState(state).named(CLOCK) for x in lagging_leaves(node)):
+        warnings.warn(
+            f"{caller}: rows of {quote(leaf)} have yet to catch up, so their slots are out of date."
+            "\n  Call params, state = gradtx.flush(tx, params, state) first.",
+            stacklevel=3,
+        )
+
+
+def check_no_narrow_slots(tree: PyTree, caller: str) -> None:
+    def is_stage(node: Any) -> bool:
+        return isinstance(node, Mapping) and LEAF_COUNTS in node
+
+    for stage in filter(is_stage, jax.tree.leaves(tree, is_stage)):
+        for key in (x for x in stage if is_narrow(stage, x)):
+            raise ValueError(
+                f"{caller}: the slot {key!r} holds codes and not numbers, which a cast ruins. "
+                "Use gradtx.migrate(state, tx, params), where tx has the state_dtype that you want."
+            )
 
 
 def is_narrow(stage: Mapping[str, Any], key: str) -> bool:

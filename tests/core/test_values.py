@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gradtx as g
-from tests.catalogue import SCHEDULES, TRANSFORMS, build, name, unchanged
+from tests.catalogue import SCHEDULES, TRANSFORMS, build, name, unchanged, unless_second
 from tests.runs import assert_close, run, tree
 
 
@@ -16,7 +16,7 @@ from tests.runs import assert_close, run, tree
 def test_a_value_survives_repr_pickle_and_copying(code):
     tx = build(code)
     for twin in (
-        eval(repr(tx), {**vars(g), "unchanged": unchanged}),
+        eval(repr(tx), {**vars(g), "unchanged": unchanged, "unless_second": unless_second}),
         pickle.loads(pickle.dumps(tx)),
         copy.deepcopy(tx),
     ):
@@ -84,7 +84,7 @@ def test_traced_hyperparameters_are_accepted():
         ("adam(None)", "learning_rate must be a number or a schedule, got None."),
         ("adam(inverse_time_schedule)", "Call it to get a schedule."),
         ("adam(0.1, b1=lambda step: 0.9)", "b1 must be a number"),
-        ("adam(np.ones(2))", "got an array of shape (2,)"),
+        ("adam(0.1, np.ones(2))", "got an array of shape (2,)"),
         ("adam(0.1, nesterov='no')", "nesterov must be True or False"),
         ("adam(0.1, mu_dtype='int8')", "mu_dtype must be a float dtype"),
         ("adamw(0.1, mask={'w': 1.0})", "adamw: mask must be a glob"),

@@ -15,7 +15,20 @@ CODES = [x for x in TRANSFORMS if name(x) != "scale_by_muon"] + ["adam(0.1, stat
 NEED_WHOLE_LEAVES = {
     *("scale_by_factored_rms", "scale_by_novograd", "scale_by_trust_ratio", "stateless"),
     *("scale_by_param_block_rms", "clip_by_block_rms", "clip_by_block_norm", "adaptive_grad_clip"),
-    *("adafactor", "lamb", "lars", "novograd", "muon", "prodigy"),
+    *(
+        "adafactor",
+        "lamb",
+        "lars",
+        "novograd",
+        "muon",
+        "prodigy",
+        "sm3",
+        "fromage",
+        "shampoo",
+        "soap",
+    ),
+    *("stateless_with_tree_map", "scale_by_param_block_norm", "scale_by_sm3", "scale_by_lbfgs"),
+    *("lookahead", "sam"),
 }
 
 

@@ -242,3 +242,17 @@ def test_pyright_takes_as_optax_for_nnxs_optimizer(tmp_path):
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     found = json.loads(printed[printed.index("{") :])["generalDiagnostics"]
     assert [each["range"]["start"]["line"] for each in found] == [4]
+
+
+def test_dpsgd_never_repeats_its_noise():
+    tx, params, zeros = g.contrib.dpsgd(1.0, 1.0, 1.0, key=1), jnp.zeros(3), jnp.zeros((1, 3))
+    first, state = tx.update(zeros, tx.init(params), params)
+    second, _ = tx.update(zeros, g.reset(tx, state, params, keep_step=False), params)
+    assert_equal(second, tx.update(zeros, state, params)[0])
+    assert_close(run(g.lookahead(tx, 1, 1.0, True), params, [zeros] * 2)[0], first + second)
+
+
+def test_a_condition_may_read_the_loss_in_a_training_step():
+    tx = g.conditionally_mask(g.sgd(0.25), lambda step, value: value < 5, forward_extra_args=True)
+    step = g.train_step(jnp.square, tx)
+    assert [step(jnp.array(x), tx.init(x))[0] for x in (2.0, 3.0)] == [1, 3]

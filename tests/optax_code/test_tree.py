@@ -110,7 +110,7 @@ def test_optaxs_classes_pick_a_stage_and_several_matches_are_an_error():
     tx = g.chain(g.scale_by_adam(), g.scale_by_schedule(falling))
     state = g.tree.set(tx.init(tree(0)), of_class("ScaleByScheduleState"), count=9)
     assert g.tree.get(state, "count", filtering=of_class("ScaleByScheduleState")) == 9
-    assert g.tree.get(state, "ScaleByAdamState")["count"] == 0
+    assert g.tree.get(state, "ScaleByAdamState").count == 0
     with pytest.raises(KeyError, match=r"\['scale_by_adam'\].count, \['scale_by_schedule'\].count"):
         g.tree.get(state, "count")
 
@@ -180,3 +180,40 @@ def test_map_params_reaches_each_slot_under_masks(tx, lib):
             assert leaf == key[0].upper()
         elif lib is g:
             assert leaf == "-"
+
+
+def test_a_stage_is_read_and_written_as_optaxs_class():
+    tx = g.adam(0.1, state_dtype="bfloat16")
+    _, state = run(tx, jnp.zeros(2), [jnp.full(2, 5.0)])
+    assert_close(g.tree.get(state, "ScaleByAdamState").mu, jnp.full(2, 0.5), 2**-8)
+    theirs = optax.ScaleByAdamState(jnp.int32(7), jnp.full(2, 2.0), jnp.full(2, 4.0))
+    same = g.tree.set(state, **theirs._asdict())["scale_by_adam"]
+    assert_equal(g.tree.set(state, ScaleByAdamState=theirs), {**state, "scale_by_adam": same})
+    with pytest.raises(TypeError, match="takes a NamedTuple"):
+        g.tree.set(state, ScaleByAdamState={"mu": 1})
+
+
+def test_codes_are_not_cast_and_migrate_converts_them():
+    _, state = run(g.adam(0.1, state_dtype="bfloat16"), jnp.zeros(2), [jnp.full(2, 5.0)])
+    with pytest.raises(ValueError, match=r"holds codes.*migrate"):
+        g.tree.cast(state, jnp.float32)
+    with pytest.raises(ValueError, match=r"holds codes.*migrate"):
+        g.tree.cast_like(state, jax.tree.map(np.float32, state))
+    wide = g.migrate(state, g.adam(0.1), jnp.zeros(2))[0]
+    assert_close(wide["scale_by_adam"]["mu"], jnp.full(2, 0.5), 2**-8)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda tx, state: g.tree.get(state, "trace"),
+        lambda tx, state: g.tree.set(state, trace=jnp.zeros(900)),
+        lambda tx, state: g.tree.map_params(tx, jnp.zeros_like, state),
+    ],
+)
+def test_the_slots_of_lagging_rows_give_a_warning_until_a_flush(use):
+    tx, rows = g.sgd(0.1, 0.9, catch_up=True), [g.SparseRows([n], [1.0], 900) for n in range(3)]
+    params, state = run(tx, jnp.zeros(900), rows)
+    with pytest.warns(UserWarning, match="flush"):
+        use(tx, state)
+    use(tx, g.flush(tx, params, state)[1])  # A warning would be an error.

@@ -126,3 +126,19 @@ def test_on_ill_conditioned_least_squares_each_ends_below_half_of_tuned_adams_lo
     assert 0 < adams.argmin() < 12
     for kind in g.contrib.soap, g.contrib.shampoo:
         assert best(kind, [0.3]).min() < adams.min() / 2
+
+
+@BOTH
+def test_a_row_or_a_column_that_never_has_a_gradient_stays(kind):
+    grads = [jnp.asarray(normal(n, 7, 3)).at[2].set(0).at[:, 1].set(0) for n in range(4)]
+    got, _ = run(kind(1.0), jnp.zeros((7, 3)), grads)
+    assert_close((got[2], got[:, 1]), (jnp.zeros(3), jnp.zeros(7)), 1e-3)
+    assert abs(got).max() > 0.5
+
+
+@BOTH
+def test_clearing_the_moments_with_map_params_leaves_the_preconditioner(kind):
+    tx, grads = kind(1.0, precondition_frequency=3), [normal(n, 3, 3) for n in range(4)]
+    params, state = run(tx, jnp.zeros((3, 3)), grads)
+    state = g.tree.map_params(tx, jnp.zeros_like, state)
+    assert g.tree.norm(tx.update(grads[0], state, params)[0]) > 0.5

@@ -92,3 +92,13 @@ def test_the_hyperparameters_of_each_part_have_names_of_their_own():
     want = g.contrib.sam(g.contrib.schedule_free(g.sgd(1.0), 0.25), g.sgd(0.125))
     assert g.from_config(g.to_config(tx, state)) == want
     assert g.hyperparams(tx, state)["adv_optimizer.learning_rate"] == 0.125
+
+
+def test_migrate_tells_sams_descent_from_its_climb():
+    sam = g.contrib.sam(g.adam(0.1), g.adam(0.01), reset_state=False)
+    _, state = run(sam, tree(0), GRADS[:2])
+    plain = g.migrate(state, g.adam(0.1), tree(0))[0]
+    assert_close(g.tree.get(plain, "mu"), g.tree.scale(0.1, GRADS[1]))
+    again = g.migrate(plain, sam, tree(0))[0]["sam"]
+    assert_close(g.tree.get(again["opt_state"], "mu"), g.tree.get(plain, "mu"))
+    assert g.tree.norm(g.tree.get(again["adv_state"], "mu")) == 0

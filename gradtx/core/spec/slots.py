@@ -69,6 +69,9 @@ class ShapedSlot(Slot):
 
 Slots: TypeAlias = Mapping[str, Slot]
 
+IS_SET = "is_set"
+"""A slot of one number, 1 once a step has written the leaf's other slots. ``reset`` clears it."""
+
 
 @jax.jit(inline=True)
 def incremented(count: Array, by: Any = 1) -> Array:

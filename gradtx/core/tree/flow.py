@@ -17,6 +17,7 @@ from gradtx.core.leaf.link import Link, Numbers
 from gradtx.core.leaf.step import LeafStep, Scalars, missing_params_error, rescaled
 from gradtx.core.spec.slots import Arrays
 from gradtx.core.tree import matching
+from gradtx.masked_node import MaskedNode
 from gradtx.paths import Leaves, Path, PyTree, quote
 from gradtx.selectors import Selector, select
 from gradtx.sparse import indexing
@@ -282,7 +283,8 @@ class Flow:
             leaves = Leaves(argument)
             if leaves.keys() != self.grads.keys():
                 return argument
-            return leaves.rebuild({path: leaves[path] for path in self.leaves})
+            others = {path: MaskedNode() for path, x in leaves.items() if dtypes.is_trainable(x)}
+            return leaves.rebuild(others | {path: leaves[path] for path in self.leaves})
 
         return {name: own(argument) for name, argument in self.extra_args.items()}
 

@@ -28,6 +28,8 @@ class Role(enum.Enum):
     """An array that sums over each leaf's steps, with one row for each leaf that has slots."""
     SETTING = enum.auto()
     """What the user has set."""
+    LASTING = enum.auto()
+    """Like ``SHARED``, but it never starts again, since its values must not repeat."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -122,6 +122,7 @@ class Runner(Stage):
         return {
             COUNT: Entry(Role.COUNT),
             **dict.fromkeys(self.rule.shared(), Entry(Role.SHARED)),
+            **dict.fromkeys(getattr(self.rule, "_lasting", ()), Entry(Role.LASTING)),
             **({OVERRIDES: Entry(Role.SETTING)} if self.hyperparameters() else {}),
             **slot_entries(self.codecs),
         }
