@@ -58,7 +58,8 @@ def tree_get_all_with_path(
     found = [match for match in found if match.priority == best][: 1 if best else None]
     if any(match.is_slot for match in found):
         stage_states.warn_of_lagging_rows(tree, "tree_get")
-    return [(match.path, match.value) for match in found]
+    # As in optax, the outer entries come first.
+    return [(x.path, x.value) for x in sorted(found, key=lambda match: len(match.path))]
 
 
 def tree_get(tree: PyTree, key: Any, default: Any = None, filtering: Filter = None) -> Any:
