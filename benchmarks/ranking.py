@@ -15,10 +15,10 @@ from benchmarks.timing import machine
 HIDDEN = "*/kernels/*"
 DECAYED = gradtx.min_rank(2)
 OPTIMIZERS = {
-    "AdamW": (0.01, lambda lr: gradtx.adamw(lr, b2=0.95, weight_decay=0.01, mask=DECAYED)),
-    "Lion": (0.001, lambda lr: gradtx.lion(lr, weight_decay=0.1, mask=DECAYED)),
+    "AdamW": (0.003, lambda lr: gradtx.adamw(lr, b2=0.95, weight_decay=0.01, mask=DECAYED)),
+    "Lion": (0.003, lambda lr: gradtx.lion(lr, weight_decay=0.1, mask=DECAYED)),
     "Muon": (
-        0.01,
+        0.03,
         lambda lr: gradtx.contrib.muon(
             lr, weight_decay=0.01, adam_b2=0.95, consistent_rms=0.2, matrices=HIDDEN
         ),
