@@ -26,6 +26,7 @@ from gradtx.combinators.partition import partition
 from gradtx.combinators.precision import dynamic_loss_scale, master_weights, scale_loss
 from gradtx.config.api import from_config, load_config, to_config
 from gradtx.config.registry import register
+from gradtx.config.torch_run.api import from_torch
 from gradtx.copies import explain_copies
 from gradtx.core.apply_gradients import apply_gradients
 from gradtx.core.as_optax import as_optax
@@ -262,6 +263,7 @@ __all__ = [
     "flush",
     "freeze",
     "from_config",
+    "from_torch",
     "fromage",
     "ftrl",
     "global_norm",

@@ -1,5 +1,6 @@
 """Transformations in sequence."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,8 @@ from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec.idle import Idle
 from gradtx.core.transformation import Transform, stages_of
+from gradtx.core.tree.caveats import Caveats
+from gradtx.core.tree.runner import LeafRunner
 from gradtx.core.tree.stage import Stage
 from gradtx.selectors import FrozenMap
 from gradtx.transforms.scale import identity
@@ -32,10 +35,21 @@ class chain(Transform):
         self.__post_init__()
 
     def _stages(self) -> Sequence[Stage]:
-        return [stage for tx in self.transforms for stage in stages_of(tx)] or stages_of(identity())
+        stages = [stage for tx in self.transforms for stage in stages_of(tx)]
+        if (caveats := vars(self).get("_caveats")) and isinstance(stages[0], LeafRunner):
+            stages[0] = dataclasses.replace(stages[0], caveats=caveats)
+        return stages or stages_of(identity())
 
     def __repr__(self) -> str:
         return f"chain({', '.join(map(repr, self.transforms))})"
+
+
+def with_caveats(links: Sequence[Transform], caveats: Caveats) -> chain:
+    """A chain that gives these warnings, and is otherwise equal to a plain one."""
+    tx = object.__new__(chain)
+    object.__setattr__(tx, "_caveats", caveats)
+    chain.__init__(tx, *links)
+    return tx
 
 
 class named_chain(Transform):

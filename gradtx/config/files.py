@@ -1,6 +1,5 @@
 """Parsing JSON, TOML and YAML as editors and shells save them."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -8,14 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from gradtx.config.typed import DECIMAL_COMMA, MAX_BYTES, MAX_DEPTH, too_deep, too_large
+import charset_normalizer
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+from gradtx.config.typed import DECIMAL_COMMA, MAX_BYTES, MAX_DEPTH, too_deep, too_large, unique
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_NUMBER_TAGS = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
 # tomllib takes quadratic time over a key of many parts.
 _LONG_KEY = re.compile(
     rf"""(?<![\w-])(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}"""
@@ -30,7 +27,12 @@ def parse(path: Path) -> Any:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise too_large()
-    text = _decoded(data).replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
+    decoded = charset_normalizer.from_bytes(
+        data, threshold=99, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if decoded is None:
+        raise ValueError("the file is not text, or is cut short. Save it as UTF-8.")
+    text = str(decoded).replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
     if not text.strip():
         raise ValueError("the file is empty.")
     if suffix is None and not text.lstrip().startswith("{"):
@@ -41,30 +43,9 @@ def parse(path: Path) -> Any:
         raise too_deep() from None
 
 
-def _decoded(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    for each in [encoding] if encoding else ["utf-8", "cp1252"]:
-        try:
-            return data.decode(each)
-        except UnicodeDecodeError:
-            continue
-    raise ValueError("the file is not text, or is cut short. Save it as UTF-8.")
-
-
-def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    entries = {}
-    for key, value in pairs:
-        if key in entries:
-            raise ValueError(f"duplicate key {key!r}. Keep one of them.")
-        entries[key] = value
-    return entries
-
-
 def _json(text: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_unique)
+        return json.loads(text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
         raise _syntax_error("JSON", text, error.lineno, error.colno, error.msg) from None
 
@@ -95,9 +76,15 @@ def _yaml(text: str) -> Any:
         def flatten_mapping(self, node: Any) -> None:
             # Once for each mapping, before the keys that it merges have joined its own.
             if not vars(node).get("checked"):
-                _unique((key.value, None) for key, _ in node.value if isinstance(key.value, str))
+                scalars = (key for key, _ in node.value if isinstance(key.value, str))
+                unique((_yaml_number(key) if _is_number(key) else key.value, 0) for key in scalars)
                 node.checked = True
             super().flatten_mapping(node)
+
+    for tag in _NUMBER_TAGS:
+        Loader.add_constructor(tag, lambda _, node: _yaml_number(node))
+    Loader.add_implicit_resolver(_NUMBER_TAGS[0], re.compile("^0o[0-7]+$"), ["0"])
+    Loader.add_constructor("tag:yaml.org,2002:python/tuple", Loader.construct_sequence)
 
     try:
         _check_yaml_size(yaml.parse(text, base), yaml)
@@ -110,6 +97,20 @@ def _yaml(text: str) -> Any:
         raise _syntax_error("YAML", text, line, column, str(error.problem)) from None
     except yaml.YAMLError as error:
         raise ValueError(f"it is not valid YAML: {error}") from None
+
+
+def _is_number(node: Any) -> bool:
+    return node.tag in _NUMBER_TAGS
+
+
+def _yaml_number(node: Any) -> Any:
+    """As in YAML 1.2. PyYAML follows 1.1, in which ``010`` is octal and ``1:30`` is in base 60."""
+    text = node.value.replace("_", "").lower()
+    if ":" in text:
+        return node.value
+    if node.tag.endswith("float"):
+        return float(text.replace(".inf", "inf").replace(".nan", "nan"))
+    return int(text, 10 if text.lstrip("+-").isdigit() else 0)
 
 
 def _check_yaml_size(events: Iterable[Any], yaml: Any) -> None:

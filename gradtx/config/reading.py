@@ -10,7 +10,7 @@ import numpy as np
 from gradtx.combinators.chain import chain, named_chain
 from gradtx.combinators.inject import inject_hyperparams
 from gradtx.config import registry
-from gradtx.config.typed import as_typed, check_keys, located
+from gradtx.config.typed import as_typed, check_keys, located, unique
 from gradtx.core.spec.fields import as_count
 from gradtx.selectors import freeze_selector
 
@@ -84,7 +84,8 @@ def _arguments(kind: Any, given: Mapping[str, Any], place: str) -> dict[str, Any
             with located(f"{place}.{name}"):
                 arguments[name] = np.array(arguments[name]["array"], float)
         if metadata.get("numeric_keys") and isinstance(arguments[name], dict):
-            arguments[name] = {as_typed(k, place): x for k, x in arguments[name].items()}
+            with located(f"{place}.{name}"):
+                arguments[name] = unique((as_typed(k, ""), x) for k, x in arguments[name].items())
     return arguments
 
 

@@ -8,10 +8,13 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from gradtx.config.torch_rules import scale_by_torch_muon, torch_adafactor
 from gradtx.core.spec.value import Value
+from gradtx.schedules.cycles import cosine_cycles_schedule, rescaled_schedule
 
 _registered: dict[str, Any] = {}
 _FUNCTIONS = "inject_hyperparams", "skip_not_finite"
+_OF_IMPORTS = scale_by_torch_muon, torch_adafactor, cosine_cycles_schedule, rescaled_schedule
 
 
 def register(thing: Any = None, /, *, name: str | None = None) -> Any:
@@ -81,9 +84,10 @@ def nearest(name: Any, choices: Iterable[str]) -> str:
 
 @functools.cache
 def _built_in() -> dict[str, Any]:
-    """What the package exports. It is imported whenever this module is."""
+    """What imports are made of, and what the package exports, which is imported by now."""
     modules = sys.modules["gradtx"], sys.modules["gradtx.contrib"]
     exported = {name: getattr(module, name) for module in modules for name in module.__all__}
+    exported |= {x.__name__: x for x in _OF_IMPORTS}
     return {
         name: x
         for name, x in exported.items()

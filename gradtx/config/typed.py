@@ -2,14 +2,14 @@
 
 import contextlib
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from gradtx.config.registry import nearest
 
 MAX_DEPTH = 64
 MAX_BYTES = 4 * 2**20
-DECIMAL_COMMA = "has a decimal comma. Write numbers with a point, as in 0.001."
+DECIMAL_COMMA = "has a decimal comma or a thousands separator. Write numbers as 0.001 or as 10000."
 
 _NUMBER = re.compile(r"[+-]?+(?:(?:\d++\.?+\d*+|\.\d++)(?:e[+-]?\d++)?|inf(?:inity)?)", re.I | re.A)
 
@@ -23,10 +23,22 @@ def as_typed(value: Any, place: str) -> Any:
         return text.lower() == "true"
     if _NUMBER.fullmatch(text):
         return int(text) if text.isdigit() and len(text) < 20 else float(text)
-    if _NUMBER.fullmatch(text.replace(",", ".", 1)):
-        with located(place):
-            raise ValueError(f"{value!r} {DECIMAL_COMMA}")
+    with located(place):
+        if re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", text):
+            plain = text.replace(",", "")
+            raise ValueError(f"{value!r} has a comma. If it separates thousands, write {plain}.")
+        if _NUMBER.fullmatch(text.replace(",", ".", 1)):
+            raise ValueError(f"{value!r} has a decimal comma. Write {text.replace(',', '.')}.")
     return value
+
+
+def unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    entries = {}
+    for key, value in pairs:
+        if key in entries:
+            raise ValueError(f"duplicate key {key!r}. Keep one of them.")
+        entries[key] = value
+    return entries
 
 
 def check_keys(

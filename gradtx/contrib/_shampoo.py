@@ -25,7 +25,7 @@ from gradtx.core.spec.fields import (
     selector,
     whole_number,
 )
-from gradtx.core.spec.slots import Arrays, Slot, Slots
+from gradtx.core.spec.slots import Arrays, Slot, Slots, WideSlot
 from gradtx.core.spec.step import Step
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.stage import Stage
@@ -104,6 +104,10 @@ class scale_by_shampoo(_TwoSided):
 
 class scale_by_soap(_TwoSided):
     derived = "basis"
+
+    def slots(self) -> Slots:
+        # The rotation would carry its rounding from the steep directions into the flat ones.
+        return {**super().slots(), "mu": WideSlot()}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         bases = {side: slots[f"{side}_basis"] for side in SIDES if side in slots}

@@ -26,7 +26,7 @@ class sgd(Optimizer):
 
     Args:
         learning_rate: A number or a schedule.
-        momentum: In [0, 1], or ``None`` to keep no trace.
+        momentum: In [0, 1], a schedule of that, or ``None`` to keep no trace.
         nesterov: Whether the step is ``lr * (grad + momentum * a)`` (Sutskever et al., 2013).
         accumulator_dtype: How the trace is stored. By default float32 or wider.
         lr_in_trace: Keras's form: ``v = momentum * v - lr * grad``, then ``param += v``. The two
@@ -42,7 +42,7 @@ class sgd(Optimizer):
     """
 
     learning_rate: ScalarOrSchedule = rate()
-    momentum: Scalar | None = momentum_rate(default=None)
+    momentum: ScalarOrSchedule | None = momentum_rate(default=None, schedule=True)
     nesterov: bool = False
     accumulator_dtype: Any = slot_dtype(default=None)
     _: KW_ONLY

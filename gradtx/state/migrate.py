@@ -15,6 +15,7 @@ from gradtx.core.catching_up import flushed
 from gradtx.core.foreign import as_transform
 from gradtx.core.leaf.catch_up import CLOCK, HISTORY, LAST_STEP
 from gradtx.core.leaf.codec import Codec
+from gradtx.core.leaf.narrow import MARKER
 from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, OVERRIDES, ShapedSlot, Slot
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree.layout import Role, codecs_of, keys_of, with_role
@@ -151,7 +152,8 @@ class _Migration:
             )
 
         def names(paths: Iterable[Path], arrays: Any) -> tuple[str, ...]:
-            # An override that was never set is not worth a line.
+            # An override that was never set is not worth a line, and nor is a marker.
+            paths = (p for p in paths if not (p and p[-1].startswith(MARKER)))
             return tuple(join(p) for p in sorted(paths) if OVERRIDES not in p or np.any(arrays[p]))
 
         return Report(

@@ -8,6 +8,8 @@ import numpy as np
 
 from gradtx.core.catching_up import catches_up, views
 from gradtx.core.foreign import owner_of
+from gradtx.core.leaf.codec import SCALES, Codec
+from gradtx.core.leaf.narrow import MARKER
 from gradtx.core.spec import fields
 from gradtx.core.spec.slots import COUNT, LEAF_COUNTS
 from gradtx.core.transformation import Transform, pipeline_of
@@ -77,8 +79,8 @@ def _warn_of_lagging_rows(
 def _cleared(layout: Layout, own: Any, fresh: Any, paths: set[Path] | None, keep_step: bool) -> Any:
     now, new = dict(nested.entries(own)), nested.entries(fresh)
     for entry in with_role(layout, Role.SLOT).values():
-        for key in entry.codec.keys if entry.codec else ():
-            olds, news = Leaves(now[key]), Leaves(new[key])
+        for key, news in _in_stored_format(entry.codec, now, new).items() if entry.codec else ():
+            olds = Leaves(now[key])
             picked = (x for x in news if paths is None or entry.leaf_of(x, paths) in paths)
             now[key] = olds.rebuild({**olds, **{path: news[path] for path in picked}})
     if paths is None:
@@ -89,6 +91,17 @@ def _cleared(layout: Layout, own: Any, fresh: Any, paths: set[Path] | None, keep
     for key in keys_of(layout):
         own = nested.put(own, (key,), now[key])
     return own
+
+
+def _in_stored_format(codec: Codec, own: Any, fresh: Any) -> dict[str, dict[Path, Any]]:
+    """A slot's fresh entries, in the narrow format of a state that an earlier release made."""
+    trees = {key: dict(Leaves(fresh[key])) for key in codec.keys}
+    for path, old in Leaves(own[codec.name]).items():
+        if old is not None and codec.was_stored_as(old.dtype):
+            arrays = {key: x[path] for key, x in trees.items() if x[path] is not None}
+            for key, array in codec.convert(arrays, old).items():
+                trees[key][path] = array
+    return trees
 
 
 def _restarted(layout: Layout, state: dict[str, Any], paths: set[Path] | None) -> dict[str, Any]:
@@ -125,9 +138,9 @@ def _check_same_model(state: Any, fresh: Any) -> None:
     old, new = (
         {p: jnp.shape(x) for p, x in Leaves(s).items() if x is not None} for s in (state, fresh)
     )
-    if odd := sorted(
-        {path for path, _ in old.items() ^ new.items() if path[-1:] != (LEAF_COUNTS,)}
-    ):
+    differing = {path for path, _ in old.items() ^ new.items() if path[-1:] != (LEAF_COUNTS,)}
+    of_format = {x for x in differing if any(k.startswith(MARKER) or k.endswith(SCALES) for k in x)}
+    if odd := sorted(differing - of_format):
         raise ValueError(
             f"reset: the state was made for other parameters, and differs at {quote(odd[0])}. "
             "To carry it over to them, use gradtx.migrate."

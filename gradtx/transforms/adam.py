@@ -10,7 +10,7 @@ from jax import Array
 
 from gradtx.core.leaf.arithmetic import divide, root, row_mean, square
 from gradtx.core.rule import Rule
-from gradtx.core.spec.fields import Scalar, decay_rate, non_negative, slot_dtype
+from gradtx.core.spec.fields import Scalar, decay_rate, non_negative, scheduled_decay, slot_dtype
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
@@ -87,7 +87,7 @@ class scale_by_adam(Rule):
     ``1 - b**count``, ``update = mu / (sqrt(nu + eps_root) + eps)``.
 
     Args:
-        b1: The decay of ``mu``, in [0, 1).
+        b1: The decay of ``mu``, in [0, 1), or a schedule of it.
         b2: The decay of ``nu``, in [0, 1).
         eps: Added to the root.
         eps_root: Added under the root.
@@ -106,7 +106,7 @@ class scale_by_adam(Rule):
     1.000
     """
 
-    b1: Scalar = decay_rate(default=0.9)
+    b1: Any = scheduled_decay(default=0.9)
     b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)

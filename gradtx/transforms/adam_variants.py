@@ -15,11 +15,12 @@ from gradtx.core.spec.fields import (
     decay_rate,
     hyperparameter,
     non_negative,
+    scheduled_decay,
     slot_dtype,
     starting_value,
 )
 from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import COUNT, Arrays, Slot, Slots
+from gradtx.core.spec.slots import COUNT, Arrays, HalfSlot, Slot, Slots
 from gradtx.core.spec.step import Step
 from gradtx.transforms.adam import (
     IDLE_START,
@@ -49,7 +50,7 @@ class scale_by_amsgrad(Rule):
     1.000
     """
 
-    b1: Scalar = decay_rate(default=0.9)
+    b1: Any = scheduled_decay(default=0.9)
     b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
@@ -106,7 +107,7 @@ class scale_by_adamax(Rule):
     1.000
     """
 
-    b1: Scalar = decay_rate(default=0.9)
+    b1: Any = scheduled_decay(default=0.9)
     b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-8)
     _: KW_ONLY
@@ -218,7 +219,7 @@ class scale_by_yogi(Rule):
     initial_accumulator_value: Scalar = starting_value(default=1e-6)
 
     def slots(self) -> Slots:
-        return {"mu": Slot(), "nu": Slot(self.initial_accumulator_value, real=True)}
+        return {"mu": Slot(), "nu": HalfSlot(self.initial_accumulator_value, real=True)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu, power = self.blend("b1", slots["mu"], grad), square(grad)
@@ -241,7 +242,7 @@ class scale_by_radam(Rule):
     2.000
     """
 
-    b1: Scalar = decay_rate(default=0.9)
+    b1: Any = scheduled_decay(default=0.9)
     b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
@@ -297,7 +298,7 @@ class scale_by_nadam(Rule):
     1.056
     """
 
-    b1: Scalar = decay_rate(default=0.9)
+    b1: Any = scheduled_decay(default=0.9)
     b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-8)
     momentum_decay: Scalar = non_negative(default=0.004)

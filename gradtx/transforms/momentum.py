@@ -17,7 +17,7 @@ class trace(Rule):
     """Momentum: ``trace = decay * trace + grad``.
 
     Args:
-        decay: The momentum, in [0, 1].
+        decay: The momentum, in [0, 1], or a schedule of it.
         nesterov: Whether the update is ``decay * trace + grad`` and not the trace (Sutskever et
             al., 2013).
         accumulator_dtype: How the trace is stored. By default float32 or wider.
@@ -30,7 +30,7 @@ class trace(Rule):
     3.800
     """
 
-    decay: Scalar = momentum_rate()
+    decay: Any = momentum_rate(schedule=True)
     nesterov: bool = False
     accumulator_dtype: Any = slot_dtype(default=None)
     _: KW_ONLY

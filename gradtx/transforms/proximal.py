@@ -17,7 +17,7 @@ from gradtx.core.spec.fields import (
     rate,
     starting_value,
 )
-from gradtx.core.spec.slots import Arrays, Slot, Slots
+from gradtx.core.spec.slots import Arrays, Slots, WideSlot
 from gradtx.core.spec.step import Step
 
 
@@ -59,7 +59,9 @@ class ftrl(Rule):
     weight_decay: Scalar = non_negative(default=0.0)
 
     def slots(self) -> Slots:
-        return {"sum_of_squares": Slot(self.initial_accumulator_value, real=True), "linear": Slot()}
+        # The weights are computed from these, and would jump with each rounding.
+        total = WideSlot(self.initial_accumulator_value, real=True)
+        return {"sum_of_squares": total, "linear": WideSlot()}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         lr: Any = self.learning_rate

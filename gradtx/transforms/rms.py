@@ -10,7 +10,7 @@ from gradtx.core.leaf.squares import saturated
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import Scalar, decay_rate, non_negative, starting_value
 from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import Arrays, Slot, Slots
+from gradtx.core.spec.slots import Arrays, HalfSlot, Slot, Slots, WideSlot
 from gradtx.core.spec.step import Step
 
 
@@ -66,7 +66,8 @@ class scale_by_stddev(scale_by_rms):
     when_idle = Idle.FADES
 
     def slots(self) -> Slots:
-        return {"mu": Slot(), **super().slots()}
+        # Under a steady gradient, the variance is a small difference of the two.
+        return {"mu": WideSlot(), "nu": WideSlot(self.initial_scale, real=True)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu = self.blend("decay", slots["mu"], grad)
@@ -148,7 +149,7 @@ class scale_by_adadelta(Rule):
     when_idle = Idle.FADES
 
     def slots(self) -> Slots:
-        return {"e_g": Slot(real=True), "e_x": Slot(real=True)}
+        return {"e_g": HalfSlot(real=True), "e_x": HalfSlot(real=True)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         e_g = self.blend("rho", slots["e_g"], square(grad))

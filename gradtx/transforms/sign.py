@@ -101,6 +101,7 @@ class scale_by_rprop(Rule):
         eta_plus: The factor otherwise.
         min_step_size: The least step size.
         max_step_size: The greatest.
+        lags: If false, each update is the step chosen in this call, as in the paper and PyTorch.
 
     >>> tx = scale_by_rprop(0.1)
     >>> _, state = tx.update(2.0, tx.init(1.0))
@@ -113,6 +114,8 @@ class scale_by_rprop(Rule):
     eta_plus: Scalar = hyperparameter(1.2, at_least=1)
     min_step_size: Scalar = non_negative(default=1e-6)
     max_step_size: Scalar = hyperparameter(50.0, at_least=0, at_most=math.inf)
+    _: KW_ONLY
+    lags: bool = True
 
     def slots(self) -> Slots:
         return {"step_sizes": Slot(self.learning_rate, real=True), "prev_updates": Slot()}
@@ -124,4 +127,4 @@ class scale_by_rprop(Rule):
         changed = jnp.clip(changed, self.min_step_size, self.max_step_size)
         size = jnp.where(agreement == 0, size, changed)
         chosen, update = (jnp.where(agreement < 0, 0, x) for x in (size * jnp.sign(grad), last))
-        return update, {"step_sizes": size, "prev_updates": chosen}
+        return update if self.lags else chosen, {"step_sizes": size, "prev_updates": chosen}

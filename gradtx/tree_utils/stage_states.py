@@ -91,7 +91,8 @@ def count_priority(name: str) -> int:
 
 
 def visible_keys(stage: Mapping[str, Any]) -> list[str]:
-    return [key for key in stage if key != OVERRIDES and not key.endswith(SCALES)]
+    own = (key for key in stage if not (key.endswith(SCALES) or key.startswith(narrow.MARKER)))
+    return [key for key in own if key != OVERRIDES]
 
 
 def is_like_params(name: str, key: str) -> bool:

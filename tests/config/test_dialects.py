@@ -6,11 +6,13 @@ import pytest
 
 import gradtx as g
 from tests.catalogue import build
+from tests.config.helpers import imported
 from tests.recorded import cases, replay
 from tests.runs import assert_close, run, tree
 
 DIALECTS = "torch", "keras", "tensorflow", "tfjs", "bigdl"
 CASES = [case for dialect in DIALECTS for case in cases(dialect)]
+KERAS_2_AND_LAMB = cases("keras_more")
 FALLING = {"class_name": "CosineDecay", "config": {"initial_learning_rate": 1, "decay_steps": 9}}
 
 
@@ -18,11 +20,7 @@ def each(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda x: f"{x['dialect']}-{x['name']}")
 
 
-def imported(dialect, name, **config):
-    return g.from_config({"class_name": name, "config": config}, dialect)
-
-
-@each([case for case in CASES if "quirk" not in case])
+@each([case for case in CASES + KERAS_2_AND_LAMB if "quirk" not in case])
 def test_each_step_matches_the_framework_after_a_trip_through_json(case):
     tx = g.from_config(case["config"], case["dialect"])
     twin = g.from_config(json.loads(json.dumps(g.to_config(tx), allow_nan=False)))

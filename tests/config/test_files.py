@@ -3,6 +3,7 @@ import sys
 import pytest
 
 import gradtx as g
+from tests.config.helpers import load
 
 TEXTS = {
     "json": '{"class_name": "AdamW",\n"config":{"learning_rate":1e-3,"b1":"0.5","mask":"é"}}\n',
@@ -11,14 +12,9 @@ TEXTS = {
 }
 
 
-def load(tmp_path, name, text, encoding="utf-8", **options):
-    (tmp_path / name).write_bytes(text.encode(encoding))
-    return g.load_config(tmp_path / name, **options)
-
-
 @pytest.mark.parametrize("suffix", TEXTS)
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"]
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252"]
 )
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_files_open_as_people_save_them(tmp_path, suffix, encoding, newline):
@@ -53,6 +49,18 @@ def aliases(levels, copies):
     return "\n".join(["a0: &a0 [x]", *lines])
 
 
+STEPS = "class_name: piecewise_constant_schedule\nconfig: {init_value: 1, boundaries_and_scales: "
+
+
+@pytest.mark.parametrize(
+    ("typed", "steps"),
+    [("010000", 10000), ("09", 9), ("1_000", 1000), ("0o17", 15), ("0x1F", 31), ("1.0e+3", 1000)],
+)
+def test_yaml_has_the_numbers_of_version_1_2(tmp_path, typed, steps):
+    got = load(tmp_path, "a.yaml", STEPS + f"{{{typed}: 0.5}}}}")
+    assert got == g.piecewise_constant_schedule(1, {steps: 0.5})
+
+
 BAD = [
     ("json", '{"config": {"b1": 1, "b1": 2}}', "duplicate key 'b1'"),
     ("toml", "b1 = 1\nb1 = 2\n", "line 2, at 'b1 = 2'.*duplicate key"),
@@ -61,6 +69,10 @@ BAD = [
     ("toml", "[config]\nb1 = 0,9\n", "decimal comma"),
     ("yaml", "class_name: sgd\nconfig:\n  learning_rate: 1,5e-3", "decimal comma"),
     ("yaml", "class_name: sgd\nconfig: {learning_rate: 0,001}", "decimal comma"),
+    ("yaml", "class_name: sgd\nconfig: {learning_rate: '10,000'}", "thousands, write 10000"),
+    ("yaml", "class_name: sgd\nconfig:\n  learning_rate: 1:30", "got '1:30'"),
+    ("yaml", "a: {1000: 1, 1_000: 2}", "duplicate key 1000"),
+    ("yaml", STEPS + "{1000: 0.1, 1e3: 0.5}}", "duplicate key 1000"),
     ("json", "{\n\u201cclass_name\u201d: 1}", "line 2.*curly quotes"),
     ("json", " ", "empty"),
     ("json", "[1]", "must be a dict"),

@@ -5,17 +5,19 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import MISSING
 from typing import Any, ClassVar, TypeAlias
 
-from gradtx.combinators.chain import chain
-from gradtx.config import registry
+from gradtx.combinators.chain import with_caveats
+from gradtx.config import idle_rows, registry
 from gradtx.config.dialects.outline import Outline
 from gradtx.config.typed import DECIMAL_COMMA, as_typed, check_keys, located
 from gradtx.config.writing import encode
 from gradtx.core.spec.fields import as_flag, as_number
 from gradtx.core.transformation import Transform
+from gradtx.core.tree.caveats import Caveats
 
 Options: TypeAlias = dict[str, Any]
 
 REQUIRED: Any = MISSING
+_WORDS = ("adjust_lr_fn",)
 _ENVELOPE = "class_name", "className", "config", "module", "registered_name", "build_config"
 
 
@@ -25,6 +27,8 @@ class Dialect:
     """For each class, the keys that affect the numbers."""
     inert: ClassVar[Collection[str]] = ()
     """The keys that do not."""
+    unsupported: ClassVar[Collection[str]] = ()
+    """Classes that the framework has, and whose numbers gradtx does not give."""
 
     def stages(self, kind: str, options: Options) -> Sequence[Transform]:
         raise NotImplementedError
@@ -34,21 +38,53 @@ class Dialect:
         raise NotImplementedError
 
     def class_named(self, name: Any) -> str:
-        return registry.look_up(name, self.defaults, f"unknown {self.name} class")
+        return named_class(name, self.defaults, self.unsupported, f"{self.name} class")
 
     def key_named(self, key: Any) -> Any:
         return key
 
-    def read(self, config: Mapping[str, Any]) -> Transform:
+    def prepared(self, kind: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The options as ``defaults`` has them."""
+        return given
+
+    def freezes_rows(self, kind: str, options: Options) -> bool:
+        """Whether the framework leaves alone the rows that a batch does not touch."""
+        return False
+
+    def complex_caveat(self, kind: str) -> str:
+        return ""
+
+    def read(self, config: Mapping[str, Any], catch_up: bool = False) -> Transform:
         name, given = opened(config)
         kind = self.class_named(name)
+        return self.built(kind, self.options(kind, given), catch_up)
+
+    def options(self, kind: str, given: Mapping[str, Any]) -> Options:
         place = f"{self.name} {kind}"
+        with located(place):
+            given = self.prepared(kind, given)
         named = {self.key_named(key): value for key, value in given.items()}
         if len(named) < len(given):
             raise ValueError(f"in {place}: duplicate key, in two spellings, among {list(given)}.")
-        options = with_defaults(named, self.defaults[kind], place, self.inert)
+        return with_defaults(named, self.accepted(kind), place, self.inert)
+
+    def accepted(self, kind: str) -> Options:
+        """``defaults``, and any keys that are read but not written."""
+        return self.defaults[kind]
+
+    def built(self, kind: str, options: Options, catch_up: bool) -> Transform:
+        place, rows = f"{self.name} {kind}", ""
         with located(place):
-            return chain(*self.stages(kind, options))
+            links = self.stages(kind, options)
+            if catch_up and kind != "SparseAdam":
+                links = idle_rows.caught_up(links, place)
+            elif idle_rows.acts_on_idle_rows(links) and not self.freezes_rows(kind, options):
+                rows = (
+                    f"{{}} has SparseRows, whose untouched rows stay frozen here. On an ordinary "
+                    f"embedding, {place} goes on updating them. For those numbers, import it with "
+                    "catch_up=True."
+                )
+            return with_caveats(links, Caveats(rows, self.complex_caveat(kind)))
 
     def write(self, tx: Transform) -> dict[str, Any]:
         outline = Outline(tx)
@@ -74,6 +110,16 @@ class Dialect:
 
 class Quirk(UserWarning):
     """The framework has a bug here, which gradtx does not reproduce."""
+
+
+def named_class(
+    name: Any, known: Collection[str], others: Collection[str], what: str, advice: str = ""
+) -> str:
+    """The one of ``known`` that ``name`` spells. ``others`` are real, but not supported."""
+    for real in (x for x in others if x.lower() == str(name).lower()):
+        advice = advice or f"The supported ones are {list(known)}."
+        raise ValueError(f"{real} is a real {what}, but is not supported. {advice}")
+    return registry.look_up(name, known, f"unknown {what}")
 
 
 def opened(config: Any) -> tuple[Any, Mapping[str, Any]]:
@@ -113,6 +159,8 @@ def with_defaults(
             elif isinstance(default, tuple) and not (many and len(value) == len(default)):
                 hint = f" Perhaps it {DECIMAL_COMMA}" * (many and len(value) > len(default))
                 raise ValueError(f"{key} must be like {list(default)}, got {value!r}.{hint}")
+            elif key in _WORDS:
+                pass
             elif not (many or isinstance(value, Mapping) or value is default is None):
                 value = as_number(value, key)
         options[key] = value

@@ -23,6 +23,7 @@ class BigDL(Dialect):
     name = "bigdl"
     defaults: ClassVar[dict[str, Options]] = {"Adam": _ADAM}
     inert = "name", "bigdl_type"
+    unsupported = "Adadelta", "Adagrad", "Adamax", "Ftrl", "LBFGS", "LarsSGD", "RMSprop", "SGD"
 
     def key_named(self, key: Any) -> Any:
         # The table has "epsilon", and the Python constructor "learningrate_decay".

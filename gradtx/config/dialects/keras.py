@@ -1,11 +1,11 @@
-"""Keras 3's optimizers, from ``get_config`` or ``keras.optimizers.serialize``."""
+"""Keras's optimizers, from ``get_config`` or ``keras.optimizers.serialize``."""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from gradtx.combinators.accumulate import MultiSteps
 from gradtx.combinators.chain import chain
-from gradtx.config.dialects import keras_schedules
+from gradtx.config.dialects import keras2, keras_schedules
 from gradtx.config.dialects.base import Dialect, Options, unsupported
 from gradtx.config.dialects.outline import Outline
 from gradtx.core.spec.fields import check_of, hyperparameter
@@ -18,6 +18,7 @@ from gradtx.transforms.average import params_ema
 from gradtx.transforms.clipping import clip, clip_by_block_norm, clip_by_global_norm
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.densify import densify
+from gradtx.transforms.layerwise import scale_by_trust_ratio
 from gradtx.transforms.proximal import ftrl
 from gradtx.transforms.rms import scale_by_adadelta, scale_by_rss, scale_by_stddev
 from gradtx.transforms.scale import scale, scale_by_learning_rate
@@ -65,6 +66,7 @@ class Keras(Dialect):
         "AdamW": {**_MOMENTS, "amsgrad": False, "weight_decay": 0.004},
         "Adamax": _MOMENTS,
         "Nadam": _MOMENTS,
+        "Lamb": _MOMENTS,
         "RMSprop": {**_ALL, "rho": 0.9, "momentum": 0.0, "epsilon": 1e-7, "centered": False},
         "Adagrad": {**_ALL, "initial_accumulator_value": 0.1, "epsilon": 1e-7},
         "Adadelta": {**_ALL, "rho": 0.95, "epsilon": 1e-7},
@@ -77,10 +79,26 @@ class Keras(Dialect):
         },
     }
     inert = "name", "jit_compile"
+    unsupported = "Adafactor", "LossScaleOptimizer", "MultiOptimizer", "Muon", "ScheduleFreeAdamW"
+
+    def class_named(self, name: Any) -> str:
+        # Keras 2.11 to 2.13 save their own classes as if a user had registered them.
+        return super().class_named(name.removeprefix("Custom>") if isinstance(name, str) else name)
+
+    def prepared(self, kind: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        return keras2.prepared(kind, given)
+
+    def accepted(self, kind: str) -> Options:
+        return {**self.defaults[kind], **keras2.KEYS}
+
+    def freezes_rows(self, kind: str, options: Options) -> bool:
+        return options[keras2.LEGACY] and keras2.freezes_rows(kind, options)
 
     def stages(self, kind: str, options: Options) -> Sequence[Transform]:
         clips = [rule(options[key]) for key, rule in _CLIPS.items() if options[key]]
-        if len(clips) > 1:
+        if options[keras2.LEGACY]:  # It clips by value first, and then by norm.
+            clips.reverse()
+        elif len(clips) > 1:
             raise ValueError(f"only one of {list(_CLIPS)} can be set, as in Keras.")
         check = check_of(hyperparameter(None, above=0))
         factor = check(options["loss_scale_factor"], "loss_scale_factor")
@@ -101,11 +119,12 @@ class Keras(Dialect):
             )
             stages.append(average)
         # Keras updates the rows that a sparse gradient does not name.
-        return [densify(), *stages]
+        return stages if self.freezes_rows(kind, options) else [densify(), *stages]
 
     def guess(self, outline: Outline) -> tuple[str, Options]:
         rule = outline.find(*_CLASS_OF)
         kind = _CLASS_OF[rule.stage_name] if rule else "SGD"
+        kind = "Lamb" if outline.find("scale_by_trust_ratio") else kind
         decay = getattr(
             outline.find("add_decayed_weights", "decoupled_decay", "ftrl"), "weight_decay", None
         )
@@ -139,7 +158,11 @@ class Keras(Dialect):
 
 def _update(kind: str, options: Options) -> list[Transform]:
     rate, decay = keras_schedules.read(options["learning_rate"]), options["weight_decay"] or None
-    momentum = options.get("momentum") or None
+    rate, momentum = keras2.decayed(kind, rate, options), options.get("momentum") or None
+    if options[keras2.LEGACY] and (legacy := keras2.update(kind, rate, options)):
+        if decay:
+            raise unsupported("weight_decay", decay, "The legacy classes have none.")
+        return legacy
     if kind == "SGD":
         nesterov = options["nesterov"]
         return [sgd(rate, momentum, nesterov, lr_in_trace=True, decoupled_weight_decay=decay)]
@@ -155,6 +178,14 @@ def _update(kind: str, options: Options) -> list[Transform]:
         own |= {field: options[key] for key, field in _FTRL.items()}
         return [ftrl(rate, weight_decay=decay or 0.0, **own)]
     decays = [add_decayed_weights(decay)] if decay else []
+    if kind == "Lamb":
+        if decay and callable(rate):
+            raise unsupported("weight_decay", decay, "Lamb takes it only with a constant rate.")
+        # Keras decays the weights first, so the trust ratio sees the smaller ones.
+        trust = scale_by_trust_ratio(trust_coefficient=1 - rate * decay if decay else 1.0)
+        moments = options["beta_1"], options["beta_2"], options["epsilon"]
+        direction = scale_by_adam(*moments, global_step=True)
+        return [direction, trust, *decays, scale_by_learning_rate(rate)]
     return [_direction(kind, options), *decays, scale_by_learning_rate(rate)]
 
 

@@ -4,11 +4,15 @@ An op's config holds its scalar inputs and its attributes. Slots start at zero u
 ``initial_accumulator_value``. A dense op and its sparse twin are the same optimizer here.
 """
 
-from collections.abc import Sequence
+import math
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from gradtx.config.dialects.base import REQUIRED, Dialect, Options, unsupported
 from gradtx.config.dialects.outline import Outline
+from gradtx.config.typed import as_typed
+from gradtx.core.spec.fields import as_number
 from gradtx.core.transformation import Transform
 from gradtx.optimizers.rms import rmsprop
 from gradtx.optimizers.sgd import sgd
@@ -37,6 +41,11 @@ _TWINS = {
     "FtrlV2": {**_FTRL, "l2_shrinkage": REQUIRED},
 }
 
+_OTHER_OPS = (
+    *("AdaMax", "Adadelta", "Adagrad", "AdagradDA", "AdamWithAmsgrad", "AddSign"),
+    *("GradientDescent", "PowerSign", "ProximalAdagrad", "ProximalGradientDescent"),
+)
+
 
 class TensorFlow(Dialect):
     name = "tensorflow"
@@ -57,6 +66,27 @@ class TensorFlow(Dialect):
         },
     }
     inert = "use_locking", "Tindices", "T", "name"
+    unsupported = (
+        *(f"Resource{form}Apply{op}" for op in _OTHER_OPS for form in ("", "Sparse")),
+        *(f"{x}Optimizer" for x in ("Adadelta", "Adagrad", "Adam", "Ftrl", "GradientDescent")),
+    )
+
+    def prepared(self, kind: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Adam's two powers are the run's step count, and not a part of the optimizer."""
+        powers = ("beta1_power", "beta2_power") if kind == "ResourceApplyAdam" else ()
+        for key in (x for x in powers if {x, x[:5]} <= given.keys()):
+            power, beta = (as_number(as_typed(given[x], x), x) for x in (key, key[:5]))
+            if not math.isclose(power, beta, rel_tol=1e-6):
+                warnings.warn(
+                    f"{key}={power} is from a later step, and a new state starts at the first. To "
+                    "go on from there, set its count and moments with gradtx.tree.set.",
+                    stacklevel=5,
+                )
+                break
+        return {key: x for key, x in given.items() if key not in powers}
+
+    def freezes_rows(self, kind: str, options: Options) -> bool:
+        return not kind.startswith("ResourceApply")
 
     def stages(self, kind: str, options: Options) -> Sequence[Transform]:
         c: Any = options

@@ -2,10 +2,10 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from gradtx.config.dialects.base import REQUIRED, Dialect, Options, Quirk, opened
+from gradtx.config.dialects.base import REQUIRED, Dialect, Options, Quirk
 from gradtx.config.dialects.outline import Outline
 from gradtx.core.transformation import Transform
 from gradtx.optimizers.rms import adagrad, rmsprop
@@ -52,10 +52,9 @@ class TensorFlowJS(Dialect):
             re.sub("(?i)optimizer$", "", name) if isinstance(name, str) else name
         )
 
-    def read(self, config: Any) -> Transform:
+    def prepared(self, kind: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
         # A null epsilon stands for the backend's.
-        given = {k: x for k, x in opened(config)[1].items() if (k, x) != ("epsilon", None)}
-        return super().read({**config, "config": given})
+        return {key: x for key, x in given.items() if (key, x) != ("epsilon", None)}
 
     def stages(self, kind: str, options: Options) -> Sequence[Transform]:
         c, rate = options, options["learningRate"]

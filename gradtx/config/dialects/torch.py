@@ -1,10 +1,12 @@
 """``torch.optim``. The config is an optimizer's ``defaults``, or one of its ``param_groups``."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from gradtx.config.dialects.base import Dialect, Options, opened, unsupported
+from gradtx.config.dialects.base import Dialect, Options, unsupported
 from gradtx.config.dialects.outline import Outline
+from gradtx.config.torch_rules import scale_by_torch_muon, torch_adafactor
 from gradtx.config.typed import as_typed
 from gradtx.core.transformation import Transform
 from gradtx.optimizers.sgd import sgd
@@ -18,7 +20,10 @@ from gradtx.transforms.adam_variants import (
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.rms import scale_by_adadelta, scale_by_rms, scale_by_rss, scale_by_stddev
 from gradtx.transforms.scale import scale, scale_by_inverse_time
+from gradtx.transforms.sign import scale_by_rprop
 
+SCHEDULER_KEYS = frozenset({"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"})
+"""What schedulers write into a group."""
 _ALL = {"weight_decay": 0.0, "maximize": False}
 _MOMENTS = {"betas": (0.9, 0.999), "eps": 1e-8}
 _ADAM = {"lr": 1e-3, **_MOMENTS, **_ALL, "decoupled_weight_decay": False}
@@ -61,6 +66,18 @@ class Torch(Dialect):
             **_ALL,
         },
         "Adadelta": {"lr": 1.0, "rho": 0.9, "eps": 1e-6, **_ALL},
+        "Rprop": {"lr": 0.01, "etas": (0.5, 1.2), "step_sizes": (1e-6, 50.0), "maximize": False},
+        "Adafactor": {"lr": 0.01, "beta2_decay": -0.8, "eps": (None, 1e-3), "d": 1.0, **_ALL},
+        "Muon": {
+            "lr": 1e-3,
+            "weight_decay": 0.1,
+            "momentum": 0.95,
+            "nesterov": True,
+            "ns_coefficients": (3.4445, -4.775, 2.0315),
+            "eps": 1e-7,
+            "ns_steps": 5,
+            "adjust_lr_fn": None,
+        },
     }
     inert = (
         "foreach",
@@ -69,21 +86,44 @@ class Torch(Dialect):
         "differentiable",
         "params",
         "param_names",
-        "initial_lr",
         "name",
     )
+    unsupported: ClassVar[tuple[str, ...]] = "ASGD", "LBFGS"
 
-    def read(self, config: Any) -> Transform:
+    def prepared(self, kind: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        warn_of_scheduler(given)
+        given = {key: x for key, x in given.items() if key not in SCHEDULER_KEYS}
         # AdamW lists this among its defaults, but its constructor does not take it.
-        name, given = opened(config)
-        if self.class_named(name) == "AdamW" and "decoupled_weight_decay" in given:
-            given = dict(given)
-            if not as_typed(given.pop("decoupled_weight_decay"), "AdamW"):
-                raise unsupported("decoupled_weight_decay", False, "Use the class Adam.")
-        return super().read({**config, "config": given})
+        if kind == "AdamW" and not as_typed(given.pop("decoupled_weight_decay", True), kind):
+            raise unsupported("decoupled_weight_decay", False, "Use the class Adam.")
+        return given
+
+    def with_schedules(
+        self, kind: str, given: Mapping[str, Any], schedules: Mapping[str, Any]
+    ) -> Options:
+        """A group's options, with any schedules for its ``lr`` and its ``momentum``."""
+        options, momentum = self.options(kind, given), schedules.get("momentum")
+        if momentum and "betas" in options:
+            options["betas"] = momentum, options["betas"][1]
+        elif momentum:
+            options["momentum"] = momentum
+        # Rprop reads its rate only to start its step sizes.
+        return options | ({"lr": schedules["lr"]} if schedules and kind != "Rprop" else {})
+
+    def freezes_rows(self, kind: str, options: Options) -> bool:
+        return kind == "SparseAdam"
+
+    def complex_caveat(self, kind: str) -> str:
+        return (kind != "SGD") * (
+            f"{{}} is complex. PyTorch's {kind} treats its two parts as separate numbers, and this "
+            "import does not. For the same steps, keep them as real arrays, and join them in the "
+            "loss."
+        )
 
     def stages(self, kind: str, options: Options) -> Sequence[Transform]:
-        flip = [scale(-1.0)] if options["maximize"] else []
+        flip = [scale(-1.0)] if options.get("maximize") else []
+        if kind in ("Rprop", "Adafactor", "Muon"):
+            return [*flip, *_whole_update(kind, options)]
         decay = (
             [add_decayed_weights(options["weight_decay"])] if options.get("weight_decay") else []
         )
@@ -118,6 +158,31 @@ class Torch(Dialect):
             "decoupled_weight_decay": decoupled,
             "maximize": outline.get("scale", "step_size") == -1,
         }
+
+
+def warn_of_scheduler(group: Mapping[str, Any]) -> None:
+    if SCHEDULER_KEYS.isdisjoint(group):
+        return
+    now, first = (as_typed(group.get(key), key) for key in ("lr", "initial_lr"))
+    if "max_lr" in group or (None not in (now, first) and now != first):
+        warnings.warn(
+            f"A scheduler has set this group's rate to {now}, from an initial {first}, and here it "
+            "stays there. To go on with the schedule, use from_torch(..., scheduler=...). To keep "
+            "a constant rate, remove initial_lr and any other keys of the scheduler's.",
+            stacklevel=2,
+        )
+
+
+def _whole_update(kind: str, c: Options) -> list[Transform]:
+    if kind == "Rprop":
+        least, most = c["step_sizes"]
+        first = min(max(c["lr"], least), most)
+        return [scale_by_rprop(first, *c["etas"], least, most, lags=False), scale(-1.0)]
+    if kind == "Adafactor":
+        return [torch_adafactor(c["lr"], c["beta2_decay"], *c["eps"], c["d"], c["weight_decay"])]
+    own = {key: c[key] for key in ("momentum", "nesterov", "ns_coefficients", "eps", "ns_steps")}
+    own |= {"adjust_lr_fn": c["adjust_lr_fn"] or "original", "transposed": c.get("transposed")}
+    return [scale_by_torch_muon(**own), add_decayed_weights(c["weight_decay"]), sgd(c["lr"])]
 
 
 def _direction(kind: str, options: Options) -> list[Transform]:

@@ -11,7 +11,7 @@ from jax import Array
 
 from gradtx import dtypes
 from gradtx.core.leaf import narrow
-from gradtx.core.spec.slots import Arrays, Shape, ShapedSlot, Slot
+from gradtx.core.spec.slots import Arrays, HalfSlot, Shape, ShapedSlot, Slot, WideSlot
 
 SCALES = "_scales"
 """Ends the key of a quantized slot's scales."""
@@ -37,7 +37,7 @@ class Format(NamedTuple):
 
     @property
     def keys(self) -> tuple[str, ...]:
-        blocks = self.coded and self.dtype == narrow.BLOCKS
+        blocks = self.coded and self.dtype in narrow.QUANTIZED
         return (self.name, self.name + SCALES) if blocks else (self.name,)
 
     def for_stacked_rows(self, row_size: int) -> "Format | None":
@@ -77,7 +77,7 @@ class Codec:
     @property
     def keys(self) -> tuple[str, ...]:
         """Its entries in the stage's state, each a tree like the parameters."""
-        blocks = self.state_dtype is not None and self.state_dtype == narrow.BLOCKS
+        blocks = narrow.is_quantized(self.state_dtype)
         return self.any_keys if blocks and self._quantizable else (self.name,)
 
     @property
@@ -111,12 +111,23 @@ class Codec:
             dtype = dtypes.real(dtype)
         asked = slot.dtype
         summarises = slot.axes is not None and len(slot.kept_axes(shape) or ()) < max(len(shape), 1)
-        if asked is None and self.state_dtype is not None and not summarises:
-            asked = narrow.stored_dtype(self.state_dtype, shape, self._quantizable)
+        stays_wide = summarises or isinstance(slot, WideSlot)
+        if asked is None and self.state_dtype is not None and not stays_wide:
+            quantizable = self._quantizable and not isinstance(slot, HalfSlot)
+            asked = narrow.stored_dtype(self.state_dtype, shape, quantizable)
         # A narrow real dtype would drop the imaginary part.
         if asked is None or (dtype.kind == "c" and np.dtype(asked).kind != "c"):
             return dtype
         return jax.dtypes.canonicalize_dtype(asked)
+
+    def was_stored_as(self, stored: Any) -> bool:
+        """Whether an earlier state format may have kept the slot so, with this ``state_dtype``."""
+        if self.state_dtype is None or self.slot.dtype is not None:
+            return False
+        if stored == narrow.COARSE_BLOCKS:
+            return len(self.keys) > 1
+        own = narrow.stored_dtype(self.state_dtype, (), quantizable=False)
+        return isinstance(self.slot, WideSlot) and stored == own
 
     def is_coded(self, stored: Any) -> bool:
         """Whether an array of this dtype holds the slot in one of the narrow formats."""

@@ -5,7 +5,7 @@ entries keep their precision.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,16 +14,60 @@ from jax import Array, lax
 from gradtx.core.leaf.rounding import bfloat16_bits, round_stochastically, rounds_up
 from gradtx.sparse.indexing import usual_depth
 
-BITS, HALF, BLOCKS = np.dtype(np.uint16), np.dtype(np.float16), np.dtype(np.int8)
-NARROW = BITS, HALF, BLOCKS
+BITS, HALF, BLOCKS = np.dtype(np.uint16), np.dtype(np.float16), np.dtype(np.uint8)
+COARSE_BLOCKS = np.dtype(np.int8)
+"""What ``"int8"`` stored in state formats 1 and 2."""
+QUANTIZED = BLOCKS, COARSE_BLOCKS
+NARROW = BITS, HALF, *QUANTIZED
+
+MARKER = "needs_migrate_unless_"
 
 _BLOCK = 64
 _NARROWEST_ROW = 8  # Below this, a row's scale takes about as much room as its codes save.
-_TOP = 127
+
+
+class _Codes(NamedTuple):
+    """The stored ``zero + code`` is the share ``(code / top)**power`` of its block's scale.
+
+    Attributes:
+        least: The least code of a value that is not zero.
+        rounds_down_below: Smaller codes are rounded towards zero, and not at random.
+    """
+
+    top: int
+    power: int
+    zero: int = 0
+    least: int = 0
+    rounds_down_below: int = 0
+
+
+# By the stored dtype, and whether the slot is a size. The lowest codes are so far apart that their
+# rounding noise would make some steps far too large. So there a size, which rules divide by, errs
+# upwards, and any other value towards zero.
+_CODES = {
+    (BLOCKS, False): _Codes(127, 8, zero=128, rounds_down_below=35),
+    (BLOCKS, True): _Codes(255, 8, least=28),
+    (COARSE_BLOCKS, False): _Codes(127, 2),
+    (COARSE_BLOCKS, True): _Codes(127, 4, least=1),
+}
+
+
+def is_quantized(state_dtype: Any) -> bool:
+    return state_dtype is not None and state_dtype == np.int8
+
+
+def marker(state_dtype: Any) -> str | None:
+    """A key that only the state of a stage with this ``state_dtype`` has, if that is narrow.
+
+    orbax casts what it restores to the template's dtypes, which would ruin codes, but it compares
+    keys. Its error shows this one, so the key says what to do.
+    """
+    is_narrow = state_dtype is not None and state_dtype.itemsize < 4
+    return MARKER + state_dtype.name if is_narrow else None
 
 
 def stored_dtype(state_dtype: np.dtype, shape: tuple[int, ...], quantizable: bool) -> np.dtype:
-    if state_dtype == BLOCKS:
+    if is_quantized(state_dtype):
         return BLOCKS if quantizable and _row_size(shape) >= _NARROWEST_ROW else BITS
     return BITS if state_dtype == jnp.bfloat16 else state_dtype
 
@@ -56,15 +100,21 @@ def encode(
             size = jnp.maximum(jnp.sqrt(size), float(info.smallest_subnormal))
         size = jnp.where(jnp.isinf(size), size, jnp.minimum(size, float(info.max)))
         return round_stochastically(jnp.sign(x) * size, noise, HALF), None
-    blocks = _in_blocks(x, block)
+    codes, blocks = _CODES[stored, squares], _in_blocks(x, block)
+    if stored == BLOCKS and squares:  # These codes have no sign.
+        blocks = jnp.maximum(blocks, 0)
     scales = jnp.max(jnp.abs(blocks), axis=-1, keepdims=True)
-    share = jnp.abs(blocks) / jnp.where(scales > 0, scales, 1)
-    even = jnp.sqrt(jnp.sqrt(share)) if squares else jnp.sqrt(share)
-    below = jnp.minimum(jnp.floor(even * _TOP), _TOP - 1)
-    low, high = _share(below, squares), _share(below + 1, squares)
+    even = share = jnp.abs(blocks) / jnp.where(scales > 0, scales, 1)
+    for _ in range(codes.power.bit_length() - 1):
+        even = jnp.sqrt(even)
+    below = jnp.minimum(jnp.floor(even * codes.top), codes.top - 1)
+    low, high = _share(below, codes), _share(below + 1, codes)
     up = rounds_up((share - low) / (high - low), _in_blocks(noise, block))
-    codes = jnp.sign(blocks) * jnp.maximum(below + up.astype(below.dtype), int(squares))
-    return codes.astype(BLOCKS).reshape(x.shape), scales[..., 0]
+    if codes.rounds_down_below:
+        # Some slack, so that a stored value keeps its code when it is encoded again.
+        up = jnp.where(below < codes.rounds_down_below, share > 0.999 * high, up)
+    signed = jnp.sign(blocks) * jnp.maximum(below + up.astype(below.dtype), codes.least)
+    return (signed + codes.zero).astype(stored).reshape(x.shape), scales[..., 0]
 
 
 def decode(array: Array, scales: Any, squares: bool) -> Array:
@@ -74,12 +124,13 @@ def decode(array: Array, scales: Any, squares: bool) -> Array:
     x = array.astype(jnp.float32)
     if array.dtype == HALF:
         return x * jnp.abs(x) if squares else x
-    blocks = _in_blocks(x, block_size_of(array, scales))
-    return (jnp.sign(blocks) * _share(blocks, squares) * scales[..., None]).reshape(x.shape)
+    codes = _CODES[array.dtype, squares]
+    blocks = _in_blocks(x - codes.zero, block_size_of(array, scales))
+    return (jnp.sign(blocks) * _share(blocks, codes) * scales[..., None]).reshape(x.shape)
 
 
-def _share(code: Array, squares: bool) -> Array:
-    return (code * (1 / _TOP)) ** (4 if squares else 2)
+def _share(code: Array, codes: _Codes) -> Array:
+    return (code * (1 / codes.top)) ** codes.power
 
 
 def _row_size(shape: tuple[int, ...]) -> int:

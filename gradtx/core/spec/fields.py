@@ -101,9 +101,14 @@ def decay_rate(*, default: Any = REQUIRED) -> Any:
     return hyperparameter(default, at_least=0, below=1)
 
 
-def momentum_rate(*, default: Any = REQUIRED) -> Any:
+def scheduled_decay(*, default: Any = REQUIRED) -> Any:
+    """The decay of a running mean of the gradient, which one-cycle policies schedule."""
+    return hyperparameter(default, at_least=0, below=1, schedule=True)
+
+
+def momentum_rate(*, default: Any = REQUIRED, schedule: bool = False) -> Any:
     """The decay of a running sum."""
-    return hyperparameter(default, at_least=0, at_most=1)
+    return hyperparameter(default, at_least=0, at_most=1, schedule=schedule)
 
 
 def non_negative(*, default: Any = REQUIRED) -> Any:

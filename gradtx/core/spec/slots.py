@@ -67,6 +67,14 @@ class ShapedSlot(Slot):
     along: Callable[[Shape], tuple[int | None, ...]] | None = None
 
 
+class WideSlot(Slot):
+    """A slot that ``state_dtype`` leaves wide, since its rule would magnify the rounding."""
+
+
+class HalfSlot(Slot):
+    """A slot that is bfloat16 under ``"int8"``, since rounding noise would build up in it."""
+
+
 Slots: TypeAlias = Mapping[str, Slot]
 
 IS_SET = "is_set"

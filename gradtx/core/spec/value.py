@@ -22,6 +22,7 @@ CACHES = "_pipeline", "_methods"
         fields.checked,
         fields.rate,
         fields.decay_rate,
+        fields.scheduled_decay,
         fields.momentum_rate,
         fields.non_negative,
         fields.limit,

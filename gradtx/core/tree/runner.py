@@ -10,12 +10,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.core.leaf import narrow
 from gradtx.core.leaf.codec import SCALES, Codec, codec_for
 from gradtx.core.leaf.hyperparameters import bound, resolve
 from gradtx.core.spec.idle import Idle, idle_role
 from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, OVERRIDES, Slot, incremented
 from gradtx.core.spec.value import field_of, hyperparameters_of
-from gradtx.core.tree import matching
+from gradtx.core.tree import matching, nested
+from gradtx.core.tree.caveats import Caveats
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.layout import Entry, Layout, Role, keys_of, slot_entries
 from gradtx.core.tree.stage import Stage
@@ -115,6 +117,10 @@ class Runner(Stage):
         state_dtype = field_of(self.rule, "state_dtype")
         return [codec_for(name, slot, state_dtype) for name, slot in self.rule.slots().items()]
 
+    @property
+    def _marker(self) -> str | None:
+        return narrow.marker(field_of(self.rule, "state_dtype")) if self.codecs else None
+
     def hyperparameters(self) -> dict[str, Any]:
         return hyperparameters_of(self.rule)
 
@@ -136,11 +142,21 @@ class Runner(Stage):
             state[name] = jax.tree.map(stored, value)
         if names := self.hyperparameters():
             state[OVERRIDES] = {name: jnp.zeros(3, jnp.float32) for name in names}
+        if self._marker:
+            state[self._marker] = jnp.zeros((), jnp.int32)
         return {**state, **init_slots(self.codecs, self.acts_on(flow))}
 
     def check_stage_state(self, state: Any) -> None:
         name = self.stage_name
-        matching.check_keys(state, keys_of(self.layout()), repr(name))
+        # Narrow state of formats 1 and 2 has no marker. Its dtypes are checked slot by slot.
+        markers = [x for x in nested.entries(state) if str(x).startswith(narrow.MARKER)]
+        for other in (x for x in markers if x != self._marker):
+            raise ValueError(
+                f"{name}'s state was made with another state_dtype, "
+                f"{other.removeprefix(narrow.MARKER)}. Convert it with "
+                "gradtx.migrate(state, tx, params)."
+            )
+        matching.check_keys(state, {*keys_of(self.layout()), *markers}, repr(name))
         overrides = state.get(OVERRIDES, {})
         matching.check_keys(overrides, self.hyperparameters(), f"'{name}/{OVERRIDES}'")
 
@@ -189,6 +205,7 @@ class LeafRunner(Runner):
     """Stands for a ``Rule``. A pipeline joins it with its neighbours in a ``Run``."""
 
     needs_whole_leaf: bool = False
+    caveats: Caveats = dataclasses.field(default_factory=Caveats)
 
     @property
     def takes_array_rates(self) -> bool:
@@ -215,4 +232,5 @@ class LeafRunner(Runner):
                 matching.check_broadcasts(rates.shape, leaf.update.shape, leaf.path, what)
         if self.needs_whole_leaf:
             flow.refuse_rows(f"{self.typed_name} needs the whole array")
+        self.caveats.warn(flow)
         return self.rule._before_run(flow, self.typed_name)

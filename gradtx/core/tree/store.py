@@ -15,7 +15,6 @@ from gradtx.core.spec.slots import LEAF_COUNTS, Arrays, ShapedSlot, incremented
 from gradtx.core.tree import matching
 from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.paths import Leaves, Path, quote
-from gradtx.sparse.indexing import is_stack
 from gradtx.sparse.rows import depth_of
 
 
@@ -172,9 +171,11 @@ class SlotStore:
         got = dtypes.dtype_of(stored)
         want = codec.dtype_for(leaf.update if codec.is_coded(got) else stored)
         summary = len(axes) < len(shape) and not slot.per_row
-        # In state format 1, stacked tables were quantized however narrow their rows.
-        fits = got == want or (is_stack(shape) and len(codec.keys) > 1 and got == codec.state_dtype)
-        if not fits and (codec.is_coded(got) or codec.is_coded(want)) and not summary:
+        if (
+            not (got == want or codec.was_stored_as(got))
+            and (codec.is_coded(got) or codec.is_coded(want))
+            and not summary
+        ):
             raise ValueError(
                 f"{self.owner}: the slot {name!r} of {quote(leaf.path)} was made with another "
                 "state_dtype. Convert the state with gradtx.migrate(state, tx, params)."

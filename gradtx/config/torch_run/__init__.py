@@ -1,0 +1,1 @@
+"""Carrying a PyTorch run over: its groups, its moments and its scheduler."""

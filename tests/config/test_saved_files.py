@@ -1,0 +1,182 @@
+"""The optimizer in a file that describes a whole model or run."""
+
+import json
+import warnings
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gradtx as g
+from tests.config.helpers import imported, load
+from tests.recorded import DATA
+from tests.runs import assert_close, normal, run, sparse_gradients
+
+TORCH = imported("torch", "AdamW", lr=0.002)
+KERAS = imported("keras", "Adam", learning_rate=0.002)
+FILES = {
+    "model.json": ("keras", KERAS),
+    "keras3_config.json": ("keras", KERAS),
+    "hydra_optax.yaml": ("gradtx", g.adamw(0.002)),
+    "hydra_torch.yaml": ("torch", TORCH),
+    "lightning.yaml": ("torch", TORCH),
+    "torchtune.yaml": ("torch", TORCH),
+    "mmengine.json": ("torch", imported("torch", "SGD", lr=0.002)),
+    "deepspeed.json": ("deepspeed", imported("torch", "AdamW", lr=0.002, weight_decay=0)),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_it_is_found_and_another_dialect_is_told_the_right_one(name):
+    dialect, want = FILES[name]
+    assert g.load_config(DATA / "saved" / name, dialect) == want
+    for other in {"gradtx", "torch", "keras", "tfjs"} - {dialect}:
+        with pytest.raises(ValueError, match=f"Pass dialect='{dialect}'"):
+            g.load_config(DATA / "saved" / name, other)
+
+
+def test_a_bare_config_of_another_dialect_is_told_which_would_read_it():
+    with pytest.raises(ValueError, match="pass dialect='keras'"):
+        imported("torch", "Adam", beta_1=0.5)
+
+
+GAN = """
+lr: 2e-3
+model:
+  encoder: {_target_: my.models.CLIP, type: clip}
+  optimizers:
+  - {_target_: torch.optim.AdamW, _partial_: true, lr: "${lr}"}
+  - {_target_: torch.optim.Adam, betas: !!python/tuple [0.5, 0.9]}
+"""
+
+
+def test_several_optimizers_are_listed_for_at(tmp_path):
+    with pytest.raises(ValueError, match="at='model/optimizers/0', at='model/optimizers/1'"):
+        load(tmp_path, "a.yaml", GAN, dialect="torch")
+    with pytest.raises(ValueError, match=r"nothing at 'optimizer'\. Pick one"):
+        load(tmp_path, "a.yaml", GAN, dialect="torch", at="optimizer")
+    got = [load(tmp_path, "a.yaml", GAN, dialect="torch", at=f"model/optimizers/{n}") for n in "01"]
+    assert got == [TORCH, imported("torch", "Adam", betas=[0.5, 0.9])]
+
+
+def test_a_hydra_chain_of_optaxs_names_is_read_with_its_schedule(tmp_path):
+    text = """
+    tx:
+      _target_: optax.chain
+      _args_:
+      - {_target_: optax.clip_by_global_norm, _args_: [1.0]}
+      - _target_: optax.sgd
+        learning_rate: {_target_: optax.schedules.cosine_decay_schedule, _args_: [0.1, 9]}
+    """
+    want = g.chain(g.clip_by_global_norm(1.0), g.sgd(g.cosine_decay_schedule(0.1, 9)))
+    assert load(tmp_path, "a.yaml", text) == want
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "lr_scheduler: {_component_: a.get_cosine_schedule_with_warmup}",
+        "param_scheduler: [{type: LinearLR}]",
+        "trainer: {gradient_clip_val: 1.0}",
+        "gradient_accumulation_steps: 4",
+    ],
+)
+def test_what_is_not_imported_gives_a_warning(tmp_path, rest):
+    text = "optimizer: {type: AdamW, lr: 0.002}\naccumulative_counts: 1\nscheduler: null\n"
+    assert load(tmp_path, "a.yaml", text, dialect="torch") == TORCH
+    with pytest.warns(UserWarning, match=f"and not {rest.split(':')[0]}"):
+        assert load(tmp_path, "a.yaml", text + rest, dialect="torch") == TORCH
+
+
+@pytest.mark.parametrize(
+    ("node", "dialect", "message"),
+    [
+        ({"_target_": "os.system", "command": "true"}, "torch", "os.system is not supported"),
+        ({"_target_": "transformers.AdamW"}, "torch", "transformers.AdamW is not supported"),
+        ({"_target_": "torch.optim.LBFGS"}, "torch", "real torch class, but is not supported"),
+        ({"_target_": "torch.optim.SGD", "lr": "${base.lr}"}, "torch", "does not resolve"),
+        ({"_target_": "torch.optim.SGD", "lr": "${.lr}"}, "torch", "does not resolve"),
+        ({"type": "AdamW", "params": {"lr": "auto"}}, "deepspeed", "TrainingArguments"),
+        ({"class_name": "Adafactor"}, "keras", "real keras class, but is not supported"),
+    ],
+)
+def test_what_cannot_be_read_says_why(tmp_path, node, dialect, message):
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path, "a.json", json.dumps({"optimizer": node}), dialect=dialect)
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "decay"),
+    [
+        ({"weight_decay": 0.1}, "AdamW", 0.1),
+        ({"weight_decay": 0.1, "adam_w_mode": False}, "Adam", 0.1),
+        ({"torch_adam": True}, "AdamW", 0.01),
+    ],
+)
+def test_deepspeeds_adam_decouples_the_decay_by_default(options, kind, decay):
+    tx = g.from_config({"type": "Adam", "params": options}, "deepspeed")
+    assert tx == imported("torch", kind, weight_decay=decay)
+    assert g.from_config(g.to_config(tx, dialect="deepspeed"), "deepspeed") == tx
+
+
+def test_keras_2s_spellings_are_read():
+    assert imported("keras", "Custom>Adam", learning_rate=0.002, is_legacy_optimizer=False) == KERAS
+    assert imported("keras", "Adam", lr=0.002, epsilon=None) == KERAS
+    with pytest.raises(ValueError, match="duplicate key"):
+        imported("keras", "Adam", lr=0.002, learning_rate=0.1)
+
+
+def test_tensorflows_adam_takes_its_powers():
+    inputs = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "epsilon": 1e-7}
+    want = imported("tensorflow", "ResourceApplyAdam", **inputs)
+    inputs |= {"beta1_power": 0.9, "beta2_power": 0.99}
+    assert imported("tensorflow", "ResourceApplyAdam", **inputs) == want
+    with pytest.warns(UserWarning, match="from a later step"):
+        imported("tensorflow", "ResourceApplyAdam", **inputs | {"beta1_power": 0.81})
+
+
+def test_a_group_that_a_scheduler_has_changed_gives_a_warning():
+    with pytest.warns(UserWarning, match="scheduler has set this group's rate to 0"):
+        imported("torch", "AdamW", lr=0.0, initial_lr=0.002)
+    assert imported("torch", "AdamW", lr=0.002, initial_lr=0.002) == TORCH
+
+
+@pytest.mark.parametrize(
+    ("dialect", "name", "options", "densifies"),
+    [
+        ("torch", "SGD", {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}, False),
+        ("torch", "AdamW", {"lr": 0.1}, False),
+        ("torch", "Adagrad", {"lr_decay": 0.5}, False),
+        ("torch", "Adam", {"weight_decay": 0.1}, True),
+        ("torch", "NAdam", {}, True),
+        ("keras", "AdamW", {"learning_rate": 0.1}, False),
+        ("keras", "SGD", {"use_ema": True}, True),
+        ("keras", "Adam", {"clipnorm": 1.0}, True),
+        ("keras", "Ftrl", {"learning_rate": 0.1}, True),
+        ("tfjs", "Adamax", {"decay": 0.1}, False),
+        ("gradtx", "rmsprop", {"learning_rate": 0.1, "momentum": 0.5}, False),
+    ],
+)
+def test_catch_up_gives_rows_the_dense_numbers(dialect, name, options, densifies):
+    config = {"class_name": name, "config": options}
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        tx = g.from_config(config, dialect, catch_up=True)
+    assert ("densify" in repr(tx)) == densifies == any("densify" in str(x.message) for x in caught)
+    table, rows = normal(0, 300, 3), sparse_gradients(5, 300, 2)
+    want, _ = run(g.from_config(config, dialect), table, [x.to_dense() for x in rows], jit=True)
+    assert_close(g.flush(tx, *run(tx, table, rows, jit=True))[0], want)
+
+
+def test_without_it_rows_give_a_warning_where_the_framework_would_move_them():
+    rows = [g.SparseRows([0], [1.0], 3)]
+    with pytest.warns(UserWarning, match="torch AdamW goes on updating them.*catch_up=True"):
+        run(g.chain(g.clip(1.0), TORCH), jnp.ones(3), rows)
+    for name in "SGD", "Adagrad", "SparseAdam":
+        assert np.count_nonzero(run(imported("torch", name), jnp.zeros(3), rows)[0]) == 1
+
+
+def test_a_complex_leaf_gives_a_warning_and_its_two_parts_get_pytorchs_step():
+    tx = imported("torch", "Adam", lr=0.1)
+    with pytest.warns(UserWarning, match="is complex.*real arrays"):
+        run(tx, jnp.zeros((), complex), [jnp.array(3 + 4j)])
+    assert_close(run(tx, jnp.zeros(2), [jnp.array([3.0, 4.0])])[0], jnp.full(2, -0.1))
