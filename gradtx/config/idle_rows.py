@@ -36,8 +36,9 @@ def caught_up(links: Sequence[Transform], name: str) -> list[Transform]:
         return new
     except ValueError as error:
         reason = str(error).splitlines()[0].removeprefix("this chain cannot catch up: ")
+        reason = reason.partition(". ")[0].rstrip(".")
         warnings.warn(
-            f"{name} cannot catch up: {reason.partition('. ')[0].rstrip('.')}. It gets densify() instead, which gives "
+            f"{name} cannot catch up: {reason}. It gets densify() instead, which gives "
             "the same numbers at the cost of the whole table.",
             stacklevel=2,
         )

@@ -36,11 +36,11 @@ class torch_adafactor(LeafRule):
     """
 
     learning_rate: ScalarOrSchedule = rate()
-    beta2_decay: Scalar = hyperparameter(at_most=0)
-    eps1: Scalar | None = hyperparameter(at_least=0, optional=True)
-    eps2: Scalar = non_negative()
-    d: Scalar = hyperparameter(at_least=1)
-    weight_decay: Scalar = non_negative()
+    beta2_decay: Scalar = hyperparameter(-0.8, at_most=0)
+    eps1: Scalar | None = non_negative(default=None)
+    eps2: Scalar = non_negative(default=1e-3)
+    d: Scalar = hyperparameter(1.0, at_least=1)
+    weight_decay: Scalar = non_negative(default=0.0)
 
     def slots(self) -> Slots:
         def without(axis: int) -> Slot:

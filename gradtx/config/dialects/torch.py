@@ -175,11 +175,12 @@ def warn_of_scheduler(group: Mapping[str, Any]) -> None:
 
 def _whole_update(kind: str, c: Options) -> list[Transform]:
     if kind == "Rprop":
-        least, most = c["step_sizes"]
+        (shrink, grow), (least, most) = c["etas"], c["step_sizes"]
         first = min(max(c["lr"], least), most)
-        return [scale_by_rprop(first, *c["etas"], least, most, lags=False), scale(-1.0)]
+        return [scale_by_rprop(first, shrink, grow, least, most, lags=False), scale(-1.0)]
     if kind == "Adafactor":
-        return [torch_adafactor(c["lr"], c["beta2_decay"], *c["eps"], c["d"], c["weight_decay"])]
+        eps1, eps2 = c["eps"]
+        return [torch_adafactor(c["lr"], c["beta2_decay"], eps1, eps2, c["d"], c["weight_decay"])]
     own = {key: c[key] for key in ("momentum", "nesterov", "ns_coefficients", "eps", "ns_steps")}
     own |= {"adjust_lr_fn": c["adjust_lr_fn"] or "original", "transposed": c.get("transposed")}
     return [scale_by_torch_muon(**own), add_decayed_weights(c["weight_decay"]), sgd(c["lr"])]

@@ -74,7 +74,8 @@ def from_torch(
         if transposed is not None:
             turned = select(freeze_selector(transposed, "transposed"), leaves, "transposed")
         steps = max((_steps(x) for x in saved.values() if "step" in x), default=None)
-        schedules, count = [{}] * len(groups), steps or 0
+        schedules: list[dict[str, Any]] = [{}] * len(groups)
+        count = steps or 0
         if scheduler is not None:
             with located("scheduler"):
                 schedules, count = scheduled(scheduler, groups, steps)

@@ -42,6 +42,8 @@ def scheduled(
     epoch = int(state["last_epoch"])
     period = _steps_per_epoch(scheduler.get("steps_per_epoch"), epoch, steps)
     new = []
+    rate: Any
+    momentum: Any
     for position, group in enumerate(groups):
         if multiplier:
             rate, momentum = rescaled_schedule(multiplier, _initial_rate(group)), None
