@@ -11,7 +11,16 @@ import charset_normalizer
 
 from gradtx.config.typed import DECIMAL_COMMA, MAX_BYTES, MAX_DEPTH, too_deep, too_large, unique
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ENCODINGS = [
+    "utf_8",
+    "utf_16",
+    "utf_16_le",
+    "utf_16_be",
+    "utf_32",
+    "utf_32_le",
+    "utf_32_be",
+    "cp1252",
+]
 _NUMBER_TAGS = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
 # tomllib takes quadratic time over a key of many parts.
 _LONG_KEY = re.compile(

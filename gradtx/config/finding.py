@@ -17,11 +17,13 @@ _OPTIMIZER_KEY = re.compile(r"(.*_)?(optimi[sz]er(_config)?|optim|opt|tx)", re.I
 _SCHEDULER_KEY = re.compile(
     r".*schedule.*|lr_config|lr_policy|(num_)?warmup_(steps|ratio|epochs)", re.I
 )
+_SCHEDULER_CLASS = re.compile(r"[Ss]chedule|LR$|LROnPlateau|WarmRestarts")
 # Each changes the numbers, unless it has a value like this one.
 _SETTINGS = {
     **dict.fromkeys(("paramwise_cfg", "clip_grad", "grad_clip", "clip_grad_norm"), 0),
     **dict.fromkeys(("gradient_clipping", "gradient_clip_val", "max_grad_norm"), 0),
     **dict.fromkeys(("accumulative_counts", "accumulate_grad_batches"), 1),
+    **dict.fromkeys(("_base_", "constructor", "auto_scale_lr"), 0),
     "gradient_accumulation_steps": 1,
 }
 _SAVED_BY = {"compile_config": "keras", "training_config": "keras", "trainingConfig": "tfjs"}
@@ -76,7 +78,9 @@ def _optimizers(node: Any, place: Path) -> Iterator[Path]:
     is_under_its_key = bool(place and _OPTIMIZER_KEY.fullmatch(place[-1]))
     found = layouts.written(node)
     if (found and _is_optimizer(found, place)) or (
-        isinstance(node, str) and is_under_its_key and saved_by(place)
+        isinstance(node, str)
+        and is_under_its_key
+        and (saved_by(place) or node.startswith(("torch.optim.", "optax.")))
     ):
         yield place
         return
@@ -120,9 +124,20 @@ def _resolved(node: Any, place: Path, document: Any, depth: int) -> Any:
                 _resolved(value, target, document, depth + 1) if isinstance(value, str) else value
             )
     raise ValueError(
-        f"{join(place)} is {node!r}, which this file alone does not resolve. Write the value, "
+        f"{join(place)} is {node!r}, which gradtx does not resolve. Write the value, "
         "or compose the config and pass its optimizer to from_config."
     )
+
+
+def _changes_the_numbers(key: str, value: Any, parent: Any) -> bool:
+    if key == "defaults":  # Hydra merges another file's optimizer into this one's.
+        return "optim" in str(value)
+    if key == "train_batch_size":  # DeepSpeed accumulates, unless devices make up the difference.
+        return value != parent.get("train_micro_batch_size_per_gpu", value)
+    if (found := layouts.written(value)) and _SCHEDULER_CLASS.search(found.name):
+        return True
+    is_listed = _SCHEDULER_KEY.fullmatch(key) or key in _SETTINGS
+    return bool(is_listed and value and value != _SETTINGS.get(key))
 
 
 def _warn_of_the_rest(document: Any, optimizer: Path) -> None:
@@ -130,8 +145,7 @@ def _warn_of_the_rest(document: Any, optimizer: Path) -> None:
         for key, value in _children(node).items():
             if (here := (*place, key)) == optimizer:
                 continue
-            is_scheduler = _SCHEDULER_KEY.fullmatch(key) and optimizer[: len(here)] != here
-            if (is_scheduler or key in _SETTINGS) and value and value != _SETTINGS.get(key):
+            if optimizer[: len(here)] != here and _changes_the_numbers(key, value, node):
                 yield here
             elif not any(_optimizers(value, here)) or optimizer[: len(here)] == here:
                 yield from others(value, here)
@@ -140,6 +154,6 @@ def _warn_of_the_rest(document: Any, optimizer: Path) -> None:
         warnings.warn(
             f"load_config imports only the optimizer, and not {', '.join(map(join, left))}. Add "
             "any scheduler, clipping or accumulation that the run needs, with a schedule, "
-            "clip_by_global_norm or MultiSteps.",
+            "clip_by_global_norm or MultiSteps. Files that this one includes are not read.",
             stacklevel=4,
         )

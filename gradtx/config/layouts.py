@@ -59,8 +59,9 @@ def as_envelope(found: Written) -> dict[str, Any]:
     node = found.node
     if found.module and found.dialect is None:
         raise ValueError(
-            f"{found.module}.{found.name} is not supported. gradtx reads its own classes, and "
-            "torch.optim's, Keras's and optax's. If it has the numbers of one, write that name."
+            f"unknown class: {found.module}.{found.name} is not supported. gradtx reads its own "
+            "classes, and torch.optim's, Keras's and optax's. If it has the numbers of one of "
+            "those, write that name."
         )
     key = next(x for x in _NAME_KEYS if isinstance(node.get(x), str))
     if found.is_envelope:

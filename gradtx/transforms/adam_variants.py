@@ -350,7 +350,7 @@ class scale_by_adan(Rule):
     eps_root: Scalar = non_negative(default=0.0)
 
     def slots(self) -> Slots:
-        return {"m": Slot(), "v": Slot(), "n": Slot(real=True), "g": Slot()}
+        return {"m": HalfSlot(), "v": Slot(), "n": Slot(real=True), "g": Slot()}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         change, share = jnp.where(step.count > 1, grad - slots["g"], 0), self.one_minus("b2")

@@ -14,7 +14,8 @@ TEXTS = {
 
 @pytest.mark.parametrize("suffix", TEXTS)
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252"]
+    "encoding",
+    ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "utf-32-be", "cp1252"],
 )
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_files_open_as_people_save_them(tmp_path, suffix, encoding, newline):

@@ -59,6 +59,11 @@ def test_several_optimizers_are_listed_for_at(tmp_path):
     assert got == [TORCH, imported("torch", "Adam", betas=[0.5, 0.9])]
 
 
+def test_a_class_alone_has_its_defaults(tmp_path):
+    got = load(tmp_path, "a.yaml", "model: {optimizer: torch.optim.Adam}", dialect="torch")
+    assert got == imported("torch", "Adam")
+
+
 def test_a_hydra_chain_of_optaxs_names_is_read_with_its_schedule(tmp_path):
     text = """
     tx:
@@ -79,6 +84,11 @@ def test_a_hydra_chain_of_optaxs_names_is_read_with_its_schedule(tmp_path):
         "param_scheduler: [{type: LinearLR}]",
         "trainer: {gradient_clip_val: 1.0}",
         "gradient_accumulation_steps: 4",
+        "sched: {_target_: torch.optim.lr_scheduler.StepLR}",
+        "callbacks: [{class_path: GradientAccumulationScheduler}]",
+        "train_batch_size: 64\ntrain_micro_batch_size_per_gpu: 2",
+        "defaults: [{optimizer: large}, _self_]",
+        "_base_: [default_runtime.py]",
     ],
 )
 def test_what_is_not_imported_gives_a_warning(tmp_path, rest):

@@ -80,6 +80,44 @@ def test_a_function_stands_for_any_scheduler_as_the_errors_say():
     check_next_steps(run, *resumed(run, scheduler={**run["scheduler"], "schedule": harmonic}))
 
 
+def test_a_function_in_place_of_a_momentum_cycle_gives_a_warning():
+    run = one("AdamW-OneCycleLR")
+    for group in run["state_dict"]["param_groups"]:
+        group["lr"] = group["initial_lr"] * harmonic(BEFORE)
+    with pytest.warns(UserWarning, match="cycles the momentum"):
+        resumed(run, scheduler=harmonic)
+
+
+def test_a_chained_scheduler_is_refused_and_gives_a_function_its_count():
+    run = one("AdamW-LambdaLR")
+    chained = {
+        "class_name": "ChainedScheduler",
+        "config": {"_schedulers": [{"last_epoch": BEFORE}]},
+    }
+    with pytest.raises(ValueError, match="ChainedScheduler is a real"):
+        resumed(run, scheduler=chained)
+    check_next_steps(run, *resumed(run, scheduler={**chained, "schedule": harmonic}))
+
+
+def test_states_that_do_not_say_enough_are_refused():
+    run = one("AdamW-CosineAnnealingWarmRestarts")
+    run["scheduler"]["config"]["T_cur"] = 4.0
+    with pytest.raises(ValueError, match="fractions of an epoch"):
+        resumed(run)
+    run = one("AdamW-SequentialLR")
+    state = run["scheduler"]["config"]
+    state["_schedulers"][0] = copy.deepcopy(state)
+    with pytest.raises(ValueError, match="starts with one"):
+        resumed(run)
+
+
+def test_a_buffer_that_is_left_from_an_earlier_momentum_is_not_used():
+    saved = saved_momentum([5.0])
+    saved["param_groups"][0]["momentum"] = 0
+    tx, state = g.from_torch("SGD", saved, {"w": jnp.ones(1)}, ["w"])
+    assert tx.update({"w": jnp.ones(1)}, state)[0]["w"] == -1
+
+
 def test_sgd_has_no_count_so_a_functions_step_comes_from_the_rate():
     def imported(multiplier):
         group = {"lr": 0.025, "initial_lr": 0.1, "params": [0]}

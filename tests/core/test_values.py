@@ -73,7 +73,7 @@ def test_traced_hyperparameters_are_accepted():
         ("adamw(0.1, b2=1.5)", "adamw: b2 must be in [0, 1), got 1.5."),
         ("rmsprop(0.1, eps=-1)", "rmsprop: eps must be finite and at least 0"),
         ("sgd(0.1, 1.5)", "sgd: momentum must be in [0, 1], got 1.5."),
-        ("sgd(0.1, True)", "sgd: momentum must be a number, got True."),
+        ("sgd(0.1, True)", "sgd: momentum must be a number or a schedule, got True."),
         ("clip(-1)", "clip: max_delta must be at least 0"),
         ("clip_by_global_norm(-1)", "max_norm must be at least 0"),
         ("scale(float('inf'))", "scale: step_size must be finite"),

@@ -86,6 +86,8 @@ def test_a_stored_state_of_format_1_resumes(code):
     tx, stored = build(code), STORED[code]
     if "catch_up" in stored["state"]:
         state, _ = g.migrate(stored["state"], tx, stored["params"])
+    elif "state_dtype" in code:  # A template has format 3's marker.
+        state = stored["state"]
     else:
         state = serialization.from_state_dict(tx.init(stored["params"]), stored["state"])
     assert_close(run(tx, stored["params"], [tree(4)], state, value=1.0)[0], stored["end"])

@@ -10,7 +10,7 @@ from flax import serialization
 import gradtx as g
 from gradtx.core.spec.value import with_values
 from tests.recorded import DATA
-from tests.runs import assert_close, assert_equal, normal, run
+from tests.runs import assert_close, normal, run
 
 PARAMS = {"w": jnp.ones((2, 8))}
 
@@ -57,7 +57,9 @@ def test_stored_narrow_state_goes_through_update_migrate_and_reset(name, dtype, 
     assert not report.fresh
     assert jax.tree.map(jax.typeof, migrated) == jax.tree.map(jax.typeof, tx.init(params))
     cleared = g.reset(tx, case["state"], params, keep_step=False)
-    assert_equal(tx.update(grads, cleared, params)[0], tx.update(grads, tx.init(params), params)[0])
+    assert jax.tree.map(jax.typeof, cleared) == jax.tree.map(jax.typeof, case["state"])
+    # FTRL's first value, 0.1, is rounded to the stored format.
+    assert_close(g.migrate(cleared, EARLIER[name], params)[0], EARLIER[name].init(params), 2**-12)
 
 
 SPREADS = np.float32([3, 300, 1e3, 3e3, 6e3, 1e4, 3e4, 1e6, 1e9])

@@ -113,7 +113,7 @@ class Keras(Dialect):
             average = params_ema(
                 options["ema_momentum"],
                 debias=False,
-                skip_initial=True,
+                skip_initial=not options[keras2.IS_KERAS_2],
                 overwrite_every=options["ema_overwrite_frequency"],
                 global_step=True,
             )

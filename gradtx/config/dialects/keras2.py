@@ -1,6 +1,7 @@
 """The optimizers of Keras 2 up to 2.10, which later versions keep as ``optimizers.legacy``.
 
-The others of Keras 2.11 and later have the numbers of Keras 3.
+The others of Keras 2.11 and later have the numbers of Keras 3, but their EMA starts from the
+initial weights.
 """
 
 from collections.abc import Mapping
@@ -16,8 +17,9 @@ from gradtx.transforms.rms import scale_by_rss
 from gradtx.transforms.scale import scale_by_learning_rate
 
 LEGACY = "is_legacy_optimizer"
-KEYS = {LEGACY: False, "decay": 0.0}
-"""What only Keras 2 saves, with the values that mean Keras 3's numbers."""
+IS_KERAS_2 = "is_keras_2"
+KEYS = {LEGACY: False, IS_KERAS_2: False, "decay": 0.0}
+"""What only Keras 2 has, with the values that mean Keras 3's numbers."""
 
 
 def prepared(kind: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,7 +33,7 @@ def prepared(kind: str, given: Mapping[str, Any]) -> dict[str, Any]:
         renamed.setdefault("decay", 0.004)
     if is_legacy and renamed.get("epsilon", 0) is None:  # The backend's, which is the default.
         del renamed["epsilon"]
-    return {**renamed, LEGACY: is_legacy}
+    return {**renamed, LEGACY: is_legacy, IS_KERAS_2: LEGACY in given}
 
 
 def decayed(kind: str, rate: Any, options: Options) -> Any:

@@ -104,4 +104,4 @@ class TensorFlowJS(Dialect):
 
 
 def _warn(bug: str) -> None:
-    warnings.warn(f"The numbers will differ from TensorFlow.js's: {bug}.", Quirk, stacklevel=6)
+    warnings.warn(f"The numbers will differ from TensorFlow.js's: {bug}.", Quirk, stacklevel=8)

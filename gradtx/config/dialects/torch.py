@@ -114,7 +114,7 @@ class Torch(Dialect):
         return kind == "SparseAdam"
 
     def complex_caveat(self, kind: str) -> str:
-        return (kind != "SGD") * (
+        return (kind not in ("SGD", "Adafactor", "Muon")) * (
             f"{{}} is complex. PyTorch's {kind} treats its two parts as separate numbers, and this "
             "import does not. For the same steps, keep them as real arrays, and join them in the "
             "loss."

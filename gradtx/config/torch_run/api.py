@@ -70,6 +70,13 @@ def from_torch(
         paths = tensors.paths_of(names, leaves, len(ids))
         entries = {str(key): entry for key, entry in state_dict["state"].items()}
         saved = {path: entries.get(str(n)) or {} for path, n in zip(paths, ids, strict=True)}
+        labels = [n for n, group in enumerate(groups) for _ in group["params"]]
+        for path in (
+            x
+            for x, n in zip(paths, labels, strict=True)
+            if kind != "Muon" and groups[n].get("momentum") == 0
+        ):
+            saved[path] = {**saved[path], "momentum_buffer": None}  # It may be left from earlier.
         turned = set()
         if transposed is not None:
             turned = select(freeze_selector(transposed, "transposed"), leaves, "transposed")
@@ -88,7 +95,6 @@ def from_torch(
                 flags = _tree(leaves, {x: x in turned for x in leaves}) if turned else None
                 options = dialect.with_schedules(kind, given, own) | {"transposed": flags}
                 optimizers.append(dialect.built(kind, options, as_flag(catch_up, "catch_up")))
-        labels = [n for n, group in enumerate(groups) for _ in group["params"]]
         tx = _partitioned(optimizers, dict(zip(paths, labels, strict=True)), leaves)
         state = _with_saved(tx, leaves, saved, turned, count)
     tensors.warn_of_square_matrices(paths, leaves, turned)

@@ -83,6 +83,10 @@ def curves(state: State, group: State, position: int) -> tuple[Any, Any]:
     """The group's rate, and its momentum or ``None``."""
     kind = class_of(state)
     if kind == "SequentialLR":
+        if class_of(state["_schedulers"][0]) == kind:  # PyTorch starts it a step ahead.
+            raise ValueError(
+                f"a SequentialLR that starts with one is not supported. {AS_A_SCHEDULE}"
+            )
         parts = [curves(each, group, position) for each in state["_schedulers"]]
         if any(momentum for _, momentum in parts):
             raise ValueError(

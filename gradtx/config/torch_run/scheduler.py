@@ -47,6 +47,7 @@ def scheduled(
     for position, group in enumerate(groups):
         if multiplier:
             rate, momentum = rescaled_schedule(multiplier, _initial_rate(group)), None
+            _warn_of_momentum_cycle(group, position)
         else:
             rate, momentum = curves.curves(state, group, position)
         _check_rate(rate, epoch, group, position)
@@ -67,13 +68,20 @@ def _opened(scheduler: Any) -> tuple[State, Any]:
         scheduler, ["class_name", "config", "schedule", "steps_per_epoch"], "", ["class_name"]
     )
     state, multiplier = scheduler["config"], scheduler.get("schedule")
+    kind = None if multiplier is not None else curves.class_named(scheduler["class_name"])
+    if "last_epoch" not in state and state.get("_schedulers"):  # A chain's parts step together.
+        state = {**state, "last_epoch": state["_schedulers"][0]["last_epoch"]}
     if "last_epoch" not in state:
         raise ValueError(f"'config' must be scheduler.state_dict(), got the keys {list(state)}.")
     if multiplier is not None:
         return state, as_function(multiplier, "schedule")
-    kind, found = curves.class_named(scheduler["class_name"]), curves.class_of(state)
-    if kind != found:
+    if kind != (found := curves.class_of(state)):
         raise ValueError(f"this is the state of {found or 'another class'}, and not of {kind}.")
+    if isinstance(state.get("T_cur"), float):
+        raise ValueError(
+            "it was stepped with fractions of an epoch, which its state does not keep. Write the "
+            "multipliers as a function of the optimizer's step, and pass that as scheduler."
+        )
     return state, None
 
 
@@ -89,6 +97,16 @@ def _steps_per_epoch(given: Any, epoch: int, steps: int | None) -> int:
             stacklevel=4,
         )
     return 1
+
+
+def _warn_of_momentum_cycle(group: State, position: int) -> None:
+    if "max_momentum" in group:
+        warnings.warn(
+            f"from_torch: the scheduler cycles the momentum of group {position}, and a schedule of "
+            "multipliers does not. It stays at the saved value, unless you change it with "
+            "gradtx.set_hyperparams.",
+            stacklevel=4,
+        )
 
 
 def _initial_rate(group: State) -> float:

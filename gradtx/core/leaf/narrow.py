@@ -45,7 +45,7 @@ class _Codes(NamedTuple):
 # rounding noise would make some steps far too large. So there a size, which rules divide by, errs
 # upwards, and any other value towards zero.
 _CODES = {
-    (BLOCKS, False): _Codes(127, 8, zero=128, rounds_down_below=35),
+    (BLOCKS, False): _Codes(127, 4, zero=128, rounds_down_below=9),
     (BLOCKS, True): _Codes(255, 8, least=28),
     (COARSE_BLOCKS, False): _Codes(127, 2),
     (COARSE_BLOCKS, True): _Codes(127, 4, least=1),

@@ -180,7 +180,8 @@ def _is_real(value: Any) -> bool:
 def as_number(value: Any, what: str, expected: str = "a number") -> Any:
     """A Python float, or the value itself if it is traced."""
     if isinstance(value, bool) or not (_is_real(value) or isinstance(value, numbers.Real)):
-        advice = " Write it without the quotes." * (isinstance(value, str) and value[-1:].isdigit())
+        is_quoted = isinstance(value, str) and value[-1:].isdigit() and ":" not in value
+        advice = " Write it without the quotes." * is_quoted
         raise TypeError(f"{what} must be {expected}, got {value!r}.{advice}")
     if dtypes.shape_of(value):
         raise ValueError(f"{what} must be {expected}, got an array of shape {value.shape}.")

@@ -23,6 +23,7 @@ LEGACY = [
     ("Ftrl", {"l1_regularization_strength": 0.1, "beta": 0.5}),
 ]
 NEWER = [(x, SMALL) for x in ("Adam", "AdamW", "Adamax", "Nadam", "RMSprop", "Adagrad", "Adadelta")]
+NEWER += [("SGD", {"use_ema": True, "ema_momentum": 0.5, "ema_overwrite_frequency": 3})]
 
 
 def record(tf, name, optimizer, config, variable, sparse=False):
