@@ -12,7 +12,7 @@ from gradtx.core.leaf.arithmetic import divide, root, row_mean, square
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import Scalar, decay_rate, non_negative, scheduled_decay, slot_dtype
 from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import Arrays, Slot, Slots
+from gradtx.core.spec.slots import Arrays, Slot, Slots, momentum_slot
 from gradtx.core.spec.step import Step
 
 
@@ -124,7 +124,7 @@ class scale_by_adam(Rule):
         check_steps_shrink(self, "Adam", 0.5)
 
     def slots(self) -> Slots:
-        return {"mu": Slot(dtype=self.mu_dtype), "nu": Slot(real=True)}
+        return {"mu": momentum_slot(self.b1, self.mu_dtype), "nu": Slot(real=True)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu = self.blend("b1", slots["mu"], grad)

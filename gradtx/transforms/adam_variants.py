@@ -20,7 +20,7 @@ from gradtx.core.spec.fields import (
     starting_value,
 )
 from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import COUNT, Arrays, HalfSlot, Slot, Slots
+from gradtx.core.spec.slots import COUNT, Arrays, HalfSlot, Slot, Slots, momentum_slot
 from gradtx.core.spec.step import Step
 from gradtx.transforms.adam import (
     IDLE_START,
@@ -72,7 +72,11 @@ class scale_by_amsgrad(Rule):
             )
 
     def slots(self) -> Slots:
-        return {"mu": Slot(dtype=self.mu_dtype), "nu": Slot(real=True), "nu_max": Slot(real=True)}
+        return {
+            "mu": momentum_slot(self.b1, self.mu_dtype),
+            "nu": Slot(real=True),
+            "nu_max": Slot(real=True),
+        }
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu, nu = self.blend("b1", slots["mu"], grad), self.blend("b2", slots["nu"], square(grad))
@@ -121,7 +125,7 @@ class scale_by_adamax(Rule):
         check_steps_shrink(self, "Adamax", 1)
 
     def slots(self) -> Slots:
-        return {"mu": Slot(), "nu": Slot(real=True)}
+        return {"mu": momentum_slot(self.b1), "nu": Slot(real=True)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         inside, outside = (self.eps, 0.0) if self.eps_in_max else (0.0, self.eps)
@@ -169,7 +173,7 @@ class scale_by_belief(Rule):
         check_steps_shrink(self, "AdaBelief", 0.5)
 
     def slots(self) -> Slots:
-        return {"mu": Slot(), "nu": Slot(real=True)}
+        return {"mu": momentum_slot(self.b1), "nu": Slot(real=True)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu = self.blend("b1", slots["mu"], grad)
@@ -219,7 +223,10 @@ class scale_by_yogi(Rule):
     initial_accumulator_value: Scalar = starting_value(default=1e-6)
 
     def slots(self) -> Slots:
-        return {"mu": Slot(), "nu": HalfSlot(self.initial_accumulator_value, real=True)}
+        return {
+            "mu": momentum_slot(self.b1),
+            "nu": HalfSlot(self.initial_accumulator_value, real=True),
+        }
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu, power = self.blend("b1", slots["mu"], grad), square(grad)
@@ -252,7 +259,7 @@ class scale_by_radam(Rule):
     eps_hat: bool = False
 
     def slots(self) -> Slots:
-        return {"mu": Slot(), "nu": Slot(real=True)}
+        return {"mu": momentum_slot(self.b1), "nu": Slot(real=True)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu, nu = self.blend("b1", slots["mu"], grad), self.blend("b2", slots["nu"], square(grad))
@@ -305,7 +312,7 @@ class scale_by_nadam(Rule):
 
     def slots(self) -> Slots:
         own = {} if self.global_step else {"product": Slot(1.0, real=True, axes=())}
-        return {"mu": Slot(), "nu": Slot(real=True), **own}
+        return {"mu": momentum_slot(self.b1), "nu": Slot(real=True), **own}
 
     def shared(self) -> dict[str, Any]:
         return {"product": np.float32(1)} if self.global_step else {}
@@ -350,7 +357,7 @@ class scale_by_adan(Rule):
     eps_root: Scalar = non_negative(default=0.0)
 
     def slots(self) -> Slots:
-        return {"m": HalfSlot(), "v": Slot(), "n": Slot(real=True), "g": Slot()}
+        return {"m": momentum_slot(self.b1), "v": Slot(), "n": Slot(real=True), "g": Slot()}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         change, share = jnp.where(step.count > 1, grad - slots["g"], 0), self.one_minus("b2")

@@ -9,7 +9,7 @@ from jax import Array
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import Scalar, decay_rate, momentum_rate, slot_dtype
 from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import Arrays, Slot, Slots
+from gradtx.core.spec.slots import Arrays, Slots, momentum_slot
 from gradtx.core.spec.step import Step
 
 
@@ -40,7 +40,7 @@ class trace(Rule):
     when_idle = Idle.LINEAR
 
     def slots(self) -> Slots:
-        return {"trace": Slot(dtype=self.accumulator_dtype)}
+        return {"trace": momentum_slot(self.decay, self.accumulator_dtype)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         share = 1 if self.dampening is None else jnp.where(step.count > 1, 1 - self.dampening, 1)
@@ -74,7 +74,7 @@ class ema(Rule):
     when_idle = Idle.LINEAR
 
     def slots(self) -> Slots:
-        return {"ema": Slot(dtype=self.accumulator_dtype)}
+        return {"ema": momentum_slot(self.decay, self.accumulator_dtype)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mean = self.blend("decay", slots["ema"], grad)

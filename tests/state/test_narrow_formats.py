@@ -62,6 +62,13 @@ def test_stored_narrow_state_goes_through_update_migrate_and_reset(name, dtype, 
     assert_close(g.migrate(cleared, EARLIER[name], params)[0], EARLIER[name].init(params), 2**-12)
 
 
+def test_int8_state_goes_on_with_a_decay_that_would_have_stored_it_otherwise():
+    fast, slow = (g.trace(x, state_dtype="int8") for x in (0.5, 1.0))
+    for old, new in (fast, slow), (slow, fast):
+        updates, _ = new.update(PARAMS, run(old, PARAMS, [PARAMS])[1])
+        assert_close(updates["w"], PARAMS["w"] + new.decay)
+
+
 SPREADS = np.float32([3, 300, 1e3, 3e3, 6e3, 1e4, 3e4, 1e6, 1e9])
 
 
@@ -69,7 +76,9 @@ SPREADS = np.float32([3, 300, 1e3, 3e3, 6e3, 1e4, 3e4, 1e6, 1e9])
     "tx",
     [
         g.adam(1e-3),
-        g.sgd(0.1, 0.9),
+        g.adam(1e-3, 0.99),
+        g.sgd(0.1, 0.95),
+        g.sgd(0.1, 0.99),
         g.rmsprop(1e-3, centered=True),
         g.adadelta(1.0),
         g.adamax(1e-3),

@@ -121,11 +121,11 @@ class Codec:
         return jax.dtypes.canonicalize_dtype(asked)
 
     def was_stored_as(self, stored: Any) -> bool:
-        """Whether an earlier state format may have kept the slot so, with this ``state_dtype``."""
+        """Whether, with this ``state_dtype``, an earlier format or another decay keeps it so."""
         if self.state_dtype is None or self.slot.dtype is not None:
             return False
-        if stored == narrow.COARSE_BLOCKS:
-            return len(self.keys) > 1
+        if len(self.keys) > 1:
+            return stored in (*narrow.QUANTIZED, narrow.BITS)
         own = narrow.stored_dtype(self.state_dtype, (), quantizable=False)
         return isinstance(self.slot, WideSlot) and stored == own
 

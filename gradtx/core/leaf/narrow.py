@@ -110,10 +110,11 @@ def encode(
     below = jnp.minimum(jnp.floor(even * codes.top), codes.top - 1)
     low, high = _share(below, codes), _share(below + 1, codes)
     up = rounds_up((share - low) / (high - low), _in_blocks(noise, block))
+    code = below + up.astype(below.dtype)
     if codes.rounds_down_below:
         # Some slack, so that a stored value keeps its code when it is encoded again.
-        up = jnp.where(below < codes.rounds_down_below, share > 0.999 * high, up)
-    signed = jnp.sign(blocks) * jnp.maximum(below + up.astype(below.dtype), codes.least)
+        code = jnp.where(below < codes.rounds_down_below, jnp.floor(even * codes.top + 1e-3), code)
+    signed = jnp.sign(blocks) * jnp.maximum(code, codes.least)
     return (signed + codes.zero).astype(stored).reshape(x.shape), scales[..., 0]
 
 

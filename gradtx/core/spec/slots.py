@@ -75,6 +75,12 @@ class HalfSlot(Slot):
     """A slot that is bfloat16 under ``"int8"``, since rounding noise would build up in it."""
 
 
+def momentum_slot(decay: Any, dtype: Any = None) -> Slot:
+    """For a running sum or mean. The slower it decays, the more rounding noise it gathers."""
+    is_slow = isinstance(decay, float) and decay > 0.9
+    return (HalfSlot if is_slow else Slot)(dtype=dtype)
+
+
 Slots: TypeAlias = Mapping[str, Slot]
 
 IS_SET = "is_set"
