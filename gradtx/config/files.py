@@ -36,9 +36,12 @@ def parse(path: Path) -> Any:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise too_large()
-    decoded = charset_normalizer.from_bytes(
+    readings = charset_normalizer.from_bytes(
         data, threshold=99, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
+    )
+    # It ranks by how natural the text looks, and would read a short Greek name as Windows-1252.
+    is_utf8 = any(each.encoding == "utf_8" for each in readings)
+    decoded = min((x for x in readings if not (is_utf8 and x.encoding == "cp1252")), default=None)
     if decoded is None:
         raise ValueError("the file is not text, or is cut short. Save it as UTF-8.")
     text = str(decoded).replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")

@@ -23,6 +23,10 @@ def test_files_open_as_people_save_them(tmp_path, suffix, encoding, newline):
     assert got == g.adamw(1e-3, 0.5, mask="é")
 
 
+def test_utf8_is_read_as_utf8_however_odd_its_letters(tmp_path):
+    assert load(tmp_path, "a.yaml", "class_name: freeze\nconfig: {mask: θ1}") == g.freeze("θ1")
+
+
 def test_yaml_may_share_parts_and_have_steps_as_keys(tmp_path):
     text = """
     class_name: chain
