@@ -4,12 +4,15 @@ PINS ?=
 PYTEST_ARGS ?= -n auto --dist worksteal
 ARGS ?=
 
-.PHONY: demo test lint docs notebooks bench
+.PHONY: demo test test-all lint docs notebooks bench
 
 demo: $(VENV)/.examples
 	$(VENV)/bin/python -m gradtx.examples.recommender $(ARGS)
 
 test: $(VENV)/.test
+	$(VENV)/bin/python -m pytest -q -m 'not slow' $(PYTEST_ARGS)
+
+test-all: $(VENV)/.test
 	$(VENV)/bin/python -m pytest -q $(PYTEST_ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint

@@ -22,6 +22,14 @@ def pytest_ignore_collect(collection_path):
     return True if nnx is None and collection_path.match("gradtx/nnx") else None
 
 
+def pytest_itemcollected(item):
+    """Marks as slow each case of an exhaustive test that `make test` leaves out."""
+    if marker := item.get_closest_marker("exhaustive"):
+        case = item.callspec
+        if case.id not in marker.args if marker.args else any(case.indices.values()):
+            item.add_marker("slow")
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -76,6 +77,7 @@ id_lists = st.lists(st.integers(-1, ROWS - 1), min_size=IDS, max_size=IDS)
 forms = st.one_of(st.none(), st.just("dense"), st.just([]), id_lists)
 
 
+@pytest.mark.slow
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(
     st.dictionaries(st.sampled_from("abc"), leaves, min_size=1),

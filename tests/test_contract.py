@@ -47,6 +47,7 @@ FOR_ANY_TREE = {
 }
 
 
+@pytest.mark.exhaustive("adamw")
 @pytest.mark.filterwarnings("ignore:partition. no parameter has the label")
 @pytest.mark.parametrize("code", TRANSFORMS, ids=name)
 def test_each_transformation_keeps_the_contract(code):
@@ -61,6 +62,7 @@ def test_each_transformation_keeps_the_contract(code):
     check_contract(tx, skip=skip, extra_args={"value": 1.0})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", WITH_MORE_INPUTS[3:], ids=name)
 def test_so_does_each_optimizer_that_needs_more_than_a_gradient(code):
     # JAX has no reverse derivative of the loop in a line search.
@@ -104,6 +106,7 @@ def pair(init=lambda params: (), update=lambda grads, state, params: (grads, sta
     return gradtx.GradientTransformation(init, update)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("check", "tx"),
     [

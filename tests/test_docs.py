@@ -21,6 +21,7 @@ def code(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
 
 
+@pytest.mark.exhaustive("README.md")
 @pytest.mark.usefixtures("promotion")
 @pytest.mark.parametrize("page", [page for page in PAGES if code(page)], ids=lambda page: page.name)
 def test_the_code_blocks_run(page):

@@ -40,5 +40,6 @@ def test_a_staircase_steps_exactly_at_its_period_under_jit():
     assert jax.jit(schedule)(jnp.array([40, 41, 81])).tolist() == [1, 0.5, 0.5]
 
 
+@pytest.mark.slow
 def test_a_schedule_differentiates_by_its_arguments():
     assert jax.grad(lambda peak: g.warmup_cosine_decay_schedule(0, peak, 4, 9)(1))(1.0) == 0.25

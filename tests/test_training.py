@@ -15,6 +15,7 @@ def loss(params, ids, weight):
     return weight * jnp.mean(error**2), error
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("sparse", [True, "table", False])
 def test_a_step_donates_returns_aux_and_decays_untouched_rows_only_when_dense(sparse):
     tx, params = g.adamw(0.1, weight_decay=1.0), {**tree(0), "epoch": jnp.array(3)}
@@ -28,6 +29,7 @@ def test_a_step_donates_returns_aux_and_decays_untouched_rows_only_when_dense(sp
     assert new["epoch"] == 3
 
 
+@pytest.mark.slow
 def test_it_compiles_once():
     traces = []
 
@@ -73,6 +75,7 @@ def test_keywords_reach_the_loss_and_static_ones_compile_once_for_each_value():
         g.train_step(loss, tx, static_argnames="powr")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("fused", [None, False])
 def test_a_rounding_key_moves_narrow_weights_on_average_and_is_not_the_losss(fused):
     step = g.train_step(lambda w, key: jnp.sum(w, dtype="f") * key, tx := g.sgd(1e-3), fused=fused)
@@ -94,6 +97,7 @@ def test_one_array_under_two_keys_is_an_error_that_loses_nothing():
     assert step({**params, "out": jnp.copy(params["out"])}, state)[0]["in"].tolist() == [0.5] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [None, False])
 @pytest.mark.parametrize(("rows", "ids"), [(40, 12), (9, 120_000)], ids=["few ids", "many ids"])
 def test_microbatches_give_the_whole_batchs_step(rows, ids, fused):
@@ -112,6 +116,8 @@ def test_microbatches_give_the_whole_batchs_step(rows, ids, fused):
     assert_close(got, want, 2e-5 if ids < 100 else 1e-3)  # 40,000 terms are summed in float32.
 
 
+@pytest.mark.version_specific
+@pytest.mark.slow
 @pytest.mark.parametrize("tx", [g.adam(0.1), g.adamw(0.1, catch_up=True)], ids=repr)
 def test_microbatches_need_less_memory_and_copy_no_table(tx):
     def wide(params, ids):
@@ -137,6 +143,7 @@ def test_each_microbatch_gets_a_key_of_its_own_and_narrow_gradients_are_summed_w
     assert len(set(drawn.tolist())) > 500
 
 
+@pytest.mark.slow
 def test_microbatches_work_under_shard_map():
     def plain(params, ids):
         return loss(params, ids, 1.0)[0]

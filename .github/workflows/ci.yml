@@ -3,12 +3,14 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule: # A new JAX can break gradtx without any commit here.
+    - cron: "17 4 * * 1"
 permissions:
   contents: read
 jobs:
   ci:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: ${{ github.event_name == 'schedule' && 120 || 30 }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -17,3 +19,5 @@ jobs:
             3.11
             3.13
       - run: .ci/run
+        env:
+          FULL: ${{ github.event_name == 'schedule' && '1' || '' }}

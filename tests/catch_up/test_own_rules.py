@@ -56,6 +56,7 @@ def stepping(*rules):
     return g.chain(*rules, g.scale_by_learning_rate(g.linear_schedule(0.1, 0.01, 40)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rules",
     [(Mean(catch_up=True),), (Declared(catch_up=True),), (Peak(), g.trace(0.9, catch_up=True))],
@@ -65,6 +66,7 @@ def test_a_declared_catch_up_keeps_the_contract(rules):
     check_contract(stepping(*rules), skip=OTHER_CHECKS - {"backends_agree"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", [g.Idle.LINEAR, g.Idle.FADES, g.Idle.RESTS])
 def test_the_contract_finds_a_wrong_declaration(role):
     class Wrong(SignOfMean):
@@ -94,6 +96,7 @@ class ByLeaf(g.Rule):
         return (grad + decay) * (3 if step.path == ("b",) else 1) / math.prod(grad.shape[1:]), {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit", [False, True])
 def test_a_rule_may_go_by_the_leafs_path_rank_and_width(jit):
     params = {"a": normal(0, 9, 3), "b": normal(0, 9, 3), "c": normal(0, 9)}

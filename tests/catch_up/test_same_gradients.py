@@ -78,6 +78,7 @@ EXACT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXACT)
 def test_these_equal_the_dense_optimizer_to_rounding(name, x64):
     table, grads = TABLE.astype(float), sparse_gradients(STEPS, ROWS, 4, dtype=np.float64)
@@ -89,6 +90,7 @@ def test_these_equal_the_dense_optimizer_to_rounding(name, x64):
     assert_close(got, want, 1e-6 if name in ("rmsprop", "decay") else 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["momentum", "rmsprop", "momentum and decay"])
 def test_they_do_so_in_float32_too(name):
     assert_close(flushed(EXACT[name](g, **UP))[0], run_optax(EXACT[name](optax), TABLE, GRADS))
@@ -107,6 +109,7 @@ ADAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ADAMS)
 def test_adam_ends_within_one_percent_of_the_dense_movement(name):
     for steps in 15, STEPS:
@@ -114,12 +117,14 @@ def test_adam_ends_within_one_percent_of_the_dense_movement(name):
         assert error(flushed(ADAMS[name](g, **UP), grads=GRADS[:steps])[0], want) < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [g.adamw, g.rowwise_adam])
 def test_so_do_the_variants_that_optax_lacks(kind):
     want, _ = run(kind(COSINE, eps=1e-2, eps_hat=True), TABLE, dense(GRADS))
     assert error(flushed(kind(COSINE, eps=1e-2, eps_hat=True, **UP))[0], want) < 0.01
 
 
+@pytest.mark.slow
 def test_dense_and_none_gradients_may_come_between_sparse_ones():
     grads = [
         None if i % 3 == 0 else x.to_dense() if i % 50 == 1 else x for i, x in enumerate(GRADS)
@@ -128,6 +133,7 @@ def test_dense_and_none_gradients_may_come_between_sparse_ones():
     assert error(flushed(g.adamw(COSINE, weight_decay=0.3, **UP), grads=grads)[0], want) < 0.01
 
 
+@pytest.mark.slow
 def test_a_mask_keeps_a_leaf_from_decaying():
     tx = g.chain(g.add_decayed_weights(0.5, "a", **UP), g.sgd(1.0))
     nothing = g.SparseRows([], [], 1)
@@ -135,6 +141,7 @@ def test_a_mask_keeps_a_leaf_from_decaying():
     assert_close(got, {"a": np.float32([1 / 8]), "b": np.float32([1])})
 
 
+@pytest.mark.slow
 def test_flush_twice_is_flush_once_and_leaves_dense_leaves_alone_and_training_goes_on():
     tx = g.chain(g.adamw(0.01, weight_decay=0.3, **UP), g.params_ema(0.9, **UP))
     params = {"table": TABLE, "bias": normal(1, 3)}
@@ -157,6 +164,7 @@ def test_flush_does_nothing_without_catch_up():
     assert_equal(g.flush(g.adam(0.1), *before), before)
 
 
+@pytest.mark.slow
 def test_a_gap_of_a_million_steps_stays_finite_and_keeps_a_tiny_decay():
     tx = g.chain(g.adamw(1e-3, weight_decay=1e-3, **UP), g.params_ema(0.999, **UP))
     table, state = run(tx, jnp.ones(3), [g.SparseRows([0], [1.0], 3)])
@@ -176,6 +184,7 @@ def test_catch_up_keeps_one_number_a_row_and_a_history_that_grows_with_the_root_
     assert sorted(x.shape for x in jax.tree.leaves(clock)) == [(1,), (1,), (6, 8192), (10**6,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [None, False])
 @pytest.mark.parametrize(
     ("shape", "num_rows", "ids", "first"),
@@ -210,12 +219,14 @@ def test_rows_that_are_idle_for_longer_than_the_history_are_swept(
     assert_close(final(g.chain(first, build(g, **UP)), grads, fused=fused), want)
 
 
+@pytest.mark.slow
 def test_after_a_block_of_none_gradients_the_schedule_is_read_where_the_leaf_stepped():
     grads = [None if 20 <= n < 120 else x for n, x in enumerate(GRADS)]
     want, _ = run(g.sgd(COSINE, 0.9), TABLE, dense(grads))
     assert_close(flushed(g.sgd(COSINE, 0.9, **UP), grads=grads)[0], want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["set_hyperparams", "another optimizer", "state.hyperparams"])
 def test_hyperparameters_may_change_with_no_flush(how):
     def final(grads, **up):
@@ -232,6 +243,7 @@ def test_hyperparameters_may_change_with_no_flush(how):
     assert_close(final(GRADS, **UP), final(dense(GRADS)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda x: x, g.inject_hyperparams], ids=["plain", "injected"])
 def test_a_new_eps_asks_for_a_flush_and_is_right_after_one(wrap):
     tx = g.apply_if_finite(wrap(g.adam)(0.01, **UP), 2)
@@ -245,6 +257,7 @@ def test_a_new_eps_asks_for_a_flush_and_is_right_after_one(wrap):
     assert_close(got, run_optax(theirs, TABLE, GRADS[:40]))
 
 
+@pytest.mark.slow
 def test_betas_whose_idle_steps_hardly_shrink_give_a_warning():
     with pytest.warns(UserWarning, match="Keep b1 at most b2,"):
         g.adam(0.1, 0.9, 0.85, **UP)
@@ -263,6 +276,7 @@ AFTER = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AFTER)
 def test_a_rate_after_adam_applies_to_the_missed_steps_too(name):
     (ours, theirs), params = AFTER[name], {"a": TABLE, "b": TABLE}
@@ -271,6 +285,7 @@ def test_a_rate_after_adam_applies_to_the_missed_steps_too(name):
     assert_close(flush(tx, *run(tx, params, grads, value=1.0))[0], want, 1e-4)
 
 
+@pytest.mark.slow
 def test_muons_adam_leaves_catch_up():
     def build(m, **up):
         layouts = {"table": None, "matrix": m.contrib.MuonDimensionNumbers()}
@@ -282,6 +297,7 @@ def test_muons_adam_leaves_catch_up():
     assert_close(got["table"], want["table"])
 
 
+@pytest.mark.slow
 def test_the_average_of_weights_that_move_while_idle_is_the_dense_one():
     def average(grads, **up):
         rate = g.masked(g.scale(0.5), True)
@@ -292,6 +308,7 @@ def test_the_average_of_weights_that_move_while_idle_is_the_dense_one():
     assert_close(average(GRADS, **UP), average(dense(GRADS)))
 
 
+@pytest.mark.slow
 def test_wrappers_catch_up_inside_and_pass_the_movement_out():
     params, grads = {"a": TABLE, "b": TABLE}, [{"a": x, "b": x} for x in GRADS]
 
@@ -331,6 +348,7 @@ def test_a_chain_that_cannot_catch_up_is_refused_with_the_reason(stages, message
         g.chain(*stages())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "build",
     [
@@ -347,6 +365,7 @@ def test_what_has_no_closed_form_gets_advice_that_gives_the_dense_result(build):
     assert_close(got, run_optax(build(optax), TABLE, GRADS[:5]))
 
 
+@pytest.mark.slow
 def test_the_advice_for_wrappers_gives_the_dense_result():
     params, grads = {"a": TABLE, "b": TABLE}, [{"a": x, "b": x} for x in GRADS[:20]]
     decay = optax.masked(optax.add_decayed_weights(0.5), {"a": True, "b": False})
@@ -357,6 +376,7 @@ def test_the_advice_for_wrappers_gives_the_dense_result():
         assert_close(flushed(tx, params, grads)[0], want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"dampening": 0.3}, {"lr_in_trace": True}])
 def test_other_frameworks_forms_of_sgd_catch_up_too(options, x64):
     table, grads = TABLE.astype(float), sparse_gradients(STEPS, ROWS, 4, dtype=np.float64)

@@ -28,6 +28,7 @@ def dense_run(name):
     return trained(catch_up_error.CASES[name](optax), START, BATCHES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [None, False])
 @pytest.mark.parametrize("name", MOST)
 def test_train_step_ends_where_optaxs_dense_run_does(name, fused):
@@ -35,12 +36,14 @@ def test_train_step_ends_where_optaxs_dense_run_does(name, fused):
     assert distance(got, dense_run(name), START) < MOST[name]
 
 
+@pytest.mark.slow
 def test_on_movielens_the_held_out_error_is_the_dense_one():
     ends = {name: errors[-1] for name, errors in untouched_rows.curves().items()}
     assert abs(ends["caught up"] - ends["dense (optax)"]) < 0.0003
     assert ends["frozen"] > ends["dense (optax)"] + 0.02
 
 
+@pytest.mark.slow
 def test_momentum_converges_where_stale_rows_would_diverge():
     def loss(table, row):
         return 0.5 * jnp.sum((table[row] - 1) ** 2)
@@ -57,6 +60,7 @@ def momentum(library, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -71,6 +75,7 @@ def test_so_it_does_inside_wrappers(wrap):
     assert_close(got, trained(wrap(optax, momentum(optax)), START, SHORT))
 
 
+@pytest.mark.slow
 def test_a_step_of_ones_own_reads_through_up_to_date_and_pmap_agrees():
     tx = momentum(g, **UP)
 
@@ -94,6 +99,7 @@ def test_a_step_of_ones_own_reads_through_up_to_date_and_pmap_agrees():
     assert_close(both, jax.tree.map(lambda x: np.stack([x, x]), want))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tx", "lags"),
     [
@@ -122,6 +128,7 @@ def test_a_step_of_ones_own_that_forgets_up_to_date_gets_a_warning(tx, lags):
     assert ["up_to_date(loss, tx, state)" in str(x.message) for x in caught] == [True] * 2 * lags
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [None, False])
 def test_a_table_that_another_step_reads_whole_is_caught_up_for_it(fused):
     def penalised(params, batch):
@@ -138,6 +145,8 @@ def test_a_table_that_another_step_reads_whole_is_caught_up_for_it(fused):
     assert_close(run(momentum(g, **UP), sparse=True, fused=fused), run(momentum(optax)))
 
 
+@pytest.mark.version_specific
+@pytest.mark.slow
 def test_leaves_that_are_always_dense_get_the_plain_step():
     def operations(tx, fused):
         """Those on the matrix, outside the branch that would flush it."""
@@ -160,6 +169,8 @@ def test_leaves_that_are_always_dense_get_the_plain_step():
         assert 0 < operations(g.adamw(0.1, **UP), fused) <= operations(g.adamw(0.1), fused)
 
 
+@pytest.mark.version_specific
+@pytest.mark.slow
 def test_a_step_allocates_no_table_however_the_loss_reads_it():
     def loss(table, ids):
         unit = table / jnp.linalg.norm(table, axis=1, keepdims=True)
@@ -170,6 +181,7 @@ def test_a_step_allocates_no_table_however_the_loss_reads_it():
     assert scratch_bytes(loss, g.adamw(0.1, **UP), table, ids) < 2e6
 
 
+@pytest.mark.slow
 def test_a_short_run_writes_only_the_rows_that_it_touches():
     tx, table = g.adamw(0.1, weight_decay=0.5, **UP), jnp.ones((1000, 4))
     step, state = g.train_step(lambda t, i: t[i].sum(), tx, sparse=True), tx.init(table)

@@ -56,6 +56,7 @@ def loss_of(read):
     return lambda params, ids: jnp.sin(read(params["table"], ids) * params["head"][1]).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*READS, *WHOLE])
 def test_value_and_gradient_are_those_at_the_flushed_parameters(name, carry):
     (params, state), loss = carry, loss_of({**READS, **WHOLE}[name])
@@ -71,6 +72,7 @@ def test_value_and_gradient_are_those_at_the_flushed_parameters(name, carry):
     assert abs(want[0] - loss(params, IDS)) > 0.01
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", READS)
 def test_train_step_reads_them_too(name, carry):
     loss = loss_of(READS[name])
@@ -78,6 +80,8 @@ def test_train_step_reads_them_too(name, carry):
     assert_close(step(*jax.tree.map(jnp.array, carry), IDS)[2], loss(g.flush(TX, *carry)[0], IDS))
 
 
+@pytest.mark.version_specific
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", READS)
 def test_it_allocates_no_table(name):
     params = {"table": abstract(10**7, 4), "head": abstract(4)}
@@ -103,6 +107,7 @@ def test_it_keeps_a_checkpoint(carry):
     assert "remat2" in names
 
 
+@pytest.mark.slow
 def test_outside_jit_it_may_branch_and_return_anything_and_jax_differentiates_it(carry):
     def report(params, ids, *, name):
         return {"name": name, "rows": params["table"][ids], "head": params["head"]}
@@ -121,6 +126,7 @@ def test_outside_jit_it_may_branch_and_return_anything_and_jax_differentiates_it
         assert_close(dense(got), jax.grad(loss)(flushed, IDS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tx", "options"),
     [
@@ -145,6 +151,8 @@ def test_it_reads_what_flush_stores_and_chunks_change_nothing(tx, options, monke
     assert_close(jax.jit(lambda *x: g.flush(tx, *x))(params, state), whole)
 
 
+@pytest.mark.version_specific
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "shape",
     [(10**8,), (10**7, 1), (10**7, 64), (26, 10**6, 16), (8, 4096, 14336), (3, 3, 2048, 2048)],
@@ -158,6 +166,7 @@ def test_flush_needs_under_64_mb_at_any_size(shape):
     assert compiled.memory_analysis().temp_size_in_bytes < 64e6 + slices
 
 
+@pytest.mark.slow
 def test_outside_jit_flush_compiles_once(caplog):
     carry = lagging(tx := g.adamw(0.123, catch_up=True), shape=(13, 4), num_rows=13)
     with jax.log_compiles():

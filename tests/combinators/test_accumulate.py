@@ -13,6 +13,7 @@ def merged(batches, divisor):
     return {key: sum((x[key] for x in batches[1:]), batches[0][key]) / divisor for key in PARAMS}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mean", [True, False])
 def test_k_sparse_batches_are_one_large_batch(mean):
     inner = g.chain(g.clip(0.5), g.adamw(g.inverse_time_schedule(0.1, 1.0), weight_decay=0.1))
@@ -24,6 +25,7 @@ def test_k_sparse_batches_are_one_large_batch(mean):
     assert state.acc_grads["table"]["values"].shape == (3, 5, 3)
 
 
+@pytest.mark.slow
 def test_it_has_the_accessors_that_code_for_optax_uses():
     tx = g.MultiSteps(g.sgd(1.0), 2, max_rows={"table": 4})
     got, _ = run(tx.gradient_transformation(), PARAMS, GRADS[:2])
@@ -39,6 +41,7 @@ def test_without_jit_the_updates_between_are_nothing():
     assert_close(tx.update(GRADS[1], state)[0]["bias"], -merged(GRADS[:2], 2)["bias"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("catch_up", [False, True])
 def test_a_gradient_is_not_lost_when_the_last_batch_has_none_and_an_idle_leaf_is_skipped(catch_up):
     inner = g.adamw(0.1, weight_decay=0.5, catch_up=catch_up)
@@ -58,6 +61,8 @@ def test_a_skipped_batch_leaves_no_trace():
     assert_close(run(tx, PARAMS, [GRADS[0], poison, GRADS[1], poison]), run(tx, PARAMS, GRADS[:2]))
 
 
+@pytest.mark.version_specific
+@pytest.mark.slow
 @pytest.mark.parametrize("catch_up", [False, True])
 def test_no_table_is_copied(catch_up):
     tx = g.MultiSteps(g.adamw(0.1, catch_up=catch_up), 4, max_rows={"*": 8})

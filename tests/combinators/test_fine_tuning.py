@@ -58,6 +58,7 @@ def test_an_exclusion_that_matches_nothing_is_an_error():
         g.adamw(0.1, mask="!bias").init(PARAMS)
 
 
+@pytest.mark.slow
 def test_muon_takes_the_matrices_that_a_selector_names():
     tx = g.contrib.muon(0.02, matrices=["*/kernel", "!head/*"])
     assert g.from_config(g.to_config(tx)) == tx
@@ -82,6 +83,7 @@ def test_a_glob_sets_every_groups_rate_and_a_full_name_wins():
         g.set_hyperparams(tx, state, **{"*.momentum": 0.1})
 
 
+@pytest.mark.slow
 def test_metrics_gives_norms_for_each_leaf_or_group():
     tx = g.dynamic_loss_scale(g.sgd(0.5), initial_scale=2.0)
     grads = {"a": g.SparseRows([1, 1], [2.0, 4.0], 3), "b": {"c": jnp.array([8.0]), "d": None}}
@@ -113,6 +115,7 @@ FREEZING = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", FREEZING)
 def test_master_weights_keeps_no_copy_of_frozen_leaves(name):
     tx, params = g.master_weights(FREEZING[name]), model(0, jnp.bfloat16)
@@ -127,6 +130,7 @@ def test_it_keeps_those_of_leaves_that_still_decay():
     assert paths(tx.init(model(0, jnp.bfloat16))["master_weights"]["master"]) == paths(PARAMS)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", FREEZING)
 def test_frozen_gradients_that_count_in_a_clip_give_a_warning(name):
     tx = g.chain(CLIP, FREEZING[name])
@@ -150,6 +154,7 @@ def test_freezing_first_gives_none_and_the_step_of_the_trained_leaves_alone(tx):
     assert_close(run(tx, PARAMS, GRADS)[0], {**PARAMS, "head": head})
 
 
+@pytest.mark.slow
 def test_a_lone_masked_optimizer_gives_a_warning_and_one_whose_other_leaves_are_served_none():
     lone = g.masked(ADAMW, "head/*")
     by_hand = g.masked(g.chain(g.scale_by_adam(), g.scale(-0.1)), "head/*")

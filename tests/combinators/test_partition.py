@@ -11,6 +11,7 @@ GRADS = [{"embed": {"embedding": x}, "head": {"bias": x.values[0]}} for x in ROW
 PARTS = {"tables": g.rowwise_adagrad(0.1), "rest": g.adam(0.01)}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "labels",
     [
@@ -32,6 +33,8 @@ def test_each_leaf_gets_its_own_optimizer_and_only_that_ones_slots(labels):
     assert updates["embed"]["embedding"].shape == (9, 3)
 
 
+@pytest.mark.version_specific
+@pytest.mark.slow
 def test_it_keeps_the_cost_of_the_rows():
     def loss(p, ids):
         return jnp.sum(p["embed"]["embedding"][ids] @ p["head"]["bias"])

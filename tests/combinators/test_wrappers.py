@@ -80,6 +80,7 @@ def test_a_nan_never_enters_the_accumulator(outside, position):
     assert_close(params, run(plain, tree(0), GOOD if outside else GOOD[1:3])[0])
 
 
+@pytest.mark.slow
 def test_frozen_leaves_keep_no_slots_and_take_sparse_gradients():
     tx = g.selective_transform(g.lamb(0.1, weight_decay=1.0), freeze_mask="table")
     rows = g.SparseRows([1], jnp.full((1, 4), jnp.nan), 6)
@@ -128,6 +129,8 @@ def test_a_rule_that_needs_the_whole_leaf_names_the_way_out(code):
         run(build(code), tree(0), [grads])
 
 
+@pytest.mark.version_specific
+@pytest.mark.slow
 def test_the_guard_copies_no_table_in_a_whole_step():
     def loss(table, ids):
         return jnp.mean((table[ids] - 1) ** 2)

@@ -20,6 +20,7 @@ def each(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda x: f"{x['dialect']}-{x['name']}")
 
 
+@pytest.mark.exhaustive
 @each([case for case in CASES + KERAS_2_AND_LAMB if "quirk" not in case])
 def test_each_step_matches_the_framework_after_a_trip_through_json(case):
     tx = g.from_config(case["config"], case["dialect"])
@@ -28,6 +29,7 @@ def test_each_step_matches_the_framework_after_a_trip_through_json(case):
     replay(twin, case)
 
 
+@pytest.mark.exhaustive
 @each([case for case in CASES if "quirk" not in case])
 def test_an_import_has_a_learning_rate_and_is_written_back(case):
     dialect = case["dialect"]
@@ -53,6 +55,7 @@ def test_a_bug_of_tensorflow_js_is_not_reproduced(case):
         replay(tx, case, jit=False)
 
 
+@pytest.mark.exhaustive
 @each(
     [
         case
@@ -140,6 +143,7 @@ def test_a_config_that_cannot_be_followed_is_an_error(code, message):
     assert message in str(caught.value)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("code", "dialect", "name"),
     [

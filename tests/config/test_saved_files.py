@@ -151,6 +151,7 @@ def test_a_group_that_a_scheduler_has_changed_gives_a_warning():
     assert imported("torch", "AdamW", lr=0.002, initial_lr=0.002) == TORCH
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("dialect", "name", "options", "densifies"),
     [
@@ -177,6 +178,7 @@ def test_catch_up_gives_rows_the_dense_numbers(dialect, name, options, densifies
     assert_close(g.flush(tx, *run(tx, table, rows, jit=True))[0], want)
 
 
+@pytest.mark.slow
 def test_without_it_rows_give_a_warning_where_the_framework_would_move_them():
     rows = [g.SparseRows([0], [1.0], 3)]
     with pytest.warns(UserWarning, match="torch AdamW goes on updating them.*catch_up=True"):

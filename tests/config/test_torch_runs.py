@@ -61,6 +61,7 @@ def harmonic(step):
     return 1 / (1 + step)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("run", RUNS, ids=label)
 def test_the_next_steps_are_pytorchs_after_a_trip_through_json(run):
     if label(run).endswith("LambdaLR"):
@@ -71,6 +72,7 @@ def test_the_next_steps_are_pytorchs_after_a_trip_through_json(run):
     check_next_steps(run, twin, state)
 
 
+@pytest.mark.slow
 def test_a_function_stands_for_any_scheduler_as_the_errors_say():
     run = one("AdamW-LambdaLR")
     with pytest.raises(ValueError, match=r'does not say what its rates are.*"schedule": function'):
@@ -199,5 +201,6 @@ def test_with_catch_up_untouched_rows_go_on_with_their_saved_momentum():
     assert_close(g.flush(tx, table, state)[0]["t"], jnp.full(300, -0.75))
 
 
+@pytest.mark.slow
 def test_pytorchs_adafactor_keeps_the_contract():
     check_contract(g.from_config({"class_name": "Adafactor"}, "torch"))

@@ -23,6 +23,7 @@ from tests.runs import (
 FULL = g.chain(g.clip_by_global_norm(1.0), g.adamw(0.1, weight_decay=0.1), g.ema(0.5))
 
 
+@pytest.mark.slow
 def test_any_chain_on_rows_equals_numpy_on_those_rows(x64):
     grads = sparse_gradients(10, rows=20, ids=6, dtype=np.float64)
     table = np.array(normal(0, 20, 3, dtype=np.float64))
@@ -41,6 +42,8 @@ def test_any_chain_on_rows_equals_numpy_on_those_rows(x64):
     assert_close(got, table, 1e-12)
 
 
+@pytest.mark.version_specific
+@pytest.mark.slow
 def test_scratch_stays_under_16_mb_for_a_table_of_50m_rows():
     def loss(table, ids):
         return jnp.mean((table[ids] - 1) ** 2)
@@ -49,6 +52,8 @@ def test_scratch_stays_under_16_mb_for_a_table_of_50m_rows():
     assert scratch_bytes(loss, FULL, abstract(50_000_000, 64), ids) < 16e6
 
 
+@pytest.mark.version_specific
+@pytest.mark.slow
 @pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="The CPU drops barriers.")
 def test_the_kernels_that_gather_slots_do_not_repeat_the_gradients_guard():
     tx, table = g.adam(0.1), abstract(10**6, 64)
@@ -58,6 +63,8 @@ def test_the_kernels_that_gather_slots_do_not_repeat_the_gradients_guard():
     assert sum(" clamp(" in line and "= f32[4096,64]" in line for line in lines) == 1
 
 
+@pytest.mark.version_specific
+@pytest.mark.slow
 @pytest.mark.parametrize("catch_up", [False, True])
 def test_tables_that_feed_each_others_gradients_are_not_copied(catch_up):
     def loss(p, a, b):
@@ -79,6 +86,7 @@ def test_a_none_gradient_advances_the_trees_count_and_empty_rows_the_leafs_too()
     assert_close(tx.update(params, state)[0]["b"]["x"], jnp.full(2, -0.5))
 
 
+@pytest.mark.slow
 def test_a_row_with_a_zero_gradient_is_touched():
     grads = [g.SparseRows([0, 1], [1.0, 1.0], 2), g.SparseRows([0], [0.0], 2)]
     assert run(g.sgd(1.0, 0.5), jnp.zeros(2), grads)[0].tolist() == [-1.5, -1]
@@ -109,6 +117,7 @@ def test_integers_booleans_and_keys_are_left_alone_and_have_no_slots(pass_params
 Pair = collections.namedtuple("Pair", "query value")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "params",
     [{}, (), 2.0, jnp.zeros((0, 3)), jnp.zeros((3, 0)), [Pair(1.0, {"a": None, "b": 2.0})]],
@@ -126,6 +135,7 @@ def test_a_field_called_value_is_part_of_the_path():
     assert tx.update(params, tx.init(params), params)[0] == {"attention": Pair(1.0, 2.0)}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_narrow_parameters_get_float32_slots_and_arithmetic(dtype):
     grads = [tree(seed, dtype) for seed in range(1, 9)]
@@ -140,6 +150,7 @@ def test_mu_dtype_sets_how_mu_is_stored():
     assert [state["scale_by_adam"][x].dtype for x in ("mu", "nu")] == [jnp.bfloat16, jnp.float32]
 
 
+@pytest.mark.slow
 def test_x64_leaves_float32_state_as_it_is(x64):
     tx = g.adamw(g.inverse_time_schedule(np.float64(0.1), 0.1), catch_up=True)
     with jax.enable_x64(False):
@@ -169,6 +180,7 @@ def test_an_override_in_the_state_replaces_the_field_to_full_precision(x64):
     np.testing.assert_allclose(got[1]["scale_by_adam"]["nu"], want[1]["scale_by_adam"]["nu"], 1e-7)
 
 
+@pytest.mark.slow
 def test_pmap_gives_each_device_its_own_result():
     grads, table = sparse_gradients(2, rows=9, ids=4), normal(0, 9, 3)
     stacked = jax.tree.map(lambda *x: jnp.stack(x), *grads)
@@ -176,6 +188,7 @@ def test_pmap_gives_each_device_its_own_result():
     assert_close(np.asarray(got), np.stack([run(FULL, table, [rows])[0] for rows in grads]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx", [FULL, g.rmsprop(0.1, eps_in_sqrt=False), g.adam(0.1, catch_up=True)]
 )
@@ -192,6 +205,7 @@ def test_a_sparse_step_differentiates_like_the_dense_one_and_is_finite_at_zero(t
     assert_close(got, want)
 
 
+@pytest.mark.slow
 def test_complex_parameters_converge_through_train_step():
     target = jnp.array([1 + 2j, -1j])
     step = g.train_step(lambda z, ids: jnp.sum(jnp.abs(z[ids] - target) ** 2), FULL, sparse=True)
@@ -246,6 +260,7 @@ def rule_with_a_field(name, base=g.Rule):
     return type("Mine", (base,), members)()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name",
     ["transform", "stages", "store", "pipeline", "factor", "drift", "blend", "value", "rule"],
@@ -281,6 +296,7 @@ def test_a_rule_that_reads_the_path_gets_each_leafs_own():
     assert_equal(step(params), want)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
 def test_outside_jit_a_users_rule_and_schedule_may_branch_on_their_numbers(state_dtype):
     class Branching(SignMomentum):

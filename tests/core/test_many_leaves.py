@@ -29,6 +29,7 @@ def compiled(tx, params):
     return update_step(tx).lower(params, jax.eval_shape(tx.init, params), params).compile()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx",
     [
@@ -45,6 +46,7 @@ def test_each_leaf_gets_what_it_gets_alone_with_its_own_count(tx):
     assert_close(*(run(tx, params, [leaves(2)], state, jit=x) for x in (True, False)), 1e-5)
 
 
+@pytest.mark.slow
 def test_groups_of_unequal_size_under_vmap_and_grad_equal_optax(standard_promotion):
     params, grads = leaves(0, [(3,)] * 17), leaves(1, [(3,)] * 17)
 
@@ -86,16 +88,20 @@ def test_a_rule_that_calls_python_sees_each_leaf_once():
     np.testing.assert_array_equal(seen, params)
 
 
+@pytest.mark.version_specific
+@pytest.mark.slow
 def test_large_leaves_have_three_kernels_each_and_no_scratch_of_their_size():
     program = compiled(g.adamw(0.1), [abstract(1000, 64)] * 60)
     assert program.as_text().count(" fusion(") < 3.5 * 60
     assert program.memory_analysis().temp_size_in_bytes < 64_000
 
 
+@pytest.mark.slow
 def test_small_leaves_share_their_arithmetic():
     assert compiled(g.adamw(0.1), [abstract(64)] * 64).as_text().count(" sqrt(") <= 4
 
 
+@pytest.mark.slow
 def test_nothing_is_stacked_on_a_mesh_or_an_accelerator():
     tx, params = g.adam(0.1), [abstract(64)] * 16
     mesh = jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Auto,))

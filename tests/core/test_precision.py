@@ -45,6 +45,7 @@ def test_bfloat16_halves_adams_state_and_int8_takes_at_most_2_2_bytes(shape):
     assert bytes_a_parameter(g.adam(0.1, state_dtype="int8"), *shape) <= 2.2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", NARROW)
 def test_a_slow_average_still_moves(dtype):
     grads = jnp.linspace(0.5, 1, 64)[None] * jnp.ones((64, 1))
@@ -54,6 +55,7 @@ def test_a_slow_average_still_moves(dtype):
         assert np.mean(got / want) == pytest.approx(1 - 0.999**3000, rel=0.01)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", NARROW)
 def test_narrow_rows_equal_the_dense_ones_and_untouched_rows_keep_their_bits(dtype):
     tx, table, grad = g.scale_by_adam(state_dtype=dtype), normal(0, 5, 128), normal(1, 5, 128)
@@ -65,6 +67,8 @@ def test_narrow_rows_equal_the_dense_ones_and_untouched_rows_keep_their_bits(dty
             assert_equal((sparse[1::2], sparse[::2]), (dense[1::2], old[::2]))
 
 
+@pytest.mark.version_specific
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", NARROW)
 def test_narrow_rows_cost_no_table(dtype):
     def loss(p, ids):
@@ -77,6 +81,7 @@ def test_narrow_rows_cost_no_table(dtype):
     assert scratch_bytes(loss, tx, params, abstract(64, dtype=np.int32)) < 1e6
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", NARROW)
 def test_gradients_of_very_different_sizes_in_one_row_give_no_large_step(dtype):
     tx, sizes = g.scale_by_adam(state_dtype=dtype), jnp.logspace(-9, 4, 64)[None]
@@ -86,12 +91,14 @@ def test_gradients_of_very_different_sizes_in_one_row_give_no_large_step(dtype):
         assert jnp.abs(updates).max() < 5
 
 
+@pytest.mark.slow
 def test_flushing_narrow_state_twice_is_flushing_it_once():
     tx = g.adam(0.1, catch_up=True, state_dtype="int8")
     once = g.flush(tx, *run(tx, normal(0, 9, 8), sparse_gradients(3, 9, 2, columns=8)))
     assert_equal(g.flush(tx, *once), once)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code", ["adamw(0.01, state_dtype='bfloat16')", "rprop(0.01, state_dtype='int8')"]
 )
@@ -99,6 +106,7 @@ def test_narrow_state_keeps_the_contract(code):
     check_contract(build(code))
 
 
+@pytest.mark.slow
 def test_narrow_averages_of_the_weights_are_read_back():
     tx = g.chain(
         g.contrib.schedule_free_adamw(0.1, state_dtype="int8"),
@@ -109,6 +117,7 @@ def test_narrow_averages_of_the_weights_are_read_back():
     assert_close(g.contrib.schedule_free_eval_params(state, params), params, 1e-2)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("sparse", [False, True])
 def test_small_updates_move_a_narrow_weight_on_average_with_a_key(dtype, sparse):
@@ -119,6 +128,7 @@ def test_small_updates_move_a_narrow_weight_on_average_with_a_key(dtype, sparse)
     assert g.apply_updates(weights, 1e-3 * grads)[0] == 4
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_stochastic_rounding_keeps_exact_and_special_values(dtype):
     info = jnp.finfo(dtype)
@@ -127,6 +137,7 @@ def test_stochastic_rounding_keeps_exact_and_special_values(dtype):
     np.testing.assert_array_equal(np.float32(got), np.float32(weights))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("catch_up", [False, True])
 def test_master_weights_train_as_float32_does(catch_up):
     plain, table = (
@@ -139,6 +150,8 @@ def test_master_weights_train_as_float32_does(catch_up):
     assert_equal((state["master_weights"]["master"], got), (want, want.astype(jnp.bfloat16)))
 
 
+@pytest.mark.version_specific
+@pytest.mark.slow
 def test_a_master_table_is_not_copied():
     def loss(table, ids):
         return jnp.mean(table[ids].astype(jnp.float32) ** 2)
@@ -163,6 +176,7 @@ def test_loss_scaling_skips_overflows_adapts_and_saves_gradients_that_would_vani
     assert state["dynamic_loss_scale"]["total_notfinite"] == 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "code",
     [
@@ -189,6 +203,7 @@ def test_an_infinite_gradient_is_not_hidden():
     assert np.isnan(run(g.adam(0.1), 1.0, [jnp.inf])[0])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "kind",
     [
@@ -208,6 +223,7 @@ def test_b2_near_one_gives_the_float64_steps(kind):
         assert_close(np.asarray(got), run(tx, np.zeros(4), grads)[0], 1e-5)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "code",
     [

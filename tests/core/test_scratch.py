@@ -9,6 +9,8 @@ import pytest
 import gradtx as g
 from tests.runs import abstract, assert_close, dense_scratch, normal, run
 
+pytestmark = pytest.mark.version_specific
+
 LEAF_BYTES = 2**20
 PARAMS = [abstract(512, 512)] * 2
 
@@ -39,6 +41,7 @@ ELEMENTWISE = [
 ]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
 @pytest.mark.parametrize("tx", ELEMENTWISE, ids=lambda tx: type(tx).__name__)
 def test_on_xla_an_elementwise_rule_needs_none(tx, state_dtype):
@@ -46,6 +49,7 @@ def test_on_xla_an_elementwise_rule_needs_none(tx, state_dtype):
     assert dense_scratch(tx, PARAMS, fused=False) < LEAF_BYTES / 100
 
 
+@pytest.mark.slow
 def test_the_large_leaves_that_get_this_treatment_keep_their_numbers():
     tx, grads = g.chain(Cautious(), g.amsgrad(0.1)), [normal(seed, 20_000) for seed in range(3)]
     large = run(tx, grads[0], grads, jit=True)[0]
@@ -53,12 +57,14 @@ def test_the_large_leaves_that_get_this_treatment_keep_their_numbers():
     assert_close(large[:64], small, 1e-6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("fused", [None, False])
 def test_a_global_norm_needs_none(fused):
     tx = g.chain(g.clip_by_global_norm(1.0), g.adamw(0.1))
     assert dense_scratch(tx, PARAMS, fused=fused) < LEAF_BYTES / 100
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("fused", [None, False])
 def test_multisteps_needs_at_most_one_copy_of_the_parameters(fused):
     assert dense_scratch(g.MultiSteps(g.adam(0.1), 4), PARAMS, fused=fused) < 2.01 * LEAF_BYTES

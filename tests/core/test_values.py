@@ -56,6 +56,7 @@ def test_arrays_and_lists_become_plain_values():
     assert hash(g.adamw(1, mask=["a", "b"])) == hash(g.adamw(1.0, mask=("a", "b")))
 
 
+@pytest.mark.slow
 def test_traced_hyperparameters_are_accepted():
     def final(lr, b1):
         return run(g.adamw(lr, b1), tree(0), [tree(1), tree(2)])[0]["bias"]

@@ -39,6 +39,7 @@ def exported(tx, sparse):
     return export(params, jax.eval_shape(tx.init, params), abstract(4, dtype=np.int32))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("code", CODES, ids=name)
 def test_the_dense_and_the_sparse_step_lower_for_tpu_and_gpu(code):
     tx = build(code)
@@ -56,6 +57,7 @@ def in_a_scan(params, ids):
     return jax.lax.map(lambda i: jnp.sin(params["table"][i]).sum(), ids.reshape(-1, 8)).sum()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("rows", [100, 100_000])
 @pytest.mark.parametrize(
     ("tx", "loss"),

@@ -10,6 +10,8 @@ from tests.catalogue import build
 from tests.devices.test_sharded import BATCHES, PLAIN, on_one_device, start
 from tests.runs import abstract, assert_close, dense
 
+pytestmark = pytest.mark.version_specific
+
 
 def copies(tree):
     return jax.tree.map(lambda x: np.stack([x] * 8), tree)
@@ -24,6 +26,7 @@ def pmapped(tx):
     return jax.pmap(step, "data", donate_argnums=(0, 1))
 
 
+@pytest.mark.slow
 def test_pmap_gives_one_devices_result():
     tx = build(PLAIN)
     step, carry = pmapped(tx), copies((start(), tx.init(start())))
@@ -32,6 +35,7 @@ def test_pmap_gives_one_devices_result():
     assert_close(jax.device_get(carry[0]), copies(on_one_device(PLAIN, True)))
 
 
+@pytest.mark.slow
 def test_pmap_sends_and_allocates_no_table():
     tx, params = build(PLAIN), {"table": abstract(10**9, 8), "head": abstract(8)}
     shapes = params, jax.eval_shape(tx.init, params), abstract(8, dtype=np.int32), abstract(8)
@@ -40,6 +44,7 @@ def test_pmap_sends_and_allocates_no_table():
     assert max(bytes_sent(compiled), compiled.memory_analysis().temp_size_in_bytes) < 1e6
 
 
+@pytest.mark.slow
 def test_replicas_stay_bit_identical_with_stochastic_rounding_and_a_nan_on_one():
     tx = g.apply_if_finite(g.adam(0.1, state_dtype="bfloat16"), 5)
 
@@ -70,6 +75,7 @@ def by_column(params, ids, targets):
     return jnp.mean((2 * params["table"])[ids, ids % 8] * targets) + looped / len(ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fn", [loss, by_column])
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_a_step_of_ones_own_under_shard_map(fn, check_vma):
@@ -84,6 +90,7 @@ def test_a_step_of_ones_own_under_shard_map(fn, check_vma):
     assert_close(jax.device_get(dense(got)), jax.grad(fn)(start(), *BATCHES[0]))
 
 
+@pytest.mark.slow
 def test_all_reduce_sums_and_passes_by_what_is_not_a_number():
     def summed(row):
         tree = {"rows": g.SparseRows(row, 1.0, 3), "dense": row * 1, "none": None}

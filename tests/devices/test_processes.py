@@ -6,12 +6,14 @@ from pathlib import Path
 
 import jax
 import orbax.checkpoint as ocp
+import pytest
 
 from benchmarks.modes import Mode
 from tests.devices import worker
 from tests.runs import assert_close
 
 
+@pytest.mark.slow
 def test_two_processes_save_a_run_that_resumes_on_other_devices(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -13,6 +13,8 @@ from benchmarks.modes import TABLE_SPECS, Mode, bytes_sent, loss
 from tests.catalogue import build
 from tests.runs import abstract, assert_close, normal
 
+pytestmark = pytest.mark.version_specific
+
 KINDS = AxisType.Auto, AxisType.Explicit
 MODES = [(name, kind) for name in TABLE_SPECS for kind in KINDS] + [("shard_map", KINDS[1])]
 every_mode = pytest.mark.parametrize(("name", "kind"), MODES, ids=lambda x: getattr(x, "name", x))
@@ -58,11 +60,13 @@ def assert_placed(arrays, shardings):
         assert x.sharding.is_equivalent_to(want, x.ndim), path
 
 
+@pytest.mark.exhaustive
 @every_mode
 def test_a_sparse_step_gives_one_devices_result_and_keeps_the_shardings(name, kind):
     check(Mode(name, 8, kind), PLAIN)
 
 
+@pytest.mark.slow
 @every_mode
 def test_so_does_one_that_catches_up_which_is_the_dense_step(name, kind):
     code = "sgd(0.1, 0.9, decoupled_weight_decay=0.1, catch_up=True)"
@@ -72,6 +76,7 @@ def test_so_does_one_that_catches_up_which_is_the_dense_step(name, kind):
     assert max(bytes_sent(compiled), compiled.memory_analysis().temp_size_in_bytes) < 3e6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind", "code", "sparse"),
     [
@@ -92,6 +97,7 @@ def test_so_do_factored_row_wise_and_quantized_slots(name, kind, code, sparse):
     check(Mode(name, 8, kind), code, sparse)
 
 
+@pytest.mark.exhaustive
 @every_mode
 def test_nothing_of_the_size_of_a_billion_rows_is_sent_or_allocated(name, kind):
     compiled = Mode(name, 8, kind).compiled(build(PLAIN), 10**9, 8, 64)
@@ -102,6 +108,7 @@ def test_nothing_of_the_size_of_a_billion_rows_is_sent_or_allocated(name, kind):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [P("data"), P(None, "data")])
 def test_other_lookups_on_an_explicit_mesh_get_jaxs_gradient(spec):
     def lookups(table, ids, **sharded):
@@ -157,6 +164,7 @@ def test_zero_1_gives_each_device_an_eighth_and_handles_leaves_that_do_not_divid
         g.state_shardings(tx, start())
 
 
+@pytest.mark.slow
 def test_more_than_2_to_the_31_rows_need_x64():
     tx, table = g.adam(0.1), abstract(2**32, 2)
     with pytest.raises(ValueError, match="jax_enable_x64"):

@@ -17,12 +17,14 @@ def figures(capsys, *flags):
     }
 
 
+@pytest.mark.slow
 def test_the_recommender_reaches_its_target_and_draws_its_curve(capsys, tmp_path):
     got = figures(capsys, "--plot", tmp_path / "curve.png")
     assert got["this model"] <= 0.875 < got["biases only"] < got["mean rating"]
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_recommender_says_which_back_end_it_trains_on(capsys, monkeypatch):
     recommender.main(["--epochs", "1"])
     assert ("by one fused kernel" in capsys.readouterr().out) == bool(shutil.which("c++"))
@@ -31,6 +33,7 @@ def test_the_recommender_says_which_back_end_it_trains_on(capsys, monkeypatch):
     assert "On XLA: GRADTX_FUSED=0 turns native kernels off" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_larger_table_on_more_devices_changes_nothing_and_catch_up_follows_dense(capsys):
     frozen, spread, caught_up, dense = (
         figures(capsys, "--epochs", 1, *flags)["this model"]
@@ -67,6 +70,7 @@ def test_a_bad_flag_is_refused_before_training(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_comparison_trains_the_same_model_twice_and_draws_both_curves(capsys, tmp_path):
     million_rows.main(["--rows", "50000", "--steps", "200", "--plot", str(tmp_path / "both.png")])
     out = capsys.readouterr().out
@@ -85,6 +89,7 @@ def pretrained():
         pytest.skip(f"{minilm.NAME} cannot be downloaded: {error}")
 
 
+@pytest.mark.slow
 def test_minilm_gives_the_vector_that_its_onnx_export_does(pretrained):
     ids = pretrained.tokenize(["The Silence of the Lambs"], 12)
     got = jax.jit(minilm.encode, static_argnums=1)(pretrained.weights, pretrained.heads, ids)
@@ -93,6 +98,7 @@ def test_minilm_gives_the_vector_that_its_onnx_export_does(pretrained):
     np.testing.assert_allclose(got[0, :5], want, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_fine_tuning_with_half_the_state_follows_the_dense_run(pretrained, capsys, monkeypatch):
     layers = pretrained.weights["encoder"]["layer"]
     one_layer = {**pretrained.weights, "encoder": {"layer": {"0": layers["0"]}}}
@@ -109,6 +115,7 @@ def test_a_folder_with_no_model_is_refused_with_the_files_that_it_needs(tmp_path
         fine_tune.main(["--model", str(tmp_path)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_classifier_reaches_96_percent(dtype, capsys):
     classifier.main(["--dtype", dtype])

@@ -77,6 +77,7 @@ def own_step(model, state, ids, key):
     return g.apply_gradients(TX, model, grads, state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "step",
     [g.train_step(loss, TX, sparse=True), g.train_step(loss, TX), own_step],
@@ -92,6 +93,7 @@ def test_a_model_trains_as_under_equinoxs_filters(step, filtered, want):
     assert eqx.tree_equal(rest, eqx.filter(new_model(), eqx.is_array, inverse=True), typematch=True)
 
 
+@pytest.mark.slow
 def test_a_changed_flag_compiles_the_step_again_and_a_module_may_be_in_the_batch():
     def distilled(model, teacher, ids):
         return loss(model, ids, key=jax.random.key(0)) - loss(teacher, ids, key=jax.random.key(0))

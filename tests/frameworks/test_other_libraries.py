@@ -21,6 +21,7 @@ def adagrad(library):
     return library.chain(library.clip_by_global_norm(1.0), library.adagrad(0.1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparse", [False, True])
 def test_flaxs_train_state(sparse):
     model = nn.Sequential([nn.Embed(9, 4), nn.Dense(1)])
@@ -81,6 +82,7 @@ def test_nnxs_optimizer(build, sparse):
     assert_close(trained(build(g), g.grad if sparse else jax.grad), trained(build(optax), jax.grad))
 
 
+@pytest.mark.slow
 def test_equinoxs_filtered_trees():
     start = eqx.nn.MLP(2, 1, 3, 1, key=jax.random.key(0))
 
@@ -98,6 +100,7 @@ def test_equinoxs_filtered_trees():
     assert_close(trained(g), trained(optax))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("outer", "inner"), [(g, optax), (optax, g)])
 def test_each_librarys_stages_work_in_the_others_chain(outer, inner):
     def build(outer, inner):

@@ -47,6 +47,7 @@ ON_XLA = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("code", TRANSFORMS, ids=name)
 def test_every_rule_that_needs_no_whole_leaf_gets_a_kernel(code):
     """The contract then compares its numbers with XLA's."""
@@ -57,6 +58,7 @@ def test_every_rule_that_needs_no_whole_leaf_gets_a_kernel(code):
     assert (found == 0) == (name(code) in ON_XLA)
 
 
+@pytest.mark.slow
 def test_adamw_on_repeated_ids_equals_numpy_in_float64(x64):
     grads = sparse_gradients(6, rows=900, ids=3000, columns=7, dtype=np.float64)[:3]
     grads += sparse_gradients(3, rows=900, ids=700, columns=7, dtype=np.float64)
@@ -73,6 +75,7 @@ def test_adamw_on_repeated_ids_equals_numpy_in_float64(x64):
     assert_close(got, table, 1e-12)
 
 
+@pytest.mark.slow
 def test_many_dense_leaves_equal_optax_in_one_call_for_each_shape():
     shapes = [(300, 501), (7,), (), (40, 3, 5)] * 5
     params, *grads = ([normal(9 * s + n, *x) for n, x in enumerate(shapes)] for s in range(4))
@@ -81,6 +84,7 @@ def test_many_dense_leaves_equal_optax_in_one_call_for_each_shape():
     assert calls(stepper(ours, None), params, params, ours.init(params)) == 4
 
 
+@pytest.mark.slow
 def test_each_leaf_of_a_call_has_its_own_step_count():
     tx, params = g.adam(0.1, state_dtype="bfloat16"), [normal(n, 5) for n in range(4)]
     _, state = run(tx, params, [[params[0], None, None, params[3]], [params[0], None, *params[2:]]])
@@ -100,6 +104,7 @@ CHAINS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(int(os.environ.get("NATIVE_SEEDS", "4"))))
 @pytest.mark.parametrize("chain", CHAINS)
 def test_odd_shapes_and_empty_stray_and_nan_batches_give_xlas_result(chain, seed):
@@ -121,6 +126,7 @@ def test_odd_shapes_and_empty_stray_and_nan_batches_give_xlas_result(chain, seed
         assert_same_to_rounding(got, (params, state))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [np.int8, np.uint32, np.int64])
 def test_no_id_outside_the_table_changes_anything(dtype, x64):
     info = np.iinfo(dtype)
@@ -159,6 +165,7 @@ def test_every_16_bit_weight_is_read_and_rounded_as_numpy_does(dtype):
             np.testing.assert_array_equal(got[kept], (wide + grads).astype(dtype)[kept].astype("f"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ids", [5, 50, None])
 def test_a_key_rounds_weights_as_it_does_in_apply_updates(ids):
     tx, table, key = g.sgd(2.0**-6), normal(0, 20, 3, dtype=jnp.bfloat16), jax.random.key(1)
@@ -168,6 +175,7 @@ def test_a_key_rounds_weights_as_it_does_in_apply_updates(ids):
     assert not np.array_equal(steps(tx, table, [grads], True)[0], want)
 
 
+@pytest.mark.slow
 def test_a_live_hyperparameter_reaches_the_kernel_and_one_kernel_serves_every_value():
     tx, table, grads = g.adam(0.1), normal(0, 9, 3), sparse_gradients(2, 9, 4)
     state = g.set_hyperparams(tx, tx.init(table), learning_rate=0.5, b1=0.5)
@@ -176,6 +184,7 @@ def test_a_live_hyperparameter_reaches_the_kernel_and_one_kernel_serves_every_va
     assert len({g.summary(*x).backends[""].source for x in others}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -197,6 +206,7 @@ def test_wrappers_keep_their_kernels_also_where_a_gradient_is_none(wrap):
     assert calls(stepper(tx, None), params, grads[0], tx.init(params))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("fused", [None, True])
 def test_outside_jit_the_arguments_stay_as_they_are(fused):
     tx, params = g.adamw(0.1), {"table": normal(0, 9, 3), "bias": normal(1, 3)}
@@ -205,6 +215,7 @@ def test_outside_jit_the_arguments_stay_as_they_are(fused):
     assert_equal((params["table"], state), (normal(0, 9, 3), tx.init(params)))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "read",
     [
@@ -227,6 +238,8 @@ def test_a_native_lookup_reads_what_jax_reads(read, dtype):
     assert_equal(step(table, tx.init(table), ids)[2][1], want)
 
 
+@pytest.mark.version_specific
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("chain", ["adamw", "caught up", "guarded", "int8 state"])
 def test_a_donated_sparse_step_copies_no_table(chain):
     tx, table = CHAINS[chain], abstract(10**7, 64)
@@ -235,6 +248,8 @@ def test_a_donated_sparse_step_copies_no_table(chain):
     assert program.compile().memory_analysis().temp_size_in_bytes < 1e6 + history_bytes(tx, table)
 
 
+@pytest.mark.version_specific
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "tx",
     [
@@ -251,6 +266,7 @@ def test_a_donated_dense_step_needs_no_scratch_of_a_leafs_size(tx):
     assert dense_scratch(tx, [abstract(512, 512)] * 2, fused=None) < 2**20 / 10
 
 
+@pytest.mark.slow
 def test_rules_with_no_slots_join_the_next_kernel_across_wrappers():
     def optimizer(m):
         decay = m.masked(m.add_decayed_weights(0.5), {"table": True, "bias": False})
@@ -262,6 +278,7 @@ def test_rules_with_no_slots_join_the_next_kernel_across_wrappers():
     assert calls(stepper(tx, None), tree(0), tree(1), tx.init(tree(0))) == 2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("chain", ["adamw", "bfloat16 state", "float16 state", "int8 state"])
 def test_gcc_vectorises_a_kernels_inner_loops(chain, tmp_path, monkeypatch):
     if platform.machine() != "x86_64" or not shutil.which("g++"):
@@ -289,6 +306,7 @@ print(hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in arrays)).hexdiges
 """
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_the_number_of_threads():
     """XLA's pool has a thread for each core or for each device, whichever is more."""
     run_with = functools.partial(subprocess.check_output, env={**os.environ, "XLA_FLAGS": ""})

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 STEP = """
 import gradtx, jax.numpy as jnp
 tx, params = gradtx.sgd(0.5, 0.9), jnp.ones(2)
@@ -19,6 +21,7 @@ def steps_at_once(count, cache, **variables):
     return {file.name: file.stat().st_mtime_ns for file in cache.glob("*.so")}
 
 
+@pytest.mark.slow
 def test_builds_are_shared_reused_mended_and_kept_apart_by_compiler(tmp_path):
     cache = tmp_path / "a folder's name, é"
     built = steps_at_once(2, cache)

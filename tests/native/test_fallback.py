@@ -15,6 +15,8 @@ import gradtx as g
 from tests.native.steps import calls, stepper, steps
 from tests.runs import abstract, assert_close, normal, run, tree
 
+pytestmark = pytest.mark.version_specific
+
 TX = g.chain(g.clip_by_global_norm(1.0), g.adamw(0.1))
 IDS = np.int32([3, 40_000, 3, 7] * 2)
 
@@ -86,6 +88,7 @@ USES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Some donated buffers")  # JAX's, on either back end.
 @pytest.mark.filterwarnings("ignore:train_step is inside another jit")
 @pytest.mark.parametrize("use", USES)
@@ -101,11 +104,13 @@ def test_a_step_works_under_every_transformation(use):
         function(step(fused=True))
 
 
+@pytest.mark.slow
 def test_a_dense_step_is_exported_for_any_batch_size():
     want = once(g.train_step(loss, TX, fused=False))
     assert_close(with_any_number_of_ids(g.train_step(loss, TX)), want)
 
 
+@pytest.mark.slow
 def test_only_a_step_for_the_cpu_has_native_calls():
     arguments = params(), TX.init(params()), IDS
     step = functools.partial(g.train_step, loss, TX, sparse=True)
@@ -121,6 +126,7 @@ def shared_folder(path):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variable", "value", "reason"),
     [
@@ -162,6 +168,7 @@ class Doubling(g.sgd):
         return super().update(jax.tree.map(lambda x: 2 * x, updates), state, params)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize(
     ("tx", "kernels"),

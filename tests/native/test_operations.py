@@ -11,6 +11,8 @@ from gradtx.testing import check_contract
 from tests.native.steps import calls, stepper, steps
 from tests.runs import assert_close, normal, run, sparse_gradients
 
+pytestmark = pytest.mark.version_specific
+
 SPECIAL = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, 3e9, -3e9, np.inf, -np.inf, np.nan]
 
 
@@ -88,6 +90,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-6), (np.float64, 1e-12)])
 def test_each_elementwise_operation_gives_xlas_result_also_at_special_values(dtype, tolerance):
     numbers = np.array([*SPECIAL, *np.random.default_rng(0).normal(size=20) * 3], dtype)
@@ -97,6 +100,7 @@ def test_each_elementwise_operation_gives_xlas_result_also_at_special_values(dty
         np.testing.assert_allclose(got[name], want[name], tolerance, tolerance, err_msg=name)
 
 
+@pytest.mark.slow
 def test_each_reduction_along_a_row_gives_xlas_result_and_shows_nan():
     names = "sum", "mean", "max", "min", "prod", "var", "any", "all"
     functions = {
@@ -112,6 +116,7 @@ def test_each_reduction_along_a_row_gives_xlas_result_and_shows_nan():
         np.testing.assert_allclose(got[name], want[name], 1e-5, 1e-5, err_msg=name)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
@@ -169,6 +174,7 @@ class Cautious(g.Rule):
         return jnp.where(mean * grad > 0, mean, 0), new
 
 
+@pytest.mark.slow
 def test_a_users_rule_is_fused_with_any_operation_on_its_scalars_and_no_name_in_the_source():
     tx, params = g.chain(Cautious(), g.sgd(0.1)), {'secret"; #include <x>': normal(0, 9, 3)}
     grads = [dict.fromkeys(params, rows) for rows in sparse_gradients(3, 9, 4)]
@@ -187,6 +193,7 @@ def test_a_rule_may_close_over_a_traced_value():
     assert_close(jax.jit(step)(2.0, normal(0, 5)), 3 * normal(0, 5))
 
 
+@pytest.mark.slow
 def test_the_contract_catches_a_kernel_that_differs_from_xla(monkeypatch):
     from gradtx.core.backends.native import operations
 

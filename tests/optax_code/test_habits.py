@@ -20,6 +20,7 @@ from tests.runs import assert_close, assert_equal, normal, run, run_optax, tree
 GRADS = [tree(seed) for seed in (1, 2, 3)]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("state", [None, (), g.EmptyState(), (optax.EmptyState(),) * 2])
 def test_a_stateless_stage_takes_any_empty_state_and_hands_it_back(state):
     for tx in g.clip_by_global_norm(1.0), g.sgd(0.1), g.masked(g.clip(0.5), "bias"):
@@ -105,6 +106,7 @@ def mean(lib):
     return lib.stateless(lambda grads, _: jax.tree.map(lambda x: x.mean(0), grads))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "build",
     [
@@ -142,6 +144,7 @@ def test_dpsgd_refuses_a_batchs_gradient_and_warns_of_a_known_key():
         g.contrib.dpsgd(0.1, 1.0, 1.0)
 
 
+@pytest.mark.slow
 def test_dpsgd_clips_an_example_whose_square_overflows():
     tx = g.contrib.dpsgd(1.0, 1.0, 0.0, key=1)
     updates, _ = tx.update(jnp.array([[3e30, 4e30], [0, 0]]), tx.init(jnp.zeros(2)))
@@ -160,6 +163,7 @@ def test_an_array_of_rates_is_a_value_and_runs_in_a_training_step():
     assert_close(g.hyperparams(tx, tx.init(tree(0)))["learning_rate"], rates)
 
 
+@pytest.mark.slow
 def test_an_array_of_rates_is_checked():
     with pytest.raises(ValueError, match="in every element, must be finite and at least 0"):
         g.sgd(np.array([0.1, -0.1]))
@@ -173,6 +177,7 @@ def test_an_array_of_rates_is_checked():
     assert np.count_nonzero(run(scaled, tree(0), GRADS)[0]["bias"] - tree(0)["bias"]) == 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("key", [jax.random.key(5), jax.random.PRNGKey(5)], ids=["typed", "raw"])
 def test_a_factory_with_a_key_can_be_injected(key):
     def noisy(key, rate):
@@ -190,6 +195,7 @@ def test_a_schedule_with_a_state_runs_under_optaxs_injection_as_the_error_says()
     assert_close(got, run(g.sgd(g.linear_schedule(0.1, 0.0, 5)), tree(0), GRADS)[0])
 
 
+@pytest.mark.slow
 def test_as_optax_works_on_bfloat16_inside_optaxs_guard(standard_promotion):
     params, grads = tree(0, jnp.bfloat16), [tree(1, jnp.bfloat16)]
     got = run_optax(optax.apply_if_finite(g.as_optax(g.adam(0.5)), 3), params, grads)
@@ -198,6 +204,7 @@ def test_as_optax_works_on_bfloat16_inside_optaxs_guard(standard_promotion):
     assert tx.update(grads[0], tx.init(tree(0)), tree(0))[0]["bias"].dtype == jnp.float32
 
 
+@pytest.mark.slow
 def test_gradtx_sees_through_as_optax():
     tx = g.sgd(0.5, 0.5, catch_up=True)
 
@@ -212,6 +219,7 @@ def test_gradtx_sees_through_as_optax():
     assert g.to_config(g.chain(g.as_optax(tx))) == g.to_config(g.chain(tx))
 
 
+@pytest.mark.slow
 def test_numpyros_svi_takes_as_optax(standard_promotion):
     import numpyro
     from numpyro import distributions, infer
@@ -228,6 +236,7 @@ def test_numpyros_svi_takes_as_optax(standard_promotion):
     assert abs(got - 2) < 0.05
 
 
+@pytest.mark.slow
 def test_pyright_takes_as_optax_for_nnxs_optimizer(tmp_path):
     (tmp_path / "program.py").write_text(
         "import gradtx\n"
@@ -244,6 +253,7 @@ def test_pyright_takes_as_optax_for_nnxs_optimizer(tmp_path):
     assert [each["range"]["start"]["line"] for each in found] == [4]
 
 
+@pytest.mark.slow
 def test_dpsgd_never_repeats_its_noise():
     tx, params, zeros = g.contrib.dpsgd(1.0, 1.0, 1.0, key=1), jnp.zeros(3), jnp.zeros((1, 3))
     first, state = tx.update(zeros, tx.init(params), params)

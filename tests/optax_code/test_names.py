@@ -81,6 +81,7 @@ def test_every_name_is_ours_or_a_forwarded_one_that_is_no_optimizer_or_absent(mo
             assert f"`{name}`" in MANUAL or name in dir(optax.losses)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", ABSENT)
 def test_an_absent_optimizer_works_in_a_chain_as_its_error_says(name, standard_promotion):
@@ -111,6 +112,7 @@ def test_a_near_miss_gets_a_guess():
         gradtx.NoSuchState  # noqa: B018
 
 
+@pytest.mark.slow
 def test_without_optax_the_optimizers_work_and_a_forwarded_name_says_what_to_install():
     code = """
 import sys
@@ -133,6 +135,7 @@ for call in lambda: gradtx.l2_loss, lambda: gradtx.TraceState, lambda: gradtx.as
     assert re.search(r'^optax = \["optax', (root / "pyproject.toml").read_text(), re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_helpers_give_optaxs_numbers(standard_promotion):
     def results(lib):
         waves = jax.tree.map(lambda x: x * (1 + 2j), tree(1))

@@ -151,6 +151,7 @@ def build(program, library):
     return eval(program, {**vars(library), **globals(), "START": tree(0)})
 
 
+@pytest.mark.exhaustive("adamw(0.1)", "sgd(falling, 0.9)", "rmsprop(0.01)")
 @pytest.mark.filterwarnings("ignore:masked leaves out")
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_a_dozen_steps_give_optaxs_numbers(program):
@@ -159,6 +160,7 @@ def test_a_dozen_steps_give_optaxs_numbers(program):
     assert_close(got, run_optax(build(program, optax), tree(0), grads))
 
 
+@pytest.mark.slow
 def test_radams_direction_is_that_of_jitted_optax():
     # Outside jit optax takes b2**t another way, and is itself 3e-4 from this.
     grads = [tree(seed) for seed in range(1, 13)]
@@ -173,6 +175,7 @@ def test_an_offset_adafactor_waits_where_optax_gives_nan():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "program",
     [
@@ -193,6 +196,7 @@ def test_leaves_of_higher_rank_give_optaxs_numbers(program):
     assert_close(got, run_optax(build(program, optax), ranks(0), grads))
 
 
+@pytest.mark.slow
 def test_schedule_free_evaluation_weights_are_optaxs(standard_promotion):
     def evaluated(library):
         tx = library.contrib.schedule_free_adamw(0.1, 2)
@@ -202,6 +206,7 @@ def test_schedule_free_evaluation_weights_are_optaxs(standard_promotion):
     assert_close(evaluated(gradtx), evaluated(optax))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("arguments", [(0.5, 2), (0.5, 1, 0.1, 0.05, 2, 2, 0.3), (0.5, 0)])
 def test_reduce_on_plateau_follows_optax(arguments, standard_promotion):
     def scales(library):
@@ -228,6 +233,7 @@ def test_functions_give_optaxs_results(call, standard_promotion):
     assert_close(build(call, gradtx), build(call, optax))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("code", [x for x in SCHEDULES if hasattr(optax, name(x))], ids=name)
 def test_schedules_give_optaxs_numbers(code):
     counts = jnp.arange(90)

@@ -45,6 +45,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "call", [*STAY_SPARSE.values(), *OTHERS.values()], ids=[*STAY_SPARSE, *OTHERS]
 )
@@ -90,6 +91,7 @@ CHAINS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("chain", CHAINS.values(), ids=CHAINS)
 def test_get_and_set_do_what_they_do_to_optaxs_state(chain, standard_promotion):
     def outcome(lib):
@@ -120,6 +122,7 @@ def test_setting_a_rate_that_is_not_in_the_state_is_an_error():
         g.tree.set(g.adam(0.1).init(tree(0)), learning_rate=0.5)
 
 
+@pytest.mark.slow
 def test_setting_the_count_leaves_lagging_rows_their_steps():
     tx, rows = g.sgd(0.1, 0.9, catch_up=True), [g.SparseRows([n], [1.0], 9) for n in range(3)]
     params, state = run(tx, jnp.zeros(9), rows)
@@ -129,6 +132,7 @@ def test_setting_the_count_leaves_lagging_rows_their_steps():
 NARROW = [x for x in TRANSFORMS if hasattr(build(x), "state_dtype") and name(x) != "scale_by_muon"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("code", NARROW, ids=name)
 def test_get_decodes_every_narrow_slot_as_the_engine_does(code):
     tx = with_values(build(code), state_dtype="float16")
@@ -140,6 +144,7 @@ def test_get_decodes_every_narrow_slot_as_the_engine_does(code):
             assert_equal(got, codec.read({codec.name: own[codec.name]["table"]}))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])
 def test_set_and_map_params_deal_in_the_numbers_of_narrow_slots(dtype):
     tx, params = g.adam(0.1, state_dtype=dtype), {"w": normal(0, 3, 64)}
@@ -203,6 +208,7 @@ def test_codes_are_not_cast_and_migrate_converts_them():
     assert_close(wide["scale_by_adam"]["mu"], jnp.full(2, 0.5), 2**-8)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "use",
     [

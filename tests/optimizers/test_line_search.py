@@ -20,6 +20,7 @@ def trained(loss, tx, params, steps, *batch, **options):
     return params, state
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("start", [jnp.zeros(10), jnp.full(10, 2.0)], ids=["zeros", "twos"])
 def test_lbfgs_takes_rosenbrocks_function_below_a_millionth_in_100_steps(start):
     assert rosenbrock(trained(rosenbrock, g.lbfgs(), start, 100)[0]) < 1e-6
@@ -39,6 +40,7 @@ SEARCHES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", SEARCHES.values(), ids=SEARCHES)
 def test_each_step_and_each_search_is_optaxs(build, x64, standard_promotion):
     def loss(params, power):
@@ -74,6 +76,7 @@ def squares(weights, inputs, targets):
     return jnp.mean((inputs @ weights - targets) ** 2)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("tx", "options"),
     [
@@ -87,6 +90,7 @@ def test_train_step_gives_a_line_search_the_whole_unscaled_loss(tx, options):
     assert_close(got, SOLUTION, 1e-3)
 
 
+@pytest.mark.slow
 def test_under_pmap_it_searches_the_loss_of_all_devices():
     tx = g.lbfgs()
     step = jax.pmap(g.train_step(squares, tx, axis_name="i"), "i", devices=jax.devices()[:2])
@@ -97,6 +101,7 @@ def test_under_pmap_it_searches_the_loss_of_all_devices():
     assert_close(np.asarray(weights), np.stack([SOLUTION] * 2), 1e-3)
 
 
+@pytest.mark.slow
 def test_it_finds_a_complex_minimum_and_leaves_frozen_leaves_in_the_loss():
     def loss(params):
         return jnp.sum(jnp.abs(jnp.array([1, 5j]) * (params["z"] - params["target"])) ** 2)
@@ -109,6 +114,7 @@ def test_it_finds_a_complex_minimum_and_leaves_frozen_leaves_in_the_loss():
         g.value_and_grad_from_state(loss)(got, state=state)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("search", [g.scale_by_zoom_linesearch, g.scale_by_backtracking_linesearch])
 def test_a_search_that_meets_only_nan_stays_and_the_next_one_moves(search, capsys):
     tx, x = g.chain(g.sgd(0.25), search(3, verbose=True)), jnp.ones(())
@@ -120,6 +126,7 @@ def test_a_search_that_meets_only_nan_stays_and_the_next_one_moves(search, capsy
     assert step(x, state, False)[0] == 0.5
 
 
+@pytest.mark.slow
 def test_mistakes_are_errors():
     tx, x = g.lbfgs(), jnp.ones(3)
     with pytest.raises(TypeError, match="needs grad, value_fn"):
@@ -130,6 +137,7 @@ def test_mistakes_are_errors():
         g.value_and_grad_from_state(rosenbrock)(x, state=g.adam(0.1).init(x))
 
 
+@pytest.mark.slow
 def test_rows_are_refused_and_densify_is_the_way_out():
     def loss(table):
         return jnp.sum((table[jnp.array([0, 2])] - 3) ** 2)
@@ -140,6 +148,7 @@ def test_rows_are_refused_and_densify_is_the_way_out():
     assert_close(got, jnp.array([3.0, 0, 3, 0]))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("arguments", [(), (0.001, 0.5, 0.1, 1e-2), (1.0, 1.0, 9.0, 0.0, "sps+")])
 def test_polyak_sgd_is_optaxs(arguments, standard_promotion):
     tx, weights = optax.polyak_sgd(*arguments), jnp.ones(3)
@@ -151,6 +160,7 @@ def test_polyak_sgd_is_optaxs(arguments, standard_promotion):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", [None, "b"])
 def test_after_a_reset_lbfgs_starts_again_and_the_gradient_is_computed_anew(where):
     def loss(params):
@@ -165,6 +175,7 @@ def test_after_a_reset_lbfgs_starts_again_and_the_gradient_is_computed_anew(wher
     assert_close(tx.update(grad, state, params)[0], tx.update(grad, tx.init(params), params)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx", [g.lbfgs(), g.polyak_sgd(), g.contrib.sam(g.sgd(0.1), g.sgd(0.1), opaque_mode=True)]
 )

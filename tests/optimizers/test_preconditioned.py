@@ -50,6 +50,7 @@ def soap_in_numpy(grads, sides):
             v = (1 - B2) * (q[0].T @ grad @ q[1]) ** 2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", [(5, 5), (4, 5), (9, 4), (3, 9)])
 @pytest.mark.parametrize(
     ("kind", "oracle"), [(g.contrib.soap, soap_in_numpy), (g.contrib.shampoo, shampoo_in_numpy)]
@@ -62,6 +63,7 @@ def test_each_layer_of_a_stack_follows_numpy(kind, oracle, shape, x64):
     assert_close(got, np.stack([-0.1 * sum(oracle(grads[:, n], sides)) for n in (0, 1)]), 1e-8)
 
 
+@pytest.mark.exhaustive
 @BOTH
 def test_vectors_rows_and_matrices_that_are_too_large_get_adamw(kind):
     def leaves(seed):
@@ -73,6 +75,7 @@ def test_vectors_rows_and_matrices_that_are_too_large_get_adamw(kind):
     assert_close(run(tx, leaves(0), grads)[0], want)
 
 
+@pytest.mark.slow
 @BOTH
 def test_zero_gradients_move_nothing_and_do_not_spoil_the_steps_after_them(kind):
     tx, start = kind(0.1, precondition_frequency=2), normal(0, 3, 4)
@@ -82,6 +85,8 @@ def test_zero_gradients_move_nothing_and_do_not_spoil_the_steps_after_them(kind)
     assert jnp.vdot(moved - start, normal(1, 3, 4)) < -1
 
 
+@pytest.mark.version_specific
+@pytest.mark.exhaustive
 @BOTH
 def test_many_small_matrices_are_decomposed_only_inside_a_branch(kind):
     tx, params = kind(0.1), [abstract(4, 4)] * 9
@@ -102,6 +107,7 @@ def test_a_state_for_other_sizes_and_a_vector_among_the_matrices_are_errors():
         run(g.contrib.soap(0.1, matrices="*"), params, [params])
 
 
+@pytest.mark.slow
 def test_on_ill_conditioned_least_squares_each_ends_below_half_of_tuned_adams_loss():
     rng = np.random.default_rng(0)
     rotations = (np.linalg.qr(rng.normal(size=(n, n)))[0] for n in (24, 16))
@@ -128,6 +134,7 @@ def test_on_ill_conditioned_least_squares_each_ends_below_half_of_tuned_adams_lo
         assert best(kind, [0.3]).min() < adams.min() / 2
 
 
+@pytest.mark.exhaustive
 @BOTH
 def test_a_row_or_a_column_that_never_has_a_gradient_stays(kind):
     grads = [jnp.asarray(normal(n, 7, 3)).at[2].set(0).at[:, 1].set(0) for n in range(4)]
@@ -136,6 +143,7 @@ def test_a_row_or_a_column_that_never_has_a_gradient_stays(kind):
     assert abs(got).max() > 0.5
 
 
+@pytest.mark.exhaustive
 @BOTH
 def test_clearing_the_moments_with_map_params_leaves_the_preconditioner(kind):
     tx, grads = kind(1.0, precondition_frequency=3), [normal(n, 3, 3) for n in range(4)]

@@ -9,6 +9,7 @@ from tests.recorded import cases, replay
 from tests.runs import assert_close, run
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", cases("bigdl")[:-1], ids=lambda case: case["name"])
 def test_adam_with_an_inverse_time_schedule_is_bigdls(case):
     c = case["config"]["config"]

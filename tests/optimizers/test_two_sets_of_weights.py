@@ -62,6 +62,7 @@ def loss(params):
     return jnp.sum(jnp.sin(params["table"] @ params["bias"]) ** 2)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("reset_state", [True, False])
 def test_train_step_takes_a_whole_round_of_sam_as_optax_does(reset_state, standard_promotion):
     def sam(lib):

@@ -16,7 +16,7 @@ import gradtx
 from tests.flax_nnx import import_nnx
 from tests.runs import abstract, assert_close, assert_equal, dense, is_rows, normal, scratch_bytes
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = [pytest.mark.version_specific, pytest.mark.usefixtures("standard_promotion")]
 
 TABLE = normal(0, 7, 3)
 IDS = jnp.array([1, 5, 1, -2])
@@ -128,16 +128,19 @@ def assert_like_jax(loss, params, *args, sparse, tol=2e-5, wrap=jax.jit):
     assert_close((value, dense(grads)), jax.jit(jax.value_and_grad(loss))(params, *args), tol)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_a_lookup_gives_rows_that_equal_jaxs_gradient(name):
     assert_like_jax(loss_of(LOOKUPS[name]), TABLE, IDS, sparse=True)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["take", "several", "scaled", "scan", "checkpoint"])
 def test_it_works_without_jit_too(name):
     assert_like_jax(loss_of(LOOKUPS[name]), TABLE, IDS, sparse=True, wrap=lambda f: f)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", NARROW_LOOKUPS)
 def test_a_bfloat16_lookup_gives_rows_to_the_precision_of_bfloat16(name):
     assert_like_jax(loss_of(NARROW_LOOKUPS[name]), TABLE, IDS, sparse=True, tol=2**-7)
@@ -147,6 +150,7 @@ def test_a_bfloat16_lookup_gives_rows_to_the_precision_of_bfloat16(name):
 WHOLE = {"int8 ids", "scaled by row", *["switch"] * (jax.__version_info__ < (0, 11))}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", sorted({*LOOKUPS, *NARROW_LOOKUPS} - WHOLE))
 def test_the_step_holds_nothing_of_the_tables_size(name):
     loss, rows = loss_of({**LOOKUPS, **NARROW_LOOKUPS}[name]), 10_000_000
@@ -154,6 +158,7 @@ def test_the_step_holds_nothing_of_the_tables_size(name):
     assert scratch_bytes(loss, gradtx.sgd(0.1), abstract(rows, 3), ids) < 1_000_000
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "lookup",
     [
@@ -188,6 +193,7 @@ WHOLE_USES = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", WHOLE_USES)
 def test_a_table_that_is_used_whole_gets_jaxs_dense_gradient(name):
     assert_like_jax(loss_of(WHOLE_USES[name]), TABLE, IDS, sparse=False)
@@ -212,6 +218,7 @@ terms = st.tuples(
 )
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=40, database=None)
 @given(
     st.lists(terms, min_size=1, max_size=3), st.lists(st.integers(-1, 6), min_size=4, max_size=4)
@@ -231,6 +238,7 @@ def test_generated_programs_get_jaxs_gradient_and_rows_wherever_they_can(program
     assert_like_jax(loss, {"a": TABLE, "b": normal(1, 7, 3)}, jnp.array(ids), sparse=sparse)
 
 
+@pytest.mark.slow
 def test_tables_of_any_rank_and_a_learned_scale_work():
     params = {"vector": normal(1, 7), "cube": normal(2, 7, 2, 3), "scale": normal(3)}
 
@@ -272,6 +280,7 @@ def unrolled(step):
     return loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "step",
     [
@@ -318,6 +327,7 @@ def test_without_jit_the_loss_may_branch_on_values():
     assert rows.indices.tolist() == [1, 5, 1, 5]
 
 
+@pytest.mark.slow
 def test_it_composes_with_vmap_and_grad():
     loss, ids = loss_of(LOOKUPS["several"]), jnp.stack([IDS, IDS + 1])
 
@@ -336,6 +346,7 @@ def model_loss(params, ids):
 PARAMS = {"embed": {"table": TABLE}, "other": TABLE, "bias": normal(1, 7), "idle": TABLE, "n": 3}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("sparse", "want"),
     [

@@ -9,7 +9,7 @@ from jax import lax
 import gradtx as g
 from tests.runs import abstract, assert_close, normal
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = [pytest.mark.version_specific, pytest.mark.usefixtures("standard_promotion")]
 
 TX = g.adam(0.1)
 MANY_IDS = {
@@ -32,6 +32,7 @@ def held(loss, params, ids, **options):
     return memory.argument_size_in_bytes + memory.temp_size_in_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MANY_IDS)
 def test_more_ids_than_rows_need_little_more_memory_than_the_dense_step(name):
     loss, table = MANY_IDS[name], normal(0, 256, 256)
@@ -43,12 +44,14 @@ def test_more_ids_than_rows_need_little_more_memory_than_the_dense_step(name):
     assert set(rows.indices.tolist()) == {-1, *range(1, 200)}
 
 
+@pytest.mark.slow
 def test_many_bfloat16_duplicates_are_still_summed_in_float32():
     table, ids = jnp.ones((2, 512), jnp.bfloat16), jnp.zeros(1000, jnp.int32)
     for loss in MANY_IDS["whole rows"], lambda t, i: t[i, i].sum():
         assert g.grad(loss)(table, ids).to_dense()[0, 0] == 1000
 
 
+@pytest.mark.slow
 def test_devices_send_a_small_table_in_place_of_many_rows():
     ids, values = np.arange(8 * 500).reshape(8, -1) % 600, normal(0, 8, 500, 128)
     reduce = jax.vmap(lambda *x: g.all_reduce(g.SparseRows(*x, 700), "n"), axis_name="n")
@@ -72,6 +75,7 @@ def in_a_scan(step):
     return run
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("wrap", [lambda step: step, in_a_scan], ids=["plain", "scan"])
 @pytest.mark.parametrize("donated", [(), (0,)])
 def test_train_step_warns_once_if_an_outer_jit_does_not_donate(wrap, donated):
@@ -82,6 +86,7 @@ def test_train_step_warns_once_if_an_outer_jit_does_not_donate(wrap, donated):
     jax.jit(lambda *x: step(*x)).lower(*ARGUMENTS)
 
 
+@pytest.mark.slow
 def test_it_warns_under_pmap_too_and_not_for_dense_steps_or_frozen_tables():
     stacked = jax.tree.map(lambda x: abstract(1, *x.shape, dtype=x.dtype), ARGUMENTS)
     step = g.train_step(loss, TX, sparse=True, axis_name="n")
@@ -93,6 +98,7 @@ def test_it_warns_under_pmap_too_and_not_for_dense_steps_or_frozen_tables():
     jax.jit(step, donate_argnums=(0, 1)).lower(*ARGUMENTS, PARAMS["a"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [None, False])
 def test_explain_copies_names_the_tables_that_are_not_donated_or_are_read_late(fused):
     def step(params, state, ids):

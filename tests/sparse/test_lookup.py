@@ -23,6 +23,7 @@ def by_hand(table, weights, combine):
     return jnp.stack([one(bag, own) for bag, own in zip(BAGS, weights, strict=True)])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("padding_id", [-1, 0, 6, -100])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("combine", ["sum", "mean"])
@@ -42,6 +43,7 @@ def test_bags_and_their_gradients_leave_the_padding_out(combine, weighted, paddi
     assert set(rows.indices.tolist()) == {-1, 1, 2, 3, 4, 5}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("fused", [None, False])
 def test_padding_reads_zeros_and_decays_no_row(fused):
     assert_equal(g.lookup(TABLE, [2, -1]), jnp.stack([TABLE[2], jnp.zeros(3)]))
@@ -64,6 +66,8 @@ def test_under_jit_an_id_outside_the_table_reads_nan_and_touches_no_row():
     assert rows.indices.tolist() == [-1, -1, 1]
 
 
+@pytest.mark.version_specific
+@pytest.mark.slow
 def test_bags_hold_nothing_of_the_tables_size():
     def loss(table, ids):
         return g.lookup(table, ids, combine="mean").sum()

@@ -2,7 +2,10 @@ import pytest
 
 from tests.sparse import programs
 
+pytestmark = pytest.mark.version_specific
 
+
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64", "standard_promotion")
 def test_generated_programs_get_jaxs_loss_aux_and_gradient():
     runs = {programs.check(seed) for seed in range(41)}

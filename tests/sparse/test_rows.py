@@ -11,6 +11,7 @@ from gradtx.sparse import duplicates
 from tests.runs import assert_close, assert_equal, normal
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(st.lists(st.integers(-1, 4), min_size=6, max_size=6), st.sampled_from([(), (2, 3)]))
 def test_rows_add_up_as_numpy_adds_them(ids, row_shape):
@@ -45,6 +46,7 @@ def test_a_thousand_bfloat16_ones_sum_to_a_thousand():
     assert [float(x[0]) for x in (table, rows.to_dense(), rows.coalesce().values)] == [1000] * 3
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.uint32, np.int64, np.uint64])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_ids_of_any_integer_dtype_work(dtype, wrap, x64):
@@ -102,6 +104,7 @@ def test_a_mistake_is_an_error_that_says_what_is_wrong(mistake, message):
         mistake()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("method", [duplicates._with_scatter, duplicates._with_sort])
 @pytest.mark.parametrize(
     ("count", "distinct", "stride"),

@@ -41,6 +41,8 @@ def loss_of(lookup):
     return lambda tables, ids: jnp.sin(lookup(tables, ids).astype(float)).sum()
 
 
+@pytest.mark.version_specific
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_an_id_names_a_row_of_one_table_and_the_step_holds_no_table(name):
     loss = loss_of(LOOKUPS[name])
@@ -50,6 +52,7 @@ def test_an_id_names_a_row_of_one_table_and_the_step_holds_no_table(name):
     assert scratch_bytes(loss, g.sgd(0.1), abstract(FIELDS, 10**6, WIDTH), IDS) < 100_000
 
 
+@pytest.mark.slow
 def test_a_table_whose_first_axis_is_the_longer_keeps_whole_rows():
     rows = g.grad(lambda table: table[IDS[0], IDS[0] % 2].sum() + table[3][IDS[0] % 2].sum())
     assert rows(jnp.ones((20, 2, 4))).num_rows == 20
@@ -82,6 +85,7 @@ def trained(tx, tables, lookup, fused):
     return jax.tree.map(lambda x: x.ravel().astype(float), (params, state))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("fused", [None, False])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_stacked_tables_train_as_one_flat_table_does(name, fused):
@@ -93,6 +97,8 @@ def test_stacked_tables_train_as_one_flat_table_does(name, fused):
     assert_close(got, trained(tx, TABLES.reshape(-1, WIDTH), flat, fused))
 
 
+@pytest.mark.version_specific
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_no_optimizer_needs_scratch_of_a_tables_size(name):
     def loss(params, ids):
@@ -102,6 +108,7 @@ def test_no_optimizer_needs_scratch_of_a_tables_size(name):
     assert scratch_bytes(loss, OPTIMIZERS[name](), params, IDS) < 500_000
 
 
+@pytest.mark.slow
 def test_rows_of_stacked_tables_can_be_built_and_added():
     rows, tables = (
         g.SparseRows([4, -1], [[1.0], [9.0]], (2, 3)),
@@ -123,6 +130,7 @@ class LargestOfRow(g.Rule):
         return grad / largest, {"largest": largest}
 
 
+@pytest.mark.slow
 def test_in_a_dense_gradient_a_row_is_still_a_slice_of_the_first_axis():
     for tx in g.rowwise_adagrad(0.1), LargestOfRow():
         got, _ = run(tx, TABLES, [TABLES, -2 * TABLES])
@@ -139,6 +147,7 @@ def next_gradient(saved):
     return g.grad(lambda p: loss(p["t"], IDS))(jax.device_put(saved["params"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "version"),
     [
@@ -154,6 +163,7 @@ def test_a_stored_state_of_stacked_tables_resumes(name, version):
     assert_close(run(tx, saved["params"], [next_gradient(saved)], state)[0], saved["end"])
 
 
+@pytest.mark.slow
 def test_gradients_that_wait_in_a_format_1_buffer_are_kept():
     tx, saved = OPTIMIZERS["accumulated"](), stored(1)["accumulated"]
     state, report = g.migrate(saved["state"], tx, saved["params"])
@@ -162,6 +172,7 @@ def test_gradients_that_wait_in_a_format_1_buffer_are_kept():
         assert_close(run(tx, params, [next_gradient(saved)], own)[0], saved["end"])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["caught up", "rowwise_adagrad", "int8"])
 def test_migrate_gives_each_row_of_a_format_1_state_slots_of_its_own(name):
     tx, saved = OPTIMIZERS[name](), stored(1)[name]

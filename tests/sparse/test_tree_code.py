@@ -102,6 +102,7 @@ def stepped(idiom, grad=g.grad, fused=None, check=False):
     return step
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CHANGE_THE_IDS)
 def test_arithmetic_on_ids_is_an_error_or_under_jit_nan_that_check_ids_explains(name):
     idiom, message = CHANGE_THE_IDS[name], "has done arithmetic on the row ids"
@@ -120,6 +121,7 @@ def test_ids_that_became_floats_are_an_error_under_jit_too(name):
         jax.jit(stepped(MAKE_THEM_FLOATS[name]))(TABLE)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("name", LEAVE_THEM_ALONE)
 def test_code_that_leaves_the_ids_alone_gives_the_dense_result(name, wrap):
@@ -127,11 +129,13 @@ def test_code_that_leaves_the_ids_alone_gives_the_dense_result(name, wrap):
     assert_close(wrap(stepped(idiom))(TABLE), stepped(idiom, jax.grad)(TABLE))
 
 
+@pytest.mark.slow
 def test_zeroed_rows_touch_nothing():
     tx, zeros = g.adamw(0.1), each(jnp.zeros_like, g.grad(loss)(TABLE, IDS))
     assert_equal(g.apply_gradients(tx, TABLE, zeros, tx.init(TABLE))[0], TABLE)
 
 
+@pytest.mark.slow
 def test_rows_survive_the_host_pickle_stacking_and_reordering():
     rows, want = g.grad(loss)(TABLE, IDS), jax.grad(loss)(TABLE, IDS)
     stacked = jax.vmap(g.grad(loss), (None, 0))(TABLE, IDS)

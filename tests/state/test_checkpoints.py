@@ -21,6 +21,7 @@ def step():
     return g.train_step(resume.loss, resume.TX, sparse=True)
 
 
+@pytest.mark.slow
 def test_a_stored_sparse_and_narrow_run_of_format_1_resumes():
     stored = serialization.msgpack_restore((DATA / "run-1.msgpack").read_bytes())
     params = jax.device_put(stored["halfway"]["params"])
@@ -48,6 +49,7 @@ def replayed_in_numpy(table, state):
     return table
 
 
+@pytest.mark.slow
 def test_flush_converts_rows_that_have_lagged_for_hundreds_of_steps_in_format_1():
     stored = serialization.msgpack_restore((DATA / "lagging-1.msgpack").read_bytes())
     tx = g.adamw(g.cosine_decay_schedule(0.01, 900), weight_decay=0.1, catch_up=True)
@@ -64,6 +66,7 @@ def test_flush_converts_rows_that_have_lagged_for_hundreds_of_steps_in_format_1(
     assert_close(g.flush(tx, flushed, state), (flushed, state), 0)
 
 
+@pytest.mark.slow
 def test_a_run_resumed_in_a_new_process_is_the_same_bit_for_bit(step, tmp_path):
     halfway = resume.start()
     halfway["state"] = g.set_hyperparams(resume.TX, halfway["state"], momentum=0.5)
@@ -81,6 +84,7 @@ def test_a_run_resumed_in_a_new_process_is_the_same_bit_for_bit(step, tmp_path):
 STORED = serialization.msgpack_restore((DATA / "states-1.msgpack").read_bytes())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("code", STORED, ids=name)
 def test_a_stored_state_of_format_1_resumes(code):
     tx, stored = build(code), STORED[code]

@@ -13,6 +13,7 @@ def floats(tx, state):
     return {key: round(float(x), 6) for key, x in g.hyperparams(tx, state).items()}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("code", [x for x in TRANSFORMS if name(x) != "scale_by_muon"], ids=name)
 def test_setting_every_value_is_the_optimizer_built_with_them(code):
     tx = build(code)

@@ -10,6 +10,7 @@ from tests.catalogue import TRANSFORMS, build, name
 from tests.runs import abstract, tree
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("code", TRANSFORMS, ids=name)
 def test_a_summary_counts_every_byte_of_the_state(code):
     state = jax.eval_shape((tx := build(code)).init, tree(0))

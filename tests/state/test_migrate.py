@@ -17,6 +17,7 @@ def untyped(state):
     return serialization.msgpack_restore(serialization.to_bytes(state))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("code", [x for x in TRANSFORMS if name(x) != "scale_by_muon"], ids=name)
 def test_to_the_same_optimizer_everything_is_kept(code):
     params, state = run(tx := build(code), tree(0), GRADS, value=1.0)
@@ -62,6 +63,7 @@ def test_a_new_stage_does_not_take_the_history_of_its_namesake():
     assert_equal(state, {**tx.init(tree(0)), **old})
 
 
+@pytest.mark.slow
 def test_rows_that_lag_are_kept_through_a_longer_history_or_else_it_asks_for_a_flush():
     tx = g.adamw(0.1, weight_decay=0.5, catch_up=True)
     table, old = run(tx, normal(0, 9, 3), sparse_gradients(4, 9, 2))
@@ -97,6 +99,7 @@ def test_a_grown_table_keeps_its_rows_and_its_new_ones_owe_nothing():
     assert "scale_by_adam/mu" in g.migrate(g.flush(tx, table, old)[1], tx, table[:5])[1].dropped
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])
 def test_slots_are_converted_between_state_dtypes(dtype):
     params, old = run(g.adam(0.1), normal(0, 4, 64), [normal(1, 4, 64)])
@@ -110,6 +113,7 @@ def test_slots_are_converted_between_state_dtypes(dtype):
             tx.update(params, state)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("restore", [lambda state: state, untyped], ids=["live", "restored"])
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from tests.runs import assert_close, normal, run
 PARAMS = {"w": jnp.ones((2, 8))}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("saved", "resumed"),
     [("bfloat16", None), (None, "bfloat16"), ("float16", "bfloat16"), ("int8", "float16")],
@@ -41,6 +42,7 @@ EARLIER = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])
 @pytest.mark.parametrize("name", EARLIER)
@@ -62,6 +64,7 @@ def test_stored_narrow_state_goes_through_update_migrate_and_reset(name, dtype, 
     assert_close(g.migrate(cleared, EARLIER[name], params)[0], EARLIER[name].init(params), 2**-12)
 
 
+@pytest.mark.slow
 def test_int8_state_goes_on_with_a_decay_that_would_have_stored_it_otherwise():
     fast, slow = (g.trace(x, state_dtype="int8") for x in (0.5, 1.0))
     for old, new in (fast, slow), (slow, fast):
@@ -72,6 +75,7 @@ def test_int8_state_goes_on_with_a_decay_that_would_have_stored_it_otherwise():
 SPREADS = np.float32([3, 300, 1e3, 3e3, 6e3, 1e4, 3e4, 1e6, 1e9])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "tx",
     [

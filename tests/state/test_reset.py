@@ -10,6 +10,7 @@ from tests.runs import assert_close, assert_equal, normal, run, sparse_gradients
 GRADS = [tree(seed) for seed in (1, 2, 3)]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "code",
     [

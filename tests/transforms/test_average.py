@@ -26,6 +26,7 @@ def averaged(optimizer, grads, **options):
     return g.averaged_params(tx, state, table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("debias", [True, False])
 def test_the_average_is_exact_for_dense_steps_and_for_rows_that_stand_still(debias):
     tx = g.sgd(0.1, 0.5)
@@ -35,6 +36,7 @@ def test_the_average_is_exact_for_dense_steps_and_for_rows_that_stand_still(debi
     )
 
 
+@pytest.mark.slow
 def test_it_is_for_rows_that_coast_too_and_behind_a_wrapper_it_is_within_one_coast():
     grads = [g.SparseRows([step], np.ones((1, 3)), 30) for step in range(30)]
     tx, want = g.sgd(0.1, 0.9, catch_up=True), numpy_average(g.sgd(0.1, 0.9), dense(grads), True)

@@ -6,6 +6,7 @@ import pytest
 import gradtx as g
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("size", "dtype", "max_norm", "want"),
     [
