@@ -7,7 +7,7 @@ from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree.runner import Runner
 from gradtx.schedules.base import Curve
 from gradtx.testing import CHECKS, check_contract
-from tests.catalogue import NAMES, SCHEDULES, TRANSFORMS, WITH_MORE_INPUTS, build, name
+from tests.catalogue import NAMES, SCHEDULES, TRANSFORMS, WITH_MORE_INPUTS, name
 
 # These checks take most of the time. A stage gets them as part of its optimizer.
 COMPILED = (
@@ -21,7 +21,7 @@ COMPILED = (
 )
 IN_A_RECIPE = {
     type(stage.value).__name__
-    for tx in map(build, TRANSFORMS + WITH_MORE_INPUTS)
+    for tx in TRANSFORMS + WITH_MORE_INPUTS
     for stage in pipeline_of(tx).walk()
     if isinstance(stage, Runner) and stage.recipe
 }
@@ -37,42 +37,43 @@ SKIPPED = {
 }
 # In the catalogue these name the contract's two leaves, so they fit no other tree.
 FOR_ANY_TREE = {
-    "add_decayed_weights": "add_decayed_weights(0.01)",
-    "freeze": "freeze(False)",
-    "scale_by_group": "scale_by_group({True: 0.5})",
-    "masked": "masked(trace(0.5), True)",
-    "muon": "muon(0.02)",
-    "partition": "partition({'a': adam(0.1)}, 'a')",
-    "selective_transform": "selective_transform(sgd(0.1, 0.5), freeze_mask=False)",
+    "add_decayed_weights": gradtx.add_decayed_weights(0.01),
+    "freeze": gradtx.freeze(False),
+    "scale_by_group": gradtx.scale_by_group({True: 0.5}),
+    "masked": gradtx.masked(gradtx.trace(0.5), True),
+    "muon": gradtx.contrib.muon(0.02),
+    "partition": gradtx.partition({"a": gradtx.adam(0.1)}, "a"),
+    "selective_transform": gradtx.selective_transform(gradtx.sgd(0.1, 0.5), freeze_mask=False),
 }
 
 
 @pytest.mark.exhaustive("adamw")
 @pytest.mark.filterwarnings("ignore:partition. no parameter has the label")
-@pytest.mark.parametrize("code", TRANSFORMS, ids=name)
-def test_each_transformation_keeps_the_contract(code):
-    tx, skip = build(code), SKIPPED.get(name(code), [])
-    if name(code) in IN_A_RECIPE:
+@pytest.mark.parametrize("tx", TRANSFORMS, ids=name)
+def test_each_transformation_keeps_the_contract(tx):
+    kind = name(tx)
+    skip = SKIPPED.get(kind, [])
+    if kind in IN_A_RECIPE:
         skip = [*skip, *COMPILED]
-    if name(code) == "scale_by_muon":
+    if kind == "scale_by_muon":
         tx = gradtx.masked(tx, lambda params: jax.tree.map(lambda x: jnp.ndim(x) == 2, params))
-    if name(code) in FOR_ANY_TREE:
-        check_contract(build(FOR_ANY_TREE[name(code)]), skip=set(CHECKS) - {"odd_leaves"})
+    if kind in FOR_ANY_TREE:
+        check_contract(FOR_ANY_TREE[kind], skip=set(CHECKS) - {"odd_leaves"})
         skip = [*skip, "odd_leaves"]
     check_contract(tx, skip=skip, extra_args={"value": 1.0})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("code", WITH_MORE_INPUTS[3:], ids=name)
-def test_so_does_each_optimizer_that_needs_more_than_a_gradient(code):
+@pytest.mark.parametrize("tx", WITH_MORE_INPUTS[3:], ids=name)
+def test_so_does_each_optimizer_that_needs_more_than_a_gradient(tx):
     # JAX has no reverse derivative of the loop in a line search.
-    check_contract(build(code), skip=["differentiable"] * (name(code) != "dpsgd"))
+    check_contract(tx, skip=["differentiable"] * (name(tx) != "dpsgd"))
 
 
 def test_the_catalogue_has_every_exported_transformation_and_schedule():
     kinds = {x for x in NAMES.values() if isinstance(x, type)}
     wanted = {x for x in kinds if issubclass(x, Transform | Curve)}
-    assert wanted - {type(build(x)) for x in TRANSFORMS + WITH_MORE_INPUTS + SCHEDULES} == {
+    assert wanted - {type(x) for x in TRANSFORMS + WITH_MORE_INPUTS + SCHEDULES} == {
         gradtx.Rule,
         gradtx.LeafRule,
     }
@@ -121,6 +122,9 @@ def pair(init=lambda params: (), update=lambda grads, state, params: (grads, sta
         ("all_rows_equal_dense", gradtx.chain(MixesRows("norm"), gradtx.sgd(0.1))),
         ("no_table_scratch", gradtx.chain(gradtx.densify(), gradtx.adam(0.1))),
         ("converges", gradtx.scale_by_learning_rate(0.1, flip_sign=False)),
+        ("converges", gradtx.sgd(2.5)),
+        ("converges", gradtx.sign_sgd(3.0)),
+        ("converges", gradtx.selective_transform(gradtx.sgd(0.1), freeze_mask="table")),
         ("mismatches", pair()),
         ("odd_leaves", pair(update=lambda g, s, p: ({**g, "number": jnp.nan} if g else g, s))),
         ("narrow_parameters", pair(update=lambda g, s, p: (jax.tree.map(jnp.exp, g), s))),
@@ -133,6 +137,13 @@ def pair(init=lambda params: (), update=lambda grads, state, params: (grads, sta
 def test_the_contract_catches_a_transformation_that_breaks_it(check, tx):
     with pytest.raises(AssertionError, match=f"fails {check}"):
         check_contract(tx, skip=set(CHECKS) - {check})
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("rate", [1e-5, 1e-3, 5e-3, gradtx.linear_schedule(0.0, 1e-3, 1000)])
+@pytest.mark.parametrize("kind", [gradtx.adam, gradtx.sgd])
+def test_a_small_learning_rate_is_no_failure_to_converge(kind, rate):
+    check_contract(kind(rate), skip=set(CHECKS) - {"converges"})
 
 
 def _clipped(grads):

@@ -4,23 +4,24 @@ import numpy as np
 import pytest
 
 import gradtx as g
-from tests.catalogue import build
 
 
 @pytest.mark.parametrize(
-    "code",
+    "make",
     [
-        "warmup_constant_schedule(0, 0.5, 0)",
-        "warmup_cosine_decay_schedule(0, 0.5, 0, 9)",
-        "warmup_exponential_decay_schedule(0, 0.5, 0, 9, 0.5)",
-        "warmup_stable_decay_schedule(0, 0.5, 0, 0, 9)",
-        "sgdr_schedule([dict(init_value=0, peak_value=0.5, warmup_steps=0, decay_steps=9)])",
-        "cosine_onecycle_schedule(9, 0.5, 0)",
+        lambda: g.warmup_constant_schedule(0, 0.5, 0),
+        lambda: g.warmup_cosine_decay_schedule(0, 0.5, 0, 9),
+        lambda: g.warmup_exponential_decay_schedule(0, 0.5, 0, 9, 0.5),
+        lambda: g.warmup_stable_decay_schedule(0, 0.5, 0, 0, 9),
+        lambda: g.sgdr_schedule(
+            [{"init_value": 0, "peak_value": 0.5, "warmup_steps": 0, "decay_steps": 9}]
+        ),
+        lambda: g.cosine_onecycle_schedule(9, 0.5, 0),
     ],
 )
-def test_with_no_warm_up_a_schedule_starts_at_its_peak(code):
+def test_with_no_warm_up_a_schedule_starts_at_its_peak(make):
     with jax.debug_nans(True):
-        assert build(code)(0) == 0.5
+        assert make()(0) == 0.5
 
 
 def test_schedule_free_training_with_no_warm_up_moves():

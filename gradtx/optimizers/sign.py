@@ -79,6 +79,10 @@ class lion(Optimizer):
 class rprop(Optimizer):
     """Rprop (Riedmiller and Braun, 1993), for full batches. See ``scale_by_rprop``.
 
+    As in optax, each step is applied one call late. That can drive the parameters away from a
+    minimum that they have reached. The paper's algorithm, which stays there, is
+    ``chain(scale_by_rprop(learning_rate, lags=False), scale(-1))``.
+
     >>> tx = rprop(0.01)
     >>> _, state = tx.update(2.0, tx.init(1.0))
     >>> print(f"{tx.update(2.0, state)[0]:.3f}")

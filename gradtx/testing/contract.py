@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from gradtx.core.foreign import as_transform
-from gradtx.testing import catch_up, hard_input, structure
+from gradtx.testing import catch_up, convergence, hard_input, structure
 from gradtx.testing.inputs import with_its_inputs
 from gradtx.testing.subject import Subject
 
@@ -19,7 +19,7 @@ _CHECKS: dict[str, Callable[[Subject], None]] = {
         catch_up.catches_up,
         structure.backends_agree,
         structure.no_table_scratch,
-        structure.converges,
+        convergence.converges,
         hard_input.mismatches,
         hard_input.odd_leaves,
         hard_input.narrow_parameters,

@@ -12,7 +12,6 @@ from jax import lax
 from gradtx.core.apply_gradients import apply_gradients
 from gradtx.core.foreign import as_transform
 from gradtx.core.transformation import pipeline_of
-from gradtx.core.tree.apply import apply_updates
 from gradtx.core.tree.runner import LeafRunner
 from gradtx.sparse.rows import SparseRows
 from gradtx.testing.rows import check_rows_are_independent
@@ -27,7 +26,6 @@ from gradtx.testing.subject import (
     tree,
     with_more_rows,
 )
-from gradtx.transforms.sign import scale_by_rprop
 
 
 def stable_types(subject: Subject) -> None:
@@ -115,32 +113,3 @@ def no_table_scratch(subject: Subject) -> None:
     memory: Any = step.lower(params, jax.eval_shape(subject.tx.init, params), grads).compile()
     scratch = memory.memory_analysis().temp_size_in_bytes
     assert scratch < rows, f"a step on 8 rows of {rows:,} allocates {scratch:,} bytes"
-
-
-def converges(subject: Subject) -> None:
-    """With its updates at a suitable scale, it removes 95% of a quadratic loss."""
-    steps, start = 300, tree(0)
-    # The columns of the target have the means of the start's, so that centering does no harm.
-    target = {name: x - x.mean(-1, keepdims=True) for name, x in tree(1).items()}
-    target = {name: x + start[name].mean(-1, keepdims=True) for name, x in target.items()}
-
-    def loss(params: Any) -> Any:
-        return sum(jnp.sum((params[name] - x) ** 2) for name, x in target.items()) / 2
-
-    def final_loss(scale: jax.Array) -> Any:
-        def step(carry: Any, _: None) -> Any:
-            params, state = carry
-            grads = jax.grad(loss)(params)
-            updates, state = subject.tx.update(grads, state, params, **subject.extra_args)
-            updates = jax.tree.map(lambda x: scale * x, updates)
-            return (apply_updates(params, updates), state), None
-
-        return loss(lax.scan(step, (start, subject.tx.init(start)), length=steps)[0][0])
-
-    # A bare rule gives a direction, and an optimizer a step against it.
-    scales = 10.0 ** np.arange(-3, 3.5, 0.5, dtype=np.float32)
-    if getattr(subject.tx, "learning_rate", None) is None or isinstance(subject.tx, scale_by_rprop):
-        scales = np.concatenate([scales, -scales])
-    with jax.debug_nans(False):
-        left = np.nanmin(jax.jit(jax.vmap(final_loss))(scales), initial=np.inf) / loss(start)
-    assert left < 0.05, f"{left:.0%} of the loss is left after {steps} steps"

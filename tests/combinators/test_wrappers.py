@@ -5,27 +5,27 @@ import numpy as np
 import pytest
 
 import gradtx as g
-from tests.catalogue import build
+from tests.catalogue import name
 from tests.runs import abstract, assert_close, assert_equal, run, scratch_bytes, tree
 
 GOOD = [tree(seed) for seed in range(1, 5)]
 NAN = {**tree(9), "bias": jnp.array([0, jnp.nan, 0, 0])}
-WRAPPERS = """
-chain(identity(), INNER)
-named_chain(("inner", INNER))
-partition({"a": INNER}, "a")
-masked(INNER, "*")
-selective_transform(INNER, freeze_mask="bias")
-MultiSteps(INNER, 1)
-apply_if_finite(INNER, 1)
-inject_hyperparams(lambda unused: INNER)(1.0)
-master_weights(INNER)
-dynamic_loss_scale(INNER)
-""".strip().splitlines()
+WRAPPERS = [
+    lambda inner: g.chain(g.identity(), inner),
+    lambda inner: g.named_chain(("inner", inner)),
+    lambda inner: g.partition({"a": inner}, "a"),
+    lambda inner: g.masked(inner, "*"),
+    lambda inner: g.selective_transform(inner, freeze_mask="bias"),
+    lambda inner: g.MultiSteps(inner, 1),
+    lambda inner: g.apply_if_finite(inner, 1),
+    lambda inner: g.inject_hyperparams(lambda unused: inner)(1.0),
+    lambda inner: g.master_weights(inner),
+    lambda inner: g.dynamic_loss_scale(inner),
+]
 
 
-@pytest.mark.parametrize("code", WRAPPERS)
-def test_extra_arguments_reach_the_pairs_that_take_them(code):
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_extra_arguments_reach_the_pairs_that_take_them(wrap):
     takes = g.GradientTransformationExtraArgs(
         lambda params: g.EmptyState(),
         lambda grads, state, params, *, gain, **_: (
@@ -34,7 +34,7 @@ def test_extra_arguments_reach_the_pairs_that_take_them(code):
         ),
     )
     plain = g.GradientTransformation(takes.init, lambda grads, state, params: (grads, state))
-    tx = eval(code, {**vars(g), "INNER": g.chain(takes, plain)})
+    tx = wrap(g.chain(takes, plain))
     updates, _ = tx.update(tree(1), tx.init(tree(0)), tree(0), gain=3.0, unused=None)
     assert np.all(updates["table"] == 3)
 
@@ -109,24 +109,22 @@ def test_injected_hyperparameters_are_read_and_assigned_with_no_retrace():
 
 
 @pytest.mark.parametrize(
-    "code",
+    "tx",
     [
-        "lamb(1)",
-        "lars(1)",
-        "adafactor(1)",
-        "novograd(1)",
-        "muon(1)",
-        "prodigy()",
-        "clip_by_block_rms(1)",
-        "adaptive_grad_clip(1)",
+        g.lamb(1),
+        g.lars(1),
+        g.adafactor(1),
+        g.novograd(1),
+        g.contrib.muon(1),
+        g.contrib.prodigy(),
+        g.clip_by_block_rms(1),
+        g.adaptive_grad_clip(1),
     ],
 )
-def test_a_rule_that_needs_the_whole_leaf_names_the_way_out(code):
+def test_a_rule_that_needs_the_whole_leaf_names_the_way_out(tx):
     grads = {**tree(1), "table": g.SparseRows([1], jnp.ones((1, 4)), 6)}
-    with pytest.raises(
-        TypeError, match=rf"{code.split('(')[0]} needs .* 'table'(.|\n)*partition\(\)"
-    ):
-        run(build(code), tree(0), [grads])
+    with pytest.raises(TypeError, match=rf"{name(tx)} needs .* 'table'(.|\n)*partition\(\)"):
+        run(tx, tree(0), [grads])
 
 
 @pytest.mark.version_specific

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import gradtx as g
-from tests.catalogue import build
 from tests.config.helpers import imported
 from tests.recorded import cases, replay
 from tests.runs import assert_close, run, tree
@@ -114,78 +113,104 @@ def test_keras_averages_and_overwrites_a_weight_that_has_no_gradient():
 
 
 @pytest.mark.parametrize(
-    ("code", "message"),
+    ("call", "message"),
     [
-        ("'torch', 'Adm'", "unknown torch class 'Adm'. Did you mean 'Adam'?"),
-        ("'pytorch', 'Adam'", "Did you mean 'torch'?"),
-        ("'torch', 'Adam', learning_rate=0.1", "unknown key 'learning_rate'. Did you mean 'lr'?"),
-        ("'torch', 'Adam', betas=[0, 9, 0, 999]", "decimal comma"),
-        ("'torch', 'Adam', lr='0,001'", "lr: '0,001' has a decimal comma"),
-        ("'torch', 'Adam', lr=None", "lr must be a number"),
-        ("'torch', 'Adam', amsgrad='maybe'", "amsgrad must be True or False"),
-        ("'torch', 'Adam', lr=-1", "in torch Adam: sgd: learning_rate must be"),
-        ("'torch', 'SGD', nesterov=True", "nesterov needs a momentum"),
-        ("'keras', 'Adam', clipnorm=1, clipvalue=1", "only one of"),
-        ("'keras', 'Adam', loss_scale_factor=-2", "loss_scale_factor must be"),
-        ("'keras', 'Adam', beta_1={'class_name': 'X'}", "must be a number"),
-        ("'keras', 'Adam', use_ema=True, gradient_accumulation_steps=2", "is not supported"),
-        ("'keras', 'Adam', learning_rate={'class_name': 'CosineDecayRestarts'}", "unsupported"),
-        ("'tensorflow', 'ResourceApplyMomentum', lr=0.1", "'momentum' has no default"),
-        ("'tensorflow', 'ResourceApplyAdagradV2', lr=1, epsilon=0, update_slots=False", "update_"),
-        ("'keras', 'SGD', learning_rate=FALLING, gradient_accumulation_steps=2", "every batch"),
-        ("'tfjs', 'SGD'", "'learningRate' has no default"),
-        ("'bigdl', 'Adam', epsilon=1, Epsilon=2", "duplicate key"),
+        (lambda: imported("torch", "Adm"), "unknown torch class 'Adm'. Did you mean 'Adam'?"),
+        (lambda: imported("pytorch", "Adam"), "Did you mean 'torch'?"),
+        (
+            lambda: imported("torch", "Adam", learning_rate=0.1),
+            "unknown key 'learning_rate'. Did you mean 'lr'?",
+        ),
+        (lambda: imported("torch", "Adam", betas=[0, 9, 0, 999]), "decimal comma"),
+        (lambda: imported("torch", "Adam", lr="0,001"), "lr: '0,001' has a decimal comma"),
+        (lambda: imported("torch", "Adam", lr=None), "lr must be a number"),
+        (lambda: imported("torch", "Adam", amsgrad="maybe"), "amsgrad must be True or False"),
+        (lambda: imported("torch", "Adam", lr=-1), "in torch Adam: sgd: learning_rate must be"),
+        (lambda: imported("torch", "SGD", nesterov=True), "nesterov needs a momentum"),
+        (lambda: imported("keras", "Adam", clipnorm=1, clipvalue=1), "only one of"),
+        (lambda: imported("keras", "Adam", loss_scale_factor=-2), "loss_scale_factor must be"),
+        (lambda: imported("keras", "Adam", beta_1={"class_name": "X"}), "must be a number"),
+        (
+            lambda: imported("keras", "Adam", use_ema=True, gradient_accumulation_steps=2),
+            "is not supported",
+        ),
+        (
+            lambda: imported("keras", "Adam", learning_rate={"class_name": "CosineDecayRestarts"}),
+            "unsupported",
+        ),
+        (
+            lambda: imported("tensorflow", "ResourceApplyMomentum", lr=0.1),
+            "'momentum' has no default",
+        ),
+        (
+            lambda: imported(
+                "tensorflow", "ResourceApplyAdagradV2", lr=1, epsilon=0, update_slots=False
+            ),
+            "update_",
+        ),
+        (
+            lambda: imported("keras", "SGD", learning_rate=FALLING, gradient_accumulation_steps=2),
+            "every batch",
+        ),
+        (lambda: imported("tfjs", "SGD"), "'learningRate' has no default"),
+        (lambda: imported("bigdl", "Adam", epsilon=1, Epsilon=2), "duplicate key"),
     ],
 )
-def test_a_config_that_cannot_be_followed_is_an_error(code, message):
+def test_a_config_that_cannot_be_followed_is_an_error(call, message):
     with pytest.raises((TypeError, ValueError)) as caught:
-        eval(f"imported({code})")
+        call()
     assert message in str(caught.value)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("code", "dialect", "name"),
+    ("tx", "dialect", "name"),
     [
-        ("adamw(0.1, weight_decay=0.2)", "torch", "AdamW"),
-        ("chain(add_decayed_weights(0.1), sgd(0.1, 0.9, True))", "torch", "SGD"),
-        ("rmsprop(0.1, eps_in_sqrt=False)", "torch", "RMSprop"),
-        ("adadelta(0.5)", "torch", "Adadelta"),
-        ("sgd(0.1, 0.9, True)", "tfjs", "Momentum"),
-        ("adagrad(0.1)", "tfjs", "Adagrad"),
-        ("sgd(0.1)", "tensorflow", "ResourceApplyMomentum"),
-        ("rmsprop(0.1, momentum=0.5)", "tensorflow", "ResourceApplyRMSProp"),
-        ("adam(inverse_time_schedule(0.1, 0.5), eps_hat=True)", "bigdl", "Adam"),
-        ("sgd(piecewise_constant_schedule(0.1, {2: 0.5}), 0.9, lr_in_trace=True)", "keras", "SGD"),
-        ("lion(linear_schedule(0.1, 0.0, 9))", "keras", "Lion"),
-        ("adamw(warmup_cosine_decay_schedule(0, 0.3, 2, 9, 0.1), eps_hat=True)", "keras", "AdamW"),
+        (g.adamw(0.1, weight_decay=0.2), "torch", "AdamW"),
+        (g.chain(g.add_decayed_weights(0.1), g.sgd(0.1, 0.9, True)), "torch", "SGD"),
+        (g.rmsprop(0.1, eps_in_sqrt=False), "torch", "RMSprop"),
+        (g.adadelta(0.5), "torch", "Adadelta"),
+        (g.sgd(0.1, 0.9, True), "tfjs", "Momentum"),
+        (g.adagrad(0.1), "tfjs", "Adagrad"),
+        (g.sgd(0.1), "tensorflow", "ResourceApplyMomentum"),
+        (g.rmsprop(0.1, momentum=0.5), "tensorflow", "ResourceApplyRMSProp"),
+        (g.adam(g.inverse_time_schedule(0.1, 0.5), eps_hat=True), "bigdl", "Adam"),
+        (
+            g.sgd(g.piecewise_constant_schedule(0.1, {2: 0.5}), 0.9, lr_in_trace=True),
+            "keras",
+            "SGD",
+        ),
+        (g.lion(g.linear_schedule(0.1, 0.0, 9)), "keras", "Lion"),
+        (
+            g.adamw(g.warmup_cosine_decay_schedule(0, 0.3, 2, 9, 0.1), eps_hat=True),
+            "keras",
+            "AdamW",
+        ),
     ],
 )
-def test_an_optimizer_of_gradtxs_own_is_written_with_the_same_numbers(code, dialect, name):
-    config, grads = g.to_config(build(code), dialect=dialect), [tree(seed) for seed in range(1, 5)]
+def test_an_optimizer_of_gradtxs_own_is_written_with_the_same_numbers(tx, dialect, name):
+    config, grads = g.to_config(tx, dialect=dialect), [tree(seed) for seed in range(1, 5)]
     assert config["class_name"] == name
-    assert_close(
-        *(run(tx, tree(0), grads)[0] for tx in (g.from_config(config, dialect), build(code)))
-    )
+    assert_close(*(run(tx, tree(0), grads)[0] for tx in (g.from_config(config, dialect), tx)))
 
 
 @pytest.mark.parametrize(
-    ("code", "dialect", "message"),
+    ("tx", "dialect", "message"),
     [
-        ("adam(0.1)", "keras", "scale_by_adam has eps_hat=False here, and True there"),
-        ("sgd(0.1, 0.9)", "keras", "['trace', 'scale_by_learning_rate'] here"),
-        ("amsgrad(0.1)", "torch", "max_first=False"),
-        ("adamw(0.1, mask='w')", "torch", "mask='w'"),
-        ("adam(0.1, state_dtype='int8')", "torch", "state_dtype"),
-        ("adam(cosine_decay_schedule(0.1, 9))", "torch", "lr follows cosine_decay_schedule"),
-        ("adam(inverse_time_schedule(0.1, 1))", "tfjs", "learning_rate=inverse_time_schedule"),
-        ("chain(clip(1.0), adam(0.1))", "tfjs", "clip does not fit"),
-        ("lion(0.1)", "bigdl", "scale_by_lion does not fit"),
-        ("chain(scale_by_adadelta(), scale_by_learning_rate(1))", "tfjs", "will differ"),
-        ("scale_by_adam()", "torch", "has no learning rate"),
+        (g.adam(0.1), "keras", "scale_by_adam has eps_hat=False here, and True there"),
+        (g.sgd(0.1, 0.9), "keras", "['trace', 'scale_by_learning_rate'] here"),
+        (g.amsgrad(0.1), "torch", "max_first=False"),
+        (g.adamw(0.1, mask="w"), "torch", "mask='w'"),
+        (g.adam(0.1, state_dtype="int8"), "torch", "state_dtype"),
+        (g.adam(g.cosine_decay_schedule(0.1, 9)), "torch", "lr follows cosine_decay_schedule"),
+        (g.adam(g.inverse_time_schedule(0.1, 1)), "tfjs", "learning_rate=inverse_time_schedule"),
+        (g.chain(g.clip(1.0), g.adam(0.1)), "tfjs", "clip does not fit"),
+        (g.lion(0.1), "bigdl", "scale_by_lion does not fit"),
+        (g.chain(g.scale_by_adadelta(), g.scale_by_learning_rate(1)), "tfjs", "will differ"),
+        (g.scale_by_adam(), "torch", "has no learning rate"),
     ],
 )
-def test_what_a_framework_cannot_express_is_refused_with_the_reason(code, dialect, message):
+def test_what_a_framework_cannot_express_is_refused_with_the_reason(tx, dialect, message):
     with pytest.raises(ValueError, match="to_config") as caught:
-        g.to_config(build(code), dialect=dialect)
+        g.to_config(tx, dialect=dialect)
     assert message in str(caught.value)

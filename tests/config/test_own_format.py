@@ -7,34 +7,43 @@ import pytest
 from flax.core import FrozenDict
 
 import gradtx as g
-from tests.catalogue import SCHEDULES, TRANSFORMS, WITH_MORE_INPUTS, build, name, unchanged
+from tests.catalogue import SCHEDULES, TRANSFORMS, WITH_MORE_INPUTS, from_source, name, unchanged
 from tests.recorded import DATA
 
 g.register(unchanged)
 
-NESTINGS = """
-chain()
-chain(chain(clip(float("inf")), chain()), adamw(0.1, mask=["1e3", "true"], state_dtype="int8"))
-adamw(0.1, mask={"a": [True, (False, None)], "b": {3: True}}, mu_dtype="bfloat16")
-partition({"z": adam(0.1), "a": sgd(0.1)}, {"z": "*/embedding", "a": "*"})
-partition({0: adam(0.1), 1: sgd(0.1)}, [1, {"w": 0}])
-partition({"1": adam(0.1), "true": sgd(0.1)}, {"w": "1", "b": "true"})
-named_chain(("2", clip(1.0)), ("1", masked(MultiSteps(adam(0.1), constant_schedule(2)), True)))
-MultiSteps(sgd(1), 2, should_skip_update_fn=skip_not_finite, max_rows={("z", "y"): 3, "*": 9})
-inject_hyperparams(adafactor, "eps", "float32")(linear_schedule(1, 0, 9), weight_decay_mask="w")
-add_noise(0.1, 0.5, key=(1, 4000000000))
-muon(0.1, "dion")
-lars(0.1, weight_decay_mask=None)
-""".strip().splitlines()
+NESTINGS = [
+    g.chain(),
+    g.chain(
+        g.chain(g.clip(float("inf")), g.chain()),
+        g.adamw(0.1, mask=["1e3", "true"], state_dtype="int8"),
+    ),
+    g.adamw(0.1, mask={"a": [True, (False, None)], "b": {3: True}}, mu_dtype="bfloat16"),
+    g.partition({"z": g.adam(0.1), "a": g.sgd(0.1)}, {"z": "*/embedding", "a": "*"}),
+    g.partition({0: g.adam(0.1), 1: g.sgd(0.1)}, [1, {"w": 0}]),
+    g.partition({"1": g.adam(0.1), "true": g.sgd(0.1)}, {"w": "1", "b": "true"}),
+    g.named_chain(
+        ("2", g.clip(1.0)), ("1", g.masked(g.MultiSteps(g.adam(0.1), g.constant_schedule(2)), True))
+    ),
+    g.MultiSteps(
+        g.sgd(1), 2, should_skip_update_fn=g.skip_not_finite, max_rows={("z", "y"): 3, "*": 9}
+    ),
+    g.inject_hyperparams(g.adafactor, "eps", "float32")(
+        g.linear_schedule(1, 0, 9), weight_decay_mask="w"
+    ),
+    g.add_noise(0.1, 0.5, key=(1, 4000000000)),
+    g.contrib.muon(0.1, "dion"),
+    g.lars(0.1, weight_decay_mask=None),
+]
 
 
 def through_json(tx):
     return g.from_config(json.loads(json.dumps(g.to_config(tx), allow_nan=False, sort_keys=True)))
 
 
-@pytest.mark.parametrize("code", TRANSFORMS + WITH_MORE_INPUTS + SCHEDULES + NESTINGS, ids=name)
-def test_every_value_survives_strict_json_even_with_its_keys_sorted(code):
-    assert through_json(build(code)) == build(code)
+@pytest.mark.parametrize("value", TRANSFORMS + WITH_MORE_INPUTS + SCHEDULES + NESTINGS, ids=name)
+def test_every_value_survives_strict_json_even_with_its_keys_sorted(value):
+    assert through_json(value) == value
 
 
 def test_a_tree_of_any_kind_of_node_is_saved():
@@ -55,7 +64,7 @@ def test_the_stored_configs_of_format_1_open():
     stored = json.loads((DATA / "configs-1.json").read_text())
     assert len(stored) > 100
     for code, config in stored.items():
-        assert g.from_config(config) == build(code)
+        assert g.from_config(config) == from_source(code)
 
 
 @g.register

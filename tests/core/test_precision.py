@@ -6,7 +6,6 @@ import pytest
 
 import gradtx as g
 from gradtx.testing import check_contract
-from tests.catalogue import build
 from tests.runs import (
     abstract,
     assert_close,
@@ -100,10 +99,10 @@ def test_flushing_narrow_state_twice_is_flushing_it_once():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "code", ["adamw(0.01, state_dtype='bfloat16')", "rprop(0.01, state_dtype='int8')"]
+    "tx", [g.adamw(0.01, state_dtype="bfloat16"), g.rprop(0.01, state_dtype="int8")]
 )
-def test_narrow_state_keeps_the_contract(code):
-    check_contract(build(code))
+def test_narrow_state_keeps_the_contract(tx):
+    check_contract(tx)
 
 
 @pytest.mark.slow
@@ -178,25 +177,25 @@ def test_loss_scaling_skips_overflows_adapts_and_saves_gradients_that_would_vani
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "code",
+    "tx",
     [
-        "adam(0.1)",
-        "rowwise_adam(0.1)",
-        "adagrad(0.1)",
-        "adabelief(0.1)",
-        "adan(0.1)",
-        "novograd(0.1)",
-        "lamb(0.1)",
-        "adafactor(0.1, 2)",
-        "muon(0.1)",
-        "adam(0.1, state_dtype='bfloat16')",
+        g.adam(0.1),
+        g.rowwise_adam(0.1),
+        g.adagrad(0.1),
+        g.adabelief(0.1),
+        g.adan(0.1),
+        g.novograd(0.1),
+        g.lamb(0.1),
+        g.adafactor(0.1, 2),
+        g.contrib.muon(0.1),
+        g.adam(0.1, state_dtype="bfloat16"),
     ],
 )
-def test_a_gradient_whose_square_overflows_gives_an_ordinary_step(code):
+def test_a_gradient_whose_square_overflows_gives_an_ordinary_step(tx):
     ordinary, huge = (jax.tree.map(lambda x, n=n: n * jnp.sign(x), tree(1)) for n in (1e9, 3e38))
-    got, state = run(build(code), tree(0), [huge, huge])
+    got, state = run(tx, tree(0), [huge, huge])
     chex.assert_tree_all_finite(state)
-    assert_close(got, run(build(code), tree(0), [ordinary, ordinary])[0], 2e-3)
+    assert_close(got, run(tx, tree(0), [ordinary, ordinary])[0], 2e-3)
 
 
 def test_an_infinite_gradient_is_not_hidden():
@@ -225,22 +224,19 @@ def test_b2_near_one_gives_the_float64_steps(kind):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "code",
+    "tx",
     [
-        "adam(0.1)",
-        "lion(0.1)",
-        "rprop(0.1)",
-        "adafactor(0.1, 2)",
-        "muon(0.1)",
-        "lamb(0.1)",
-        "prodigy()",
+        g.adam(0.02),
+        g.lion(0.02),
+        g.rprop(0.02),
+        g.adafactor(0.02, 2),
+        g.contrib.muon(0.02),
+        g.lamb(0.02),
+        g.contrib.prodigy(),
     ],
 )
-def test_complex_parameters_converge(code):
-    tx, target = (
-        build(code.replace("0.1", "0.02")),
-        jax.lax.complex(normal(0, 3, 2), normal(1, 3, 2)),
-    )
+def test_complex_parameters_converge(tx):
+    target = jax.lax.complex(normal(0, 3, 2), normal(1, 3, 2))
     params = jnp.ones((3, 2), complex)
     step, state = g.train_step(lambda z: jnp.sum(jnp.abs(z - target) ** 2), tx), tx.init(params)
     for _ in range(400):

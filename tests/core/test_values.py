@@ -8,15 +8,14 @@ import numpy as np
 import pytest
 
 import gradtx as g
-from tests.catalogue import SCHEDULES, TRANSFORMS, build, name, unchanged, unless_second
+from tests.catalogue import SCHEDULES, TRANSFORMS, from_source, name
 from tests.runs import assert_close, run, tree
 
 
-@pytest.mark.parametrize("code", TRANSFORMS + SCHEDULES, ids=name)
-def test_a_value_survives_repr_pickle_and_copying(code):
-    tx = build(code)
+@pytest.mark.parametrize("tx", TRANSFORMS + SCHEDULES, ids=name)
+def test_a_value_survives_repr_pickle_and_copying(tx):
     for twin in (
-        eval(repr(tx), {**vars(g), "unchanged": unchanged, "unless_second": unless_second}),
+        from_source(repr(tx)),
         pickle.loads(pickle.dumps(tx)),
         copy.deepcopy(tx),
     ):
@@ -25,16 +24,15 @@ def test_a_value_survives_repr_pickle_and_copying(code):
 
 
 def test_different_values_differ():
-    assert len({build(code) for code in TRANSFORMS + SCHEDULES}) == len(TRANSFORMS + SCHEDULES)
+    assert len(set(TRANSFORMS + SCHEDULES)) == len(TRANSFORMS + SCHEDULES)
 
 
-@pytest.mark.parametrize("code", TRANSFORMS + SCHEDULES, ids=name)
-def test_every_number_is_checked(code):
-    value = build(code)
+@pytest.mark.parametrize("value", TRANSFORMS + SCHEDULES, ids=name)
+def test_every_number_is_checked(value):
     numbers = [x.name for x in dataclasses.fields(value) if type(getattr(value, x.name)) is float]
     for field in numbers:
         for wrong in float("nan"), "1e-3":
-            with pytest.raises((TypeError, ValueError), match=f"{name(code)}: {field} must be"):
+            with pytest.raises((TypeError, ValueError), match=f"{name(value)}: {field} must be"):
                 dataclasses.replace(value, **{field: wrong})
 
 
@@ -66,52 +64,67 @@ def test_traced_hyperparameters_are_accepted():
 
 
 @pytest.mark.parametrize(
-    ("code", "message"),
+    ("call", "message"),
     [
-        ("adam(-0.1)", "adam: learning_rate must be finite and at least 0, got -0.1."),
-        ("sgd(float('nan'))", "sgd: learning_rate must be finite and at least 0, got nan."),
-        ("adam(0.1, b1=1)", "adam: b1 must be in [0, 1), got 1.0."),
-        ("adamw(0.1, b2=1.5)", "adamw: b2 must be in [0, 1), got 1.5."),
-        ("rmsprop(0.1, eps=-1)", "rmsprop: eps must be finite and at least 0"),
-        ("sgd(0.1, 1.5)", "sgd: momentum must be in [0, 1], got 1.5."),
-        ("sgd(0.1, True)", "sgd: momentum must be a number or a schedule, got True."),
-        ("clip(-1)", "clip: max_delta must be at least 0"),
-        ("clip_by_global_norm(-1)", "max_norm must be at least 0"),
-        ("scale(float('inf'))", "scale: step_size must be finite"),
+        (lambda: g.adam(-0.1), "adam: learning_rate must be finite and at least 0, got -0.1."),
+        (lambda: g.sgd(float("nan")), "sgd: learning_rate must be finite and at least 0, got nan."),
+        (lambda: g.adam(0.1, b1=1), "adam: b1 must be in [0, 1), got 1.0."),
+        (lambda: g.adamw(0.1, b2=1.5), "adamw: b2 must be in [0, 1), got 1.5."),
+        (lambda: g.rmsprop(0.1, eps=-1), "rmsprop: eps must be finite and at least 0"),
+        (lambda: g.sgd(0.1, 1.5), "sgd: momentum must be in [0, 1], got 1.5."),
+        (lambda: g.sgd(0.1, True), "sgd: momentum must be a number or a schedule, got True."),
+        (lambda: g.clip(-1), "clip: max_delta must be at least 0"),
+        (lambda: g.clip_by_global_norm(-1), "max_norm must be at least 0"),
+        (lambda: g.scale(float("inf")), "scale: step_size must be finite"),
         (
-            "adam('1e-3')",
+            lambda: g.adam("1e-3"),
             "must be a number or a schedule, got '1e-3'. Write it without the quotes.",
         ),
-        ("adam(None)", "learning_rate must be a number or a schedule, got None."),
-        ("adam(inverse_time_schedule)", "Call it to get a schedule."),
-        ("adam(0.1, b1=lambda step: 0.9)", "b1 must be a number"),
-        ("adam(0.1, np.ones(2))", "got an array of shape (2,)"),
-        ("adam(0.1, nesterov='no')", "nesterov must be True or False"),
-        ("adam(0.1, mu_dtype='int8')", "mu_dtype must be a float dtype"),
-        ("adamw(0.1, mask={'w': 1.0})", "adamw: mask must be a glob"),
-        ("inverse_time_schedule(0.1, -1)", "decay_rate must be finite and at least 0"),
-        ("adam(linear_schedule(0.1, -0.1, 9))", "at every step of its schedule, must be finite"),
-        ("adam(0.1, state_dtype='int4')", "state_dtype must be a float dtype of 16 bits or more"),
-        ("rprop(constant_schedule(0.1))", "rprop: learning_rate must be a number"),
-        ("scale_by_lion(mode='soft')", "mode must be one of ['hard', 'smooth', 'refined']"),
-        ("adafactor(min_dim_size_to_factor=1.5)", "must be a whole number"),
-        ("join_schedules([constant_schedule(1)] * 3, [5])", "one boundary between each two"),
-        ("join_schedules([constant_schedule(1)] * 3, [5, 2])", "boundaries must rise"),
-        ("warmup_cosine_decay_schedule(0, 1, 10, 10)", "decay_steps includes the warm-up"),
-        ("cosine_decay_schedule(1, 0)", "decay_steps must be finite and above 0"),
-        ("named_chain(('a', identity()), ('a', identity()))", "'a' is used twice"),
-        ("contrib.muon(0.1, ns_coeffs='fast')", "one of ['standard', 'dion']"),
-        ("contrib.prodigy(betas=(0.9, 1.5))", "betas must be in [0, 1)"),
-        ("inject_hyperparams(adam)(-1.0)", "learning_rate must be finite and at least 0"),
-        ("inject_hyperparams(adam, (), 'bfloat16')(0.1)", "got 1.0. That is after rounding"),
-        ("inject_hyperparams(adam, 'lr')", "static_args names ['lr']"),
-        ("chain(clip(1), dynamic_loss_scale(sgd(1)))", "Wrap the whole optimizer in it"),
-        ("chain(adam)", "chain: argument 1 must be a transformation"),
-        ("chain([identity()])", "chain(*transforms)"),
-        ("GradientTransformation(1, 2)", "takes two functions"),
+        (lambda: g.adam(None), "learning_rate must be a number or a schedule, got None."),
+        (lambda: g.adam(g.inverse_time_schedule), "Call it to get a schedule."),
+        (lambda: g.adam(0.1, b1=lambda step: 0.9), "b1 must be a number"),
+        (lambda: g.adam(0.1, np.ones(2)), "got an array of shape (2,)"),
+        (lambda: g.adam(0.1, nesterov="no"), "nesterov must be True or False"),
+        (lambda: g.adam(0.1, mu_dtype="int8"), "mu_dtype must be a float dtype"),
+        (lambda: g.adamw(0.1, mask={"w": 1.0}), "adamw: mask must be a glob"),
+        (lambda: g.inverse_time_schedule(0.1, -1), "decay_rate must be finite and at least 0"),
+        (
+            lambda: g.adam(g.linear_schedule(0.1, -0.1, 9)),
+            "at every step of its schedule, must be finite",
+        ),
+        (
+            lambda: g.adam(0.1, state_dtype="int4"),
+            "state_dtype must be a float dtype of 16 bits or more",
+        ),
+        (lambda: g.rprop(g.constant_schedule(0.1)), "rprop: learning_rate must be a number"),
+        (lambda: g.scale_by_lion(mode="soft"), "mode must be one of ['hard', 'smooth', 'refined']"),
+        (lambda: g.adafactor(min_dim_size_to_factor=1.5), "must be a whole number"),
+        (
+            lambda: g.join_schedules([g.constant_schedule(1)] * 3, [5]),
+            "one boundary between each two",
+        ),
+        (lambda: g.join_schedules([g.constant_schedule(1)] * 3, [5, 2]), "boundaries must rise"),
+        (lambda: g.warmup_cosine_decay_schedule(0, 1, 10, 10), "decay_steps includes the warm-up"),
+        (lambda: g.cosine_decay_schedule(1, 0), "decay_steps must be finite and above 0"),
+        (lambda: g.named_chain(("a", g.identity()), ("a", g.identity())), "'a' is used twice"),
+        (lambda: g.contrib.muon(0.1, ns_coeffs="fast"), "one of ['standard', 'dion']"),
+        (lambda: g.contrib.prodigy(betas=(0.9, 1.5)), "betas must be in [0, 1)"),
+        (lambda: g.inject_hyperparams(g.adam)(-1.0), "learning_rate must be finite and at least 0"),
+        (
+            lambda: g.inject_hyperparams(g.adam, (), "bfloat16")(0.1),
+            "got 1.0. That is after rounding",
+        ),
+        (lambda: g.inject_hyperparams(g.adam, "lr"), "static_args names ['lr']"),
+        (
+            lambda: g.chain(g.clip(1), g.dynamic_loss_scale(g.sgd(1))),
+            "Wrap the whole optimizer in it",
+        ),
+        (lambda: g.chain(g.adam), "chain: argument 1 must be a transformation"),
+        (lambda: g.chain([g.identity()]), "chain(*transforms)"),
+        (lambda: g.GradientTransformation(1, 2), "takes two functions"),
     ],
 )
-def test_a_bad_argument_is_an_error_at_once(code, message):
+def test_a_bad_argument_is_an_error_at_once(call, message):
     with pytest.raises((TypeError, ValueError)) as caught:
-        eval(code, {**vars(g), "np": np})
+        call()
     assert message in str(caught.value)

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import gradtx as g
-from tests.catalogue import TRANSFORMS, build, name
+from tests.catalogue import TRANSFORMS, name
 from tests.runs import abstract
 
-CODES = [x for x in TRANSFORMS if name(x) != "scale_by_muon"] + ["adam(0.1, state_dtype='int8')"]
+CASES = [x for x in TRANSFORMS if name(x) != "scale_by_muon"] + [g.adam(0.1, state_dtype="int8")]
 NEED_WHOLE_LEAVES = {
     *("scale_by_factored_rms", "scale_by_novograd", "scale_by_trust_ratio", "stateless"),
     *("scale_by_param_block_rms", "clip_by_block_rms", "clip_by_block_norm", "adaptive_grad_clip"),
@@ -40,13 +40,12 @@ def exported(tx, sparse):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("code", CODES, ids=name)
-def test_the_dense_and_the_sparse_step_lower_for_tpu_and_gpu(code):
-    tx = build(code)
+@pytest.mark.parametrize("tx", CASES, ids=name)
+def test_the_dense_and_the_sparse_step_lower_for_tpu_and_gpu(tx):
     assert exported(tx, sparse=False).platforms == ("tpu", "cuda")
-    if name(code) == "MultiSteps":
+    if name(tx) == "MultiSteps":
         tx = g.MultiSteps(tx.opt, 2, max_rows={"table": 4})
-    if name(code) in NEED_WHOLE_LEAVES:
+    if name(tx) in NEED_WHOLE_LEAVES:
         with pytest.raises(TypeError, match="'table' has a SparseRows gradient"):
             exported(tx, sparse=True)
     else:

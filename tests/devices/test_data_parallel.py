@@ -6,7 +6,6 @@ from jax import P, lax
 
 import gradtx as g
 from benchmarks.modes import Mode, bytes_sent, loss
-from tests.catalogue import build
 from tests.devices.test_sharded import BATCHES, PLAIN, on_one_device, start
 from tests.runs import abstract, assert_close, dense
 
@@ -28,7 +27,7 @@ def pmapped(tx):
 
 @pytest.mark.slow
 def test_pmap_gives_one_devices_result():
-    tx = build(PLAIN)
+    tx = PLAIN
     step, carry = pmapped(tx), copies((start(), tx.init(start())))
     for batch in BATCHES:
         carry = step(*carry, *split(batch))[:2]
@@ -37,7 +36,7 @@ def test_pmap_gives_one_devices_result():
 
 @pytest.mark.slow
 def test_pmap_sends_and_allocates_no_table():
-    tx, params = build(PLAIN), {"table": abstract(10**9, 8), "head": abstract(8)}
+    tx, params = PLAIN, {"table": abstract(10**9, 8), "head": abstract(8)}
     shapes = params, jax.eval_shape(tx.init, params), abstract(8, dtype=np.int32), abstract(8)
     stacked = jax.tree.map(lambda x: abstract(8, *x.shape, dtype=x.dtype), shapes)
     compiled = pmapped(tx).lower(*stacked).compile()

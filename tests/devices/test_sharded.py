@@ -10,7 +10,6 @@ from jax.sharding import AxisType
 
 import gradtx as g
 from benchmarks.modes import TABLE_SPECS, Mode, bytes_sent, loss
-from tests.catalogue import build
 from tests.runs import abstract, assert_close, normal
 
 pytestmark = pytest.mark.version_specific
@@ -23,7 +22,7 @@ every_mode = pytest.mark.parametrize(("name", "kind"), MODES, ids=lambda x: geta
 BATCHES = [
     (np.repeat((np.arange(8) * n) % 7 + 4 * n, 2), np.asarray(normal(n, 16))) for n in (1, 2, 3)
 ]
-PLAIN = "chain(clip_by_global_norm(1.0), adamw(0.1))"
+PLAIN = g.chain(g.clip_by_global_norm(1.0), g.adamw(0.1))
 
 
 def start():
@@ -31,16 +30,15 @@ def start():
 
 
 @functools.cache
-def on_one_device(code, sparse):
-    tx = build(code)
+def on_one_device(tx, sparse):
     step, carry = g.train_step(loss, tx, sparse=sparse), (start(), tx.init(start()))
     for batch in BATCHES:
         carry = step(*carry, *batch)[:2]
     return g.flush(tx, *carry)[0]
 
 
-def check(mode, code, sparse=True, tol=2e-5):
-    tx, params = build(code), jax.device_put(start(), mode.params)
+def check(mode, tx, sparse=True, tol=2e-5):
+    params = jax.device_put(start(), mode.params)
     shardings = g.state_shardings(tx, params, split_over=mode.split_over)
     state = tx.init(params)
     state = jax.device_put(state, shardings) if mode.split_over else state
@@ -50,7 +48,7 @@ def check(mode, code, sparse=True, tol=2e-5):
             assert_placed((params, state), (mode.params, shardings))
             params, state, _ = step(params, state, *jax.device_put(batch, mode.batch))
         params, _ = jax.jit(g.flush, static_argnums=0)(tx, params, state)
-    assert_close(*jax.device_get((params, on_one_device(code, sparse))), tol)
+    assert_close(*jax.device_get((params, on_one_device(tx, sparse))), tol)
 
 
 def assert_placed(arrays, shardings):
@@ -69,38 +67,38 @@ def test_a_sparse_step_gives_one_devices_result_and_keeps_the_shardings(name, ki
 @pytest.mark.slow
 @every_mode
 def test_so_does_one_that_catches_up_which_is_the_dense_step(name, kind):
-    code = "sgd(0.1, 0.9, decoupled_weight_decay=0.1, catch_up=True)"
-    check(Mode(name, 8, kind), code)
-    assert_close(on_one_device(code, True), on_one_device(code, False))
-    compiled = Mode(name, 8, kind).compiled(build(code), 10**8, 8, 64)
+    tx = g.sgd(0.1, 0.9, decoupled_weight_decay=0.1, catch_up=True)
+    check(Mode(name, 8, kind), tx)
+    assert_close(on_one_device(tx, True), on_one_device(tx, False))
+    compiled = Mode(name, 8, kind).compiled(tx, 10**8, 8, 64)
     assert max(bytes_sent(compiled), compiled.memory_analysis().temp_size_in_bytes) < 3e6
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "kind", "code", "sparse"),
+    ("name", "kind", "tx", "sparse"),
     [
         ("zero", KINDS[0], PLAIN, False),
-        ("zero", KINDS[1], "chain(adafactor(0.1, 2), lamb(1.0))", False),
-        ("columns", KINDS[1], "muon(0.1)", False),
-        ("rows", KINDS[1], "rowwise_adam(0.1, catch_up=True)", True),
+        ("zero", KINDS[1], g.chain(g.adafactor(0.1, 2), g.lamb(1.0)), False),
+        ("columns", KINDS[1], g.contrib.muon(0.1), False),
+        ("rows", KINDS[1], g.rowwise_adam(0.1, catch_up=True), True),
         (
             "rows",
             KINDS[0],
-            "MultiSteps(adam(0.1, state_dtype='int8'), 2, max_rows={'t*': 16})",
+            g.MultiSteps(g.adam(0.1, state_dtype="int8"), 2, max_rows={"t*": 16}),
             True,
         ),
-        ("columns", KINDS[1], "apply_if_finite(adam(0.1, state_dtype='int8'), 2)", True),
+        ("columns", KINDS[1], g.apply_if_finite(g.adam(0.1, state_dtype="int8"), 2), True),
     ],
 )
-def test_so_do_factored_row_wise_and_quantized_slots(name, kind, code, sparse):
-    check(Mode(name, 8, kind), code, sparse)
+def test_so_do_factored_row_wise_and_quantized_slots(name, kind, tx, sparse):
+    check(Mode(name, 8, kind), tx, sparse)
 
 
 @pytest.mark.exhaustive
 @every_mode
 def test_nothing_of_the_size_of_a_billion_rows_is_sent_or_allocated(name, kind):
-    compiled = Mode(name, 8, kind).compiled(build(PLAIN), 10**9, 8, 64)
+    compiled = Mode(name, 8, kind).compiled(PLAIN, 10**9, 8, 64)
     memory = compiled.memory_analysis()
     assert 0 < bytes_sent(compiled) < 1e5
     assert (

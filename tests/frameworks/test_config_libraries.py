@@ -6,7 +6,7 @@ import pytest
 from omegaconf import OmegaConf
 
 import gradtx as g
-from tests.catalogue import SCHEDULES, TRANSFORMS, build, name
+from tests.catalogue import SCHEDULES, TRANSFORMS, name
 
 YAML = """
 rate: 0.01
@@ -56,11 +56,10 @@ def test_hydra_builds_a_whole_config_and_a_partial():
     assert make(0.1) == g.adamw(0.1, mask=["a"])
 
 
-@pytest.mark.parametrize("code", [*TRANSFORMS, *SCHEDULES], ids=name)
-def test_every_value_comes_back_out_of_an_omegaconf_list(code):
-    value = build(code)
+@pytest.mark.parametrize("value", [*TRANSFORMS, *SCHEDULES], ids=name)
+def test_every_value_comes_back_out_of_an_omegaconf_list(value):
     (stored,) = OmegaConf.create([value], flags={"allow_objects": True})
-    make = g.chain if code in TRANSFORMS else g.scale_by_schedule
+    make = g.chain if value in TRANSFORMS else g.scale_by_schedule
     assert make(stored) == make(value)
 
 

@@ -19,7 +19,7 @@ import gradtx as g
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import distinct_rows
 from gradtx.testing.subject import assert_same_to_rounding
-from tests.catalogue import TRANSFORMS, build, name
+from tests.catalogue import TRANSFORMS, name
 from tests.native.steps import calls, stepper, steps, unchecked_rows
 from tests.runs import (
     abstract,
@@ -48,14 +48,14 @@ ON_XLA = {
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("code", TRANSFORMS, ids=name)
-def test_every_rule_that_needs_no_whole_leaf_gets_a_kernel(code):
+@pytest.mark.parametrize("tx", TRANSFORMS, ids=name)
+def test_every_rule_that_needs_no_whole_leaf_gets_a_kernel(tx):
     """The contract then compares its numbers with XLA's."""
-    tx, params = build(code), tree(0)
-    if name(code) == "scale_by_muon":
+    kind, params = name(tx), tree(0)
+    if kind == "scale_by_muon":
         params = params["table"]
     found = calls(stepper(tx, True, value=1.0), params, params, tx.init(params))
-    assert (found == 0) == (name(code) in ON_XLA)
+    assert (found == 0) == (kind in ON_XLA)
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import gradtx
-from tests.catalogue import SCHEDULES, name
+from tests.catalogue import SHARED_SCHEDULES, name
 from tests.runs import assert_close, normal, run, run_optax, tree
 
 
@@ -18,146 +18,177 @@ def matrices(params):
     return {name: x.ndim > 1 for name, x in params.items()}
 
 
-PROGRAMS = """
-identity()
-scale(-0.3)
-scale_by_learning_rate()
-scale_by_learning_rate(falling, flip_sign=False)
-scale_by_schedule(falling)
-trace(0.8, True)
-ema(0.9)
-ema(0.7, False)
-clip(0.5)
-clip_by_global_norm(1.0)
-clip_by_global_norm(100.0)
-add_decayed_weights(falling, {"table": False, "bias": True})
-scale_by_rms()
-scale_by_stddev(0.8, 1e-3, 0.5, False, False)
-scale_by_adam(0.8, 0.9, 1e-3, 1e-2)
-scale_by_rss(0.0, 1e-3)
-sgd(0.1)
-sgd(falling, 0.9)
-sgd(0.1, 0.5, True)
-rmsprop(0.01)
-rmsprop(falling, 0.8, 1e-2, 1.0, False, False, 0.9, True, True)
-rmsprop(falling, eps=1e-2, centered=True, momentum=0.5, bias_correction=True)
-adam(0.01)
-adam(falling, 0.5, 0.9, 1e-2, 1e-3, nesterov=True)
-adam(0.1, 0.0, 0.0)
-adamw(0.1)
-adamw(falling, weight_decay=0.3, mask=matrices, nesterov=True)
-adagrad(0.1)
-adagrad(falling, 0.0, 1e-2)
-chain(clip_by_global_norm(1.0), adamw(0.1), ema(0.9), scale(2.0), scale(0.25))
-partition({"a": adam(0.1), "b": sgd(falling, 0.9)}, {"table": "a", "bias": "b"})
-partition({True: chain(clip_by_global_norm(1.0), sgd(0.1)), False: adam(0.1)}, matrices)
-MultiSteps(adamw(falling), 3)
-MultiSteps(sgd(0.1, 0.9), lambda step: step + 1, use_grad_mean=False)
-MultiSteps(adam(0.1), 2, should_skip_update_fn=lambda g, *_: (g["bias"][0] > 0.5, g["bias"]))
-adabelief(0.05)
-adabelief(falling, 0.8, 0.9, 1e-3, 1e-2, 0.1, matrices, nesterov=True)
-adadelta()
-adadelta(falling, 0.8, 1e-2, 0.1, matrices)
-adafactor(0.05)
-adafactor(None, 2)
-adafactor(falling, 4, 0.5, 0, False, None, 0.9, jnp.float32, 0.01, 1e-2, True, matrices)
-adafactor(0.1, 2, clipping_threshold=0.5, factored=False)
-scale_by_factored_rms(True, 0.7, 0, 2, 1e-3, lambda step, rate: rate * step / (step + 1.0))
-adamax(0.05)
-adamaxw(falling, 0.8, 0.9, 1e-2, 0.1, matrices)
-adamaxw(0.05)
-adan(0.05)
-adan(falling, 0.8, 0.7, 0.9, 1e-2, 1e-3, 0.1, matrices)
-amsgrad(0.05)
-amsgrad(falling, 0.8, 0.5, 1e-2, 1e-3, None, False, False)
-amsgrad(0.1, 0.8, 0.5, bias_correction_mu=False)
-lamb(0.05)
-lamb(falling, 0.8, 0.9, 1e-2, 1e-3, 0.1, matrices)
-lars(1.0)
-lars(falling, 0.1, matrices, 0.5, 1e-2, {"table": False, "bias": True}, 0.5, True)
-lion(0.05)
-lion(falling, 0.5, 0.8, None, 0.1, matrices)
-scale_by_lion(mode="smooth", smooth_beta=3.0)
-scale_by_lion(0.1, mode="refined")
-nadam(0.05)
-nadamw(falling, 0.8, weight_decay=0.1)
-novograd(0.05)
-novograd(falling, 0.5, 0.9, 1e-2, 1e-3, 0.1)
-radam(0.01)
-radam(falling, 0.8, 0.9, 1e-2, 1e-3, 4.5, nesterov=True)
-rprop(0.05)
-rprop(0.1, 0.3, 1.5, 0.02, 0.2)
-sign_sgd(falling)
-yogi(0.05)
-scale_by_yogi(0.8, 0.9, 1e-2, 1e-3, 0.5)
-clip_by_block_rms(0.9)
-adaptive_grad_clip(0.5)
-adaptive_grad_clip(0.7, 2.0, -1)
-scale_by_trust_ratio()
-scale_by_trust_ratio(3.0, 0.1, 0.5)
-scale_by_param_block_rms(0.9)
-add_noise(0.1, 0.55, 7)
-add_noise(0.3, 0.0, jax.random.key(1))
-centralize()
-zero_nans()
-set_to_zero()
-stateless(lambda updates, params: jax.tree.map(lambda u, p: u - p / 2, updates, params))
-multi_transform({"a": lion(0.1), "b": set_to_zero()}, {"table": "a", "bias": "b"})
-masked(adam(0.1), matrices)
-chain(freeze({"table": False, "bias": True}), adamw(0.1, weight_decay=0.5))
-selective_transform(chain(clip_by_global_norm(1.0), sgd(0.1)), freeze_mask=matrices(START))
-named_chain(("clip", clip(0.5)), ("adam", adam(falling)))
-apply_if_finite(adam(falling), 2)
-inject_hyperparams(adamw)(falling, b1=linear_schedule(0.9, 0.5, 8), weight_decay=0.1)
-inject_hyperparams(lambda rate, bound: chain(clip(bound), sgd(rate)))(falling, 1)
-contrib.muon(0.02)
-contrib.muon(falling, "dion", 5, 0.8, 1e-3, 0.1, True, nesterov=False, consistent_rms=0.2)
-contrib.muon(0.01, adaptive=True, adam_learning_rate=0.1, adam_b1=0.5, adam_weight_decay=0.1)
-contrib.muon(0.02, preconditioning="spectral", ns_steps=3)
-contrib.muon(0.02, preconditioning="aol")
-contrib.muon(0.02, preconditioning="schatten")
-contrib.schedule_free_adamw()
-contrib.schedule_free_adamw(0.1, 4, 0.8, 0.9, 1e-2, 0.1, 1.0)
-contrib.schedule_free_adamw(falling)
-contrib.prodigy()
-contrib.prodigy(falling, (0.8, 0.9), 0.7, 1e-2, 0.1, 30.0, 0.1, True, matrices)
-contrib.prodigy(1.0, (0.1, 0.5), estim_lr0=0.05, estim_lr_coef=9.0)
-contrib.ademamix(0.05)
-contrib.ademamix(falling, 0.8, 0.9, linear_schedule(0.9, 0.99, 5), falling, 1e-2, 1e-3, None, 0.1)
-contrib.schedule_free(rmsprop(falling), falling, 0.8, 1.0)
-contrib.schedule_free_sgd(0.1, 3, weight_decay=0.1)
-contrib.sam(adam(falling), chain(contrib.normalize(), sgd(0.1)))
-contrib.sam(adamw(0.1, weight_decay=0.5), adam(0.05), 3)
-contrib.sam(sgd(0.1), sgd(falling, 0.9), 3, False)
-sm3(0.1)
-scale_by_sm3(0.5, 0.9, 1e-2)
-fromage(0.1)
-fromage(falling, 3.0)
-noisy_sgd(falling, 0.1, key=7)
-signum(0.1, 0.5)
-scale_by_lbfgs(3, False)
-keep_params_nonnegative()
-normalize_by_update_norm(-2.0, 0.1)
-scale_by_param_block_norm(3.0)
-stateless_with_tree_map(lambda update, param: update - param / 2)
-conditionally_mask(adam(falling), lambda step: step % 3 > 0)
-conditionally_transform(adam(falling), lambda step: step % 3 > 0)
-adamw(jnp.array([0.1, 0.2, 0.0, 0.3]), weight_decay=jnp.array([0.0, 1.0, 2.0, 0.5]))
-chain(scale_by_adam(), scale(-0.1), add_decayed_weights(-0.01))
-""".strip().splitlines()
+# Each takes the library.
+PROGRAMS = [
+    lambda m: m.identity(),
+    lambda m: m.scale(-0.3),
+    lambda m: m.scale_by_learning_rate(),
+    lambda m: m.scale_by_learning_rate(falling, flip_sign=False),
+    lambda m: m.scale_by_schedule(falling),
+    lambda m: m.trace(0.8, True),
+    lambda m: m.ema(0.9),
+    lambda m: m.ema(0.7, False),
+    lambda m: m.clip(0.5),
+    lambda m: m.clip_by_global_norm(1.0),
+    lambda m: m.clip_by_global_norm(100.0),
+    lambda m: m.add_decayed_weights(falling, {"table": False, "bias": True}),
+    lambda m: m.scale_by_rms(),
+    lambda m: m.scale_by_stddev(0.8, 1e-3, 0.5, False, False),
+    lambda m: m.scale_by_adam(0.8, 0.9, 1e-3, 1e-2),
+    lambda m: m.scale_by_rss(0.0, 1e-3),
+    lambda m: m.sgd(0.1),
+    lambda m: m.sgd(falling, 0.9),
+    lambda m: m.sgd(0.1, 0.5, True),
+    lambda m: m.rmsprop(0.01),
+    lambda m: m.rmsprop(falling, 0.8, 1e-2, 1.0, False, False, 0.9, True, True),
+    lambda m: m.rmsprop(falling, eps=1e-2, centered=True, momentum=0.5, bias_correction=True),
+    lambda m: m.adam(0.01),
+    lambda m: m.adam(falling, 0.5, 0.9, 1e-2, 1e-3, nesterov=True),
+    lambda m: m.adam(0.1, 0.0, 0.0),
+    lambda m: m.adamw(0.1),
+    lambda m: m.adamw(falling, weight_decay=0.3, mask=matrices, nesterov=True),
+    lambda m: m.adagrad(0.1),
+    lambda m: m.adagrad(falling, 0.0, 1e-2),
+    lambda m: m.chain(
+        m.clip_by_global_norm(1.0), m.adamw(0.1), m.ema(0.9), m.scale(2.0), m.scale(0.25)
+    ),
+    lambda m: m.partition(
+        {"a": m.adam(0.1), "b": m.sgd(falling, 0.9)}, {"table": "a", "bias": "b"}
+    ),
+    lambda m: m.partition(
+        {True: m.chain(m.clip_by_global_norm(1.0), m.sgd(0.1)), False: m.adam(0.1)}, matrices
+    ),
+    lambda m: m.MultiSteps(m.adamw(falling), 3),
+    lambda m: m.MultiSteps(m.sgd(0.1, 0.9), lambda step: step + 1, use_grad_mean=False),
+    lambda m: m.MultiSteps(
+        m.adam(0.1), 2, should_skip_update_fn=lambda g, *_: (g["bias"][0] > 0.5, g["bias"])
+    ),
+    lambda m: m.adabelief(0.05),
+    lambda m: m.adabelief(falling, 0.8, 0.9, 1e-3, 1e-2, 0.1, matrices, nesterov=True),
+    lambda m: m.adadelta(),
+    lambda m: m.adadelta(falling, 0.8, 1e-2, 0.1, matrices),
+    lambda m: m.adafactor(0.05),
+    lambda m: m.adafactor(None, 2),
+    lambda m: m.adafactor(
+        falling, 4, 0.5, 0, False, None, 0.9, jnp.float32, 0.01, 1e-2, True, matrices
+    ),
+    lambda m: m.adafactor(0.1, 2, clipping_threshold=0.5, factored=False),
+    lambda m: m.scale_by_factored_rms(
+        True, 0.7, 0, 2, 1e-3, lambda step, rate: rate * step / (step + 1.0)
+    ),
+    lambda m: m.adamax(0.05),
+    lambda m: m.adamaxw(falling, 0.8, 0.9, 1e-2, 0.1, matrices),
+    lambda m: m.adamaxw(0.05),
+    lambda m: m.adan(0.05),
+    lambda m: m.adan(falling, 0.8, 0.7, 0.9, 1e-2, 1e-3, 0.1, matrices),
+    lambda m: m.amsgrad(0.05),
+    lambda m: m.amsgrad(falling, 0.8, 0.5, 1e-2, 1e-3, None, False, False),
+    lambda m: m.amsgrad(0.1, 0.8, 0.5, bias_correction_mu=False),
+    lambda m: m.lamb(0.05),
+    lambda m: m.lamb(falling, 0.8, 0.9, 1e-2, 1e-3, 0.1, matrices),
+    lambda m: m.lars(1.0),
+    lambda m: m.lars(falling, 0.1, matrices, 0.5, 1e-2, {"table": False, "bias": True}, 0.5, True),
+    lambda m: m.lion(0.05),
+    lambda m: m.lion(falling, 0.5, 0.8, None, 0.1, matrices),
+    lambda m: m.scale_by_lion(mode="smooth", smooth_beta=3.0),
+    lambda m: m.scale_by_lion(0.1, mode="refined"),
+    lambda m: m.nadam(0.05),
+    lambda m: m.nadamw(falling, 0.8, weight_decay=0.1),
+    lambda m: m.novograd(0.05),
+    lambda m: m.novograd(falling, 0.5, 0.9, 1e-2, 1e-3, 0.1),
+    lambda m: m.radam(0.01),
+    lambda m: m.radam(falling, 0.8, 0.9, 1e-2, 1e-3, 4.5, nesterov=True),
+    lambda m: m.rprop(0.05),
+    lambda m: m.rprop(0.1, 0.3, 1.5, 0.02, 0.2),
+    lambda m: m.sign_sgd(falling),
+    lambda m: m.yogi(0.05),
+    lambda m: m.scale_by_yogi(0.8, 0.9, 1e-2, 1e-3, 0.5),
+    lambda m: m.clip_by_block_rms(0.9),
+    lambda m: m.adaptive_grad_clip(0.5),
+    lambda m: m.adaptive_grad_clip(0.7, 2.0, -1),
+    lambda m: m.scale_by_trust_ratio(),
+    lambda m: m.scale_by_trust_ratio(3.0, 0.1, 0.5),
+    lambda m: m.scale_by_param_block_rms(0.9),
+    lambda m: m.add_noise(0.1, 0.55, 7),
+    lambda m: m.add_noise(0.3, 0.0, jax.random.key(1)),
+    lambda m: m.centralize(),
+    lambda m: m.zero_nans(),
+    lambda m: m.set_to_zero(),
+    lambda m: m.stateless(
+        lambda updates, params: jax.tree.map(lambda u, p: u - p / 2, updates, params)
+    ),
+    lambda m: m.multi_transform(
+        {"a": m.lion(0.1), "b": m.set_to_zero()}, {"table": "a", "bias": "b"}
+    ),
+    lambda m: m.masked(m.adam(0.1), matrices),
+    lambda m: m.chain(m.freeze({"table": False, "bias": True}), m.adamw(0.1, weight_decay=0.5)),
+    lambda m: m.selective_transform(
+        m.chain(m.clip_by_global_norm(1.0), m.sgd(0.1)), freeze_mask=matrices(tree(0))
+    ),
+    lambda m: m.named_chain(("clip", m.clip(0.5)), ("adam", m.adam(falling))),
+    lambda m: m.apply_if_finite(m.adam(falling), 2),
+    lambda m: m.inject_hyperparams(m.adamw)(
+        falling, b1=m.linear_schedule(0.9, 0.5, 8), weight_decay=0.1
+    ),
+    lambda m: m.inject_hyperparams(lambda rate, bound: m.chain(m.clip(bound), m.sgd(rate)))(
+        falling, 1
+    ),
+    lambda m: m.contrib.muon(0.02),
+    lambda m: m.contrib.muon(
+        falling, "dion", 5, 0.8, 1e-3, 0.1, True, nesterov=False, consistent_rms=0.2
+    ),
+    lambda m: m.contrib.muon(
+        0.01, adaptive=True, adam_learning_rate=0.1, adam_b1=0.5, adam_weight_decay=0.1
+    ),
+    lambda m: m.contrib.muon(0.02, preconditioning="spectral", ns_steps=3),
+    lambda m: m.contrib.muon(0.02, preconditioning="aol"),
+    lambda m: m.contrib.muon(0.02, preconditioning="schatten"),
+    lambda m: m.contrib.schedule_free_adamw(),
+    lambda m: m.contrib.schedule_free_adamw(0.1, 4, 0.8, 0.9, 1e-2, 0.1, 1.0),
+    lambda m: m.contrib.schedule_free_adamw(falling),
+    lambda m: m.contrib.prodigy(),
+    lambda m: m.contrib.prodigy(falling, (0.8, 0.9), 0.7, 1e-2, 0.1, 30.0, 0.1, True, matrices),
+    lambda m: m.contrib.prodigy(1.0, (0.1, 0.5), estim_lr0=0.05, estim_lr_coef=9.0),
+    lambda m: m.contrib.ademamix(0.05),
+    lambda m: m.contrib.ademamix(
+        falling, 0.8, 0.9, m.linear_schedule(0.9, 0.99, 5), falling, 1e-2, 1e-3, None, 0.1
+    ),
+    lambda m: m.contrib.schedule_free(m.rmsprop(falling), falling, 0.8, 1.0),
+    lambda m: m.contrib.schedule_free_sgd(0.1, 3, weight_decay=0.1),
+    lambda m: m.contrib.sam(m.adam(falling), m.chain(m.contrib.normalize(), m.sgd(0.1))),
+    lambda m: m.contrib.sam(m.adamw(0.1, weight_decay=0.5), m.adam(0.05), 3),
+    lambda m: m.contrib.sam(m.sgd(0.1), m.sgd(falling, 0.9), 3, False),
+    lambda m: m.sm3(0.1),
+    lambda m: m.scale_by_sm3(0.5, 0.9, 1e-2),
+    lambda m: m.fromage(0.1),
+    lambda m: m.fromage(falling, 3.0),
+    lambda m: m.noisy_sgd(falling, 0.1, key=7),
+    lambda m: m.signum(0.1, 0.5),
+    lambda m: m.scale_by_lbfgs(3, False),
+    lambda m: m.keep_params_nonnegative(),
+    lambda m: m.normalize_by_update_norm(-2.0, 0.1),
+    lambda m: m.scale_by_param_block_norm(3.0),
+    lambda m: m.stateless_with_tree_map(lambda update, param: update - param / 2),
+    lambda m: m.conditionally_mask(m.adam(falling), lambda step: step % 3 > 0),
+    lambda m: m.conditionally_transform(m.adam(falling), lambda step: step % 3 > 0),
+    lambda m: m.adamw(
+        jnp.array([0.1, 0.2, 0.0, 0.3]), weight_decay=jnp.array([0.0, 1.0, 2.0, 0.5])
+    ),
+    lambda m: m.chain(m.scale_by_adam(), m.scale(-0.1), m.add_decayed_weights(-0.01)),
+]
 
 
-def build(program, library):
-    return eval(program, {**vars(library), **globals(), "START": tree(0)})
+def program_name(program):
+    return name(program(gradtx))
 
 
-@pytest.mark.exhaustive("adamw(0.1)", "sgd(falling, 0.9)", "rmsprop(0.01)")
+@pytest.mark.exhaustive("adamw0", "sgd1", "rmsprop0")
 @pytest.mark.filterwarnings("ignore:masked leaves out")
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("program", PROGRAMS, ids=program_name)
 def test_a_dozen_steps_give_optaxs_numbers(program):
     grads = [tree(seed) for seed in range(1, 13)]
-    got, _ = run(build(program, gradtx), tree(0), grads)
-    assert_close(got, run_optax(build(program, optax), tree(0), grads))
+    got, _ = run(program(gradtx), tree(0), grads)
+    assert_close(got, run_optax(program(optax), tree(0), grads))
 
 
 @pytest.mark.slow
@@ -166,6 +197,21 @@ def test_radams_direction_is_that_of_jitted_optax():
     grads = [tree(seed) for seed in range(1, 13)]
     got, _ = run(gradtx.scale_by_radam(), tree(0), grads)
     assert_close(got, run_optax(optax.scale_by_radam(), tree(0), grads, jit=True))
+
+
+def test_rprop_leaves_a_minimum_as_optaxs_does_and_without_the_lag_stays(standard_promotion):
+    def worst_late_loss(tx):
+        def step(carry, _):
+            params, state = carry
+            updates, state = tx.update(params, state, params)  # The gradient of |x|^2 / 2.
+            return (params + updates, state), jnp.sum(params**2)
+
+        start = normal(0, 28)
+        return jax.lax.scan(step, (start, tx.init(start)), length=1000)[1][100:].max()
+
+    assert min(worst_late_loss(m.rprop(0.01)) for m in (gradtx, optax)) > 1
+    papers = gradtx.chain(gradtx.scale_by_rprop(0.01, lags=False), gradtx.scale(-1))
+    assert worst_late_loss(papers) < 1e-9
 
 
 def test_an_offset_adafactor_waits_where_optax_gives_nan():
@@ -179,12 +225,18 @@ def test_an_offset_adafactor_waits_where_optax_gives_nan():
 @pytest.mark.parametrize(
     "program",
     [
-        "adafactor(0.1, 3)",
-        "adaptive_grad_clip(0.3)",
-        "centralize()",
-        "sm3(0.1)",
-        "contrib.muon(0.02, muon_weight_dimension_numbers={'a': contrib.MuonDimensionNumbers(), "
-        "'b': contrib.MuonDimensionNumbers((3, 0), -2), 'c': None})",
+        lambda m: m.adafactor(0.1, 3),
+        lambda m: m.adaptive_grad_clip(0.3),
+        lambda m: m.centralize(),
+        lambda m: m.sm3(0.1),
+        lambda m: m.contrib.muon(
+            0.02,
+            muon_weight_dimension_numbers={
+                "a": m.contrib.MuonDimensionNumbers(),
+                "b": m.contrib.MuonDimensionNumbers((3, 0), -2),
+                "c": None,
+            },
+        ),
     ],
 )
 def test_leaves_of_higher_rank_give_optaxs_numbers(program):
@@ -192,8 +244,8 @@ def test_leaves_of_higher_rank_give_optaxs_numbers(program):
         return {"a": normal(seed, 4, 5, 4), "b": normal(seed, 3, 2, 5, 4), "c": normal(seed, 1, 3)}
 
     grads = [ranks(seed) for seed in (1, 2, 3)]
-    got, _ = run(build(program, gradtx), ranks(0), grads)
-    assert_close(got, run_optax(build(program, optax), ranks(0), grads))
+    got, _ = run(program(gradtx), ranks(0), grads)
+    assert_close(got, run_optax(program(optax), ranks(0), grads))
 
 
 @pytest.mark.slow
@@ -222,22 +274,24 @@ def test_reduce_on_plateau_follows_optax(arguments, standard_promotion):
 @pytest.mark.parametrize(
     "call",
     [
-        "global_norm(START)",
-        "incremental_update(START, jax.tree.map(jnp.cos, START), 0.1)",
-        "[periodic_update(START, jax.tree.map(jnp.cos, START), n, 3) for n in (5, 6)]",
-        "skip_not_finite([jnp.array([1, jnp.inf, jnp.nan])], 0, None)",
-        "[skip_large_updates(START, 0, None, bound) for bound in (1.0, 99.0)]",
+        lambda m: m.global_norm(tree(0)),
+        lambda m: m.incremental_update(tree(0), jax.tree.map(jnp.cos, tree(0)), 0.1),
+        lambda m: [
+            m.periodic_update(tree(0), jax.tree.map(jnp.cos, tree(0)), n, 3) for n in (5, 6)
+        ],
+        lambda m: m.skip_not_finite([jnp.array([1, jnp.inf, jnp.nan])], 0, None),
+        lambda m: [m.skip_large_updates(tree(0), 0, None, bound) for bound in (1.0, 99.0)],
     ],
 )
 def test_functions_give_optaxs_results(call, standard_promotion):
-    assert_close(build(call, gradtx), build(call, optax))
+    assert_close(call(gradtx), call(optax))
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("code", [x for x in SCHEDULES if hasattr(optax, name(x))], ids=name)
-def test_schedules_give_optaxs_numbers(code):
+@pytest.mark.parametrize("program", SHARED_SCHEDULES, ids=program_name)
+def test_schedules_give_optaxs_numbers(program):
     counts = jnp.arange(90)
     with jax.numpy_dtype_promotion("standard"):
-        want = jnp.stack([jnp.float32(build(code, optax)(count)) for count in range(90)])
-    assert_close(jax.jit(jax.vmap(build(code, gradtx)))(counts), want, 1e-6)
-    assert_close(build(code, gradtx)(2**31 - 1), build(code, gradtx)(2**20), 1e-6)
+        want = jnp.stack([jnp.float32(program(optax)(count)) for count in range(90)])
+    assert_close(jax.jit(jax.vmap(program(gradtx)))(counts), want, 1e-6)
+    assert_close(program(gradtx)(2**31 - 1), program(gradtx)(2**20), 1e-6)

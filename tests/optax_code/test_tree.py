@@ -10,7 +10,7 @@ from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree import nested
 from gradtx.core.tree.layout import codecs_of
 from gradtx.core.tree.runner import Runner
-from tests.catalogue import TRANSFORMS, build, name
+from tests.catalogue import TRANSFORMS, name
 from tests.runs import assert_close, assert_equal, dense, is_rows, normal, run, tree
 
 X = {"table": g.SparseRows([4, 0, 4, -1], normal(1, 4, 4), 6), "bias": normal(2, 4)}
@@ -129,13 +129,13 @@ def test_setting_the_count_leaves_lagging_rows_their_steps():
     assert_equal(g.flush(tx, params, g.tree.set(state, count=50))[0], g.flush(tx, params, state)[0])
 
 
-NARROW = [x for x in TRANSFORMS if hasattr(build(x), "state_dtype") and name(x) != "scale_by_muon"]
+NARROW = [x for x in TRANSFORMS if hasattr(x, "state_dtype") and name(x) != "scale_by_muon"]
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("code", NARROW, ids=name)
-def test_get_decodes_every_narrow_slot_as_the_engine_does(code):
-    tx = with_values(build(code), state_dtype="float16")
+@pytest.mark.parametrize("tx", NARROW, ids=name)
+def test_get_decodes_every_narrow_slot_as_the_engine_does(tx):
+    tx = with_values(tx, state_dtype="float16")
     state = jax.tree.map(lambda x: np.full(x.shape, 3, x.dtype), jax.eval_shape(tx.init, tree(0)))
     for part in (x for x in pipeline_of(tx).parts() if isinstance(x.stage, Runner)):
         own = nested.get(state, part.keys)

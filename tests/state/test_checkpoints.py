@@ -10,7 +10,7 @@ import pytest
 from flax import serialization
 
 import gradtx as g
-from tests.catalogue import build, name
+from tests.catalogue import from_source
 from tests.recorded import DATA
 from tests.runs import assert_close, run, tree
 from tests.state import resume
@@ -85,9 +85,9 @@ STORED = serialization.msgpack_restore((DATA / "states-1.msgpack").read_bytes())
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("code", STORED, ids=name)
+@pytest.mark.parametrize("code", STORED, ids=lambda code: code.split("(")[0])
 def test_a_stored_state_of_format_1_resumes(code):
-    tx, stored = build(code), STORED[code]
+    tx, stored = from_source(code), STORED[code]
     if "catch_up" in stored["state"]:
         state, _ = g.migrate(stored["state"], tx, stored["params"])
     elif "state_dtype" in code:  # A template has format 3's marker.

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 import gradtx as g
-from tests.catalogue import TRANSFORMS, build, name
+from tests.catalogue import TRANSFORMS, name
 from tests.runs import assert_close, run, tree
 
 GRADS = [tree(1), tree(2)]
@@ -14,15 +14,14 @@ def floats(tx, state):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("code", [x for x in TRANSFORMS if name(x) != "scale_by_muon"], ids=name)
-def test_setting_every_value_is_the_optimizer_built_with_them(code):
-    tx = build(code)
+@pytest.mark.parametrize("tx", [x for x in TRANSFORMS if name(x) != "scale_by_muon"], ids=name)
+def test_setting_every_value_is_the_optimizer_built_with_them(tx):
     state = tx.init(tree(0))
     higher = ("threshold", "eta_plus")
     values = {k: x * (1.25 if k in higher else 0.75) for k, x in floats(tx, state).items()}
     state = g.set_hyperparams(tx, state, **values)
     assert floats(tx, state) == pytest.approx(values, abs=1e-6)
-    if name(code) != "stateless":
+    if name(tx) != "stateless":
         twin = g.from_config(g.to_config(tx, state))
         assert floats(twin, twin.init(tree(0))) == pytest.approx(values, abs=1e-6)
         got = run(tx, tree(0), GRADS, state, value=1.0)[0]
@@ -66,26 +65,26 @@ def test_a_sweep_runs_under_vmap():
 
 
 @pytest.mark.parametrize(
-    ("code", "names"),
+    ("tx", "names"),
     [
-        ("chain(trace(0.9), ema(0.9), sgd(1))", "trace.decay ema.decay learning_rate"),
+        (g.chain(g.trace(0.9), g.ema(0.9), g.sgd(1)), "trace.decay ema.decay learning_rate"),
         (
-            "chain(scale(1), masked(scale(1), True), scale(1))",
+            g.chain(g.scale(1), g.masked(g.scale(1), True), g.scale(1)),
             "scale.step_size masked.step_size scale_2.step_size",
         ),
         (
-            "partition({'a': sgd(1), 'b': sgd(1, 0.5)}, ['a', 'b'])",
+            g.partition({"a": g.sgd(1), "b": g.sgd(1, 0.5)}, ["a", "b"]),
             "a.learning_rate b.learning_rate momentum",
         ),
         (
-            "named_chain(('x', sgd(1)), ('y', MultiSteps(sgd(1), 2)))",
+            g.named_chain(("x", g.sgd(1)), ("y", g.MultiSteps(g.sgd(1), 2))),
             "x.learning_rate multi_steps.learning_rate",
         ),
-        ("lars(1)", "learning_rate weight_decay trust_coefficient eps momentum"),
+        (g.lars(1), "learning_rate weight_decay trust_coefficient eps momentum"),
     ],
 )
-def test_names_are_the_ones_typed_and_each_sets_its_own(code, names):
-    tx, names = build(code), names.split()
+def test_names_are_the_ones_typed_and_each_sets_its_own(tx, names):
+    names = names.split()
     state = tx.init([1.0, 1.0])
     assert list(g.hyperparams(tx, state)) == names
     for each in names:

@@ -6,14 +6,14 @@ import pytest
 from matplotlib.figure import Figure
 
 import gradtx as g
-from tests.catalogue import TRANSFORMS, build, name
+from tests.catalogue import TRANSFORMS, name
 from tests.runs import abstract, tree
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("code", TRANSFORMS, ids=name)
-def test_a_summary_counts_every_byte_of_the_state(code):
-    state = jax.eval_shape((tx := build(code)).init, tree(0))
+@pytest.mark.parametrize("tx", TRANSFORMS, ids=name)
+def test_a_summary_counts_every_byte_of_the_state(tx):
+    state = jax.eval_shape(tx.init, tree(0))
     want = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
     assert g.summary(tx, tree(0)).nbytes == want
 

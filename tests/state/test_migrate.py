@@ -7,7 +7,7 @@ import pytest
 from flax import serialization
 
 import gradtx as g
-from tests.catalogue import TRANSFORMS, build, name
+from tests.catalogue import TRANSFORMS, name
 from tests.runs import assert_close, assert_equal, dense, normal, run, sparse_gradients, tree
 
 GRADS = [tree(seed) for seed in (1, 2, 3)]
@@ -18,9 +18,9 @@ def untyped(state):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("code", [x for x in TRANSFORMS if name(x) != "scale_by_muon"], ids=name)
-def test_to_the_same_optimizer_everything_is_kept(code):
-    params, state = run(tx := build(code), tree(0), GRADS, value=1.0)
+@pytest.mark.parametrize("tx", [x for x in TRANSFORMS if name(x) != "scale_by_muon"], ids=name)
+def test_to_the_same_optimizer_everything_is_kept(tx):
+    params, state = run(tx, tree(0), GRADS, value=1.0)
     new, report = g.migrate(untyped(state), tx, params)
     assert_equal(new, state)
     assert report.fresh == report.dropped == report.grown == ()
@@ -42,15 +42,17 @@ def test_stages_and_leaves_may_come_and_go(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "code",
+    "wrapped",
     [
-        "apply_if_finite(adam(linear_schedule(0.1, 0.0, 9)), 3)",
-        "partition(dict.fromkeys('ab', adam(linear_schedule(0.1, 0.0, 9))), dict(a='b*', b='*'))",
-        "adam(linear_schedule(0.1, 0.0, 9), catch_up=True)",
+        g.apply_if_finite(g.adam(g.linear_schedule(0.1, 0.0, 9)), 3),
+        g.partition(
+            dict.fromkeys("ab", g.adam(g.linear_schedule(0.1, 0.0, 9))), {"a": "b*", "b": "*"}
+        ),
+        g.adam(g.linear_schedule(0.1, 0.0, 9), catch_up=True),
     ],
 )
-def test_a_wrapper_may_come_and_go(code):
-    plain, wrapped = g.adam(g.linear_schedule(0.1, 0.0, 9)), build(code)
+def test_a_wrapper_may_come_and_go(wrapped):
+    plain = g.adam(g.linear_schedule(0.1, 0.0, 9))
     params, state = run(plain, tree(0), GRADS[:1])
     for tx, grads in (wrapped, GRADS[1:2]), (plain, GRADS[2:]):
         params, state = run(tx, params, grads, g.migrate(state, tx, params)[0])
@@ -117,20 +119,22 @@ def test_slots_are_converted_between_state_dtypes(dtype):
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("restore", [lambda state: state, untyped], ids=["live", "restored"])
 @pytest.mark.parametrize(
-    "code",
+    "make",
     [
-        "sgd(0.1)",
-        "sgd(linear_schedule(0.1, 0.0, 9), 0.9)",
-        "rmsprop(0.1, momentum=0.5)",
-        "rmsprop(0.1, eps=0.1, centered=True, bias_correction=True)",
-        "adam(0.1)",
-        "chain(clip_by_global_norm(1.0), adamw(linear_schedule(0.1, 0.0, 9), weight_decay=0.1))",
-        "MultiSteps(adam(0.1), 2)",
-        "inject_hyperparams(adam)(linear_schedule(0.1, 0.0, 9))",
+        lambda m: m.sgd(0.1),
+        lambda m: m.sgd(m.linear_schedule(0.1, 0.0, 9), 0.9),
+        lambda m: m.rmsprop(0.1, momentum=0.5),
+        lambda m: m.rmsprop(0.1, eps=0.1, centered=True, bias_correction=True),
+        lambda m: m.adam(0.1),
+        lambda m: m.chain(
+            m.clip_by_global_norm(1.0), m.adamw(m.linear_schedule(0.1, 0.0, 9), weight_decay=0.1)
+        ),
+        lambda m: m.MultiSteps(m.adam(0.1), 2),
+        lambda m: m.inject_hyperparams(m.adam)(m.linear_schedule(0.1, 0.0, 9)),
     ],
 )
-def test_a_run_can_switch_from_optax(code, restore):
-    theirs, ours = eval(code, vars(optax)), build(code)
+def test_a_run_can_switch_from_optax(make, restore):
+    theirs, ours = make(optax), make(g)
     params, old = run(theirs, tree(0), GRADS)
     state, report = g.migrate(restore(old), ours, params)
     assert_close(run(ours, params, GRADS, state)[0], run(theirs, params, dense(GRADS), old)[0])

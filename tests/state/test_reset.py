@@ -4,7 +4,6 @@ import optax
 import pytest
 
 import gradtx as g
-from tests.catalogue import build
 from tests.runs import assert_close, assert_equal, normal, run, sparse_gradients, tree
 
 GRADS = [tree(seed) for seed in (1, 2, 3)]
@@ -12,15 +11,22 @@ GRADS = [tree(seed) for seed in (1, 2, 3)]
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "code",
+    "tx",
     [
-        "chain(adamw(0.1, catch_up=True, state_dtype='bfloat16'), params_ema(0.9, catch_up=True))",
-        "MultiSteps(partition({'count': lion(0.1), 'b': prodigy()}, dict(count='t*', b='*')), 2)",
-        "master_weights(inject_hyperparams(adafactor)(0.1, 2))",
+        g.chain(
+            g.adamw(0.1, catch_up=True, state_dtype="bfloat16"), g.params_ema(0.9, catch_up=True)
+        ),
+        g.MultiSteps(
+            g.partition(
+                {"count": g.lion(0.1), "b": g.contrib.prodigy()}, {"count": "t*", "b": "*"}
+            ),
+            2,
+        ),
+        g.master_weights(g.inject_hyperparams(g.adafactor)(0.1, 2)),
     ],
 )
-def test_without_the_step_a_reset_is_a_new_state(code):
-    params, state = run(tx := build(code), tree(0), GRADS)
+def test_without_the_step_a_reset_is_a_new_state(tx):
+    params, state = run(tx, tree(0), GRADS)
     assert_equal(g.reset(tx, state, params, keep_step=False), tx.init(params))
 
 
