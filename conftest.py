@@ -1,6 +1,7 @@
 """Settings for the tests and for the examples in docstrings."""
 
 import gc
+import itertools
 import os
 from pathlib import Path
 
@@ -22,12 +23,18 @@ def pytest_ignore_collect(collection_path):
     return True if nnx is None and collection_path.match("gradtx/nnx") else None
 
 
-def pytest_itemcollected(item):
-    """Marks as slow each case of an exhaustive test that `make test` leaves out."""
-    if marker := item.get_closest_marker("exhaustive"):
-        case = item.callspec
-        if case.id not in marker.args if marker.args else any(case.indices.values()):
-            item.add_marker("slow")
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Gives each case of a test its tier, before `-m` selects from them."""
+    for _, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        for index, case in enumerate(cases):
+            if marker := case.get_closest_marker("exhaustive"):
+                is_quick = case.callspec.id in marker.args if marker.args else index == 0
+                if not is_quick:
+                    case.add_marker("slow")
+            # An odd stride also alternates between the values of a two-valued parameter.
+            if index % 5 and case.get_closest_marker("slow"):
+                case.add_marker("weekly")
 
 
 @pytest.fixture

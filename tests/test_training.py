@@ -116,7 +116,6 @@ def test_microbatches_give_the_whole_batchs_step(rows, ids, fused):
     assert_close(got, want, 2e-5 if ids < 100 else 1e-3)  # 40,000 terms are summed in float32.
 
 
-@pytest.mark.version_specific
 @pytest.mark.slow
 @pytest.mark.parametrize("tx", [g.adam(0.1), g.adamw(0.1, catch_up=True)], ids=repr)
 def test_microbatches_need_less_memory_and_copy_no_table(tx):

@@ -63,7 +63,8 @@ EXACT = {
     "decay into momentum": lambda m, **up: m.chain(
         m.add_decayed_weights(0.1, **up), m.sgd(DROPS, 0.9, True, **up)
     ),
-    "warm restarts": lambda m, **up: m.sgd(lambda n: 0.01 * (1 - n % 30 / 30), 0.99, **up),
+    # These rates are exact in float32, so they do not depend on how XLA rounds the formula.
+    "warm restarts": lambda m, **up: m.sgd(lambda n: (1 - n % 32 / 32) / 128, 0.99, **up),
     "two momenta": lambda m, **up: m.chain(m.sgd(DROPS, 0.9, **up), m.ema(0.8, **up)),
     "a norm between": lambda m, **up: m.chain(
         m.scale_by_rms(**up), m.clip_by_global_norm(1.0), m.sgd(0.1, 0.9, **up)

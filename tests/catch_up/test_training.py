@@ -145,7 +145,6 @@ def test_a_table_that_another_step_reads_whole_is_caught_up_for_it(fused):
     assert_close(run(momentum(g, **UP), sparse=True, fused=fused), run(momentum(optax)))
 
 
-@pytest.mark.version_specific
 @pytest.mark.slow
 def test_leaves_that_are_always_dense_get_the_plain_step():
     def operations(tx, fused):
@@ -169,7 +168,6 @@ def test_leaves_that_are_always_dense_get_the_plain_step():
         assert 0 < operations(g.adamw(0.1, **UP), fused) <= operations(g.adamw(0.1), fused)
 
 
-@pytest.mark.version_specific
 @pytest.mark.slow
 def test_a_step_allocates_no_table_however_the_loss_reads_it():
     def loss(table, ids):

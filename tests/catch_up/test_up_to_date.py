@@ -80,7 +80,6 @@ def test_train_step_reads_them_too(name, carry):
     assert_close(step(*jax.tree.map(jnp.array, carry), IDS)[2], loss(g.flush(TX, *carry)[0], IDS))
 
 
-@pytest.mark.version_specific
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", READS)
 def test_it_allocates_no_table(name):
@@ -151,7 +150,6 @@ def test_it_reads_what_flush_stores_and_chunks_change_nothing(tx, options, monke
     assert_close(jax.jit(lambda *x: g.flush(tx, *x))(params, state), whole)
 
 
-@pytest.mark.version_specific
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "shape",

@@ -61,7 +61,6 @@ def test_a_skipped_batch_leaves_no_trace():
     assert_close(run(tx, PARAMS, [GRADS[0], poison, GRADS[1], poison]), run(tx, PARAMS, GRADS[:2]))
 
 
-@pytest.mark.version_specific
 @pytest.mark.slow
 @pytest.mark.parametrize("catch_up", [False, True])
 def test_no_table_is_copied(catch_up):

@@ -33,7 +33,6 @@ def test_each_leaf_gets_its_own_optimizer_and_only_that_ones_slots(labels):
     assert updates["embed"]["embedding"].shape == (9, 3)
 
 
-@pytest.mark.version_specific
 @pytest.mark.slow
 def test_it_keeps_the_cost_of_the_rows():
     def loss(p, ids):

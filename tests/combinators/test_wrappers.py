@@ -127,7 +127,6 @@ def test_a_rule_that_needs_the_whole_leaf_names_the_way_out(tx):
         run(tx, tree(0), [grads])
 
 
-@pytest.mark.version_specific
 @pytest.mark.slow
 def test_the_guard_copies_no_table_in_a_whole_step():
     def loss(table, ids):

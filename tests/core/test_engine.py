@@ -42,7 +42,6 @@ def test_any_chain_on_rows_equals_numpy_on_those_rows(x64):
     assert_close(got, table, 1e-12)
 
 
-@pytest.mark.version_specific
 @pytest.mark.slow
 def test_scratch_stays_under_16_mb_for_a_table_of_50m_rows():
     def loss(table, ids):
@@ -52,7 +51,6 @@ def test_scratch_stays_under_16_mb_for_a_table_of_50m_rows():
     assert scratch_bytes(loss, FULL, abstract(50_000_000, 64), ids) < 16e6
 
 
-@pytest.mark.version_specific
 @pytest.mark.slow
 @pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="The CPU drops barriers.")
 def test_the_kernels_that_gather_slots_do_not_repeat_the_gradients_guard():
@@ -63,7 +61,6 @@ def test_the_kernels_that_gather_slots_do_not_repeat_the_gradients_guard():
     assert sum(" clamp(" in line and "= f32[4096,64]" in line for line in lines) == 1
 
 
-@pytest.mark.version_specific
 @pytest.mark.slow
 @pytest.mark.parametrize("catch_up", [False, True])
 def test_tables_that_feed_each_others_gradients_are_not_copied(catch_up):

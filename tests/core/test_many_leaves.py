@@ -88,7 +88,6 @@ def test_a_rule_that_calls_python_sees_each_leaf_once():
     np.testing.assert_array_equal(seen, params)
 
 
-@pytest.mark.version_specific
 @pytest.mark.slow
 def test_large_leaves_have_three_kernels_each_and_no_scratch_of_their_size():
     program = compiled(g.adamw(0.1), [abstract(1000, 64)] * 60)

@@ -66,7 +66,6 @@ def test_narrow_rows_equal_the_dense_ones_and_untouched_rows_keep_their_bits(dty
             assert_equal((sparse[1::2], sparse[::2]), (dense[1::2], old[::2]))
 
 
-@pytest.mark.version_specific
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", NARROW)
 def test_narrow_rows_cost_no_table(dtype):
@@ -149,7 +148,6 @@ def test_master_weights_train_as_float32_does(catch_up):
     assert_equal((state["master_weights"]["master"], got), (want, want.astype(jnp.bfloat16)))
 
 
-@pytest.mark.version_specific
 @pytest.mark.slow
 def test_a_master_table_is_not_copied():
     def loss(table, ids):

@@ -9,8 +9,6 @@ import pytest
 import gradtx as g
 from tests.runs import abstract, assert_close, dense_scratch, normal, run
 
-pytestmark = pytest.mark.version_specific
-
 LEAF_BYTES = 2**20
 PARAMS = [abstract(512, 512)] * 2
 

@@ -9,8 +9,6 @@ from benchmarks.modes import Mode, bytes_sent, loss
 from tests.devices.test_sharded import BATCHES, PLAIN, on_one_device, start
 from tests.runs import abstract, assert_close, dense
 
-pytestmark = pytest.mark.version_specific
-
 
 def copies(tree):
     return jax.tree.map(lambda x: np.stack([x] * 8), tree)

@@ -12,8 +12,6 @@ import gradtx as g
 from benchmarks.modes import TABLE_SPECS, Mode, bytes_sent, loss
 from tests.runs import abstract, assert_close, normal
 
-pytestmark = pytest.mark.version_specific
-
 KINDS = AxisType.Auto, AxisType.Explicit
 MODES = [(name, kind) for name in TABLE_SPECS for kind in KINDS] + [("shard_map", KINDS[1])]
 every_mode = pytest.mark.parametrize(("name", "kind"), MODES, ids=lambda x: getattr(x, "name", x))

@@ -201,7 +201,6 @@ class Wrapped(nnx.Module):
         return nnx.scan(layer, out_axes=nnx.Carry)(x, self.layers).sum(1)
 
 
-@pytest.mark.version_specific
 @pytest.mark.parametrize("wrap", [nnx.remat, nnx.jit], ids=["remat", "jit"])
 def test_a_variable_that_only_passes_through_a_transformation_is_not_overwritten(wrap):
     theirs = start(optax, Wrapped(wrap))
@@ -266,7 +265,6 @@ def test_microbatches_advance_the_model_once_for_each_part_and_arguments_may_be_
     assert_same_model(ours, (model, optimizer))
 
 
-@pytest.mark.version_specific
 @pytest.mark.parametrize("fused", [None, False])
 def test_the_step_copies_no_table(fused):
     def tables():

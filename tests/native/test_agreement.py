@@ -238,7 +238,6 @@ def test_a_native_lookup_reads_what_jax_reads(read, dtype):
     assert_equal(step(table, tx.init(table), ids)[2][1], want)
 
 
-@pytest.mark.version_specific
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("chain", ["adamw", "caught up", "guarded", "int8 state"])
 def test_a_donated_sparse_step_copies_no_table(chain):
@@ -248,7 +247,6 @@ def test_a_donated_sparse_step_copies_no_table(chain):
     assert program.compile().memory_analysis().temp_size_in_bytes < 1e6 + history_bytes(tx, table)
 
 
-@pytest.mark.version_specific
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "tx",

@@ -15,8 +15,6 @@ import gradtx as g
 from tests.native.steps import calls, stepper, steps
 from tests.runs import abstract, assert_close, normal, run, tree
 
-pytestmark = pytest.mark.version_specific
-
 TX = g.chain(g.clip_by_global_norm(1.0), g.adamw(0.1))
 IDS = np.int32([3, 40_000, 3, 7] * 2)
 

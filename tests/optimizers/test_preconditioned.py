@@ -85,7 +85,6 @@ def test_zero_gradients_move_nothing_and_do_not_spoil_the_steps_after_them(kind)
     assert jnp.vdot(moved - start, normal(1, 3, 4)) < -1
 
 
-@pytest.mark.version_specific
 @pytest.mark.exhaustive
 @BOTH
 def test_many_small_matrices_are_decomposed_only_inside_a_branch(kind):

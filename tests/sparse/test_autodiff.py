@@ -16,7 +16,7 @@ import gradtx
 from tests.flax_nnx import import_nnx
 from tests.runs import abstract, assert_close, assert_equal, dense, is_rows, normal, scratch_bytes
 
-pytestmark = [pytest.mark.version_specific, pytest.mark.usefixtures("standard_promotion")]
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 TABLE = normal(0, 7, 3)
 IDS = jnp.array([1, 5, 1, -2])

@@ -9,7 +9,7 @@ from jax import lax
 import gradtx as g
 from tests.runs import abstract, assert_close, normal
 
-pytestmark = [pytest.mark.version_specific, pytest.mark.usefixtures("standard_promotion")]
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 TX = g.adam(0.1)
 MANY_IDS = {

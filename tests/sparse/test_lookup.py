@@ -66,7 +66,6 @@ def test_under_jit_an_id_outside_the_table_reads_nan_and_touches_no_row():
     assert rows.indices.tolist() == [-1, -1, 1]
 
 
-@pytest.mark.version_specific
 @pytest.mark.slow
 def test_bags_hold_nothing_of_the_tables_size():
     def loss(table, ids):

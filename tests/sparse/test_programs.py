@@ -2,8 +2,6 @@ import pytest
 
 from tests.sparse import programs
 
-pytestmark = pytest.mark.version_specific
-
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("x64", "standard_promotion")

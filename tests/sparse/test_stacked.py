@@ -41,7 +41,6 @@ def loss_of(lookup):
     return lambda tables, ids: jnp.sin(lookup(tables, ids).astype(float)).sum()
 
 
-@pytest.mark.version_specific
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_an_id_names_a_row_of_one_table_and_the_step_holds_no_table(name):
@@ -97,7 +96,6 @@ def test_stacked_tables_train_as_one_flat_table_does(name, fused):
     assert_close(got, trained(tx, TABLES.reshape(-1, WIDTH), flat, fused))
 
 
-@pytest.mark.version_specific
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_no_optimizer_needs_scratch_of_a_tables_size(name):
