@@ -203,10 +203,10 @@ def test_rprop_leaves_a_minimum_as_optaxs_does_and_without_the_lag_stays(standar
     def worst_late_loss(tx):
         def step(carry, _):
             params, state = carry
-            updates, state = tx.update(params, state, params)  # The gradient of |x|^2 / 2.
-            return (params + updates, state), jnp.sum(params**2)
+            updates, state = tx.update(params - target, state, params)
+            return (params + updates, state), jnp.sum((params - target) ** 2)
 
-        start = normal(0, 28)
+        start, target = normal(0, 200), normal(1, 200)
         return jax.lax.scan(step, (start, tx.init(start)), length=1000)[1][100:].max()
 
     assert min(worst_late_loss(m.rprop(0.01)) for m in (gradtx, optax)) > 1
