@@ -82,6 +82,7 @@ def assert_same_model(ours, theirs):
     assert_close(variables(ours[0]), variables(theirs[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [OURS, own_step], ids=["train_step", "a step of one's own"])
 def test_weights_running_means_and_dropout_advance_as_under_nnx(step):
     ours, theirs = start(g), start(optax)
@@ -109,6 +110,7 @@ def grow(model):
     model.embed.embedding = nnx.Param(jnp.pad(model.embed.embedding[...], [(0, 10), (0, 0)]))
 
 
+@pytest.mark.slow
 def test_a_run_goes_through_an_orbax_resume_and_a_grown_vocabulary(tmp_path):
     ours, theirs = start(g), start(optax)
     train(OURS, ours), train(THEIRS, theirs)
@@ -160,6 +162,7 @@ class Unusual(nnx.Module):
         return self.frozen[...] * (x @ self.head[...])
 
 
+@pytest.mark.slow
 def test_shared_sown_overwritten_and_frozen_variables_and_objects_in_the_batch():
     def loss(model, bags, rngs, metric):
         value = jnp.mean((model(bags, rngs) - 1) ** 2)
@@ -201,6 +204,7 @@ class Wrapped(nnx.Module):
         return nnx.scan(layer, out_axes=nnx.Carry)(x, self.layers).sum(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [nnx.remat, nnx.jit], ids=["remat", "jit"])
 def test_a_variable_that_only_passes_through_a_transformation_is_not_overwritten(wrap):
     theirs = start(optax, Wrapped(wrap))
@@ -216,6 +220,7 @@ def test_a_variable_that_only_passes_through_a_transformation_is_not_overwritten
     )
 
 
+@pytest.mark.slow
 def test_a_loss_that_overwrites_a_table_is_right_in_train_step_and_loud_elsewhere():
     def shrinking(model, bags, labels):
         model.embed.embedding[...] *= 0.9
@@ -239,6 +244,7 @@ def test_a_loss_that_overwrites_a_table_is_right_in_train_step_and_loud_elsewher
         train(g.nnx.train_step(shrinking), (narrow, optimizer))
 
 
+@pytest.mark.slow
 def test_several_arguments_and_aux_outside_jit():
     def loss(scale, model, other):
         return scale * (model(BAGS[0]) * other(BAGS[1])).sum(), {"mean": model.norm.mean[...]}
@@ -251,6 +257,7 @@ def test_several_arguments_and_aux_outside_jit():
     assert_close(dense(jax.tree.leaves(got, is_rows)), jax.tree.leaves(want))
 
 
+@pytest.mark.slow
 def test_microbatches_advance_the_model_once_for_each_part_and_arguments_may_be_static():
     def weighted(model, bags, power, labels):
         return jnp.mean((model(bags) - labels) ** {"square": 2}[power])
@@ -265,6 +272,7 @@ def test_microbatches_advance_the_model_once_for_each_part_and_arguments_may_be_
     assert_same_model(ours, (model, optimizer))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [None, False])
 def test_the_step_copies_no_table(fused):
     def tables():
