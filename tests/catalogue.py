@@ -5,6 +5,7 @@ import gradtx as g
 NAMES = {name: getattr(x, name) for x in (g, g.contrib) for name in x.__all__}
 
 
+@g.register
 def unchanged(updates, params):
     return updates
 

@@ -7,10 +7,8 @@ import pytest
 from flax.core import FrozenDict
 
 import gradtx as g
-from tests.catalogue import SCHEDULES, TRANSFORMS, WITH_MORE_INPUTS, from_source, name, unchanged
+from tests.catalogue import SCHEDULES, TRANSFORMS, WITH_MORE_INPUTS, from_source, name
 from tests.recorded import DATA
-
-g.register(unchanged)
 
 NESTINGS = [
     g.chain(),
