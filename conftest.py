@@ -9,6 +9,9 @@ import chex
 import jax
 import pytest
 
+# Before any of its files is collected for doctests, which would otherwise import that file twice.
+import gradtx  # noqa: F401
+
 os.environ.setdefault("GRADTX_CACHE_DIR", str(Path(__file__).parent / "build" / "kernels"))
 chex.set_n_cpu_devices(8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")

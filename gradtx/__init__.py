@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from gradtx import contrib, schedules, transforms, tree, tree_utils
+from gradtx.aliases import OptState, Params, ScalarOrSchedule, Schedule, Updates
 from gradtx.combinators.accumulate import MultiSteps, MultiStepsState, ShouldSkipUpdateFunction
 from gradtx.combinators.chain import chain, named_chain
 from gradtx.combinators.conditional import (
@@ -33,7 +34,7 @@ from gradtx.core.as_optax import as_optax
 from gradtx.core.foreign import stateless, stateless_with_tree_map, with_extra_args_support
 from gradtx.core.min_rank import min_rank
 from gradtx.core.rule import LeafRule, Rule
-from gradtx.core.spec.fields import ScalarOrSchedule, Schedule, hyperparameter
+from gradtx.core.spec.fields import hyperparameter
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Slot
 from gradtx.core.spec.step import Step
@@ -43,12 +44,9 @@ from gradtx.core.transformation import (
     GradientTransformation,
     GradientTransformationExtraArgs,
     MaskOrFn,
-    OptState,
-    Params,
     TransformInitFn,
     TransformUpdateExtraArgsFn,
     TransformUpdateFn,
-    Updates,
     init_empty_state,
 )
 from gradtx.core.tree.apply import apply_updates

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 
 from gradtx import dtypes, jax_internals
+from gradtx.aliases import PyTree
 from gradtx.core.backends.native.choice import xla_form
-from gradtx.paths import Leaves, Path, PyTree, quote_all
+from gradtx.paths import Leaves, Path, quote_all
 from gradtx.sparse.indexing import Shape, is_more
 
 _WORTH_A_WARNING = 2**18  # Elements.

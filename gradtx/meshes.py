@@ -7,7 +7,7 @@ import jax
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from gradtx.paths import PyTree
+from gradtx.aliases import PyTree
 
 
 def typed_sharding(x: Any) -> NamedSharding | None:

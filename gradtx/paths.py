@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 import jax
 
 from gradtx import frameworks
+from gradtx.aliases import PyTree
 from gradtx.frameworks import Static
 from gradtx.masked_node import is_masked
 
-PyTree: TypeAlias = Any
 Path: TypeAlias = tuple[str, ...]
 
 

@@ -4,16 +4,14 @@ import dataclasses
 import difflib
 import fnmatch
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
 
 from gradtx import containers
-from gradtx.paths import Leaves, Path, PyTree, join, quote, quote_all
-
-Selector: TypeAlias = Any
-"""A glob, a tree of booleans, a function that returns one, or a list of globs and functions."""
+from gradtx.aliases import PyTree, Selector
+from gradtx.paths import Leaves, Path, join, quote, quote_all
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -11,6 +11,7 @@ import gradtx
 
 PACKAGE = Path(gradtx.__file__).parent
 LAYERS = [
+    "aliases",
     "frameworks",
     "optax_names",
     "masked_node",

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.aliases import DType, PyTree
 from gradtx.combinators.accumulators import Buffer, Total
 from gradtx.combinators.guard import all_finite, apply_if_finite
 from gradtx.combinators.wrapper import Wrapper, update_if
@@ -21,7 +22,7 @@ from gradtx.core.spec.slots import Slot, incremented
 from gradtx.core.tree import matching
 from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.core.tree.layout import Entry, Layout, Role
-from gradtx.paths import Leaves, Path, PyTree, quote
+from gradtx.paths import Leaves, Path, quote
 from gradtx.selectors import FrozenMap, freeze_selector
 
 ShouldSkipUpdateFunction: TypeAlias = Callable[[PyTree, Array, PyTree], tuple[Any, Any]]
@@ -85,7 +86,7 @@ class MultiSteps(Wrapper):
     should_skip_update_fn: Callable[..., Any] | None = checked(
         fields.optional(fields.as_function), default=None
     )
-    accumulator_dtype: Any = checked(fields.as_narrower_dtype, default=None)
+    accumulator_dtype: DType | None = checked(fields.as_narrower_dtype, default=None)
     _: KW_ONLY
     max_rows: Mapping[Any, int] | None = checked(_max_rows, default=None)
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from gradtx.aliases import TransformationLike
 from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec.idle import Idle
@@ -29,7 +29,7 @@ class chain(Transform):
 
     transforms: tuple[Transform, ...]
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: TransformationLike) -> None:
         links = (as_transform(tx, f"chain: argument {n}") for n, tx in enumerate(args, start=1))
         object.__setattr__(self, "transforms", tuple(links))
         self.__post_init__()
@@ -63,7 +63,7 @@ class named_chain(Transform):
 
     transforms: Mapping[str, Transform]
 
-    def __init__(self, *args: tuple[str, Any]) -> None:
+    def __init__(self, *args: tuple[str, TransformationLike]) -> None:
         links: dict[str, Transform] = {}
         for pair in args:
             if not (isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[0], str)):

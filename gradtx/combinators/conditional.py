@@ -54,7 +54,7 @@ class _Conditional(Wrapper):
         due = self.should_transform_fn(state.step, **keywords)
         if dtypes.dtype_of(due) is None or dtypes.shape_of(due):
             raise TypeError(
-                f"{self.typed_name}: should_transform_fn must return one boolean, got {due!r}."
+                f"{self.user_facing_name}: should_transform_fn must return one boolean, got {due!r}."
             )
         inner_state = self._run_if(jnp.asarray(due, bool), flow, state.inner_state)
         return self.state_type(step=incremented(state.step), inner_state=inner_state)

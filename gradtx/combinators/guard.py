@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.aliases import PyTree
 from gradtx.combinators.wrapper import Wrapper, update_if
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec.fields import checked, whole_number
 from gradtx.core.spec.slots import incremented
 from gradtx.core.tree.flow import Flow
-from gradtx.paths import PyTree
 from gradtx.transforms.clipping import global_norm
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.aliases import DType
 from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec import fields
@@ -88,7 +89,7 @@ class Injected(Wrapper):
     inner_factory: Callable[..., Any] = checked(fields.as_function, is_class=True)
     arguments: Mapping[str, Any]
     static_args: tuple[str, ...] = checked(lambda names, what: tuple(names), default=())
-    hyperparam_dtype: Any = checked(fields.as_float_dtype, default=None)
+    hyperparam_dtype: DType | None = checked(fields.as_float_dtype, default=None)
 
     _keeps_bare_state = True
     state_type = InjectHyperparamsState
@@ -135,7 +136,7 @@ class Injected(Wrapper):
         return "inject_hyperparams"
 
     @property
-    def typed_name(self) -> str:
+    def user_facing_name(self) -> str:
         return self.stage_name
 
     @functools.cached_property

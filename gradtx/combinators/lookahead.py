@@ -5,10 +5,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from gradtx.aliases import Scalar
 from gradtx.combinators.wrapper import Wrapper, restarted_if
 from gradtx.core.foreign import as_transform
 from gradtx.core.leaf.codec import Codec
-from gradtx.core.spec.fields import Scalar, checked, momentum_rate, whole_number
+from gradtx.core.spec.fields import checked, momentum_rate, whole_number
 from gradtx.core.spec.slots import Slot
 from gradtx.core.tree import matching
 from gradtx.core.tree.flow import Flow

@@ -6,13 +6,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from gradtx.aliases import Selector
 from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec.fields import checked, selector
 from gradtx.core.spec.idle import Idle
 from gradtx.core.tree.flow import Flow
 from gradtx.paths import Path
-from gradtx.selectors import Selector
 
 
 class masked(Wrapper):

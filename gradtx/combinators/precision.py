@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.aliases import Scalar
 from gradtx.combinators.guard import all_finite
 from gradtx.combinators.wrapper import Wrapper, update_if
 from gradtx.core.foreign import as_transform
 from gradtx.core.leaf.codec import Codec
-from gradtx.core.spec.fields import Scalar, checked, hyperparameter, whole_number
+from gradtx.core.spec.fields import checked, hyperparameter, whole_number
 from gradtx.core.spec.slots import Slot, incremented
 from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree import matching

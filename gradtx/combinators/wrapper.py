@@ -79,7 +79,9 @@ class Wrapper(Stage, Transform):
     def check_stage_state(self, state: Any) -> None:
         if self.state_type is not None and not self.is_stage_state(state):
             kept, got = self.state_type.__name__, f"{type(state).__module__}.{type(state).__name__}"
-            raise matching.foreign_state_error(f"{self.typed_name} keeps gradtx.{kept}, got {got}")
+            raise matching.foreign_state_error(
+                f"{self.user_facing_name} keeps gradtx.{kept}, got {got}"
+            )
 
 
 def update_if(

@@ -48,7 +48,7 @@ def caught_up(links: Sequence[Transform], name: str) -> list[Transform]:
 def _check_takes_rows(links: Sequence[Transform]) -> None:
     for stage in (stage for tx in links for stage in stages_of(tx)):
         if not isinstance(stage, Runner) or (isinstance(stage, LeafRunner) and stage.stays_whole):
-            raise ValueError(f"{stage.typed_name} works on whole leaves")
+            raise ValueError(f"{stage.user_facing_name} works on whole leaves")
 
 
 def _with_catch_up(tx: Any) -> Transform:

@@ -6,11 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradtx.aliases import Scalar, ScalarOrSchedule, Selector
 from gradtx.core.leaf.arithmetic import divide, norm, root, square
 from gradtx.core.rule import LeafRule
 from gradtx.core.spec.fields import (
-    Scalar,
-    ScalarOrSchedule,
     as_number,
     checked,
     hyperparameter,
@@ -25,7 +24,7 @@ from gradtx.core.spec.slots import Arrays, Shape, Slot, Slots
 from gradtx.core.spec.step import Step
 from gradtx.core.tree.flow import Flow
 from gradtx.paths import Path, quote
-from gradtx.selectors import Selector, freeze_selector
+from gradtx.selectors import freeze_selector
 
 
 class torch_adafactor(LeafRule):
@@ -100,7 +99,7 @@ class scale_by_torch_muon(LeafRule):
     def slots(self) -> Slots:
         return {"mu": Slot()}
 
-    def _before_run(self, flow: Flow, typed_name: str) -> dict[Path, dict[str, Any]]:
+    def _before_run(self, flow: Flow, user_facing_name: str) -> dict[Path, dict[str, Any]]:
         for leaf in (x for x in flow if x.update.ndim != 2 or x.dtype.kind == "c"):
             raise ValueError(
                 f"PyTorch's Muon takes only real matrices, but {quote(leaf.path)} is {leaf.dtype} "

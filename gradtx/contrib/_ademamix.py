@@ -4,11 +4,10 @@ from typing import Any
 
 from jax import Array
 
+from gradtx.aliases import DType, Scalar, ScalarOrSchedule, Selector
 from gradtx.core.leaf.arithmetic import square
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import (
-    Scalar,
-    ScalarOrSchedule,
     decay_rate,
     hyperparameter,
     non_negative,
@@ -19,7 +18,6 @@ from gradtx.core.spec.fields import (
 from gradtx.core.spec.slots import Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
 from gradtx.optimizers.recipe import Optimizer
-from gradtx.selectors import Selector
 from gradtx.transforms.adam import scaled
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.scale import scale_by_learning_rate
@@ -48,7 +46,7 @@ class scale_by_ademamix(Rule):
     alpha: ScalarOrSchedule = hyperparameter(6.0, at_least=0, schedule=True)
     eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
-    mu_dtype: Any = slot_dtype(default=None)
+    mu_dtype: DType | None = slot_dtype(default=None)
 
     def slots(self) -> Slots:
         mean = Slot(dtype=self.mu_dtype)
@@ -78,8 +76,8 @@ class ademamix(Optimizer):
     alpha: ScalarOrSchedule = hyperparameter(5.0, at_least=0, schedule=True)
     eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
-    mu_dtype: Any = slot_dtype(default=None)
+    mu_dtype: DType | None = slot_dtype(default=None)
     weight_decay: ScalarOrSchedule = rate(default=0.0)
     mask: Selector = selector(default=None)
 
-    kinds = scale_by_ademamix, add_decayed_weights, scale_by_learning_rate
+    stage_types = scale_by_ademamix, add_decayed_weights, scale_by_learning_rate

@@ -12,13 +12,12 @@ import numpy as np
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.aliases import DType, PyTree, Scalar, ScalarOrSchedule, Selector
 from gradtx.contrib._groups import matrices_and_others
 from gradtx.contrib._newton_schulz import orthogonalized
 from gradtx.core.leaf.squares import squarable
 from gradtx.core.rule import LeafRule
 from gradtx.core.spec.fields import (
-    Scalar,
-    ScalarOrSchedule,
     as_axes,
     as_number,
     checked,
@@ -36,8 +35,8 @@ from gradtx.core.spec.value import Value
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage
-from gradtx.paths import Leaves, Path, PyTree, quote
-from gradtx.selectors import FrozenMap, FrozenTree, Selector, spread
+from gradtx.paths import Leaves, Path, quote
+from gradtx.selectors import FrozenMap, FrozenTree, spread
 from gradtx.transforms.adam import scale_by_adam
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.scale import scale_by_learning_rate
@@ -96,7 +95,7 @@ def _layouts(given: Any, params: Leaves) -> dict[Path, MuonDimensionNumbers | No
     return spread(tree, params, "muon: the dimension numbers", whole=False)
 
 
-def _layout_of_each(given: Any, flow: Flow, typed_name: str) -> dict[Path, dict[str, Any]]:
+def _layout_of_each(given: Any, flow: Flow, user_facing_name: str) -> dict[Path, dict[str, Any]]:
     """Each leaf's own dimension numbers, as the rule's field, once they are known to fit it."""
     layouts = _layouts(given, flow.reference)
     for leaf in flow:
@@ -105,7 +104,7 @@ def _layout_of_each(given: Any, flow: Flow, typed_name: str) -> dict[Path, dict[
         axes = {axis % len(shape) for axis in named if -len(shape) <= axis < len(shape)}
         if not layout or len(axes) < len(named):
             raise ValueError(
-                f"{typed_name} needs matrices, but {quote(leaf.path)} has shape {shape} and the "
+                f"{user_facing_name} needs matrices, but {quote(leaf.path)} has shape {shape} and the "
                 f"dimension numbers {layout}. Name distinct axes of it with MuonDimensionNumbers, "
                 "or give that leaf another optimizer."
             )
@@ -147,7 +146,7 @@ class scale_by_muon(LeafRule):
     ns_steps: int = whole_number(at_least=0, default=5)
     beta: Scalar = decay_rate(default=0.95)
     eps: Scalar = non_negative(default=1e-8)
-    mu_dtype: Any = slot_dtype(default=None)
+    mu_dtype: DType | None = slot_dtype(default=None)
     _: KW_ONLY
     weight_dimension_numbers: Any = checked(_as_layouts, default=None)
     nesterov: bool = True
@@ -165,8 +164,8 @@ class scale_by_muon(LeafRule):
     def slots(self) -> Slots:
         return {"mu": Slot(dtype=self.mu_dtype)}
 
-    def _before_run(self, flow: Flow, typed_name: str) -> dict[Path, dict[str, Any]]:
-        return _layout_of_each(self.weight_dimension_numbers, flow, typed_name)
+    def _before_run(self, flow: Flow, user_facing_name: str) -> dict[Path, dict[str, Any]]:
+        return _layout_of_each(self.weight_dimension_numbers, flow, user_facing_name)
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         grad = squarable(grad)  # Debiasing it would otherwise overflow.
@@ -191,8 +190,8 @@ class scale_by_shape(LeafRule):
     _: KW_ONLY
     weight_dimension_numbers: Any = checked(_as_layouts, default=None)
 
-    def _before_run(self, flow: Flow, typed_name: str) -> dict[Path, dict[str, Any]]:
-        return _layout_of_each(self.weight_dimension_numbers, flow, typed_name)
+    def _before_run(self, flow: Flow, user_facing_name: str) -> dict[Path, dict[str, Any]]:
+        return _layout_of_each(self.weight_dimension_numbers, flow, user_facing_name)
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         _, (_, inputs, outputs) = _arranged(self.weight_dimension_numbers, grad.shape)
@@ -239,7 +238,7 @@ class muon(Optimizer):
     eps: Scalar = non_negative(default=1e-8)
     weight_decay: ScalarOrSchedule = rate(default=0.0)
     weight_decay_mask: Selector = selector(default=None)
-    mu_dtype: Any = slot_dtype(default=None)
+    mu_dtype: DType | None = slot_dtype(default=None)
     _: KW_ONLY
     nesterov: bool = True
     adaptive: bool = False

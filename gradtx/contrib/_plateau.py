@@ -5,13 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.spec.fields import (
-    Scalar,
-    hyperparameter,
-    momentum_rate,
-    non_negative,
-    whole_number,
-)
+from gradtx.aliases import Scalar
+from gradtx.core.spec.fields import hyperparameter, momentum_rate, non_negative, whole_number
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import incremented
 from gradtx.core.tree.flow import Flow

@@ -9,15 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from gradtx import dtypes
-from gradtx.core.spec.fields import (
-    Scalar,
-    ScalarOrSchedule,
-    checked,
-    limit,
-    momentum_rate,
-    non_negative,
-    rate,
-)
+from gradtx.aliases import Scalar, ScalarOrSchedule
+from gradtx.core.spec.fields import checked, limit, momentum_rate, non_negative, rate
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.runner import Runner
 from gradtx.core.tree.stage import Stage
@@ -82,7 +75,7 @@ class differentially_private_aggregate(TreeRule):
             wanted = shape[1:] if leaf.param is None else dtypes.shape_of(leaf.param)
             if leaf.is_sparse or not shape or shape[1:] != wanted:
                 raise ValueError(
-                    f"{runner.typed_name} needs a dense gradient for each example, along a first "
+                    f"{runner.user_facing_name} needs a dense gradient for each example, along a first "
                     f"axis, but that of {quote(leaf.path)} has shape {shape}.\n  {_HOW}"
                 )
         now, grads = runner.in_force(state, flow.real_dtype), [leaf.values for leaf in leaves]

@@ -8,12 +8,11 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx.aliases import DType, Scalar, ScalarOrSchedule, Selector
 from gradtx.core.leaf.arithmetic import divide, root, square
 from gradtx.core.leaf.hyperparameters import blend, one_minus
 from gradtx.core.leaf.squares import squarable
 from gradtx.core.spec.fields import (
-    Scalar,
-    ScalarOrSchedule,
     as_state_dtype,
     check_of,
     checked,
@@ -27,7 +26,6 @@ from gradtx.core.spec.slots import COUNT, Slot, Slots
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.runner import Runner
 from gradtx.core.tree_rule import TreeRule
-from gradtx.selectors import Selector
 
 
 def _as_betas(value: Any, what: str) -> tuple[Any, ...]:
@@ -67,7 +65,7 @@ class prodigy(TreeRule):
     safeguard_warmup: bool = False
     weight_decay_mask: Selector = selector(default=None)
     _: KW_ONLY
-    state_dtype: Any = checked(as_state_dtype, default=None)
+    state_dtype: DType | None = checked(as_state_dtype, default=None)
 
     def _hyperparameters(self) -> dict[str, Any]:
         return {**super()._hyperparameters(), "b1": self.betas[0], "b2": self.betas[1]}

@@ -8,13 +8,12 @@ import numpy as np
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.aliases import DType, PyTree, Scalar, ScalarOrSchedule
 from gradtx.core.foreign import as_transform
 from gradtx.core.leaf.arithmetic import divide
 from gradtx.core.leaf.codec import Codec
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import (
-    Scalar,
-    ScalarOrSchedule,
     as_state_dtype,
     checked,
     decay_rate,
@@ -29,7 +28,7 @@ from gradtx.core.transformation import Transform, stages_of
 from gradtx.core.tree import nested
 from gradtx.core.tree.stage import Stage
 from gradtx.optimizers.recipe import stage, stage_if
-from gradtx.paths import Leaves, PyTree
+from gradtx.paths import Leaves
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.rms import scale_by_rms
 
@@ -110,7 +109,7 @@ class schedule_free(Transform):
     learning_rate: ScalarOrSchedule = rate()
     b1: Scalar = hyperparameter(0.9, above=0, at_most=1)
     weight_lr_power: Scalar = non_negative(default=2.0)
-    state_dtype: Any = checked(as_state_dtype, default=None)
+    state_dtype: DType | None = checked(as_state_dtype, default=None)
 
     def _stages(self) -> Sequence[Stage]:
         return [*stages_of(self.base_optimizer), stage(self, _Averaging, {"warmup_steps": 0})]
@@ -129,7 +128,7 @@ class schedule_free_sgd(Transform):
     b1: Scalar = hyperparameter(0.9, above=0, at_most=1)
     weight_decay: ScalarOrSchedule | None = rate(default=None)
     weight_lr_power: Scalar = non_negative(default=2.0)
-    state_dtype: Any = checked(as_state_dtype, default=None)
+    state_dtype: DType | None = checked(as_state_dtype, default=None)
 
     def _stages(self) -> Sequence[Stage]:
         return [
@@ -163,7 +162,7 @@ class schedule_free_adamw(Transform):
     eps: Scalar = non_negative(default=1e-8)
     weight_decay: ScalarOrSchedule = rate(default=0.0)
     weight_lr_power: Scalar = non_negative(default=2.0)
-    state_dtype: Any = checked(as_state_dtype, default=None)
+    state_dtype: DType | None = checked(as_state_dtype, default=None)
 
     def _stages(self) -> Sequence[Stage]:
         return [

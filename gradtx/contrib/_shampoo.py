@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.aliases import Scalar, ScalarOrSchedule, Selector
 from gradtx.contrib import _kronecker
 from gradtx.contrib._groups import matrices_and_others
 from gradtx.contrib._kronecker import SIDES, adjoint, gram, product, refreshed, with_unit_scale
@@ -16,8 +17,6 @@ from gradtx.core.leaf.squares import squarable
 from gradtx.core.min_rank import min_rank
 from gradtx.core.rule import LeafRule
 from gradtx.core.spec.fields import (
-    Scalar,
-    ScalarOrSchedule,
     decay_rate,
     hyperparameter,
     non_negative,
@@ -31,7 +30,7 @@ from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage
 from gradtx.paths import Path, quote
-from gradtx.selectors import FrozenMap, Selector
+from gradtx.selectors import FrozenMap
 from gradtx.transforms.adam import scale_by_adam, scaled
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.scale import scale_by_learning_rate
@@ -55,10 +54,10 @@ class _TwoSided(LeafRule):
             slots |= {side: slot(), f"{side}_{self.derived}": slot(identity=True)}
         return slots
 
-    def _before_run(self, flow: Flow, typed_name: str) -> dict[Path, dict[str, Any]]:
+    def _before_run(self, flow: Flow, user_facing_name: str) -> dict[Path, dict[str, Any]]:
         for leaf in (x for x in flow if x.update.ndim < 2):
             raise ValueError(
-                f"{typed_name}: matrices selects {quote(leaf.path)}, of shape {leaf.update.shape}. "
+                f"{user_facing_name}: matrices selects {quote(leaf.path)}, of shape {leaf.update.shape}. "
                 "Select only leaves of rank 2 or more."
             )
         return {}

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import Array
 
+from gradtx.aliases import PyTree
 from gradtx.core.backends.dispatch import Kernels
 from gradtx.core.backends.native.availability import Unavailable, check_environment
 from gradtx.core.backends.native.build import check_toolchain
@@ -17,7 +18,7 @@ from gradtx.core.spec.fields import as_flag
 from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of, run, updated
 from gradtx.core.tree import apply, slow_weights
 from gradtx.core.tree.flow import Flow
-from gradtx.paths import Leaves, Path, PyTree
+from gradtx.paths import Leaves, Path
 from gradtx.sparse.rows import SparseRows
 
 

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from gradtx import dtypes
+from gradtx.aliases import PyTree
 from gradtx.core.foreign import OptaxUpdate, as_transform
-from gradtx.paths import Leaves, PyTree
+from gradtx.paths import Leaves
 
 if TYPE_CHECKING:
     import optax

@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 
+from gradtx.aliases import PyTree
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree.arrears import Action, Arrears
 from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.core.tree.flushing import flush_dense_leaves, flush_tables
 from gradtx.core.tree.placement import placed_update
 from gradtx.core.tree.reading import View
-from gradtx.paths import Leaves, Path, PyTree
+from gradtx.paths import Leaves, Path
 
 
 def catches_up(tx: Transform) -> bool:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx import containers, dtypes
+from gradtx.aliases import PyTree
 from gradtx.core.spec.fields import as_function, checked
 from gradtx.core.transformation import GradientTransformationExtraArgs, Transform, pipeline_of
 from gradtx.core.tree import matching
@@ -16,7 +17,7 @@ from gradtx.core.tree.runner import Runner
 from gradtx.core.tree.stage import Stage
 from gradtx.core.tree_rule import TreeRule
 from gradtx.masked_node import MaskedNode, is_masked
-from gradtx.paths import Leaves, Path, PyTree, path_of, quote
+from gradtx.paths import Leaves, Path, path_of, quote
 
 _FOREIGN = "it goes through a transformation that is not gradtx's own"
 

@@ -1,9 +1,10 @@
 """A selector by rank."""
 
 from gradtx import dtypes
+from gradtx.aliases import PyTree
 from gradtx.core.spec.fields import whole_number
 from gradtx.core.spec.value import Value
-from gradtx.paths import Leaves, PyTree
+from gradtx.paths import Leaves
 
 
 class min_rank(Value):

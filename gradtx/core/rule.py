@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.aliases import DType
 from gradtx.core.leaf import hyperparameters
 from gradtx.core.spec.fields import as_state_dtype, checked
 from gradtx.core.spec.idle import Idle, idle_role
@@ -67,7 +68,7 @@ class Rule(Transform):
     """
 
     _: KW_ONLY
-    state_dtype: Any = checked(as_state_dtype, default=None)
+    state_dtype: DType | None = checked(as_state_dtype, default=None)
     global_step: bool = False
 
     when_idle: ClassVar[Idle] = Idle.UNKNOWN
@@ -183,7 +184,7 @@ class Rule(Transform):
         """Whether it must not share a pass over a leaf with other rules."""
         return False
 
-    def _before_run(self, flow: Flow, typed_name: str) -> Mapping[Path, Mapping[str, Any]]:
+    def _before_run(self, flow: Flow, user_facing_name: str) -> Mapping[Path, Mapping[str, Any]]:
         """Sees its leaves before a step. Returns any fields that differ from leaf to leaf."""
         return {}
 

@@ -8,18 +8,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 
+from gradtx.aliases import OptState, Params, PyTree, Updates
 from gradtx.core.spec.value import CACHES, Value
 from gradtx.core.tree import placement, slow_weights
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.freezing import warn_of_traps
 from gradtx.core.tree.pipeline import Pipeline
 from gradtx.core.tree.stage import Stage
-from gradtx.paths import Path, PyTree
+from gradtx.paths import Path
 
 # optax's names for trees, for annotations.
-Params: TypeAlias = PyTree
-Updates: TypeAlias = PyTree
-OptState: TypeAlias = PyTree
 ArrayTree: TypeAlias = PyTree
 MaskOrFn: TypeAlias = PyTree
 TransformInitFn: TypeAlias = Callable[[Params], OptState]

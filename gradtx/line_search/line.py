@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.aliases import PyTree
 from gradtx.core.tree import matching
 from gradtx.core.tree.flow import Flow
-from gradtx.paths import Leaves, Path, PyTree
+from gradtx.paths import Leaves, Path
 from gradtx.sparse.rows import SparseRows
 
 Grads: TypeAlias = dict[Path, Array]

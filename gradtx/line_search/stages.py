@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from gradtx import dtypes
+from gradtx.aliases import PyTree, Scalar
 from gradtx.core.spec.fields import (
-    Scalar,
     hyperparameter,
     momentum_rate,
     non_negative,
@@ -25,7 +25,7 @@ from gradtx.core.tree.runner import Runner
 from gradtx.core.tree_rule import TreeRule
 from gradtx.line_search import wolfe
 from gradtx.line_search.line import Grads, Line, excess
-from gradtx.paths import Leaves, PyTree, quote
+from gradtx.paths import Leaves, quote
 
 _SAVED_GRADIENT = {"grad": Slot(), IS_SET: Slot(real=True, axes=())}
 
@@ -60,7 +60,7 @@ class _LineSearch(TreeRule):
             return {}
         last = jnp.asarray(state["learning_rate"])
         store = runner.store(flow, state) if runner.codecs else None
-        line = Line(flow, runner.typed_name, last.dtype)
+        line = Line(flow, runner.user_facing_name, last.dtype)
         # A search that met only NaN took no step, and nothing grows from a size of 0.
         found = runner.in_force(state, last.dtype)._search(line, jnp.where(last > 0, last, 1))
         for leaf in flow:

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 from flax import nnx
 
+from gradtx.aliases import Selector
 from gradtx.nnx.calls import Call, is_object
-from gradtx.selectors import Selector
 from gradtx.sparse import autodiff
 from gradtx.sparse.loss_call import checked_positions, loss_and_aux
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from gradtx import jaxprs
+from gradtx.aliases import PyTree, Selector
 from gradtx.core.catching_up import views
 from gradtx.core.foreign import as_transform
 from gradtx.nnx.calls import Call, Flat
-from gradtx.paths import PyTree, quote
-from gradtx.selectors import Selector
+from gradtx.paths import quote
 from gradtx.sparse.indexing import is_known
 from gradtx.state import flush as flushing
 from gradtx.state import hyperparams

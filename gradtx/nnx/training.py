@@ -6,14 +6,14 @@ from typing import Any
 from flax import nnx
 from jax import Array
 
+from gradtx.aliases import PyTree, Selector
 from gradtx.core.apply_gradients import checked_fused
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec.fields import as_count
 from gradtx.frameworks import without_static_leaves
 from gradtx.nnx.calls import Call, is_object
 from gradtx.nnx.optimizer import check_optimizer, params_of, put_state, state_of
-from gradtx.paths import Leaves, Path, PyTree
-from gradtx.selectors import Selector
+from gradtx.paths import Leaves, Path
 from gradtx.sparse.autodiff import value_and_grad
 from gradtx.training.arguments import StaticArguments, explaining_ties
 from gradtx.training.microbatches import Batch

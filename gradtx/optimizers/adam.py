@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from gradtx.aliases import DType, Scalar, ScalarOrSchedule, Selector
 from gradtx.core.spec.fields import (
-    Scalar,
-    ScalarOrSchedule,
     decay_rate,
     hyperparameter,
     non_negative,
@@ -15,8 +14,7 @@ from gradtx.core.spec.fields import (
     slot_dtype,
 )
 from gradtx.core.tree.stage import Stage
-from gradtx.optimizers.recipe import Optimizer, stage, stage_if
-from gradtx.selectors import Selector
+from gradtx.optimizers.recipe import Optimizer, StageTypes, stage, stage_if
 from gradtx.transforms.adam import scale_by_adam, scale_by_rowwise_adam
 from gradtx.transforms.adam_variants import (
     scale_by_adamax,
@@ -45,34 +43,69 @@ class adam(Optimizer):
     b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
-    mu_dtype: Any = slot_dtype(default=None)
+    mu_dtype: DType | None = slot_dtype(default=None)
     _: KW_ONLY
     nesterov: bool = False
     eps_hat: bool = False
     catch_up: bool = False
 
-    kinds: ClassVar[Any] = scale_by_adam, scale_by_learning_rate
+    stage_types: ClassVar[StageTypes] = scale_by_adam, scale_by_learning_rate
 
 
 class adamw(adam):
-    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019). It needs ``params``.
+    """Adam with decoupled weight decay, the usual choice for transformers.
 
-    As in optax and PyTorch, and unlike the paper, the decay is multiplied by the learning rate:
-    ``param -= lr * (direction + weight_decay * param)``.
+    Adam divides a running mean of the gradient by the root of a running mean of its square. AdamW
+    also shrinks the weights directly, so the decay does not pass through those means. At step
+    ``t``, counted from 1:
+
+        mu = b1 * mu + (1 - b1) * grad
+        nu = b2 * nu + (1 - b2) * grad**2
+        direction = (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
+        param -= learning_rate * (direction + weight_decay * param)
+
+    As in optax and PyTorch, the decay is multiplied by the learning rate. ``update`` needs
+    ``params``.
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``.
+
+    Paper: Loshchilov and Hutter, 2019, https://arxiv.org/abs/1711.05101
 
     Args:
-        weight_decay: A number or a schedule.
-        mask: A selector of the leaves to decay. By default all. The rest is as in ``adam``.
+        learning_rate: The step size, as a number or a schedule.
+        b1: The decay rate of the first moment ``mu``, in [0, 1).
+        b2: The decay rate of the second moment ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added inside the square root. Use it when differentiating through the optimizer.
+        mu_dtype: The dtype in which to store ``mu`` alone. It overrides ``state_dtype``.
+        weight_decay: The strength of the decay, as a number or a schedule.
+        mask: The parameters to decay: a glob such as ``"*/kernel"``, a list of globs, a pytree of
+            booleans, or a function that returns one. By default, all of them.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        nesterov: Whether to use Nesterov momentum, as ``nadamw`` does.
+        eps_hat: Whether to add ``eps`` before the bias correction, as TensorFlow and Keras do.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum and the weight
+            decay that it missed, so that training matches the dense run. Otherwise it is frozen.
 
-    >>> tx = adamw(0.01)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.010
+    Examples:
+        Minimize a quadratic. The decay holds the weights a little short of the target.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> def loss(w):
+        ...     return jnp.sum((w - jnp.array([1.0, -2.0])) ** 2)
+        >>> tx, w = gradtx.adamw(0.1, weight_decay=0.1), jnp.zeros(2)
+        >>> step, state = gradtx.train_step(loss, tx), tx.init(w)
+        >>> for _ in range(200):
+        ...     w, state, value = step(w, state)
+        >>> print(jnp.array_str(w, precision=2))
+        [ 0.99 -1.93]
     """
 
     weight_decay: ScalarOrSchedule = rate(default=1e-4)
     mask: Selector = selector(default=None)
 
-    kinds = scale_by_adam, add_decayed_weights, scale_by_learning_rate
+    stage_types = scale_by_adam, add_decayed_weights, scale_by_learning_rate
 
 
 class rowwise_adam(adam):
@@ -83,7 +116,7 @@ class rowwise_adam(adam):
     -0.010
     """
 
-    kinds = scale_by_rowwise_adam, scale_by_learning_rate
+    stage_types = scale_by_rowwise_adam, scale_by_learning_rate
 
 
 class nadam(adam):
@@ -123,13 +156,13 @@ class amsgrad(Optimizer):
     b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
-    mu_dtype: Any = slot_dtype(default=None)
+    mu_dtype: DType | None = slot_dtype(default=None)
     bias_correction_mu: bool = True
     bias_correction_nu: bool = True
     _: KW_ONLY
     catch_up: bool = False
 
-    kinds = scale_by_amsgrad, scale_by_learning_rate
+    stage_types = scale_by_amsgrad, scale_by_learning_rate
 
 
 class adamax(Optimizer):
@@ -147,7 +180,7 @@ class adamax(Optimizer):
     _: KW_ONLY
     catch_up: bool = False
 
-    kinds: ClassVar[Any] = scale_by_adamax, scale_by_learning_rate
+    stage_types: ClassVar[StageTypes] = scale_by_adamax, scale_by_learning_rate
 
 
 class adamaxw(adamax):
@@ -161,7 +194,7 @@ class adamaxw(adamax):
     weight_decay: ScalarOrSchedule = rate(default=1e-4)
     mask: Selector = selector(default=None)
 
-    kinds = scale_by_adamax, add_decayed_weights, scale_by_learning_rate
+    stage_types = scale_by_adamax, add_decayed_weights, scale_by_learning_rate
 
 
 class adabelief(Optimizer):
@@ -207,7 +240,7 @@ class radam(Optimizer):
     _: KW_ONLY
     nesterov: bool = False
 
-    kinds = scale_by_radam, scale_by_learning_rate
+    stage_types = scale_by_radam, scale_by_learning_rate
 
 
 class yogi(Optimizer):
@@ -223,7 +256,7 @@ class yogi(Optimizer):
     b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-3)
 
-    kinds = scale_by_yogi, scale_by_learning_rate
+    stage_types = scale_by_yogi, scale_by_learning_rate
 
 
 class adan(Optimizer):
@@ -243,4 +276,4 @@ class adan(Optimizer):
     weight_decay: ScalarOrSchedule = rate(default=0.0)
     mask: Selector = selector(default=None)
 
-    kinds = scale_by_adan, add_decayed_weights, scale_by_learning_rate
+    stage_types = scale_by_adan, add_decayed_weights, scale_by_learning_rate

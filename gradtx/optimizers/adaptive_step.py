@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from gradtx.aliases import Scalar, ScalarOrSchedule
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec.fields import (
-    Scalar,
-    ScalarOrSchedule,
     checked,
     finite,
     hyperparameter,

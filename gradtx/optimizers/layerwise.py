@@ -2,18 +2,10 @@
 
 from collections.abc import Sequence
 
-from gradtx.core.spec.fields import (
-    Scalar,
-    ScalarOrSchedule,
-    decay_rate,
-    momentum_rate,
-    non_negative,
-    rate,
-    selector,
-)
+from gradtx.aliases import Scalar, ScalarOrSchedule, Selector
+from gradtx.core.spec.fields import decay_rate, momentum_rate, non_negative, rate, selector
 from gradtx.core.tree.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage
-from gradtx.selectors import Selector
 from gradtx.transforms.adam import scale_by_adam
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.layerwise import fromage_step, scale_by_novograd, scale_by_trust_ratio
@@ -92,7 +84,7 @@ class novograd(Optimizer):
     eps_root: Scalar = non_negative(default=0.0)
     weight_decay: ScalarOrSchedule = rate(default=0.0)
 
-    kinds = scale_by_novograd, scale_by_learning_rate
+    stage_types = scale_by_novograd, scale_by_learning_rate
 
 
 class fromage(Optimizer):
@@ -109,4 +101,4 @@ class fromage(Optimizer):
     learning_rate: ScalarOrSchedule = rate()
     min_norm: Scalar = non_negative(default=1e-6)
 
-    kinds = scale_by_trust_ratio, fromage_step
+    stage_types = scale_by_trust_ratio, fromage_step

@@ -3,24 +3,27 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
+from gradtx.aliases import DType
 from gradtx.core.spec.fields import as_state_dtype, checked
 from gradtx.core.transformation import Transform, stages_of
 from gradtx.core.tree.stage import Stage
+
+StageTypes: TypeAlias = Sequence[type[Transform]]
 
 
 class Optimizer(Transform):
     """The arguments that the user typed, and the stages that they stand for."""
 
     _: KW_ONLY
-    state_dtype: Any = checked(as_state_dtype, default=None)
+    state_dtype: DType | None = checked(as_state_dtype, default=None)
 
-    kinds: ClassVar[Sequence[type[Transform]]] = ()
+    stage_types: ClassVar[StageTypes] = ()
     """The stages, where each takes its arguments under the optimizer's own names."""
 
     def _stages(self) -> Sequence[Stage]:
-        return [stage(self, kind) for kind in self.kinds]
+        return [stage(self, kind) for kind in self.stage_types]
 
 
 def stage(

@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Any
 
 import jax.numpy as jnp
 
+from gradtx.aliases import DType, Scalar, ScalarOrSchedule, Selector
 from gradtx.core.spec import fields
 from gradtx.core.spec.fields import (
-    Scalar,
-    ScalarOrSchedule,
     checked,
     decay_rate,
     limit,
@@ -23,7 +21,6 @@ from gradtx.core.spec.fields import (
 from gradtx.core.tree.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage, stage_if
 from gradtx.optimizers.sgd import decay_of
-from gradtx.selectors import Selector
 from gradtx.transforms.clipping import clip_by_block_rms
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.factored import scale_by_factored_rms
@@ -96,7 +93,7 @@ class adagrad(Optimizer):
     initial_accumulator_value: Scalar = starting_value(default=0.1)
     eps: Scalar = non_negative(default=1e-7)
 
-    kinds = scale_by_rss, scale_by_learning_rate
+    stage_types = scale_by_rss, scale_by_learning_rate
 
 
 class rowwise_adagrad(adagrad):
@@ -107,7 +104,7 @@ class rowwise_adagrad(adagrad):
     -0.099
     """
 
-    kinds = scale_by_rowwise_rss, scale_by_learning_rate
+    stage_types = scale_by_rowwise_rss, scale_by_learning_rate
 
 
 class adadelta(Optimizer):
@@ -164,7 +161,7 @@ class adafactor(Optimizer):
         fields.optional(fields.check_of(limit())), default=1.0, numeric=True
     )
     momentum: Scalar | None = fields.decay_rate(default=None)
-    dtype_momentum: Any = checked(fields.as_narrower_dtype, default=jnp.float32)
+    dtype_momentum: DType | None = checked(fields.as_narrower_dtype, default=jnp.float32)
     weight_decay_rate: ScalarOrSchedule | None = rate(default=None)
     eps: Scalar = non_negative(default=1e-30)
     factored: bool = True

@@ -4,15 +4,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
-from gradtx.core.spec.fields import (
-    Scalar,
-    ScalarOrSchedule,
-    checked,
-    momentum_rate,
-    non_negative,
-    rate,
-    slot_dtype,
-)
+from gradtx.aliases import DType, Scalar, ScalarOrSchedule
+from gradtx.core.spec.fields import checked, momentum_rate, non_negative, rate, slot_dtype
 from gradtx.core.tree.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage, stage_if
 from gradtx.transforms.decay import decoupled_decay
@@ -44,7 +37,7 @@ class sgd(Optimizer):
     learning_rate: ScalarOrSchedule = rate()
     momentum: ScalarOrSchedule | None = momentum_rate(default=None, schedule=True)
     nesterov: bool = False
-    accumulator_dtype: Any = slot_dtype(default=None)
+    accumulator_dtype: DType | None = slot_dtype(default=None)
     _: KW_ONLY
     lr_in_trace: bool = False
     dampening: Scalar | None = momentum_rate(default=None)
@@ -74,7 +67,7 @@ class noisy_sgd(Optimizer):
     _: KW_ONLY
     seed: Any = checked(as_key, default=None)
 
-    kinds = add_noise, scale_by_learning_rate
+    stage_types = add_noise, scale_by_learning_rate
 
 
 def decay_of(recipe: Optimizer) -> list[Stage]:

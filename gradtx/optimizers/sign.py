@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Any
 
+from gradtx.aliases import DType, Scalar, ScalarOrSchedule, Selector
 from gradtx.core.spec.fields import (
-    Scalar,
-    ScalarOrSchedule,
     decay_rate,
     hyperparameter,
     limit,
@@ -19,7 +17,6 @@ from gradtx.core.spec.fields import (
 )
 from gradtx.core.tree.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage
-from gradtx.selectors import Selector
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.momentum import ema
 from gradtx.transforms.scale import scale, scale_by_learning_rate
@@ -36,7 +33,7 @@ class sign_sgd(Optimizer):
 
     learning_rate: ScalarOrSchedule = rate()
 
-    kinds = scale_by_sign, scale_by_learning_rate
+    stage_types = scale_by_sign, scale_by_learning_rate
 
 
 class signum(Optimizer):
@@ -49,7 +46,7 @@ class signum(Optimizer):
 
     learning_rate: ScalarOrSchedule = rate()
     beta: Scalar = decay_rate(default=0.9)
-    accumulator_dtype: Any = slot_dtype(default=None)
+    accumulator_dtype: DType | None = slot_dtype(default=None)
 
     def _stages(self) -> Sequence[Stage]:
         mean = stage(self, ema, {"debias": False}, decay="beta")
@@ -67,13 +64,13 @@ class lion(Optimizer):
     learning_rate: ScalarOrSchedule = rate()
     b1: Scalar = momentum_rate(default=0.9)
     b2: Scalar = decay_rate(default=0.99)
-    mu_dtype: Any = slot_dtype(default=None)
+    mu_dtype: DType | None = slot_dtype(default=None)
     weight_decay: ScalarOrSchedule = rate(default=1e-3)
     mask: Selector = selector(default=None)
     _: KW_ONLY
     catch_up: bool = False
 
-    kinds = scale_by_lion, add_decayed_weights, scale_by_learning_rate
+    stage_types = scale_by_lion, add_decayed_weights, scale_by_learning_rate
 
 
 class rprop(Optimizer):

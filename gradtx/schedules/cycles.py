@@ -6,14 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.spec.fields import (
-    Scalar,
-    as_function,
-    checked,
-    level,
-    non_negative,
-    whole_number,
-)
+from gradtx.aliases import Scalar
+from gradtx.core.spec.fields import as_function, checked, level, non_negative, whole_number
 from gradtx.schedules.base import Curve
 from gradtx.schedules.smooth import half_cosine
 

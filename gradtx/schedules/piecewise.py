@@ -8,8 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.aliases import Scalar
 from gradtx.core.spec import fields
-from gradtx.core.spec.fields import Scalar, checked, hyperparameter, level, one_of, steps
+from gradtx.core.spec.fields import checked, hyperparameter, level, one_of, steps
 from gradtx.schedules.base import Composite, Curve
 from gradtx.schedules.smooth import constant_schedule, half_cosine
 from gradtx.selectors import FrozenMap

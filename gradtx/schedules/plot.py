@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.spec.fields import Schedule, as_count, as_function
+from gradtx.aliases import Schedule
+from gradtx.core.spec.fields import as_count, as_function
 
 _POINTS = 2000
 

@@ -6,7 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.spec.fields import Scalar, finite, level, non_negative, steps
+from gradtx.aliases import Scalar
+from gradtx.core.spec.fields import finite, level, non_negative, steps
 from gradtx.schedules.base import Composite, Curve
 
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
-from gradtx.core.spec.fields import Scalar, checked, level, non_negative, one_of, steps
+from gradtx.aliases import Scalar
+from gradtx.core.spec.fields import checked, level, non_negative, one_of, steps
 from gradtx.schedules.base import Composite, Curve
 from gradtx.schedules.piecewise import as_tuple, join_schedules
 from gradtx.schedules.smooth import (

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.paths import Leaves, Path, PyTree, join, quote
-from gradtx.selectors import Selector, freeze_selector, select
+from gradtx.aliases import PyTree, Selector
+from gradtx.paths import Leaves, Path, join, quote
+from gradtx.selectors import freeze_selector, select
 from gradtx.sparse.fence import fence
 from gradtx.sparse.indexing import usual_depth, zero_padding
 from gradtx.sparse.loss_call import AsInput, LossCall

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx import dtypes, meshes
-from gradtx.paths import Leaves, PyTree
+from gradtx.aliases import PyTree
+from gradtx.paths import Leaves
 from gradtx.sparse.duplicates import Total, outgrow_the_table
 from gradtx.sparse.rows import SparseRows, is_from_stored_rows, note_stored_rows, row_count
 

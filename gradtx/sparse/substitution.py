@@ -9,7 +9,8 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from gradtx import dtypes, jax_internals, meshes
-from gradtx.paths import Leaves, Path, PyTree
+from gradtx.aliases import PyTree
+from gradtx.paths import Leaves, Path
 from gradtx.sparse import indexing
 from gradtx.sparse.tracing.evaluate import evaluate
 from gradtx.sparse.tracing.values import Deferred, Dense, Lazy

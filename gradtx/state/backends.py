@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from gradtx import dtypes
+from gradtx.aliases import PyTree, Selector
 from gradtx.combinators.accumulate import MultiSteps
 from gradtx.core.apply_gradients import check_may_fuse, dense_leaves, stepped
 from gradtx.core.backends.dispatch import Kernels
 from gradtx.core.backends.native.availability import Unavailable
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree.flow import Flow
-from gradtx.paths import Path, PyTree, join
-from gradtx.selectors import Selector
+from gradtx.paths import Path, join
 from gradtx.sparse.indexing import usual_depth
 from gradtx.sparse.rows import SparseRows, num_rows_of
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx import dtypes, jaxprs, meshes
+from gradtx.aliases import PyTree
 from gradtx.core.catching_up import catches_up, flushed
 from gradtx.core.foreign import as_transform
 from gradtx.core.leaf.catch_up import CLOCK
@@ -16,7 +17,7 @@ from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree.clock import LAST_FLUSH
 from gradtx.core.tree.layout import codecs_of
 from gradtx.frameworks import with_static_leaves, without_static_leaves
-from gradtx.paths import Leaves, PyTree
+from gradtx.paths import Leaves
 from gradtx.sparse.indexing import is_known
 from gradtx.state import histories, replay
 from gradtx.state.migrate import carried_over

@@ -67,7 +67,7 @@ def knobs_of(tx: Transform) -> dict[str, Knob]:
 def edited(tx: Transform, edit: Edit, at: Keys = (), labels: tuple[str, ...] = ()) -> Transform:
     """``tx``, with each optimizer and stage that the user typed replaced by ``edit`` of it."""
     pipeline = pipeline_of(tx)
-    places = ((name, (*at, *pipeline.place(name))) for name in pipeline.stages)
+    places = ((name, (*at, *pipeline.keys_of(name))) for name in pipeline.stages)
     return _edited_link(tx, edit, places, labels)
 
 

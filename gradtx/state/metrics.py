@@ -7,14 +7,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import containers
+from gradtx.aliases import PyTree, Selector
 from gradtx.combinators.guard import apply_if_finite
 from gradtx.combinators.precision import dynamic_loss_scale
 from gradtx.core.foreign import owner_of
 from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree import nested
 from gradtx.core.tree.flow import Flow
-from gradtx.paths import PyTree, join
-from gradtx.selectors import Selector, freeze_selector, select
+from gradtx.paths import join
+from gradtx.selectors import freeze_selector, select
 from gradtx.state.hyperparams import hyperparams
 from gradtx.transforms.clipping import global_norm
 

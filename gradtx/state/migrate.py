@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx import dtypes
+from gradtx.aliases import PyTree
 from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.catching_up import flushed
 from gradtx.core.foreign import as_transform
@@ -22,7 +23,7 @@ from gradtx.core.tree.layout import Role, codecs_of, keys_of, with_role
 from gradtx.core.tree.runner import Runner
 from gradtx.core.tree.stage import Part
 from gradtx.core.tree.store import counted_paths
-from gradtx.paths import Leaves, Path, PyTree, join, quote_all
+from gradtx.paths import Leaves, Path, join, quote_all
 from gradtx.state import histories, replay
 from gradtx.state.old_state import Node, OldState
 

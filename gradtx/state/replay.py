@@ -51,7 +51,7 @@ def _flushed(arrears: Arrears, leaf: Leaf) -> flushing.Tables:
         time = Time(jnp.full_like(arrears.store.counts, stop), np.int32(arrears.span(leaf)))
         slots = {**member.slots, HISTORY: {HISTORY: _replayed(arrears, leaf, start, stop).ravel()}}
         then = Batch(
-            batch.scalars._replace(time=time), batch.places, [member._replace(slots=slots)]
+            batch.scalars._replace(time=time), batch.leaf_indices, [member._replace(slots=slots)]
         )
         return stop, flushing.caught_up(step, then, {leaf.path: tables}, None)[leaf.path]
 
@@ -81,7 +81,7 @@ def _replayed(arrears: Arrears, leaf: Leaf, start: Array, stop: Array) -> Array:
             if leaf.path in (rule := Active(key, runner, arrears.flow, state, steps=True)).paths:
                 link = rule.link(leaf, leaf.dtype)
                 passages.append(rule.passage(leaf, link, rule.numbers(leaf, link.dtype)))
-        _, links, numbers, places = zip(*passages, strict=True) if passages else [()] * 4
-        return history.advanced((clock.ledger, links, None), old, step, numbers, places)
+        _, links, numbers, leaf_indices = zip(*passages, strict=True) if passages else [()] * 4
+        return history.advanced((clock.ledger, links, None), old, step, numbers, leaf_indices)
 
     return lax.fori_loop(start, stop, advanced, jnp.asarray(arrears.histories[leaf.path]))

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx.aliases import PyTree, Selector
 from gradtx.core.catching_up import catches_up, views
 from gradtx.core.foreign import owner_of
 from gradtx.core.leaf.codec import SCALES, Codec
@@ -16,8 +17,8 @@ from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree import nested
 from gradtx.core.tree.layout import Layout, Role, codecs_of, keys_of, with_role
 from gradtx.core.tree.store import counted_paths
-from gradtx.paths import Leaves, Path, PyTree, quote
-from gradtx.selectors import Selector, freeze_selector, select
+from gradtx.paths import Leaves, Path, quote
+from gradtx.selectors import freeze_selector, select
 from gradtx.sparse.indexing import is_known, per_row
 
 

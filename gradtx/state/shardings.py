@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gradtx.aliases import PyTree
 from gradtx.core.foreign import as_transform
 from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree import placement
-from gradtx.paths import Leaves, PyTree
+from gradtx.paths import Leaves
 
 
 def state_shardings(

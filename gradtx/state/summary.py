@@ -10,14 +10,15 @@ import jax
 import numpy as np
 
 from gradtx import dtypes
+from gradtx.aliases import PyTree, Selector
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec.value import arguments_of, is_default, shown
 from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.nested import Keys
 from gradtx.core.tree.stage import Stage, Stages
-from gradtx.paths import Leaves, Path, PyTree, join
-from gradtx.selectors import Selector, freeze_selector
+from gradtx.paths import Leaves, Path, join
+from gradtx.selectors import freeze_selector
 from gradtx.state.backends import Backend, backends
 
 _HEADINGS = "Stage", "Hyperparameters", "Leaves", "State"
@@ -141,7 +142,7 @@ def _rows(
         return tuple(join(leaf.path) for leaf in flow)
 
     for name, stage in pipeline.owners.items():
-        keys = (*at, *pipeline.place(name))
+        keys = (*at, *pipeline.keys_of(name))
         own = below(keys) - sum(below(keys + inner) for inner in stage.inners())
         yield Row(name, depth, _settings(stage), names(stage.acts_on(flow)), own)
         flows = stage.inner_flows(flow)

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from gradtx.aliases import PyTree
 from gradtx.core.apply_gradients import checked_fused, kernels_for
 from gradtx.core.catching_up import catches_up, views
 from gradtx.core.transformation import GradientTransformation
 from gradtx.mutation import without_changes
-from gradtx.paths import PyTree
 from gradtx.sparse.substitution import call_with
 from gradtx.state.flush import reachable
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradtx.aliases import PyTree
 from gradtx.core.tree.apply import apply_updates
-from gradtx.paths import PyTree
 from gradtx.testing.subject import Subject, tree
 from gradtx.transforms.clipping import global_norm
 from gradtx.transforms.sign import scale_by_rprop

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gradtx.aliases import PyTree
 from gradtx.combinators.chain import chain
 from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.foreign import as_transform, stateless
@@ -13,7 +14,7 @@ from gradtx.core.leaf.arithmetic import square
 from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree.flow import Flow
 from gradtx.line_search.line import Objective
-from gradtx.paths import Leaves, PyTree
+from gradtx.paths import Leaves
 
 
 def with_its_inputs(tx: Any) -> Any:

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx.aliases import PyTree
 from gradtx.core.leaf import narrow
 from gradtx.core.tree.apply import apply_updates
-from gradtx.paths import PyTree
 from gradtx.sparse import checksum
 from gradtx.sparse.rows import SparseRows
 

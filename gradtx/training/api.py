@@ -8,14 +8,13 @@ import jax
 from jax import Array
 
 from gradtx import frameworks, meshes
+from gradtx.aliases import PyTree, Selector
 from gradtx.copies import DonationWatch
 from gradtx.core.apply_gradients import checked_fused
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec.fields import as_count
 from gradtx.frameworks import with_static_leaves, without_static_leaves
 from gradtx.mutation import without_changes
-from gradtx.paths import PyTree
-from gradtx.selectors import Selector
 from gradtx.sparse.autodiff import value_and_grad
 from gradtx.training.arguments import StaticArguments, explaining_ties
 from gradtx.training.microbatches import Batch

@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 
+from gradtx.aliases import PyTree
 from gradtx.frameworks import Static
-from gradtx.paths import Leaves, Path, PyTree, quote
+from gradtx.paths import Leaves, Path, quote
 from gradtx.training.microbatches import Batch
 
 

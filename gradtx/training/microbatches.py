@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx import dtypes, meshes
-from gradtx.paths import Leaves, Path, PyTree, quote, quote_all
+from gradtx.aliases import PyTree
+from gradtx.paths import Leaves, Path, quote, quote_all
 from gradtx.sparse.duplicates import Total, outgrow_the_table
 from gradtx.sparse.rows import SparseRows, plain_rows, row_count, row_shape
 

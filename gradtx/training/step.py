@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes, frameworks, meshes
+from gradtx.aliases import PyTree, Selector
 from gradtx.combinators.accumulate import MultiSteps
 from gradtx.combinators.precision import master_weights, scale_loss
 from gradtx.core.apply_gradients import applied, dense_leaves, kernels_for
@@ -19,8 +20,7 @@ from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of
 from gradtx.core.tree.apply import check_key
 from gradtx.core.tree.stage import Stage
 from gradtx.line_search.line import Objective
-from gradtx.paths import Leaves, Path, PyTree, quote
-from gradtx.selectors import Selector
+from gradtx.paths import Leaves, Path, quote
 from gradtx.sparse.autodiff import differentiated
 from gradtx.sparse.collective import all_reduce
 from gradtx.sparse.indexing import Shape
@@ -89,7 +89,7 @@ class TrainingStep:
         for stage in [each for each in stages if each.reads_objective][:1]:
             if catches_up(self.tx):
                 raise ValueError(
-                    f"train_step: {stage.typed_name} evaluates the loss at other parameters, where "
+                    f"train_step: {stage.user_facing_name} evaluates the loss at other parameters, where "
                     "rows would not be up to date. Do without catch_up."
                 )
             extra |= self._objective(lambda params: gradients(params, state), grads, state)
@@ -186,7 +186,7 @@ def _check_loss_fits_gradients(stages: list[Stage]) -> None:
     for stage in inners:
         if stage.reads_objective or getattr(stage.value, "needs_same_batch", False):
             raise ValueError(
-                f"train_step: inside MultiSteps, {stage.typed_name} would get the gradient of "
+                f"train_step: inside MultiSteps, {stage.user_facing_name} would get the gradient of "
                 "several batches with the loss of only the last. Do without MultiSteps: pass the "
                 "batches as one, with train_step(..., microbatches=k)."
             )

@@ -8,9 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.aliases import DType, Scalar
 from gradtx.core.leaf.arithmetic import divide, root, row_mean, square
 from gradtx.core.rule import Rule
-from gradtx.core.spec.fields import Scalar, decay_rate, non_negative, scheduled_decay, slot_dtype
+from gradtx.core.spec.fields import decay_rate, non_negative, scheduled_decay, slot_dtype
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Arrays, Slot, Slots, momentum_slot
 from gradtx.core.spec.step import Step
@@ -110,7 +111,7 @@ class scale_by_adam(Rule):
     b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
-    mu_dtype: Any = slot_dtype(default=None)
+    mu_dtype: DType | None = slot_dtype(default=None)
     _: KW_ONLY
     nesterov: bool = False
     eps_hat: bool = False

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gradtx.aliases import DType, Scalar
 from gradtx.core.leaf.arithmetic import divide, root, square
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import (
-    Scalar,
     decay_rate,
     hyperparameter,
     non_negative,
@@ -54,7 +54,7 @@ class scale_by_amsgrad(Rule):
     b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
-    mu_dtype: Any = slot_dtype(default=None)
+    mu_dtype: DType | None = slot_dtype(default=None)
     bias_correction_mu: bool = True
     bias_correction_nu: bool = True
     _: KW_ONLY

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.aliases import Scalar
 from gradtx.core.leaf.arithmetic import divide
 from gradtx.core.rule import Rule
-from gradtx.core.spec.fields import Scalar, decay_rate, whole_number
+from gradtx.core.spec.fields import decay_rate, whole_number
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
@@ -62,7 +63,7 @@ class params_ema(Rule):
     def _runs_alone(self) -> bool:
         return self.global_step  # Earlier rules must not see the zeros that it fills in.
 
-    def _before_run(self, flow: Flow, typed_name: str) -> dict[Path, Any]:
+    def _before_run(self, flow: Flow, user_facing_name: str) -> dict[Path, Any]:
         for leaf in flow.leaves.values() if self.global_step else ():
             if leaf.update is None and dtypes.is_trainable(leaf.param):
                 leaf.update = jnp.zeros_like(leaf.param)

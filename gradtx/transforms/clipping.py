@@ -6,17 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradtx.aliases import PyTree, Scalar, Selector
 from gradtx.core.leaf.arithmetic import norm, shortened
 from gradtx.core.rule import LeafRule, Rule
-from gradtx.core.spec.fields import (
-    Scalar,
-    as_axes,
-    checked,
-    limit,
-    non_negative,
-    optional,
-    selector,
-)
+from gradtx.core.spec.fields import as_axes, checked, limit, non_negative, optional, selector
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Arrays
 from gradtx.core.spec.step import Step
@@ -24,8 +17,7 @@ from gradtx.core.tree.flow import Flow, Pending
 from gradtx.core.tree.norm import scaled_norm
 from gradtx.core.tree.runner import Runner
 from gradtx.core.tree_rule import TreeRule
-from gradtx.paths import PyTree, quote
-from gradtx.selectors import Selector
+from gradtx.paths import quote
 
 
 class clip(Rule):

@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.aliases import Selector
 from gradtx.core.leaf.arithmetic import row_mean
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import selector
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
-from gradtx.selectors import Selector
 
 
 class set_to_zero(Rule):

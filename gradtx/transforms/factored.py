@@ -6,16 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.aliases import Scalar
 from gradtx.core.leaf.arithmetic import divide, root, square
 from gradtx.core.rule import LeafRule
-from gradtx.core.spec.fields import (
-    Scalar,
-    as_function,
-    checked,
-    non_negative,
-    optional,
-    whole_number,
-)
+from gradtx.core.spec.fields import as_function, checked, non_negative, optional, whole_number
 from gradtx.core.spec.slots import Arrays, Shape, Slot, Slots
 from gradtx.core.spec.step import Step
 

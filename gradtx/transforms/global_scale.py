@@ -6,8 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.aliases import Scalar
 from gradtx.core.leaf.arithmetic import divide
-from gradtx.core.spec.fields import Scalar, finite, hyperparameter, non_negative, one_of
+from gradtx.core.spec.fields import finite, hyperparameter, non_negative, one_of
 from gradtx.core.spec.idle import Idle
 from gradtx.core.tree.flow import Flow, Pending
 from gradtx.core.tree.norm import scaled_norm
@@ -71,7 +72,7 @@ class scale_by_polyak(TreeRule):
 
     def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
         now, (unit, size) = runner.in_force(state, flow.real_dtype), joint_norm(flow)
-        gap = flow.loss(runner.typed_name).astype(size.dtype) - now.f_min
+        gap = flow.loss(runner.user_facing_name).astype(size.dtype) - now.f_min
         gap = jnp.maximum(gap, 0) if self.variant == "sps+" else gap
         # In two factors, since the square of the norm may overflow.
         first = jnp.minimum(unit, 1)

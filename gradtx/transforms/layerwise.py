@@ -6,12 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.aliases import DType, Scalar, ScalarOrSchedule, Selector
 from gradtx.core.leaf.arithmetic import divide, norm, normalized, root, shortened
 from gradtx.core.leaf.squares import square_limit
 from gradtx.core.rule import LeafRule, Rule
 from gradtx.core.spec.fields import (
-    Scalar,
-    ScalarOrSchedule,
     decay_rate,
     momentum_rate,
     non_negative,
@@ -21,7 +20,6 @@ from gradtx.core.spec.fields import (
 )
 from gradtx.core.spec.slots import Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
-from gradtx.selectors import Selector
 
 
 class scale_by_trust_ratio(LeafRule):
@@ -108,7 +106,7 @@ class scale_by_novograd(LeafRule):
     eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
     weight_decay: ScalarOrSchedule = rate(default=0.0)
-    mu_dtype: Any = slot_dtype(default=None)
+    mu_dtype: DType | None = slot_dtype(default=None)
 
     def slots(self) -> Slots:
         return {"mu": Slot(dtype=self.mu_dtype), "nu": Slot(real=True, axes=())}

@@ -48,7 +48,7 @@ class scale_by_lbfgs(TreeRule):
         return {**last, _MOVES: memory, _CHANGES: memory}
 
     def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
-        flow.refuse_rows(f"{runner.typed_name} needs sums over every row")
+        flow.refuse_rows(f"{runner.user_facing_name} needs sums over every row")
         store, zero = runner.store(flow, state), jnp.zeros((), flow.real_dtype)
         leaves = list(filter(store.holds, flow))
         if not leaves:
@@ -60,7 +60,7 @@ class scale_by_lbfgs(TreeRule):
         grads, moves, changes = [], [], []
         for leaf, old in zip(leaves, olds, strict=True):
             grad = leaf.values.astype(store.dtype(leaf))
-            new = {"params": leaf.weights(runner.typed_name), "updates": grad}
+            new = {"params": leaf.weights(runner.user_facing_name), "updates": grad}
             new[IS_SET] = jnp.ones_like(old[IS_SET])
             for memory, name in (_MOVES, "params"), (_CHANGES, "updates"):
                 shifted = jnp.concatenate([(new[name] - old[name])[None], old[memory][:-1]])

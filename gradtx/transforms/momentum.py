@@ -6,8 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.aliases import DType, Scalar
 from gradtx.core.rule import Rule
-from gradtx.core.spec.fields import Scalar, decay_rate, momentum_rate, slot_dtype
+from gradtx.core.spec.fields import decay_rate, momentum_rate, slot_dtype
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Arrays, Slots, momentum_slot
 from gradtx.core.spec.step import Step
@@ -32,7 +33,7 @@ class trace(Rule):
 
     decay: Any = momentum_rate(schedule=True)
     nesterov: bool = False
-    accumulator_dtype: Any = slot_dtype(default=None)
+    accumulator_dtype: DType | None = slot_dtype(default=None)
     _: KW_ONLY
     dampening: Scalar | None = momentum_rate(default=None)
     catch_up: bool = False
@@ -67,7 +68,7 @@ class ema(Rule):
 
     decay: Scalar = decay_rate()
     debias: bool = True
-    accumulator_dtype: Any = slot_dtype(default=None)
+    accumulator_dtype: DType | None = slot_dtype(default=None)
     _: KW_ONLY
     catch_up: bool = False
 

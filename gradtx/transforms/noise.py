@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from gradtx import dtypes
-from gradtx.core.spec.fields import Scalar, as_count, checked, non_negative
+from gradtx.aliases import Scalar
+from gradtx.core.spec.fields import as_count, checked, non_negative
 from gradtx.core.spec.slots import COUNT
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.runner import Runner

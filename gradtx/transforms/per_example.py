@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.aliases import PyTree
 from gradtx.core.leaf.arithmetic import norm
-from gradtx.paths import Leaves, PyTree, quote
+from gradtx.paths import Leaves, quote
 from gradtx.sparse.rows import SparseRows
 
 

@@ -6,18 +6,10 @@ from typing import Any
 
 from jax import Array
 
+from gradtx.aliases import Scalar, ScalarOrSchedule, Schedule
 from gradtx.core.rule import Rule
 from gradtx.core.spec import fields
-from gradtx.core.spec.fields import (
-    Scalar,
-    ScalarOrSchedule,
-    Schedule,
-    checked,
-    finite,
-    hyperparameter,
-    non_negative,
-    rate,
-)
+from gradtx.core.spec.fields import checked, finite, hyperparameter, non_negative, rate
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
@@ -136,7 +128,7 @@ class scale_by_group(_Scaling):
 
     factors: Any = checked(_as_groups)
 
-    def _before_run(self, flow: Flow, typed_name: str) -> dict[Path, dict[str, float]]:
+    def _before_run(self, flow: Flow, user_facing_name: str) -> dict[Path, dict[str, float]]:
         chosen: dict[Path, float] = {}
         for group, factor in self.factors.items():
             paths = flow.select(group, "scale_by_group: factors")

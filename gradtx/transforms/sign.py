@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import KW_ONLY
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.aliases import DType, Scalar
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import (
-    Scalar,
     decay_rate,
     hyperparameter,
     momentum_rate,
@@ -56,7 +55,7 @@ class scale_by_lion(Rule):
 
     b1: Scalar = momentum_rate(default=0.9)
     b2: Scalar = decay_rate(default=0.99)
-    mu_dtype: Any = slot_dtype(default=None)
+    mu_dtype: DType | None = slot_dtype(default=None)
     _: KW_ONLY
     mode: str = one_of("hard", "smooth", "refined", default="hard")
     smooth_beta: Scalar = non_negative(default=1.0)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx import dtypes
+from gradtx.aliases import PyTree, Scalar
 from gradtx.core.spec import fields
-from gradtx.core.spec.fields import Scalar
 from gradtx.core.tree import matching
-from gradtx.paths import Leaves, PyTree, quote
+from gradtx.paths import Leaves, quote
 from gradtx.sparse.rows import SparseRows
 
 

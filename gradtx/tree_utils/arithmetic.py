@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.aliases import PyTree
 from gradtx.core.leaf.arithmetic import square
 from gradtx.core.tree.norm import scaled_norm
-from gradtx.paths import PyTree
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows, depth_of, row_count
 from gradtx.tree_utils.leaves import dense, each_value, is_rows, leaves_of, map_leaves

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
-from gradtx.paths import PyTree
+from gradtx.aliases import PyTree
 from gradtx.tree_utils.leaves import dense, each_value, is_rows, leaves_of, map_leaves, on_values
 from gradtx.tree_utils.stage_states import check_no_narrow_slots
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from gradtx.paths import PyTree
+from gradtx.aliases import PyTree
 from gradtx.sparse.rows import SparseRows, with_values
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
+from gradtx.aliases import PyTree
 from gradtx.core.leaf.catch_up import CLOCK
 from gradtx.masked_node import is_masked
-from gradtx.paths import PyTree
 from gradtx.tree_utils import stage_states
 
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.aliases import PyTree
 from gradtx.core.leaf.arithmetic import square
-from gradtx.paths import PyTree
 from gradtx.tree_utils.leaves import dense, is_rows, map_leaves, on_values
 
 

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from gradtx import dtypes
+from gradtx.aliases import PyTree
 from gradtx.core.leaf import narrow
 from gradtx.core.leaf.catch_up import CLOCK
 from gradtx.core.leaf.codec import SCALES, Codec
 from gradtx.core.spec.slots import COUNT, IS_SET, LEAF_COUNTS, OVERRIDES, Slot
-from gradtx.paths import Leaves, PyTree, quote
+from gradtx.paths import Leaves, quote
 from gradtx.sparse.indexing import is_known
 from gradtx.state.histories import lagging_leaves
 from gradtx.state.old_state import OldState

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx import dtypes
+from gradtx.aliases import PyTree, Selector
 from gradtx.combinators.partition import partition
 from gradtx.config.dialects.torch import SCHEDULER_KEYS, Torch, warn_of_scheduler
 from gradtx.config.torch_run import tensors
@@ -18,8 +19,8 @@ from gradtx.core.spec.slots import COUNT, LEAF_COUNTS
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree.runner import Runner
 from gradtx.core.tree.store import counted_paths
-from gradtx.paths import Leaves, Path, PyTree, quote
-from gradtx.selectors import FrozenTree, Selector, freeze_selector, select
+from gradtx.paths import Leaves, Path, quote
+from gradtx.selectors import FrozenTree, freeze_selector, select
 from gradtx.transforms.elementary import set_to_zero
 
 _Saved = Mapping[Path, Mapping[str, Any]]

@@ -31,15 +31,15 @@ class Member(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The operands of one ``LeafStep``. ``places`` has a ``uint32`` for each stage and member."""
+    """The operands of one ``LeafStep``. ``leaf_indices`` has a ``uint32`` for each stage and member."""
 
     scalars: Scalars
-    places: Mapping[str, Any]
+    leaf_indices: Mapping[str, Any]
     members: list[Member]
 
     def only(self, start: int, stop: int) -> "Batch":
-        places = {key: vector[start:stop] for key, vector in self.places.items()}
-        return Batch(self.scalars, places, self.members[start:stop])
+        leaf_indices = {key: vector[start:stop] for key, vector in self.leaf_indices.items()}
+        return Batch(self.scalars, leaf_indices, self.members[start:stop])
 
     def coalesced(self) -> "Batch":
         if not isinstance(self.members[0].grad, SparseRows):

@@ -31,24 +31,24 @@ def in_groups(items: Sequence[T]) -> list[Sequence[T]]:
 def over_group(
     fn: Callable[[Array, Any], Any], *, may_stack: bool, small: int = _SMALL
 ) -> Callable[..., list[Any]]:
-    """From ``fn(place, arrays)``, a function of a list of places and a list of such arrays."""
+    """From ``fn(leaf_index, arrays)``, a function of a list of leaf_indices and a list of such arrays."""
 
-    def one_by_one(places: list[Array], group: list[Any]) -> list[Any]:
-        return list(map(fn, opaque(places), group))
+    def one_by_one(leaf_indices: list[Array], group: list[Any]) -> list[Any]:
+        return list(map(fn, opaque(leaf_indices), group))
 
     @jax.jit(inline=True)
-    def stacked(places: list[Array], group: list[Any]) -> list[Any]:
-        results = jax.vmap(fn)(_stack(*places), jax.tree.map(_stack, *group))
+    def stacked(leaf_indices: list[Array], group: list[Any]) -> list[Any]:
+        results = jax.vmap(fn)(_stack(*leaf_indices), jax.tree.map(_stack, *group))
         stacks, structure = jax.tree.flatten(results)
         return [jax.tree.unflatten(structure, x) for x in zip(*_unstack(stacks), strict=True)]
 
     @jax.jit
-    def run(places: list[Array], group: list[Any]) -> list[Any]:
+    def run(leaf_indices: list[Array], group: list[Any]) -> list[Any]:
         fit = all(_is_small_and_local(x, small) for x in jax.tree.leaves(group[0]))
         worthwhile = may_stack and fit and len(group) >= _FEWEST_TO_STACK
-        if worthwhile and _traces_purely(stacked, places, group):
-            return lax.platform_dependent(places, group, cpu=stacked, default=one_by_one)
-        return one_by_one(places, group)
+        if worthwhile and _traces_purely(stacked, leaf_indices, group):
+            return lax.platform_dependent(leaf_indices, group, cpu=stacked, default=one_by_one)
+        return one_by_one(leaf_indices, group)
 
     return run
 

@@ -46,10 +46,10 @@ def traced(step: LeafStep, batch: Batch, like: Inputs) -> tuple[Trace, list[Any]
             read.add(name)
             return object.__getattribute__(self, name)
 
-    def run(scalars: Scalars, places: Any, inputs: Inputs) -> Outputs:
-        return step(scalars, places, inputs, WatchedStep)
+    def run(scalars: Scalars, leaf_indices: Any, inputs: Inputs) -> Outputs:
+        return step(scalars, leaf_indices, inputs, WatchedStep)
 
-    arguments = batch.scalars, dict.fromkeys(batch.places, np.uint32(0)), like
+    arguments = batch.scalars, dict.fromkeys(batch.leaf_indices, np.uint32(0)), like
     closed, shapes = jax.make_jaxpr(run, return_shape=True)(*arguments)
     obstacle = "its rule reads step.path" if "path" in read else None
     if closed.effects:
@@ -64,15 +64,15 @@ class Program:
     def __init__(self, trace: Trace, calls: Mapping[str, str] = jaxprs.CALLS) -> None:
         constants = [Node(jax.typeof(x)) for x in trace.jaxpr.consts]
         arguments = [Node(aval) for aval in trace.jaxpr.in_avals]
-        scalars, places, inputs = jax.tree.unflatten(trace.arguments, arguments)
+        scalars, leaf_indices, inputs = jax.tree.unflatten(trace.arguments, arguments)
         outputs = jaxprs.graph(trace.jaxpr, [*constants, *arguments], calls)
         self.shared: list[Node] = [*constants, *jax.tree.leaves(scalars)]
-        self.places: dict[str, Node] = places
+        self.leaf_indices: dict[str, Node] = leaf_indices
         self.inputs: Inputs = inputs
         self.outputs: Outputs = jax.tree.unflatten(trace.results, outputs)
         self.nodes = jaxprs.needed(outputs)
-        self.varies = jaxprs.downstream(self.nodes, places.values())
-        self.numbers = {*self.shared, *places.values()}
+        self.varies = jaxprs.downstream(self.nodes, leaf_indices.values())
+        self.numbers = {*self.shared, *leaf_indices.values()}
         for node in self.nodes:
             known = all(x in self.numbers or x.constant is not None for x in node.operands)
             if node.eqn and known and all(size_of(each) == 1 for each in node.results):
@@ -89,11 +89,13 @@ class Program:
             [x for x in numbers if (x in self.varies) is kind] for kind in (False, True)
         )
 
-        def own(places: Mapping[str, Array]) -> list[Array]:
-            values = known | {node: places[key] for key, node in self.places.items()}
+        def own(leaf_indices: Mapping[str, Array]) -> list[Array]:
+            values = known | {node: leaf_indices[key] for key, node in self.leaf_indices.items()}
             return [jnp.reshape(value, ()) for value in jaxprs.evaluate(each, values)]
 
-        values = jaxprs.evaluate(common, known) + (jax.vmap(own)(batch.places) if each else [])
+        values = jaxprs.evaluate(common, known) + (
+            jax.vmap(own)(batch.leaf_indices) if each else []
+        )
         return dict(zip([*common, *each], values, strict=True))
 
 

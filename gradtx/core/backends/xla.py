@@ -35,8 +35,11 @@ def run(step: LeafStep, batch: Batch) -> list[Result] | None:
 
 def run_directly(step: LeafStep, batch: Batch) -> Result:
     """For a batch of one leaf. Outside ``jit``, its rules see concrete arrays."""
-    (member,), places = batch.members, {key: vector[0] for key, vector in batch.places.items()}
-    return _written(step, member, step(batch.scalars, places, inputs_of(step, member)))
+    (member,), leaf_indices = (
+        batch.members,
+        {key: vector[0] for key, vector in batch.leaf_indices.items()},
+    )
+    return _written(step, member, step(batch.scalars, leaf_indices, inputs_of(step, member)))
 
 
 def run_trace(trace: Trace, constants: list[Any], batch: Batch) -> list[Result]:
@@ -51,9 +54,9 @@ def run_trace(trace: Trace, constants: list[Any], batch: Batch) -> list[Result]:
     jaxprs.evaluate([node for node in numbers if node not in program.varies], shared)
 
     def one(position: int, member: Member) -> Result:
-        places = [batch.places[key][position] for key in program.places]
-        places = opaque(places) if sparse and step.catch_up else places
-        values = shared | dict(zip(program.places.values(), places, strict=True))
+        leaf_indices = [batch.leaf_indices[key][position] for key in program.leaf_indices]
+        leaf_indices = opaque(leaf_indices) if sparse and step.catch_up else leaf_indices
+        values = shared | dict(zip(program.leaf_indices.values(), leaf_indices, strict=True))
         jaxprs.evaluate(numbers, values)
         if sparse:
             return _on_rows(program, step, member, values)

@@ -67,7 +67,7 @@ class CatchUp:
     def __call__(
         self,
         time: Time,
-        place: Any,
+        leaf_index: Any,
         stamps: Array,
         history: Array,
         numbers: Mapping[str, Numbers],
@@ -75,7 +75,7 @@ class CatchUp:
         weights: Array | None,
     ) -> CaughtUp:
         """``history`` is flat, and the stamps have the parameter's rank."""
-        count = leaf_count(time.leaf_counts, place)
+        count = leaf_count(time.leaf_counts, leaf_index)
         lagging, column = stamps < count, stamps & (time.span - 1)
 
         @functools.cache

@@ -73,16 +73,16 @@ class Passage(NamedTuple):
     """What one stage did to a leaf in this step, to be done to its cohorts too.
 
     Attributes:
-        kind: Equal for passages that differ at most in ``place``.
+        kind: Equal for passages that differ at most in ``leaf_index``.
         link: The rule, or ``None`` for a plain scaling.
         numbers: The rule's, or the factor of that scaling.
-        place: The leaf's position in the rule's ``leaf_counts``.
+        leaf_index: The leaf's position in the rule's ``leaf_counts``.
     """
 
     kind: Hashable
     link: Link | None
     numbers: Any
-    place: Any = 0
+    leaf_index: Any = 0
 
 
 class Likeness(NamedTuple):
@@ -97,14 +97,14 @@ def advanced(
     history: Array,
     count: Array,
     numbers: Sequence[Any],
-    places: Sequence[Any],
+    leaf_indices: Sequence[Any],
 ) -> Array:
     """The history after the step that follows ``count``. The sequences are its passages'."""
     ledger, links, likeness = plan
     cohorts = _Cohorts(ledger, history, count, likeness)
-    for link, own, place in zip(links, numbers, places, strict=True):
+    for link, own, leaf_index in zip(links, numbers, leaf_indices, strict=True):
         if link:
-            cohorts.send_through(link, own, place)
+            cohorts.send_through(link, own, leaf_index)
         elif cohorts.update is not None:
             cohorts.update *= own
     return cohorts.history().astype(history.dtype)
@@ -129,14 +129,16 @@ class _Cohorts:
         self.factors = {name: rows[n] for name, n in ledger.factor_rows.items()}
         self.update: Array | None = None
 
-    def send_through(self, link: Link, numbers: Numbers, place: Any) -> None:
+    def send_through(self, link: Link, numbers: Numbers, leaf_index: Any) -> None:
         if link.role in INERT and self.update is None:
             return
         change, key = self.variables[WEIGHTS], link.key
         weights = self.ledger.unit(WEIGHTS, self.dtype) + change
         rule = bound(link.rule, numbers.in_force)
         path = self.likeness.path if self.likeness else ()
-        step = Step(link.count(numbers, place), path, numbers.shared, lambda: self._wide(weights))
+        step = Step(
+            link.count(numbers, leaf_index), path, numbers.shared, lambda: self._wide(weights)
+        )
         if link.role in (Idle.FADES, Idle.COASTS):
             terms, factors = self._on_rows(
                 rule.idle_step, step, (self.span,), _of(key, self.factors)

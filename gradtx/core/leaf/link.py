@@ -61,24 +61,24 @@ class Link:
     def decode(self, stored: Arrays, rank: int) -> Arrays:
         return {each.name: each.decode(stored, rank, self.dtype) for each in self.formats}
 
-    def count(self, numbers: Numbers, place: Any) -> Array:
+    def count(self, numbers: Numbers, leaf_index: Any) -> Array:
         """The number of this step."""
         own = numbers.leaf_counts is not None and not self.global_step
-        before = leaf_count(numbers.leaf_counts, place) if own else numbers.tree_count
+        before = leaf_count(numbers.leaf_counts, leaf_index) if own else numbers.tree_count
         return incremented(jnp.asarray(before)).astype(dtypes.real(self.dtype))
 
 
-def leaf_count(counts: Any, place: Any) -> Array:
-    return jnp.asarray(counts)[place]
+def leaf_count(counts: Any, leaf_index: Any) -> Array:
+    return jnp.asarray(counts)[leaf_index]
 
 
 def noise_for(
-    stage_name: str, counts: Any, place: Any, indices: Mapping[Shape, Array]
+    stage_name: str, counts: Any, leaf_index: Any, indices: Mapping[Shape, Array]
 ) -> Callable[[Format], Array]:
     """The noise that rounds a leaf's narrow slots in this step."""
 
     def noise(form: Format) -> Array:
-        seed = seed_of(join((stage_name, form.name)), leaf_count(counts, place), place)
+        seed = seed_of(join((stage_name, form.name)), leaf_count(counts, leaf_index), leaf_index)
         return hashed_noise(seed, indices[form.axes])
 
     return noise

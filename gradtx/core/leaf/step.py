@@ -66,9 +66,9 @@ class Outputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class LeafStep:
-    """The pure function ``step(scalars, places, inputs) -> outputs``, for one type of leaf.
+    """The pure function ``step(scalars, leaf_indices, inputs) -> outputs``, for one type of leaf.
 
-    ``places`` has the leaf's position in each stage's ``leaf_counts``.
+    ``leaf_indices`` has the leaf's position in each stage's ``leaf_counts``.
 
     Attributes:
         catch_up: What the rows make up for first.
@@ -103,7 +103,7 @@ class LeafStep:
     def __call__(
         self,
         scalars: Scalars,
-        places: Mapping[str, Any],
+        leaf_indices: Mapping[str, Any],
         inputs: Inputs,
         step_type: Callable[..., Step] = Step,
     ) -> Outputs:
@@ -125,7 +125,7 @@ class LeafStep:
 
         def noise(link: Link) -> Callable[[Format], Array]:
             counts = scalars.numbers[link.key].leaf_counts
-            return noise_for(link.name, counts, places.get(link.key), inputs.indices)
+            return noise_for(link.name, counts, leaf_indices.get(link.key), inputs.indices)
 
         def without_padding(update: Array) -> Array:
             real = inputs.real_rows
@@ -133,7 +133,7 @@ class LeafStep:
 
         if self.catch_up and scalars.time:
             stamps = self.catch_up.stamp.decode(inputs.slots[CLOCK], rank, dtype)
-            record = scalars.time, places[CLOCK], stamps, inputs.slots[HISTORY][HISTORY]
+            record = scalars.time, leaf_indices[CLOCK], stamps, inputs.slots[HISTORY][HISTORY]
             old = None if inputs.param is None else weights(CLOCK)
             rows = self.catch_up(*record, scalars.numbers, slots, old)
             slots, stored[CLOCK] = slots | rows.slots, rows.stamps
@@ -148,11 +148,15 @@ class LeafStep:
                 stored[key] = _where_lagging(rows.lagging, new, inputs.slots[key])
 
         for link in self.links:
-            numbers, place, own = scalars.numbers[link.key], places.get(link.key), slots[link.key]
+            numbers, leaf_index, own = (
+                scalars.numbers[link.key],
+                leaf_indices.get(link.key),
+                slots[link.key],
+            )
             param = functools.partial(weights, link.label, link.dtype)
             grad = update.astype(link.dtype)
             grad = marked(squarable(grad), GUARDED) if link.guards else grad
-            step = step_type(link.count(numbers, place), self.path, numbers.shared, param)
+            step = step_type(link.count(numbers, leaf_index), self.path, numbers.shared, param)
             rule = bound(link.rule, numbers.in_force)
             update, stored[link.key] = applied(link, rule, grad, own, step, noise(link), self.path)
             update = without_padding(update)

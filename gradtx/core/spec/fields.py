@@ -15,10 +15,6 @@ from gradtx import dtypes
 from gradtx.core.spec.frozen_array import FrozenArray
 from gradtx.selectors import freeze_selector
 
-Scalar: TypeAlias = float | np.floating | jax.Array
-Schedule: TypeAlias = Callable[[Any], Any]
-ScalarOrSchedule: TypeAlias = Scalar | Schedule
-
 Check: TypeAlias = Callable[[Any, str], Any]
 """Takes a value and the words for its place, and returns the value to keep."""
 

@@ -39,7 +39,7 @@ class Active:
         return Link(
             key=self.key,
             name=runner.stage_name,
-            label=runner.typed_name,
+            label=runner.user_facing_name,
             rule=bound(pattern_of(rule), {}, **fields),
             dtype=dtypes.wide(dtype, *(each.dtype for each in formats)),
             formats=formats,

@@ -7,10 +7,11 @@ import jax
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.aliases import PyTree
 from gradtx.core.leaf.weights import moved
 from gradtx.core.tree import matching
 from gradtx.core.tree.flow import checked_rows
-from gradtx.paths import Leaves, Path, PyTree, join
+from gradtx.paths import Leaves, Path, join
 from gradtx.sparse.rows import SparseRows
 
 

@@ -20,7 +20,7 @@ from gradtx.core.tree import matching
 from gradtx.core.tree.active import Active
 from gradtx.core.tree.clock import LAST_FLUSH, Clock
 from gradtx.core.tree.flow import Flow, Leaf
-from gradtx.core.tree.store import SlotStore, places
+from gradtx.core.tree.store import SlotStore, leaf_indices
 from gradtx.core.tree.sweep import phases, sweep
 from gradtx.paths import Leaves, quote
 from gradtx.sparse.rows import is_from_stored_rows, row_shape
@@ -88,7 +88,9 @@ class Arrears:
         """A step that only catches up the rows of their updates, for leaves of one type."""
         catch_up, time, numbers = self.plan(first := leaves[0], ticks=False)
         members = [leaf.member(self.slots(leaf)) for leaf in leaves]
-        batch = Batch(Scalars(numbers, time, (), None), places(self.stores(first), leaves), members)
+        batch = Batch(
+            Scalars(numbers, time, (), None), leaf_indices(self.stores(first), leaves), members
+        )
         return LeafStep((), catch_up, True, only_reads, not only_reads, first.path), batch
 
     def in_rows(self, leaf: Leaf, rows: Any) -> Leaf | None:
@@ -109,8 +111,14 @@ class Arrears:
                 "For NNX, that is gradtx.nnx.up_to_date(loss, optimizer).",
                 stacklevel=2,
             )
-        (stamps,), place = self.store.get(leaf).values(), self.store.positions[leaf.path]
-        sweep(leaf, dtypes.shape_of(stamps), self._phases(self.span(leaf)), place, self.span(leaf))
+        (stamps,), leaf_index = self.store.get(leaf).values(), self.store.positions[leaf.path]
+        sweep(
+            leaf,
+            dtypes.shape_of(stamps),
+            self._phases(self.span(leaf)),
+            leaf_index,
+            self.span(leaf),
+        )
         leaf.passages, leaf.row_shape = (), row_shape(leaf.update)
         self.store.tick(leaf)
 

@@ -134,8 +134,8 @@ class Clock(Stage):
         """The state with this step in the histories, once the flow has been through every stage."""
         if not (leaves := [leaf for leaf in flow.leaves.values() if leaf.passages is not None]):
             return state
-        old, places = Leaves(state[HISTORY]), counted_paths([Leaves(state[LAST_STEP])])
-        counts = jnp.asarray(before[LEAF_COUNTS])[np.array([places.index(x.path) for x in leaves])]
+        old, paths = Leaves(state[HISTORY]), counted_paths([Leaves(state[LAST_STEP])])
+        counts = jnp.asarray(before[LEAF_COUNTS])[np.array([paths.index(x.path) for x in leaves])]
         new = recording.recorded(self.ledger, leaves, old, counts)
         for leaf in leaves:
             leaf.passages = None

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.aliases import PyTree, Selector
 from gradtx.core.backends import xla
 from gradtx.core.backends.batch import Batch, Member
 from gradtx.core.backends.dispatch import Kernels
@@ -18,8 +19,8 @@ from gradtx.core.leaf.step import LeafStep, Scalars, missing_params_error, resca
 from gradtx.core.spec.slots import Arrays
 from gradtx.core.tree import matching
 from gradtx.masked_node import MaskedNode
-from gradtx.paths import Leaves, Path, PyTree, quote
-from gradtx.selectors import Selector, select
+from gradtx.paths import Leaves, Path, quote
+from gradtx.selectors import select
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import (
     SparseRows,

@@ -21,9 +21,9 @@ def check_order(stages: Mapping[str, Stage]) -> None:
         for last in (each for each in _with_inner(stage) if each.comes_last and not watches):
             if not (stage.lets_the_rest_pass and stages[later].lets_the_rest_pass):
                 raise ValueError(
-                    f"{last.typed_name} keeps track of the weights after its update, but {later} "
+                    f"{last.user_facing_name} keeps track of the weights after its update, but {later} "
                     f"comes after {name} and would change it. "
-                    f"Move {later} inside {last.typed_name}."
+                    f"Move {later} inside {last.user_facing_name}."
                 )
     if any(each.moves_late for stage in stages.values() for each in _with_inner(stage)):
         _check_catch_up(stages)

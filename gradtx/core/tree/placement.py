@@ -9,10 +9,11 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from gradtx import dtypes, meshes
+from gradtx.aliases import PyTree
 from gradtx.core.spec.slots import Shape
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.pipeline import Pipeline
-from gradtx.paths import Leaves, Path, PyTree
+from gradtx.paths import Leaves, Path
 from gradtx.sparse.rows import SparseRows
 
 

@@ -48,11 +48,13 @@ def _stepped(ledger: Ledger, leaves: list[Leaf], olds: list[Array], counts: Arra
     """For leaves that met the same stages, and so differ only in their step counts."""
     passages: Sequence[Passage] = leaves[0].passages or ()
     links = tuple(passage.link for passage in passages)
-    places = np.array([[x.place for x in leaf.passages or ()] for leaf in leaves], np.uint32)
+    leaf_indices = np.array(
+        [[x.leaf_index for x in leaf.passages or ()] for leaf in leaves], np.uint32
+    )
     advance = once_for_each_type(advanced, tuple(link.rule for link in links if link))
 
     def one(n: Any, history: Array) -> Array:
-        numbers, own = [passage.numbers for passage in passages], jnp.asarray(places)[n]
+        numbers, own = [passage.numbers for passage in passages], jnp.asarray(leaf_indices)[n]
         return advance(
             (ledger, links, _likeness(leaves[0])), history, counts[n], numbers, list(own)
         )

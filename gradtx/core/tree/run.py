@@ -19,7 +19,7 @@ from gradtx.core.tree.clock import Clock
 from gradtx.core.tree.flow import Flow, Leaf, Pending
 from gradtx.core.tree.reuse import is_plain_data
 from gradtx.core.tree.runner import LeafRunner, counted
-from gradtx.core.tree.store import SlotStore, places
+from gradtx.core.tree.store import SlotStore, leaf_indices
 from gradtx.sparse.rows import at_depth, depth_of, is_coalesced
 
 
@@ -126,7 +126,11 @@ class _Pass:
         step = LeafStep(links, catch_up, is_final=self.flow.is_final, path=first.path)
         results = dispatch.run(
             step,
-            Batch(Scalars(numbers, time, factors, first.enabled), places(stores, leaves), members),
+            Batch(
+                Scalars(numbers, time, factors, first.enabled),
+                leaf_indices(stores, leaves),
+                members,
+            ),
             [leaf.path for leaf in leaves],
             self._kernels_for(leaves, rules),
             reusable=is_plain_data(step.rules),

@@ -48,7 +48,7 @@ class Runner(Stage):
                 raise ValueError(f"{what} is taken. Rename that slot.")
         for name in self.array_rates if not self.takes_array_rates else ():
             raise ValueError(
-                f"{self.typed_name}: {name} must be a number or a schedule, got an array. For a "
+                f"{self.user_facing_name}: {name} must be a number or a schedule, got an array. For a "
                 "rate for each element, put scale(array) after the optimizer."
             )
 
@@ -70,7 +70,7 @@ class Runner(Stage):
         return self.rule.stage_name
 
     @property
-    def typed_name(self) -> str:
+    def user_facing_name(self) -> str:
         return self.recipe or type(self.rule).__name__
 
     @property
@@ -226,11 +226,11 @@ class LeafRunner(Runner):
     def before_run(self, flow: Flow) -> Mapping[Any, Any]:
         """Lets the rule see its leaves. Returns the fields that it sets apart for each."""
         for name, rates in self.array_rates.items():
-            what = f"{self.typed_name}: {self.sources.get(name, name)}"
+            what = f"{self.user_facing_name}: {self.sources.get(name, name)}"
             flow.refuse_rows(f"{what} is an array, and needs the whole leaf")
             for leaf in flow:
                 matching.check_broadcasts(rates.shape, leaf.update.shape, leaf.path, what)
         if self.needs_whole_leaf:
-            flow.refuse_rows(f"{self.typed_name} needs the whole array")
+            flow.refuse_rows(f"{self.user_facing_name} needs the whole array")
         self.caveats.warn(flow)
-        return self.rule._before_run(flow, self.typed_name)
+        return self.rule._before_run(flow, self.user_facing_name)

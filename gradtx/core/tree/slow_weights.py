@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 
 from gradtx import dtypes
+from gradtx.aliases import PyTree
 from gradtx.core.tree import nested
 from gradtx.core.tree.nested import Keys
 from gradtx.core.tree.stage import Stages
-from gradtx.paths import Leaves, PyTree
+from gradtx.paths import Leaves
 
 SLOW = "slow"
 

@@ -44,7 +44,7 @@ class Stage:
         return snake_case(type(self).__name__)
 
     @property
-    def typed_name(self) -> str:
+    def user_facing_name(self) -> str:
         """What the user called it: the optimizer that it is a stage of, or else itself."""
         return type(self.value).__name__
 
@@ -196,12 +196,12 @@ class Stages:
     def parts(self, at: Keys = ()) -> Iterator[Part]:
         """Every owner of a state. Each wrapper comes before what it wraps."""
         for name, stage in self.owners.items():
-            keys = (*at, *self.place(name))
+            keys = (*at, *self.keys_of(name))
             yield Part(name, keys, stage)
             for inner_keys, inner in stage.inners().items():
                 yield from inner.parts((*keys, *inner_keys))
 
-    def place(self, name: str) -> Keys:
+    def keys_of(self, name: str) -> Keys:
         """Where a stage's state is within the state of all."""
         return () if self.bare else (name,)
 

@@ -38,7 +38,7 @@ def init_slots(codecs: Sequence[Codec], flow: Flow) -> dict[str, Any]:
     return {LEAF_COUNTS: jnp.zeros(max(len(paths), 1), jnp.int32), **trees}
 
 
-def places(stores: Mapping[str, "SlotStore"], leaves: Sequence[Leaf]) -> dict[str, Any]:
+def leaf_indices(stores: Mapping[str, "SlotStore"], leaves: Sequence[Leaf]) -> dict[str, Any]:
     """Where these leaves are in each store's ``leaf_counts``."""
     return {
         key: np.array([store.positions[leaf.path] for leaf in leaves], np.uint32)

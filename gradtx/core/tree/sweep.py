@@ -26,7 +26,7 @@ def phases(counts: Array, last_flush: Array, span: int) -> Array:
     return jnp.where(counts - last_flush >= span // 2, counts & (span // 2 - 1), PADDING)
 
 
-def sweep(leaf: Leaf, stamped: Shape, phases: Array, place: int, span: int) -> None:
+def sweep(leaf: Leaf, stamped: Shape, phases: Array, leaf_index: int, span: int) -> None:
     """Adds those rows to the sparse update of a leaf whose stamps have the shape ``stamped``."""
     rows, period, size = leaf.update, span // 2, math.prod(stamped)
     by_table = depth_of(rows) < len(stamped)
@@ -36,7 +36,7 @@ def sweep(leaf: Leaf, stamped: Shape, phases: Array, place: int, span: int) -> N
     total += spare
     stays_distinct = is_coalesced(rows) and not by_table
     stays_distinct &= indexing.is_more(row_count(rows.num_rows), total)
-    phase = leaf_count(phases, *opaque([np.uint32(place)]))
+    phase = leaf_count(phases, *opaque([np.uint32(leaf_index)]))
     overdue = _in_turn(size, period, phase, rows.indices if stays_distinct else None)
     overdue = overdue // stamped[1] if by_table else overdue
     overdue = jnp.pad(overdue, (0, spare), constant_values=PADDING)
