@@ -4,7 +4,7 @@ PINS ?=
 PYTEST_ARGS ?= -n auto --dist worksteal
 ARGS ?=
 
-.PHONY: demo test test-all lint docs notebooks bench
+.PHONY: demo test test-all lint docs notebooks bench check-device
 
 demo: $(VENV)/.examples
 	$(VENV)/bin/python -m gradtx.examples.recommender $(ARGS)
@@ -29,6 +29,10 @@ notebooks: $(VENV)/.test $(VENV)/.docs
 
 bench: $(VENV)/.test
 	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+# With the machine's own Python and packages: it installs nothing.
+check-device:
+	$(PYTHON) -m tests.devices.check $(ARGS)
 
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gradtx needs Python 3.11 or newer. Name one: make PYTHON=python3.12 ...")'

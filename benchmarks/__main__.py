@@ -19,7 +19,16 @@ import optax
 
 import gradtx
 from benchmarks import encoder, torch_steps
-from benchmarks.jax_steps import stepping, training, update, update_step, updating, zipf_batches
+from benchmarks.jax_steps import (
+    MANY_TABLES,
+    gpt2_gradients,
+    stepping,
+    training,
+    update,
+    update_step,
+    updating,
+    zipf_batches,
+)
 from benchmarks.timing import Contender, machine, race, report
 
 MILLION, IDS = [10**6], 4096
@@ -83,8 +92,7 @@ def _against_sparse_adam(title: str, tables: list[int], ids: int) -> None:
 
 
 def tables() -> None:
-    sizes = [round(x) for x in np.geomspace(100, 10**6, 26)]
-    _against_sparse_adam("26 tables of 100 to 1M rows under two dense layers", sizes, IDS)
+    _against_sparse_adam("26 tables of 100 to 1M rows under two dense layers", MANY_TABLES, IDS)
 
 
 def ids() -> None:
@@ -101,9 +109,7 @@ def small() -> None:
 
 
 def gpt2() -> None:
-    block = [(768, 2304), (2304,), (768, 768), (768, 3072), (3072,), (3072, 768), *[(768,)] * 6]
-    shapes = [(50257, 768), (1024, 768), (768,), (768,), *block * 6]
-    grads = [jax.random.normal(jax.random.key(0), shape) for shape in shapes]
+    grads = gpt2_gradients()
     narrow = gradtx.adamw(1e-3, state_dtype="bfloat16")
     forms = {
         "optax": (optax.adamw(1e-3), False),

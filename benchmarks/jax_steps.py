@@ -7,13 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 import gradtx
 from benchmarks.timing import Contender
 
+try:
+    import optax
+except ImportError:
+    optax = None
+
 COLUMNS = 64
 HIDDEN = 128
+MANY_TABLES = [round(x) for x in np.geomspace(100, 10**6, 26)]
 
 
 def zipf_batches(tables: Sequence[int], ids: int) -> Callable[[], np.ndarray]:
@@ -76,6 +81,13 @@ def stepping(loss: Any, tx: Any, params: Any, **options: Any) -> Contender:
         return run
 
     return prepare
+
+
+def gpt2_gradients() -> list[jax.Array]:
+    """Of a six-layer GPT-2, with 82M parameters."""
+    block = [(768, 2304), (2304,), (768, 768), (768, 3072), (3072,), (3072, 768), *[(768,)] * 6]
+    shapes = [(50257, 768), (1024, 768), (768,), (768,), *block * 6]
+    return [jax.random.normal(jax.random.key(0), shape) for shape in shapes]
 
 
 def update(tx: Any, fused: bool | None = None) -> Callable[..., Any]:

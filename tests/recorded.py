@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
+import chex
 import jax
 import numpy as np
 
 import gradtx
-from tests.runs import assert_close
 
 DATA = Path(__file__).parent / "data"
 IDS = 12  # Padded to one length, so that a case compiles once.
@@ -15,6 +15,12 @@ IDS = 12  # Padded to one length, so that a case compiles once.
 
 def cases(file):
     return json.loads((DATA / f"{file}.json").read_text())["cases"]
+
+
+def imported_cases():
+    """The runs whose configs gradtx imports, and whose numbers it then reproduces."""
+    files = "torch", "keras", "tensorflow", "tfjs", "bigdl", "keras_more"
+    return [case for file in files for case in cases(file) if "quirk" not in case]
 
 
 def gradient(recorded, param, id_dtype):
@@ -34,6 +40,9 @@ def replay(tx, case, jit=True):
     def arrays(recorded):
         return {name: np.array(x, dtype) for name, x in recorded.items()}
 
+    def assert_close(got, want):
+        chex.assert_trees_all_close(got, arrays(want), rtol=tol, atol=tol)
+
     def advance(params, state, grads):
         updates, state = tx.update(grads, state, params)
         return gradtx.apply_updates(params, updates), state
@@ -48,6 +57,6 @@ def replay(tx, case, jit=True):
                 state = gradtx.set_hyperparams(tx, state, **{name: value})
             grads = {name: gradient(x, params[name], id_dtype) for name, x in step["grads"].items()}
             params, state = advance(params, state, grads)
-            assert_close(params, arrays(step["params"]), tol)
+            assert_close(params, step["params"])
             if "ema" in step:
-                assert_close(gradtx.averaged_params(tx, state, params), arrays(step["ema"]), tol)
+                assert_close(gradtx.averaged_params(tx, state, params), step["ema"])

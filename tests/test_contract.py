@@ -3,71 +3,17 @@ import jax.numpy as jnp
 import pytest
 
 import gradtx
-from gradtx.core.transformation import Transform, pipeline_of
-from gradtx.core.tree.runner import Runner
+from gradtx.core.transformation import Transform
 from gradtx.schedules.base import Curve
 from gradtx.testing import CHECKS, check_contract
+from tests import contract
 from tests.catalogue import NAMES, SCHEDULES, TRANSFORMS, WITH_MORE_INPUTS, name
-
-# These checks take most of the time. A stage gets them as part of its optimizer.
-COMPILED = (
-    "donation",
-    "transformations",
-    "backends_agree",
-    "no_table_scratch",
-    "converges",
-    "extreme_gradients",
-    "last_count",
-)
-IN_A_RECIPE = {
-    type(stage.value).__name__
-    for tx in TRANSFORMS + WITH_MORE_INPUTS
-    for stage in pipeline_of(tx).walk()
-    if isinstance(stage, Runner) and stage.recipe
-}
-SKIPPED = {
-    "densify": ["no_table_scratch"],
-    "master_weights": ["narrow_parameters"],  # Its updates make up for earlier rounding.
-    "set_to_zero": ["converges"],
-    "freeze": ["converges"],
-    "keep_params_nonnegative": ["converges"],
-    "selective_transform": ["converges"],
-    "lookahead": ["last_count"],  # With reset_state, these two start an optimizer's count again.
-    "sam": ["last_count"],
-}
-# In the catalogue these name the contract's two leaves, so they fit no other tree.
-FOR_ANY_TREE = {
-    "add_decayed_weights": gradtx.add_decayed_weights(0.01),
-    "freeze": gradtx.freeze(False),
-    "scale_by_group": gradtx.scale_by_group({True: 0.5}),
-    "masked": gradtx.masked(gradtx.trace(0.5), True),
-    "muon": gradtx.contrib.muon(0.02),
-    "partition": gradtx.partition({"a": gradtx.adam(0.1)}, "a"),
-    "selective_transform": gradtx.selective_transform(gradtx.sgd(0.1, 0.5), freeze_mask=False),
-}
 
 
 @pytest.mark.exhaustive("adamw")
-@pytest.mark.filterwarnings("ignore:partition. no parameter has the label")
-@pytest.mark.parametrize("tx", TRANSFORMS, ids=name)
+@pytest.mark.parametrize("tx", contract.CASES, ids=name)
 def test_each_transformation_keeps_the_contract(tx):
-    kind = name(tx)
-    skip = SKIPPED.get(kind, [])
-    if kind in IN_A_RECIPE:
-        skip = [*skip, *COMPILED]
-    if kind == "scale_by_muon":
-        tx = gradtx.masked(tx, lambda params: jax.tree.map(lambda x: jnp.ndim(x) == 2, params))
-    if kind in FOR_ANY_TREE:
-        check_contract(FOR_ANY_TREE[kind], skip=set(CHECKS) - {"odd_leaves"})
-        skip = [*skip, "odd_leaves"]
-    check_contract(tx, skip=skip, extra_args={"value": 1.0})
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("tx", WITH_MORE_INPUTS[3:], ids=name)
-def test_so_does_each_optimizer_that_needs_more_than_a_gradient(tx):
-    # JAX has no reverse derivative of the loop in a line search.
-    check_contract(tx, skip=["differentiable"] * (name(tx) != "dpsgd"))
+    contract.check(tx)
 
 
 def test_the_catalogue_has_every_exported_transformation_and_schedule():

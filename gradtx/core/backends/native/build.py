@@ -12,7 +12,6 @@ from importlib import metadata
 from pathlib import Path
 
 import jax
-import platformdirs
 
 from gradtx.core.backends.native.availability import Unavailable
 
@@ -48,10 +47,16 @@ def check_toolchain() -> None:
 
 def _settings() -> tuple[str, Path]:
     try:
-        cache = Path(os.environ.get(CACHE) or platformdirs.user_cache_dir("gradtx")).expanduser()
+        cache = Path(os.environ.get(CACHE) or _user_cache()).expanduser()
     except RuntimeError as error:  # A container's user may have no home.
         raise _unusable_cache(error) from None
     return os.environ.get("CXX") or "c++", cache.absolute()
+
+
+def _user_cache() -> str:
+    import platformdirs  # Imported here, since a machine with an accelerator never needs it.
+
+    return platformdirs.user_cache_dir("gradtx")
 
 
 def _unusable_cache(error: Exception) -> Unavailable:
