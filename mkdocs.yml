@@ -1,10 +1,33 @@
 site_name: gradtx
 strict: true
 theme:
-  name: readthedocs
-  highlightjs: false
-hooks:
-  - docs/reference.py
+  name: material
+  font: false
+  features:
+    - content.code.copy
+    - navigation.sections
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions:
+              - docs/signatures.py
+            docstring_section_style: list
+            docstring_options:
+              warn_missing_types: false
+            heading_level: 3
+            line_length: 80
+            members: false
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
 exclude_docs: |
   *.py
   __pycache__/
@@ -26,11 +49,19 @@ nav:
       - writing-a-rule.md
       - examples.md
   - Reference:
-      - reference.md
       - state.md
       - performance.md
+  - API:
+      - reference/optimizers.md
+      - reference/stages.md
+      - reference/wrappers.md
+      - reference/schedules.md
+      - reference/contrib.md
+      - reference/training.md
+      - reference/state.md
+      - reference/nnx.md
+      - reference/trees.md
+      - reference/rules.md
   - Contributors:
       - architecture.md
       - contributing.md
-extra_css:
-  - extra.css

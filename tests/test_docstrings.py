@@ -2,8 +2,10 @@
 
 import importlib
 import inspect
+import pkgutil
 import re
 import typing
+from pathlib import Path
 
 import pytest
 
@@ -76,3 +78,10 @@ def test_a_signature_prints_short_type_names_that_resolve(thing):
         and hints.get(name, typing.Any) is typing.Any
     ]
     assert not untyped
+
+
+def test_the_reference_has_each_public_name_once():
+    pages = (Path(__file__).parents[1] / "docs" / "reference").glob("*.md")
+    names = [x for page in pages for x in re.findall(r"^::: (.*)", page.read_text(), re.M)]
+    listed = [pkgutil.resolve_name(x) for x in names if nnx or not x.startswith("gradtx.nnx.")]
+    assert sorted(map(label, listed)) == sorted(map(label, PUBLIC))
