@@ -1,4 +1,4 @@
-"""Summing the rows that share an id."""
+"""Sums the gradient rows that share an id."""
 
 import functools
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from gradtx import dtypes, meshes
+from gradtx.aliases import DType
 from gradtx.sparse.indexing import (
     PADDING,
     add_rows,
@@ -23,7 +24,7 @@ from gradtx.sparse.indexing import (
     zero_padding,
 )
 
-_BUCKETS_AN_ID = 8
+_BUCKETS_PER_ID = 8
 _BLOCK = 16
 _NEGLIGIBLE = 2**18  # Elements.
 _INSIDE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -31,11 +32,12 @@ _INSIDE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices":
 
 @jax.jit(static_argnums=2)
 def sum_duplicates(ids: Array, values: Array, num_rows: int) -> tuple[Array, Array]:
-    """Each id once, among padding, with the sum of its values, which is the same in every run.
+    """Returns each id once, with the sum of its values. The other entries are padding.
 
-    With at least as many ids as the table has rows, there is one entry for each row, in its place.
+    The sums are deterministic on every device. If there are at least as many ids as the table has
+    rows, the result has one entry for each row, and entry ``i`` is row ``i`` or padding.
     """
-    # bfloat16 stops counting at 256, so sums are taken in float32 or wider.
+    # In bfloat16, 256 + 1 is 256, so sums are taken in float32 or wider.
     values, size = values.astype(dtypes.wide(values.dtype)), min(len(ids), num_rows)
     if size == 0:
         return ids[:0], values[:0]
@@ -45,7 +47,7 @@ def sum_duplicates(ids: Array, values: Array, num_rows: int) -> tuple[Array, Arr
 
 
 def outgrow_the_table(count: int, num_rows: int, row_size: int) -> bool:
-    """Whether so many rows take more memory than the whole table, and enough of it to matter."""
+    """Whether ``count`` rows take more memory than the whole table, by enough to matter."""
     return is_more(count, num_rows) and is_more(count * row_size, _NEGLIGIBLE)
 
 
@@ -56,7 +58,7 @@ class Total(NamedTuple):
     sums: Array
 
     @classmethod
-    def empty(cls, num_rows: int, row_shape: Sequence[int], dtype: Any) -> "Total":
+    def empty(cls, num_rows: int, row_shape: Sequence[int], dtype: DType) -> "Total":
         return cls(jnp.zeros(num_rows, bool), jnp.zeros((num_rows, *row_shape), dtypes.wide(dtype)))
 
     def added(self, ids: Array, values: Array) -> "Total":
@@ -94,10 +96,13 @@ def _with_sort(num_rows: int, ids: Array, values: Array) -> tuple[Array, Array]:
 
 
 def _run_totals(ids: Array, values: Array) -> Array:
-    """At the start of each run of equal ids, the sum of its values. Other entries are unspecified.
+    """A segmented sum over sorted ids, in a fixed order and with no scatter.
 
-    Each block sums its own share of each run. The shares that begin a block are again runs of equal
-    ids, and are summed in the same way. A run that starts inside a block adds that total.
+    The first entry of each run of equal ids gets the run's sum. Other entries are unspecified.
+
+    The ids are cut into blocks, and each block sums its own part of each run. The sums at the
+    starts of the blocks are then combined recursively. A run that starts inside a block and
+    continues into the next one adds the next block's total.
     """
     count, row_shape = len(ids), values.shape[1:]
     size = min(count, _BLOCK)
@@ -121,12 +126,12 @@ def _run_totals(ids: Array, values: Array) -> Array:
 
 
 def _by_hashing(ids: Array) -> tuple[Array, Array]:
-    """The distinct ids, and where among them each id is.
+    """Returns the distinct ids among padding, and for each id the position of its first copy.
 
-    The first id in each bucket wins it, and those that lose try another hash.
+    The first id that hashes to a bucket claims it. Ids that collide try again with another hash.
     """
     count = len(ids)
-    bits = min((count * _BUCKETS_AN_ID - 1).bit_length(), 30)
+    bits = min((count * _BUCKETS_PER_ID - 1).bit_length(), 30)
     positions = jnp.arange(count, dtype=jnp.int32)
     keys = (ids ^ (ids >> 31)).astype(jnp.uint32)
 

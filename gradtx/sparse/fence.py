@@ -1,8 +1,8 @@
-"""Keeping XLA from copying a table that it could update in place.
+"""Keeps XLA from copying a table that it could update in place.
 
-XLA writes rows in place only if every read of the table provably comes first. It also likes to
-repeat a gather inside each operation that uses its result, some of which the write does not wait
-for. A fence between the reads and the writes prevents both, and changes no value.
+XLA writes rows in place only if every read of the table provably comes first. XLA also
+duplicates a gather into each fusion that uses its result, and the write may not depend on all of
+those fusions. A fence between the reads and the writes fixes their order, and changes no value.
 """
 
 from typing import Any, TypeVar
@@ -18,9 +18,10 @@ T = TypeVar("T")
 
 
 def fence(tree: T) -> T:
-    """The same tree, of which no array can be used until all have been computed."""
+    """Returns the same tree, but none of its arrays can be used until all are computed."""
     leaves, structure = jax.tree.flatten(tree)
-    # A barrier would make what all devices of a shard_map share vary like its other operands.
+    # Under shard_map, a barrier marks a replicated array as varying if another operand varies.
+    # So arrays share a barrier only if they vary over the same mesh axes.
     groups: dict[Any, dict[int, Any]] = {}
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, jax.core.Tracer):
@@ -30,10 +31,9 @@ def fence(tree: T) -> T:
 
 
 def computed_apart(x: Array) -> Array:
-    """On the CPU, ``x`` in a kernel of its own, and not repeated in each kernel that uses it.
+    """On the CPU, computes ``x`` in its own kernel instead of in each kernel that uses it.
 
-    A kernel that gathers rows waits for memory. The fewer operations it has for each row, the more
-    rows the processor waits for at once.
+    Gathers are memory-bound: a shorter loop body keeps more cache misses in flight.
     """
     if not (CPU_KEEPS_BARRIERS and isinstance(x, jax.core.Tracer)):
         return x
@@ -41,20 +41,23 @@ def computed_apart(x: Array) -> Array:
 
 
 def never_repeated(x: Array, true: Array) -> Array:
-    """``x``, which the CPU's kernels read and do not compute again. XLA must not know ``true``."""
+    """Makes later CPU kernels read ``x`` from memory instead of recomputing it.
+
+    ``true`` is a boolean that is always true, and that XLA cannot constant-fold.
+    """
     if CPU_KEEPS_BARRIERS or not jnp.issubdtype(x.dtype, jnp.number):
         return lax.optimization_barrier(x)
-    # XLA never repeats a division, and this one is by 1.
+    # XLA considers a division too expensive to duplicate. This one divides by 1.
     return lax.div(x, jnp.where(true, jnp.ones((), x.dtype), x))
 
 
 @jax.jit(inline=True)
-def _fence(arrays: Any) -> Any:
+def _fence(arrays: T) -> T:
     if CPU_KEEPS_BARRIERS:
         return lax.optimization_barrier(arrays)
     return lax.platform_dependent(arrays, cpu=_branch, default=lax.optimization_barrier)
 
 
-def _branch(arrays: Any) -> Any:
+def _branch(arrays: T) -> T:
     always = lax.optimization_barrier(jnp.array(True))
     return lax.cond(always, lambda x: x, lambda x: jax.tree.map(jnp.zeros_like, x), arrays)

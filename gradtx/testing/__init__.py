@@ -1,8 +1,4 @@
-"""The contract that every transformation keeps, for testing your own.
-
->>> import gradtx.testing
->>> gradtx.testing.check_contract(gradtx.trace(0.9))
-"""
+"""The checks that every gradtx transformation passes, for testing your own."""
 
 from gradtx.testing.contract import CHECKS, check_contract
 

@@ -1,10 +1,9 @@
-"""Checking catch-up against the dense run."""
-
-from typing import Any
+"""Checks catch-up against the dense run."""
 
 import jax
 import numpy as np
 
+from gradtx.aliases import TransformationLike
 from gradtx.core.catching_up import flushed
 from gradtx.core.foreign import as_transform
 from gradtx.core.rule import Rule
@@ -15,11 +14,11 @@ from gradtx.paths import Path
 from gradtx.sparse.rows import SparseRows
 from gradtx.testing.subject import ROWS, Subject, tree
 
-_STEPS, _MOST = 40, 0.005
+_STEPS, _MAX_ERROR = 40, 0.005
 
 
 def catches_up(subject: Subject) -> None:
-    """Rows that catch up end within 0.5% of where gradients of zero would have moved them."""
+    """Rows that catch up end within 0.5% of where the dense run would have moved them."""
     if not _table_catches_up(subject.tx):
         return
     for stage in pipeline_of(as_transform(subject.tx, "tx")).walk():
@@ -27,14 +26,14 @@ def catches_up(subject: Subject) -> None:
             _check_rests(stage.value)
     got, want = (_final_table(subject, zeros=zeros) for zeros in (False, True))
     error, movement = (np.linalg.norm(x - want) for x in (got, tree(0)["table"]))
-    assert error <= _MOST * movement, (
-        f"they end {error / movement:.1%} of their movement away. "
+    assert error <= _MAX_ERROR * movement, (
+        f"the error is {error / movement:.1%} of the distance that the rows moved. "
         "Check each rule's when_idle, idle_step and idle_end against its apply."
     )
 
 
 def _check_rests(rule: Rule) -> None:
-    """A slot that fades slowly would take far longer than the run below to show."""
+    """Checks the slots directly, since a slow decay would not show in a run of 40 steps."""
     params = tree(0)
     _, before = rule.update(tree(1), rule.init(params), params)
     _, after = rule.update(jax.tree.map(np.zeros_like, params), before, params)
@@ -46,17 +45,21 @@ def _check_rests(rule: Rule) -> None:
 
 
 def _final_table(subject: Subject, *, zeros: bool) -> np.ndarray:
-    """Row ``n`` has a gradient in one step of ``2n + 1``. Else it has ``zeros``, or is left out."""
+    """Trains a table whose row ``n`` has a gradient once in every ``2n + 1`` steps.
+
+    In the other steps the row gets a gradient of zero if ``zeros`` is true, and else is left out.
+    """
     rows, all_grads = np.arange(ROWS), []
     for step in range(_STEPS):
         grads, is_read = tree(step + 1), step % (2 * rows + 1) == rows
         values = np.where(is_read[:, None], grads["table"], 0)
         table = SparseRows(np.where(is_read | zeros, rows, -1), values, ROWS)
         all_grads.append({**grads, "table": table})
-    return np.asarray(flushed(subject.tx, *subject.run(all_grads, jit=True))[0]["table"])
+    params, _ = flushed(as_transform(subject.tx, "tx"), *subject.run(all_grads, jit=True))
+    return np.asarray(params["table"])
 
 
-def _table_catches_up(tx: Any) -> bool:
+def _table_catches_up(tx: TransformationLike) -> bool:
     found: list[Path] = []
 
     def look(arrears: Arrears) -> None:

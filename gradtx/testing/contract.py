@@ -1,8 +1,11 @@
-"""Running the checks."""
+"""Runs the checks of the contract on one transformation."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from typing import Any
 
+from gradtx.aliases import TransformationLike
 from gradtx.core.foreign import as_transform
 from gradtx.testing import catch_up, convergence, hard_input, structure
 from gradtx.testing.inputs import with_its_inputs
@@ -35,18 +38,56 @@ CHECKS = tuple(_CHECKS)
 
 
 def check_contract(
-    tx: Any, *, skip: Collection[str] = (), extra_args: dict[str, Any] | None = None
+    tx: TransformationLike,
+    *,
+    skip: Collection[str] = (),
+    extra_args: dict[str, Any] | None = None,
 ) -> None:
-    """Raises an ``AssertionError`` that names the first check that ``tx`` fails.
+    """Tests a transformation in the situations that a training step can put it in.
 
-    The parameters are a matrix ``"table"`` and a vector ``"bias"``. A transformation may refuse
-    ``SparseRows``, with a ``TypeError`` that names the leaf and points to ``densify()``. A stage
-    that needs per-example gradients or a loss function is given them.
+    Call it from a test of your own rule or ``(init, update)`` pair. It takes several seconds. The
+    parameters are a matrix ``"table"`` and a vector ``"bias"``. A stage that needs per-example
+    gradients or a loss function is given them. A transformation may refuse ``SparseRows``, with a
+    ``TypeError`` that names the leaf and points to ``densify()``.
+
+    The checks, whose names are also in ``gradtx.testing.CHECKS``:
+
+    - ``stable_types``: a step changes no shape or dtype.
+    - ``donation``: the parameters and the state can be donated together.
+    - ``transformations``: eager mode, ``jit``, ``scan`` and ``vmap`` give the same numbers.
+    - ``none_leaves``: a ``None`` gradient leaves its parameter and its slots alone.
+    - ``all_rows_equal_dense``: sparse and dense gradients agree, and rows are independent.
+    - ``catches_up``: rows that catch up end within 0.5% of the dense run.
+    - ``backends_agree``: native kernels and XLA agree.
+    - ``no_table_scratch``: a sparse step allocates nothing of the table's size.
+    - ``converges``: it minimizes a quadratic loss.
+    - ``mismatches``: gradients and states that do not fit raise clear errors.
+    - ``odd_leaves``: empty, scalar, complex, integer and PRNG-key leaves work.
+    - ``narrow_parameters``: 16-bit parameters get the same updates as float32 ones.
+    - ``extreme_gradients``: gradients of 1e-30 and 1e20 leave everything finite.
+    - ``strict_modes``: it runs under strict dtype and rank promotion, and ``jax_debug_nans``.
+    - ``differentiable``: the derivative of a step is finite at a zero gradient.
+    - ``last_count``: step counts stop at the limit of int32.
 
     Args:
-        tx: The transformation.
-        skip: Names from ``CHECKS`` that do not apply to it.
+        tx: The transformation to test.
+        skip: The names of checks that do not apply to it.
         extra_args: Keyword arguments that its ``update`` needs.
+
+    Raises:
+        AssertionError: For the first check that fails, with its name and the cause.
+
+    Examples:
+        This optimizer climbs the loss, because the sign of its update is wrong.
+
+        >>> import gradtx, gradtx.testing
+        >>> tx = gradtx.scale_by_learning_rate(0.1, flip_sign=False)
+        >>> others = set(gradtx.testing.CHECKS) - {"converges"}
+        >>> try:
+        ...     gradtx.testing.check_contract(tx, skip=others)
+        ... except AssertionError as error:
+        ...     print(str(error).partition(". ")[0])
+        scale_by_learning_rate(learning_rate=0.1, flip_sign=False) fails converges
     """
     as_transform(tx, "check_contract: tx")
     skip = [skip] if isinstance(skip, str) else skip

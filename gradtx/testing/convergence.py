@@ -1,4 +1,4 @@
-"""Checking that a transformation minimises a quadratic loss."""
+"""Checks that a transformation minimizes a quadratic loss."""
 
 from typing import NamedTuple
 
@@ -24,10 +24,10 @@ class _Outcome(NamedTuple):
 def converges(subject: Subject) -> None:
     """It removes 95% of a quadratic loss in 300 steps.
 
-    An optimizer runs at its own learning rate, and a stage that returns a direction at 0.05. If the
-    steps are too short to reach the minimum, they are lengthened once. They are never shortened.
+    An optimizer runs at its own learning rate. A stage with no learning rate is given 0.05. If the
+    steps are too short to reach the minimum, they are scaled up once. They are never scaled down.
     """
-    run = jax.jit(lambda scale: _minimise(subject, scale))
+    run = jax.jit(lambda scale: _minimize(subject, scale))
     with jax.debug_nans(False):
         scale, outcome = 1.0, run(1.0)
         if not outcome.loss_left <= 1 and _may_return_a_direction(subject):
@@ -44,7 +44,7 @@ def _may_return_a_direction(subject: Subject) -> bool:
     return getattr(tx, "learning_rate", None) is None or isinstance(tx, scale_by_rprop)
 
 
-def _minimise(subject: Subject, scale: Array) -> _Outcome:
+def _minimize(subject: Subject, scale: Array) -> _Outcome:
     start = tree(0)
     # The target has the row means of the start, so that gradient centralization can reach it.
     target = {name: x - x.mean(-1, keepdims=True) for name, x in tree(1).items()}

@@ -1,4 +1,4 @@
-"""Checks that mistakes are errors, and that awkward input gives right answers."""
+"""Checks that mistakes are errors, and that unusual input gives correct results."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx.aliases import DType, PyTree
 from gradtx.core.spec.slots import COUNT, LEAF_COUNTS
 from gradtx.testing.subject import Subject, assert_close, assert_same_types, gradients, tree
 from gradtx.transforms.momentum import ema, trace
@@ -47,15 +48,14 @@ def odd_leaves(subject: Subject) -> None:
     params, state = subject.run([{**odd(seed), **none} for seed in (1, 2)], start)
     assert_same_types(subject.tx.init(start), state)
     chex.assert_tree_all_finite((state, {name: params[name] for name in odd(0)}))
-    for name, leaf in fixed.items():
-        assert jnp.all(params[name] == leaf), f"{name!r} has changed"
+    chex.assert_trees_all_equal({name: params[name] for name in fixed}, fixed)
 
 
 def narrow_parameters(subject: Subject) -> None:
-    """bfloat16 and float16 parameters get the updates that float32 ones of the same value get."""
+    """bfloat16 and float16 parameters get the same updates as float32 ones of equal value."""
 
-    def updates(stored: Any, dtype: Any) -> Any:
-        def cast(values: Any) -> Any:
+    def updates(stored: DType, dtype: DType) -> PyTree:
+        def cast(values: PyTree) -> PyTree:
             return jax.tree.map(lambda x: x.astype(stored).astype(dtype), values)
 
         params = cast(tree(0))
@@ -74,7 +74,7 @@ def extreme_gradients(subject: Subject) -> None:
     A slot that holds squares should be declared with ``real=True``.
     """
 
-    def ends(size: float) -> Any:
+    def ends(size: float) -> PyTree:
         first, *rest = gradients()
         carry = subject.run([jax.tree.map(lambda x: size * x, first), *rest], jit=True)
         chex.assert_tree_all_finite(carry)
@@ -99,7 +99,7 @@ def strict_modes(subject: Subject) -> None:
 def differentiable(subject: Subject) -> None:
     """The derivative of a step is finite at a zero gradient."""
 
-    def outcome(grads: Any) -> Any:
+    def outcome(grads: PyTree) -> Any:
         return sum(jnp.sum(x) for x in subject.run([grads, grads])[0].values())
 
     zeros = jax.tree.map(jnp.zeros_like, tree(0))
@@ -110,7 +110,7 @@ def last_count(subject: Subject) -> None:
     """Step counts stop at the limit of int32. Skip it for a wrapper that resets them."""
     limit = np.iinfo(np.int32).max
 
-    def is_count(path: Any) -> bool:
+    def is_count(path: jax.tree_util.KeyPath) -> bool:
         return jax.tree_util.keystr(path[-1:], simple=True) in (COUNT, LEAF_COUNTS)
 
     params, state = subject.run(gradients()[:2])

@@ -1,4 +1,4 @@
-"""What some stages need besides a gradient, made up from the gradient."""
+"""Supplies per-example gradients or a loss function to the stages that need them."""
 
 import dataclasses
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx.aliases import PyTree
+from gradtx.aliases import OptState, PyTree, TransformationLike
 from gradtx.combinators.chain import chain
 from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.foreign import as_transform, stateless
@@ -17,7 +17,7 @@ from gradtx.line_search.line import Objective
 from gradtx.paths import Leaves
 
 
-def with_its_inputs(tx: Any) -> Any:
+def with_its_inputs(tx: TransformationLike) -> TransformationLike:
     stages = list(pipeline_of(as_transform(tx, "tx")).walk())
     if any(getattr(stage.value, "needs_examples", False) for stage in stages):
         return chain(stateless(lambda grads, _: jax.tree.map(lambda x: x[None], grads)), tx)
@@ -25,12 +25,12 @@ def with_its_inputs(tx: Any) -> Any:
 
 
 class _WithLoss(Wrapper):
-    """Passes a loss of unit curvature that is 0 at the parameters, with this gradient there."""
+    """Passes on a quadratic loss that is 0 at the parameters and has the given gradient there."""
 
     inner: Any
 
-    def update_stage(self, flow: Flow, state: Any) -> Any:
-        flow.refuse_rows("the loss is made up from a dense gradient")
+    def update_stage(self, flow: Flow, state: OptState) -> OptState:
+        flow.refuse_rows("the loss is constructed from a dense gradient")
         grads = {leaf.path: leaf.values.astype(leaf.dtype) for leaf in flow}
         start = {leaf.path: leaf.weights("the loss") for leaf in flow}
 

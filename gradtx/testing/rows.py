@@ -1,4 +1,4 @@
-"""Checking that a ``Rule`` treats each row on its own."""
+"""Checks that a ``Rule`` treats each row on its own."""
 
 import contextlib
 
@@ -19,7 +19,7 @@ from gradtx.testing.subject import (
     with_more_rows,
 )
 
-_ROWS = 19  # No other axis is of this size, so it shows where the rows are.
+_ROWS = 19  # No other axis has this size, so it identifies the arrays that have a row axis.
 
 
 def check_rows_are_independent(rule: Rule) -> None:
@@ -28,9 +28,9 @@ def check_rows_are_independent(rule: Rule) -> None:
         return
     got, _ = alone.run([some_rows(grads) for grads in gradients()], with_more_rows(tree(0)))
     assert_close(got["table"][SOME_ROWS], alone.expected["table"][SOME_ROWS])
-    # A rule may mix rows only at some sizes or steps, which no sample of them need reach.
+    # A rule might mix rows only for some values or steps, so its traced program is checked too.
     _check_no_reduction_reaches_a_row(alone, SHAPES["table"][1:])
-    with contextlib.suppress(TypeError, ValueError):  # It may be for matrices alone.
+    with contextlib.suppress(TypeError, ValueError):  # The rule may accept only matrices.
         _check_no_reduction_reaches_a_row(alone, (3, 2))
 
 

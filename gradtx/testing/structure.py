@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gradtx.aliases import PyTree
 from gradtx.core.apply_gradients import apply_gradients
 from gradtx.core.foreign import as_transform
 from gradtx.core.transformation import pipeline_of
@@ -30,8 +31,8 @@ from gradtx.testing.subject import (
 
 def stable_types(subject: Subject) -> None:
     """A step changes no shape or dtype, whatever the dtypes of the parameters and gradients."""
-    for x64, *kinds in (False, jnp.bfloat16, jnp.float32), (True, jnp.float32, jnp.float64):
-        for param_dtype, grad_dtype in (kinds[0], kinds[0]), kinds, (kinds[1], kinds[1]):
+    for x64, *pair in (False, jnp.bfloat16, jnp.float32), (True, jnp.float32, jnp.float64):
+        for param_dtype, grad_dtype in (pair[0], pair[0]), pair, (pair[1], pair[1]):
             with jax.enable_x64(x64):
                 params = tree(0, param_dtype)
                 before = params, subject.tx.init(params)
@@ -52,7 +53,7 @@ def transformations(subject: Subject) -> None:
     """It gives the same numbers eagerly, and under ``jit``, ``scan`` and ``vmap``."""
     assert_close(subject.run(gradients(), jit=True)[0], subject.expected)
 
-    def scanned(params: Any) -> Any:
+    def scanned(params: PyTree) -> PyTree:
         stacked = jax.tree.map(lambda *steps: jnp.stack(steps), *gradients())
         start = params, subject.tx.init(params)
         return lax.scan(lambda carry, grads: (subject.step(*carry, grads), None), start, stacked)
@@ -87,7 +88,7 @@ def all_rows_equal_dense(subject: Subject) -> None:
 
 
 def backends_agree(subject: Subject) -> None:
-    """Native kernels give XLA's parameters and state, to rounding, dense and sparse."""
+    """Native kernels and XLA agree up to rounding, in dense and in sparse steps."""
     cases = [(tree(0), gradients())]
     if not subject.refuses_rows:
         cases += [(with_more_rows(tree(0)), [some_rows(grads) for grads in gradients()])]

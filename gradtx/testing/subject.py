@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.aliases import PyTree
+from gradtx.aliases import DType, OptState, PyTree, TransformationLike
 from gradtx.core.leaf import narrow
 from gradtx.core.tree.apply import apply_updates
 from gradtx.sparse import checksum
@@ -22,7 +22,7 @@ STEPS = 4
 MORE_ROWS, SOME_ROWS = 32, np.array([4, 0, 2])
 
 
-def tree(seed: int, dtype: Any = jnp.float32) -> dict[str, Any]:
+def tree(seed: int, dtype: DType = jnp.float32) -> dict[str, Any]:
     rng = np.random.default_rng(seed)
     return {name: jnp.asarray(rng.normal(size=shape), dtype) for name, shape in SHAPES.items()}
 
@@ -39,19 +39,23 @@ def as_rows(grads: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_more_rows(params: dict[str, Any]) -> dict[str, Any]:
-    """With a table that has more rows than a gradient has ids, so that its rows are gathered."""
+    """Enlarges the table to more rows than a gradient has ids, so that a step gathers rows."""
     return {**params, "table": jnp.resize(params["table"], (MORE_ROWS, *SHAPES["table"][1:]))}
 
 
 def some_rows(grads: dict[str, Any]) -> dict[str, Any]:
-    """The gradients of ``SOME_ROWS`` alone, shuffled, repeated and padded, for that table."""
+    """The gradients of ``SOME_ROWS`` in the enlarged table, shuffled, repeated and padded."""
     ids = np.array([4, -1, 0, 2, 0])
     shares = np.array([1, 7, 0.5, 1, 0.5], np.float32)[:, None]
     return {**grads, "table": SparseRows(ids, np.asarray(grads["table"])[ids] * shares, MORE_ROWS)}
 
 
 def assert_same_to_rounding(got: PyTree, want: PyTree) -> None:
-    """For whole states, in which a float32's last bit can tip a narrow number to the next one."""
+    """Compares whole states, including 16-bit and 8-bit slots.
+
+    A difference in the last bit of a float32 can make such a slot round to its next value. Where
+    that has happened, the tolerance is that of the narrow dtype.
+    """
     chex.assert_trees_all_equal_shapes_and_dtypes(got, want)
     got, want = (
         [x.view(jnp.bfloat16) if x.dtype == narrow.BITS else x for x in map(np.asarray, leaves)]
@@ -60,9 +64,11 @@ def assert_same_to_rounding(got: PyTree, want: PyTree) -> None:
     pairs = [
         (x.astype(complex), y.astype(complex), x.dtype) for x, y in zip(got, want, strict=True)
     ]
-    tipped = any(t.itemsize < 4 and not np.array_equal(x, y, equal_nan=True) for x, y, t in pairs)
+    rounded_apart = any(
+        t.itemsize < 4 and not np.array_equal(x, y, equal_nan=True) for x, y, t in pairs
+    )
     for ours, theirs, dtype in pairs:
-        rtol, atol = 2**-6 if tipped else 2e-5, 1 if dtype in narrow.QUANTIZED else 2e-5
+        rtol, atol = 2**-6 if rounded_apart else 2e-5, 1 if dtype in narrow.QUANTIZED else 2e-5
         np.testing.assert_allclose(ours, theirs, rtol, atol)
 
 
@@ -71,6 +77,7 @@ def assert_close(got: PyTree, want: PyTree) -> None:
 
 
 def assert_same_types(before: PyTree, after: PyTree) -> None:
+    """Also compares weak types, which chex ignores and which would make ``jit`` compile again."""
     chex.assert_trees_all_equal_structs(before, after)
     for old, new in zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True):
         old_type, new_type = ((x.shape, x.dtype, x.weak_type) for x in map(jax.typeof, (old, new)))
@@ -79,20 +86,20 @@ def assert_same_types(before: PyTree, after: PyTree) -> None:
 
 @dataclasses.dataclass
 class Subject:
-    tx: Any
+    tx: TransformationLike
     extra_args: dict[str, Any]
 
-    def step(self, params: PyTree, state: Any, grads: PyTree) -> tuple[PyTree, Any]:
+    def step(self, params: PyTree, state: OptState, grads: PyTree) -> tuple[PyTree, OptState]:
         updates, state = self.tx.update(grads, state, params, **self.extra_args)
         return apply_updates(params, updates), state
 
     @functools.cached_property
-    def jitted(self) -> Callable[..., tuple[PyTree, Any]]:
+    def jitted(self) -> Callable[..., tuple[PyTree, OptState]]:
         return jax.jit(self.step, donate_argnums=(0, 1))
 
     def run(
         self, all_grads: Sequence[PyTree], params: PyTree = None, *, jit: bool = False
-    ) -> tuple[PyTree, Any]:
+    ) -> tuple[PyTree, OptState]:
         params = tree(0) if params is None else params
         state = self.tx.init(params)
         for grads in all_grads:
