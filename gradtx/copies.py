@@ -1,4 +1,6 @@
-"""Finding out that a sparse step copies its tables, which costs as much as a dense step."""
+"""Detecting that a sparse step copies its tables, which makes it as slow as a dense step."""
+
+from __future__ import annotations
 
 import dataclasses
 import math
@@ -8,14 +10,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 
 from gradtx import dtypes, jax_internals
-from gradtx.aliases import PyTree
+from gradtx.aliases import OptState, Params
 from gradtx.core.backends.native.choice import xla_form
 from gradtx.paths import Leaves, Path, quote_all
 from gradtx.sparse.indexing import Shape, is_more
 
-_WORTH_A_WARNING = 2**18  # Elements.
+_MIN_ELEMENTS_TO_WARN = 2**18
 _WARNING = "train_step is inside another jit or pmap"
 _SAME_BUFFER = (
     "optimization_barrier",
@@ -27,37 +30,48 @@ _SAME_BUFFER = (
 )
 
 _NOT_DONATED = "it is not donated. Add its argument to donate_argnums of the outermost jit"
-_NOT_IN_PLACE = (
-    "Return the parameters and the state in the order in which they came, and do not read or "
-    "return a table's old value after the update"
+_IN_PLACE_ADVICE = (
+    "Return the parameters and the state in the order that the step takes them, and do not read "
+    "or return a table's old value after the update"
 )
 
-# In XLA's text, with the array's shape.
+# These match a parameter and a copy in XLA's HLO text, and capture the array's dtype and shape.
 _PARAMETER = re.compile(r'(%\S+) = (\w+\[[\d,]*\])\S* parameter\(.*op_name="(.*?)(?<!\\)"')
 _COPY = re.compile(r"= (\w+\[[\d,]*\])\S* copy\((%[^)]+)\)")
 
 
-def explain_copies(step: Any) -> Callable[..., dict[str, str]]:
-    """Compiles a jitted step of your own, and names each table that it copies.
+def explain_copies(step: Callable[..., object]) -> Callable[..., dict[str, str]]:
+    """Compiles a jitted step, and reports each table that is copied instead of updated in place.
 
-    A table here is an argument of which the step writes some rows: an embedding table, or one of
-    its slots in the optimizer's state. Copying one makes the step as slow as a dense one.
+    Use it when you write your own sparse training step, since one copy of a table makes the step as
+    slow as a dense one. A table here is any argument in which the step writes some rows: an
+    embedding table, or an array of the optimizer's state for it, such as a moment. XLA copies a
+    table if the outermost ``jit`` does not donate it, if the step returns the tables in a different
+    order than it takes them, or if the step uses a table's old value after the update.
 
     Args:
-        step: The outermost jitted function, from ``jax.jit`` or ``train_step``.
+        step: The outermost jitted function, from ``jax.jit`` or ``train_step``, with the
+            ``donate_argnums`` that you train with.
 
     Returns:
-        A function of the step's arguments, in which a ``jax.ShapeDtypeStruct`` may stand for an
-        array. It runs nothing, and returns ``{argument: reason}``, which is empty if all is well.
+        A function with the arguments of ``step``, in which a ``jax.ShapeDtypeStruct`` may replace
+        any array. It compiles the step without running it, and returns a dict from the name of each
+        copied argument to the reason. The dict is empty if no table is copied.
 
-    >>> import gradtx, jax.numpy as jnp
-    >>> def step(table, ids):
-    ...     return table - gradtx.grad(lambda table: table[ids].sum())(table)
-    >>> arguments = jnp.ones((1000, 8)), jnp.array([7, 3])
-    >>> explain_copies(jax.jit(step))(*arguments)
-    {'table': 'it is not donated. Add its argument to donate_argnums of the outermost jit'}
-    >>> explain_copies(jax.jit(step, donate_argnums=0))(*arguments)
-    {}
+    Raises:
+        TypeError: If ``step`` is not a jitted function.
+
+    Examples:
+        The table is copied until the step donates it.
+
+        >>> import jax, jax.numpy as jnp, gradtx
+        >>> def step(table, ids):
+        ...     return table - gradtx.grad(lambda table: table[ids].sum())(table)
+        >>> arguments = jnp.ones((1000, 8)), jnp.array([7, 3])
+        >>> gradtx.explain_copies(jax.jit(step))(*arguments)
+        {'table': 'it is not donated. Add its argument to donate_argnums of the outermost jit'}
+        >>> gradtx.explain_copies(jax.jit(step, donate_argnums=0))(*arguments)
+        {}
     """
     if not hasattr(step, "trace"):
         raise TypeError(
@@ -84,7 +98,7 @@ def explain_copies(step: Any) -> Callable[..., dict[str, str]]:
 
 
 def _written_inputs(program: Any) -> set[int]:
-    """The positions of the inputs that it scatters into."""
+    """Returns the positions of the inputs that a jaxpr scatters into."""
     jaxpr, _ = jax_internals.opened(program)
     sources = {var: n for n, var in enumerate(jaxpr.invars)}
     written = set()
@@ -98,14 +112,14 @@ def _written_inputs(program: Any) -> set[int]:
             written.add(given[0])
         elif set(given) != {None}:
             for inner in xla_form(eqn) or jax_internals.inner_jaxprs(eqn):
-                # Whatever else a call, a loop or a branch takes comes first.
+                # Extra operands, such as a branch index, come first, so match from the end.
                 count = len(jax_internals.opened(inner)[0].invars)
                 written |= {given[n - count] for n in _written_inputs(inner)}
     return {n for n in written if n is not None}
 
 
 def _copied(compiled: str, donated: Mapping[str, bool]) -> dict[str, str]:
-    """The donated tables that the compiled program copies all the same."""
+    """Finds the tables that the compiled program copies even though they are donated."""
     parameters = _PARAMETER.findall(compiled[compiled.index("\nENTRY ") :])
     named = ((x, shape, name.replace("\\", "")) for x, shape, name in parameters)
     tables = {x: (shape, name) for x, shape, name in named if name in donated}
@@ -116,44 +130,52 @@ def _copied(compiled: str, donated: Mapping[str, bool]) -> dict[str, str]:
         sources = [source for own, source in copies if own == shape]
         certain = [tables[x][1] for x in sources if x in tables and donated[tables[x][1]]]
         if certain:
-            found |= dict.fromkeys(certain, f"it is donated, but XLA copies it. {_NOT_IN_PLACE}")
+            found |= dict.fromkeys(certain, f"it is donated, but XLA copies it. {_IN_PLACE_ADVICE}")
         elif len(sources) > sum(not donated[name] for name in names):
-            found |= dict.fromkeys(names, f"XLA copies it, or a table like it. {_NOT_IN_PLACE}")
+            found |= dict.fromkeys(
+                names, f"XLA copies it, or a table of the same shape. {_IN_PLACE_ADVICE}"
+            )
     return found
 
 
 class DonationWatch:
-    """Warns once if a step ends up in a compiled program that does not donate its tables.
+    """Warns once if a step is compiled into an outer program that does not donate its tables.
 
-    A trace cannot see that. So the step passes a table through an operation that does nothing,
-    except to look at the outermost program when it is lowered.
+    Donation is not visible during tracing. So the step passes one table through an identity
+    primitive, whose lowering rule inspects the arguments of the outermost program.
 
     Args:
-        tables: The shapes of the leaves that have sparse gradients, once the step has been traced.
+        tables: The shapes of the leaves that have sparse gradients. Tracing the step fills it in.
     """
 
     def __init__(self, tables: Mapping[Path, Shape]) -> None:
         self.tables, self.has_warned = tables, False
 
-    def attached(self, params: PyTree, state: Any) -> PyTree:
-        """The step's new parameters, unchanged."""
+    def attach(self, params: Params, state: OptState) -> Params:
+        """Returns ``params`` with the same values, and with the check attached to a large table."""
         leaves = Leaves(params)
         large = {
             path: shape
             for path, shape in self.tables.items()
             if dtypes.shape_of(leaves.get(path)) == shape
-            and is_more(math.prod(shape), _WORTH_A_WARNING)
+            and is_more(math.prod(shape), _MIN_ELEMENTS_TO_WARN)
         }
         if not large:
             return params
         shapes = tuple(map(dtypes.shape_of, jax.tree.leaves((params, state))))
-        first, check = next(iter(large)), _Check(self, large, shapes)
+        first, check = next(iter(large)), _DonationCheck(self, large, shapes)
         return leaves.rebuild({**leaves, first: _watched(leaves[first], check=check)[0]})
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Check:
-    """``shapes`` are those of all the arrays that the step replaces."""
+class _DonationCheck:
+    """The parameter of the identity primitive, which runs the check during lowering.
+
+    Attributes:
+        watch: Remembers whether the warning has been given.
+        tables: The shapes of the tables that are large enough for a warning.
+        shapes: The shapes of all the arrays in the parameters and the state.
+    """
 
     watch: DonationWatch
     tables: Mapping[Path, Shape]
@@ -162,10 +184,10 @@ class _Check:
     def __repr__(self) -> str:
         return "donation"
 
-    def lowered_into(self, target: jax_internals.Target) -> Callable[..., list[Any]]:
+    def lowered_into(self, target: jax_internals.Target) -> Callable[..., list[Array]]:
         arguments = [] if self.watch.has_warned or target.is_export else target.arguments()
         if copied := [
-            path for path, shape in self.tables.items() if self._is_kept(shape, arguments)
+            path for path, shape in self.tables.items() if self._lacks_donation(shape, arguments)
         ]:
             self.watch.has_warned = True
             warnings.warn(
@@ -176,13 +198,17 @@ class _Check:
             )
         return _unchanged
 
-    def _is_kept(self, shape: Shape, arguments: Sequence[jax_internals.Argument]) -> bool:
-        """Other arguments, such as a frozen table, may have this shape and need no donation."""
+    def _lacks_donation(self, shape: Shape, arguments: Sequence[jax_internals.Argument]) -> bool:
+        """Returns whether fewer arguments of this shape are donated than the step updates.
+
+        The check counts arguments because others of this shape, such as a frozen table, need no
+        donation.
+        """
         alike = [x.is_donated for x in arguments if shape in (x.shape, x.shape[1:])]
         return sum(alike) < min(len(alike), self.shapes.count(shape))
 
 
-def _unchanged(*arrays: Any) -> list[Any]:
+def _unchanged(*arrays: Array) -> list[Array]:
     return list(arrays)
 
 

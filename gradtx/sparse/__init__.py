@@ -1,1 +1,1 @@
-"""Gradients and updates of some rows of a table."""
+"""Sparse gradients and updates, which hold only some rows of an embedding table."""

@@ -1,11 +1,9 @@
-"""Noticing arithmetic on row ids.
+"""Detecting accidental arithmetic on row ids.
 
-``jax.tree.map`` hands a function the ids of ``SparseRows`` as if they were gradients. So a hash of
-each id travels beside it, as one more leaf. Whatever moves ids about moves the hashes in the same
-way, and whatever computes with ids makes the two disagree.
+``jax.tree.map`` passes the ids of ``SparseRows`` to a function as if they were gradients. To detect
+that, ``SparseRows`` carries a hash of each id as one more leaf. Code that only moves data, such as
+stacking or slicing, moves ids and hashes together. Arithmetic makes them disagree.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +16,18 @@ from gradtx.sparse.indexing import per_row
 MESSAGE = (
     "SparseRows: something has done arithmetic on the row ids, as jax.tree.map, optax.tree, "
     "ravel_pytree and psum do. Add with `a + b`, scale with `rows * factor`, clip with a gradtx "
-    "stage, and use gradtx.all_reduce in place of psum. To get SparseRows whole in jax.tree.map, "
-    "pass is_leaf=lambda x: isinstance(x, gradtx.SparseRows)."
+    "stage, and use gradtx.all_reduce in place of psum. To make jax.tree.map treat SparseRows "
+    "as one leaf, pass is_leaf=lambda x: isinstance(x, gradtx.SparseRows)."
 )
 
 
 @jax.jit(inline=True)
 def checksum_of(ids: Array) -> Array:
-    """Each is below -2**30, so that ``abs`` and ``clip`` change it even where the id stays."""
+    """Hashes each id.
+
+    Every hash is below -2**30, so ``abs`` and ``clip`` change the hash even if they leave the id
+    unchanged.
+    """
     x = ids.astype(jnp.int32).astype(jnp.uint32) + np.uint32(0x9E3779B9)
     for factor in 0x85EBCA6B, 0xC2B2AE35:
         x = (x ^ (x >> 15)) * np.uint32(factor)
@@ -33,10 +35,11 @@ def checksum_of(ids: Array) -> Array:
 
 
 @jax.jit(inline=True)
-def compare(ids: Array, values: Array, checksum: Any) -> tuple[Array, Array]:
-    """Which ids are as they were made, and whether all the others can be ignored.
+def compare(ids: Array, values: Array, checksum: Array) -> tuple[Array, Array]:
+    """Marks the ids that match their hashes, and returns whether the rows are safe to use.
 
-    They can if the whole entry is zero, as after ``zeros_like``, ``where(keep, x, 0)`` or ``pad``.
+    A mismatch is harmless if the id, its hash and its values are all zero, as they are after
+    ``zeros_like``, ``where(keep, x, 0)`` or ``pad``.
     """
     ids, values, checksum = meshes.varying_alike(ids, values, checksum)
     same = checksum.astype(jnp.int32) == checksum_of(ids)
@@ -45,5 +48,5 @@ def compare(ids: Array, values: Array, checksum: Any) -> tuple[Array, Array]:
         kept = jnp.any((values != 0) & ~per_row(same, values.ndim))
         return jnp.all(same | ((ids == 0) & (checksum == 0))) & ~kept
 
-    # A branch, so that the usual case does not read the values.
+    # lax.cond avoids reading the values in the usual case, where every id is unchanged.
     return same, lax.cond(same.all(), same.all, are_blank) if values.size else same.all()

@@ -1,29 +1,53 @@
 """Summing gradients across devices."""
 
 import math
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
+from typing_extensions import TypeAliasType
 
 from gradtx import dtypes, meshes
-from gradtx.aliases import PyTree
+from gradtx.aliases import Updates
 from gradtx.paths import Leaves
 from gradtx.sparse.duplicates import Total, outgrow_the_table
-from gradtx.sparse.rows import SparseRows, is_from_stored_rows, note_stored_rows, row_count
+from gradtx.sparse.rows import SparseRows, is_from_stored_rows, row_count, set_from_stored_rows
+
+AxisName = TypeAliasType("AxisName", Hashable | Sequence[Hashable])
+"""The name of an axis of ``pmap``, ``shard_map`` or ``vmap``, or a tuple of such names."""
 
 
-def all_reduce(grads: PyTree, axis_name: Any, *, mean: bool = True) -> PyTree:
-    """``pmean``, or with ``mean=False`` ``psum``, for a tree that may hold ``SparseRows``.
+def all_reduce(grads: Updates, axis_name: AxisName, *, mean: bool = True) -> Updates:
+    """Averages or sums gradients across devices, including ``SparseRows`` gradients.
 
-    Every device gets all the devices' rows, in one order, so replicas stay bit-identical and
-    nothing of a large table's size is sent. It works under ``pmap``, ``shard_map`` and ``vmap``.
+    Use it instead of ``jax.lax.pmean`` or ``psum`` in a data-parallel step, since those would also
+    add up the row ids. It works under ``pmap``, ``shard_map`` and ``vmap``. ``train_step`` calls it
+    for you when given ``axis_name``.
 
-    >>> import jax
-    >>> def reduced(row):
-    ...     return all_reduce(SparseRows(row, 1.0, 3), "devices").to_dense()
-    >>> print(jax.vmap(reduced, axis_name="devices")(jnp.array([0, 2]))[0])
-    [0.5 0.  0.5]
+    Dense leaves go through ``pmean`` or ``psum``. For ``SparseRows``, every device receives the
+    rows of all devices in the same order, so replicas stay bit-identical and a large table is never
+    sent. If those rows together would be larger than the table (and over about 1 MB), the devices
+    sum one table-sized array instead.
+
+    Args:
+        grads: A pytree of arrays and ``SparseRows``. Leaves that are not numeric are returned
+            unchanged.
+        axis_name: The name of the mapped axis to reduce over, or a tuple of names.
+        mean: Whether to divide the sum by the number of devices.
+
+    Returns:
+        A pytree with the structure of ``grads``, and the same values on every device.
+
+    Examples:
+        ``vmap`` stands in for two devices, with gradients for row 0 and row 2. Each device ends up
+        with both rows, divided by two.
+
+        >>> import jax, jax.numpy as jnp, gradtx
+        >>> def on_device(row_id):
+        ...     return gradtx.all_reduce(gradtx.SparseRows(row_id, 1.0, num_rows=3), "devices")
+        >>> rows = jax.jit(jax.vmap(on_device, axis_name="devices"))(jnp.array([0, 2]))
+        >>> print(rows.indices.tolist(), rows.values.tolist())
+        [[0, 2], [0, 2]] [[0.5, 0.5], [0.5, 0.5]]
     """
     leaves = Leaves(grads)
     arrays = {
@@ -35,15 +59,21 @@ def all_reduce(grads: PyTree, axis_name: Any, *, mean: bool = True) -> PyTree:
     for path, rows in leaves.items():
         if isinstance(rows, SparseRows):
             ids, values = summed_rows(*rows.flat(), row_count(rows.num_rows), axis_name)
-            if mean:  # Widened after it is sent, so that the share of each device is exact.
+            if mean:  # Rows are sent in their own dtype, but divided in float32 or wider.
                 values = values.astype(dtypes.wide(values.dtype)) / lax.axis_size(axis_name)
             reduced[path] = SparseRows(ids, values, rows.num_rows)
-            note_stored_rows(reduced[path], is_from_stored_rows(rows))
+            set_from_stored_rows(reduced[path], is_from_stored_rows(rows))
     return leaves.rebuild({**leaves, **reduced})
 
 
-def summed_rows(ids: Array, values: Array, num_rows: int, axis_name: Any) -> tuple[Array, Array]:
-    """The rows of all the devices. If they would outgrow the table, that is sent in their place."""
+def summed_rows(
+    ids: Array, values: Array, num_rows: int, axis_name: AxisName
+) -> tuple[Array, Array]:
+    """Returns the ids and values of the sum of all devices' rows.
+
+    The rows are concatenated. If that would be larger than the table, the devices sum a table-sized
+    array instead.
+    """
     count, row_size = len(ids) * lax.axis_size(axis_name), math.prod(values.shape[1:])
     if not outgrow_the_table(count, num_rows, row_size):
         return _gathered(ids, axis_name), _gathered(values, axis_name)
@@ -52,8 +82,8 @@ def summed_rows(ids: Array, values: Array, num_rows: int, axis_name: Any) -> tup
     return Total(touches > 0, sums).rows()
 
 
-def _gathered(x: Array, axis_name: Any) -> Array:
-    """Every device's rows, one after another."""
+def _gathered(x: Array, axis_name: AxisName) -> Array:
+    """Concatenates every device's ``x`` along the first axis."""
     if not x.size:
         return lax.psum(x, axis_name)
     to = "invarying" if meshes.manual_axes(axis_name) else "varying"

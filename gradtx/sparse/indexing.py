@@ -1,8 +1,12 @@
-"""Row ids, and reading and writing a table through them.
+"""Row ids, and reading and writing a table's rows by id.
 
-Past ``clean_ids``, an id is either a row of the table or ``PADDING``. A row is what the first
-``depth`` axes select: one axis for a table, and two for a stack of tables, whose ids count through
-one table after another.
+These terms are used throughout ``gradtx.sparse``:
+
+- A clean id is either a row of the table or ``PADDING``. ``clean_ids`` makes ids clean.
+- The depth is the number of leading axes that an id indexes: 1 for a table, and 2 for tables
+  stacked as ``[fields, vocabulary, width]``, whose rows are numbered one table after another.
+- Coalesced ids are clean and have no duplicates except padding. If there are as many of them as
+  the table has rows, entry ``i`` is either ``i`` or padding, so no gather or scatter is needed.
 """
 
 import math
@@ -13,31 +17,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from typing_extensions import TypeAliasType
 
 from gradtx import dtypes, meshes
+from gradtx.aliases import ArrayLike
 
 Shape: TypeAlias = tuple[int, ...]
+
+AnyArray: TypeAlias = Array | np.ndarray
+
+ArrayOrList = TypeAliasType("ArrayOrList", ArrayLike | Sequence[object])
+"""An array, a number, or nested lists of them."""
 
 PADDING = -1
 
 
 def is_stack(shape: Sequence[int]) -> bool:
-    """Whether it may be ``[fields, vocabulary, width]``, and not ``[vocabulary, heads, width]``."""
+    """Guesses if this is ``[fields, vocabulary, width]``, not ``[vocabulary, heads, width]``."""
     return len(shape) > 2 and is_more(shape[1], shape[0])
 
 
 def is_tall_stack(shape: Sequence[int]) -> bool:
-    """``is_stack``, for tables that have more rows than columns. Few other weights look so."""
+    """Guesses if this is a stack of tables with more rows than columns. Few other weights are."""
     return is_stack(shape) and is_more(shape[1], math.prod(shape[2:]))
 
 
 def usual_depth(shape: Sequence[int]) -> int:
-    """For a leaf of which only the shape is known."""
+    """Guesses the depth of a leaf's ids from the leaf's shape alone."""
     return 2 if is_stack(shape) else 1
 
 
-def is_more(a: Any, b: Any) -> bool:
-    """``a > b``, and false for the symbolic sizes of ``jax.export``."""
+def is_more(a: object, b: object) -> bool:
+    """Returns ``a > b``, or false if either is a symbolic size from ``jax.export``."""
     return isinstance(a, int) and isinstance(b, int) and a > b
 
 
@@ -52,28 +63,35 @@ def id_dtype(num_rows: int) -> np.dtype:
     return np.dtype(np.int64)
 
 
-def as_ids(ids: Any) -> Any:
-    """As an array. ``jnp.asarray`` would narrow NumPy's 64-bit ids before they are checked."""
+def as_ids(ids: ArrayOrList) -> AnyArray:
+    """Converts ids to an array.
+
+    Ids that are not JAX arrays stay in NumPy, because ``jnp.asarray`` would truncate 64-bit ids
+    before their range is checked.
+    """
     from_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(ids))
-    ids = jnp.asarray(ids) if from_jax else np.asarray(ids)
-    return ids if ids.size else ids.astype(np.int32)
+    array = jnp.asarray(ids) if from_jax else np.asarray(ids)
+    return array if array.size else array.astype(np.int32)
 
 
-def is_known(x: Any) -> bool:
-    """Whether this process can read its values now."""
+def is_known(x: object) -> bool:
+    """Returns whether this process can read the values: ``x`` is neither traced nor remote."""
     return not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)
 
 
-def in_table(ids: Any, num_rows: int) -> Any:
-    """Which ids name a row, compared in their own dtype: narrowed, 2**32 + 1 would be row 1."""
+def in_table(ids: AnyArray, num_rows: int) -> AnyArray:
+    """Marks the ids that name a row of the table.
+
+    The comparison uses the ids' own dtype. After a cast to int32, 2**32 + 1 would pass as row 1.
+    """
     if num_rows == 0:
         return ids != ids
     last = ids.dtype.type(min(num_rows - 1, np.iinfo(ids.dtype).max))
     return (ids >= 0) & (ids <= last)
 
 
-def is_stray(ids: Any, num_rows: int) -> Any:
-    """Which ids are neither a row nor padding."""
+def is_out_of_range(ids: AnyArray, num_rows: int) -> AnyArray:
+    """Marks the ids that are neither a row nor padding."""
     outside = ~in_table(ids, num_rows)
     return outside & (ids != PADDING) if ids.dtype.kind == "i" else outside
 
@@ -84,7 +102,7 @@ def clean_ids(ids: Array, num_rows: int) -> Array:
 
 
 def per_row(vector: Array, ndim: int) -> Array:
-    """Shapes one number a row to broadcast against rows of rank ``ndim``."""
+    """Appends axes of size 1, so that one number per row broadcasts against rank ``ndim``."""
     return vector.reshape(vector.shape + (1,) * (ndim - vector.ndim))
 
 
@@ -92,8 +110,8 @@ def zero_padding(ids: Array, values: Array) -> Array:
     return jnp.where(per_row(ids != PADDING, values.ndim), values, jnp.zeros((), values.dtype))
 
 
-def unravelled(ids: Array, sizes: Sequence[int]) -> list[Array]:
-    """Each id's position along each of these axes. That of padding is negative along the first."""
+def unravel_ids(ids: Array, sizes: Sequence[int]) -> list[Array]:
+    """Splits ids into one index per axis. Padding gets a negative index on the first axis."""
     positions = []
     for size in reversed(sizes[1:]):
         ids, position = jnp.divmod(ids, size)
@@ -101,8 +119,8 @@ def unravelled(ids: Array, sizes: Sequence[int]) -> list[Array]:
     return [ids, *reversed(positions)]
 
 
-def ravelled(positions: Sequence[Array], sizes: Sequence[int]) -> Array:
-    """The ids at these positions, and padding where one of them is outside its axis."""
+def ravel_ids(positions: Sequence[Array], sizes: Sequence[int]) -> Array:
+    """Combines one index per axis into ids. An index outside its axis gives padding."""
     first, *others = map(clean_ids, positions, sizes)
     ids = first.astype(id_dtype(math.prod(sizes)))
     for position, size in zip(others, sizes[1:], strict=True):
@@ -111,61 +129,64 @@ def ravelled(positions: Sequence[Array], sizes: Sequence[int]) -> Array:
     return ids
 
 
-def subdivided(ids: Array, parts: int, num_rows: int) -> Array:
-    """The ids of the parts of these rows, where each of ``num_rows`` is cut into so many."""
+def subdivide_ids(ids: Array, parts: int, num_rows: int) -> Array:
+    """Returns the ids that these rows have once each row is split into ``parts`` shorter rows."""
     positions = jnp.broadcast_arrays(ids[:, None], jnp.arange(parts, dtype=jnp.int32)[None])
-    return ravelled(positions, (num_rows, parts)).ravel()
+    return ravel_ids(positions, (num_rows, parts)).ravel()
 
 
-def read_rows(table: Any, ids: Array, depth: int = 1) -> Array:
-    """``gather`` for coalesced ids. As many as the table has rows are each in their own place."""
+def read_rows(table: AnyArray, ids: Array, depth: int = 1) -> Array:
+    """Returns the rows at coalesced ids, with no gather if the ids cover the whole table."""
     whole = depth == 1 and len(ids) >= len(table)
     return jnp.asarray(table) if whole else gather(table, ids, depth)
 
 
-def write_rows(table: Any, ids: Array, rows: Array, depth: int = 1) -> Array:
-    """The table with ``rows`` written at coalesced ids. Padding writes nothing."""
+def write_rows(table: AnyArray, ids: Array, rows: Array, depth: int = 1) -> Array:
+    """Returns the table with ``rows`` written at coalesced ids. Padding writes nothing."""
     rows = rows.astype(dtypes.dtype_of(table))
     if depth == 1 and len(ids) == len(table):
         return jnp.where(per_row(ids != PADDING, rows.ndim), rows, table)
     return set_rows(table, ids, rows, depth)
 
 
-def set_rows(table: Any, ids: Array, rows: Array, depth: int = 1) -> Array:
-    """The table with ``rows`` written at distinct ids, in any order."""
+def set_rows(table: AnyArray, ids: Array, rows: Array, depth: int = 1) -> Array:
+    """Returns the table with ``rows`` written at distinct ids, which may be in any order."""
     return _at_distinct(table, ids, depth).set(rows, **_scatter_options(table, unique=True))
 
 
-def add_rows(table: Any, ids: Array, rows: Array, depth: int = 1) -> Array:
-    """The table with ``rows`` added at coalesced ids. Padding adds nothing."""
+def add_rows(table: AnyArray, ids: Array, rows: Array, depth: int = 1) -> Array:
+    """Returns the table with ``rows`` added at coalesced ids. Padding adds nothing."""
     if depth == 1 and len(ids) == len(table):
         return jnp.where(per_row(ids != PADDING, rows.ndim), table + rows, table)
     return _at_distinct(table, ids, depth).add(rows, **_scatter_options(table, unique=True))
 
 
-def gather(table: Any, ids: Array, depth: int = 1) -> Array:
-    """The rows at ``ids``. Padding reads a row of the table too."""
+def gather(table: AnyArray, ids: Array, depth: int = 1) -> Array:
+    """Returns the rows at ``ids``. Padding reads a real row, which the caller must ignore."""
     own = meshes.explicit_sharding(table)
     table = jnp.asarray(table)
-    rows = table.at[*unravelled(ids, table.shape[:depth])]
+    rows = table.at[*unravel_ids(ids, table.shape[:depth])]
     return rows.get(
         mode="clip", wrap_negative_indices=False, out_sharding=own and meshes.everywhere(own)
     )
 
 
 def scatter_add(table: Array, ids: Array, rows: Array) -> Array:
-    """The table with ``rows`` added at ``ids``, which may repeat. Only a CPU keeps their order."""
+    """Returns the table with ``rows`` added at ``ids``, which may repeat.
+
+    Only the CPU adds duplicates in a fixed order.
+    """
     return table.at[ids].add(rows, **_scatter_options(table, unique=False))
 
 
-def _at_distinct(table: Any, ids: Array, depth: int) -> Any:
-    # Each padding entry gets an out-of-range id of its own, so that unique_indices is true.
+def _at_distinct(table: AnyArray, ids: Array, depth: int) -> Any:
+    # Each padding entry gets a different out-of-range id, so that unique_indices=True holds.
     ids = jnp.where(ids == PADDING, -1 - jnp.arange(ids.shape[0], dtype=ids.dtype), ids)
     table = jnp.asarray(table)
-    return table.at[*unravelled(ids, table.shape[:depth])]
+    return table.at[*unravel_ids(ids, table.shape[:depth])]
 
 
-def _scatter_options(table: Any, *, unique: bool) -> dict[str, Any]:
+def _scatter_options(table: AnyArray, *, unique: bool) -> dict[str, Any]:
     return {
         "mode": "drop",
         "unique_indices": unique,

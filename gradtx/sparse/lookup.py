@@ -1,7 +1,9 @@
-"""Embedding lookups with padding and bags."""
+"""Embedding lookups with padding, and with pooling over bags of ids."""
+
+from __future__ import annotations
 
 import operator
-from typing import Any, Literal
+from typing import Literal, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -10,69 +12,88 @@ from jax import Array
 
 from gradtx import dtypes, meshes
 from gradtx.sparse import indexing
+from gradtx.sparse.indexing import AnyArray, ArrayOrList
 
 
 def lookup(
-    table: Any,
-    ids: Any,
+    table: Array | np.ndarray,
+    ids: ArrayOrList,
     *,
-    padding_id: int | None = -1,
-    weights: Any = None,
+    padding_id: SupportsIndex | None = -1,
+    weights: ArrayOrList | None = None,
     combine: Literal["sum", "mean"] | None = None,
 ) -> Array:
-    """The rows of an embedding table, or their sum or mean over each bag of ids.
+    """Looks up rows of an embedding table, with padding, and optionally pools bags of rows.
 
-    Padding reads zeros, does not count in a mean, and touches no row. In ``table[ids]``, by
-    contrast, ``-1`` is the last row. It does the work of PyTorch's ``Embedding(padding_idx=...)``
-    and ``EmbeddingBag``, and ``gradtx.grad`` gives the table ``SparseRows``.
+    Use it when sequences or bags of ids are padded to one length. A padding id reads zeros, does
+    not count in a mean, and trains no row. In ``table[ids]``, by contrast, ``-1`` reads and trains
+    the last row. ``lookup`` covers PyTorch's ``Embedding(padding_idx=...)``, and the sum and mean
+    modes of ``EmbeddingBag``. A bag is the last axis of ``ids``:
+
+        rows = weights * table[ids]    # zeros where ids == padding_id
+        combine="sum":  sum(rows over the bag)
+        combine="mean": sum(rows over the bag) / sum(weights of the bag's real ids)
+
+    ``gradtx.grad`` gives the table a ``SparseRows`` gradient, and ``jax.grad`` a dense one.
 
     Args:
-        table: An array of floats, with one row for each id.
-        ids: Integers of any shape. An id that is neither a row nor padding is an error. Under
-            ``jit`` it reads NaN, and touches no row.
-        padding_id: The id that stands for no row, or ``None`` if there is none.
-        weights: A factor for each id, in the shape of ``ids``. Those of padding are ignored.
-        combine: ``"sum"`` or ``"mean"`` reduces the last axis of ``ids``, in float32 or wider. A
-            weighted mean divides by the sum of the weights. An empty bag gives zeros.
+        table: A float array with one row for each id.
+        ids: Integers of any shape. An id that is neither a row nor padding raises an error. Under
+            ``jit`` it reads NaN instead, and trains no row.
+        padding_id: The id that marks padding, or ``None`` if there is no padding.
+        weights: A factor for each id, with the shape of ``ids``. By default all are 1. The weights
+            of padding are ignored.
+        combine: ``"sum"`` or ``"mean"`` pools each bag, in float32 or wider. An empty bag gives
+            zeros. ``None`` returns one row for each id.
 
     Returns:
-        An array of the table's dtype, and of shape ``ids.shape + table.shape[1:]``, or with
+        An array of the table's dtype. Its shape is ``ids.shape + table.shape[1:]``, or with
         ``combine``, ``ids.shape[:-1] + table.shape[1:]``.
 
-    >>> table = jnp.array([[1.0, 1.0], [2.0, 2.0], [4.0, 4.0]])
-    >>> print(lookup(table, jnp.array([[0, 2, -1], [-1, -1, -1]]), combine="mean"))
-    [[2.5 2.5]
-     [0.  0. ]]
+    Raises:
+        TypeError: If ``table`` is not a float array, or ``ids`` or ``padding_id`` are not integers.
+        ValueError: If a concrete id is outside the table, ``weights`` has the wrong shape, or
+            ``combine`` is invalid.
+
+    Examples:
+        Average two padded bags. The first has rows 0 and 2, and the second is empty.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> table = jnp.array([[1.0, 1.0], [2.0, 2.0], [4.0, 4.0]])
+        >>> bags = jnp.array([[0, 2, -1], [-1, -1, -1]])
+        >>> print(gradtx.lookup(table, bags, combine="mean"))
+        [[2.5 2.5]
+         [0.  0. ]]
     """
     ids = indexing.as_ids(ids)
-    _check(table, ids, weights, combine)
-    is_real = _is_not(ids, padding_id)
+    _check_arguments(table, ids, weights, combine)
+    is_real = _is_not_padding(ids, padding_id)
     inside = indexing.in_table(ids, table.shape[0])
-    if indexing.is_known(ids) and (stray := np.asarray(ids)[np.asarray(is_real & ~inside)]).size:
+    if indexing.is_known(ids) and (outside := np.asarray(ids)[np.asarray(is_real & ~inside)]).size:
         raise ValueError(
-            f"lookup: id {stray[0]} is outside a table of {table.shape[0]} rows, and padding_id is "
-            f"{padding_id}. Ids must be in [0, {table.shape[0]}), or padding."
+            f"lookup: id {outside[0]} is outside a table of {table.shape[0]} rows, and padding_id "
+            f"is {padding_id}. Ids must be in [0, {table.shape[0]}), or padding."
         )
-    rows = _rows(jnp.asarray(table), ids, jnp.asarray(is_real & inside))
-    rows = jnp.where(indexing.per_row(is_real & ~inside, rows.ndim), jnp.nan, rows)
+    rows = _gather_or_zeros(jnp.asarray(table), ids, jnp.asarray(is_real & inside))
+    rows = jnp.where(indexing.per_row(jnp.asarray(is_real & ~inside), rows.ndim), jnp.nan, rows)
     if weights is None and combine is None:
         return rows
     wide = dtypes.wide(rows.dtype, dtypes.dtype_of(weights) or rows.dtype)
-    shares = jnp.where(is_real, jnp.asarray(1 if weights is None else weights).astype(wide), 0)
-    result = rows.astype(wide) * indexing.per_row(shares, rows.ndim)
+    factors = jnp.where(is_real, jnp.asarray(1 if weights is None else weights).astype(wide), 0)
+    result = rows.astype(wide) * indexing.per_row(factors, rows.ndim)
     if combine:
         result = result.sum(ids.ndim - 1)
     if combine == "mean":
-        total = indexing.per_row(shares.sum(-1), result.ndim)
+        total = indexing.per_row(factors.sum(-1), result.ndim)
         result = jnp.where(total == 0, 0 * result, result / jnp.where(total == 0, 1, total))
     return result.astype(rows.dtype)
 
 
-def _rows(table: Array, ids: Any, wanted: Array) -> Array:
-    """Zeros for the other ids, which JAX's gradient then drops."""
+def _gather_or_zeros(table: Array, ids: AnyArray, wanted: Array) -> Array:
+    """Gathers the ``wanted`` ids. The others read zeros, and JAX drops their gradient."""
     narrowed = jnp.asarray(ids.astype(indexing.id_dtype(table.shape[0])))
     ids = jnp.where(wanted, narrowed, indexing.PADDING)
-    # On a mesh with Explicit axes, the rows are split as the ids are.
+    # On a mesh with Explicit axes, the result is sharded like the ids.
     sharding = meshes.explicit_sharding(ids) or meshes.explicit_mesh(table)
     if sharding:
         sharding = jax.NamedSharding(sharding.mesh, jax.P(*sharding.spec))
@@ -81,7 +102,7 @@ def _rows(table: Array, ids: Any, wanted: Array) -> Array:
     )
 
 
-def _is_not(ids: Any, padding_id: Any) -> Any:
+def _is_not_padding(ids: AnyArray, padding_id: SupportsIndex | None) -> AnyArray:
     if padding_id is not None:
         try:
             padding_id = operator.index(padding_id)
@@ -95,11 +116,13 @@ def _is_not(ids: Any, padding_id: Any) -> Any:
     return ids != ids.dtype.type(padding_id)
 
 
-def _check(table: Any, ids: Any, weights: Any, combine: Any) -> None:
+def _check_arguments(
+    table: object, ids: AnyArray, weights: ArrayOrList | None, combine: object
+) -> None:
     if not (dtypes.is_trainable(table) and dtypes.shape_of(table)):
         got = jax.typeof(table).str_short() if dtypes.dtype_of(table) else type(table).__name__
         raise TypeError(
-            f"lookup: the table must be an array of floats with rows, got {got}. "
+            f"lookup: the table must be a float array with at least one axis, got {got}. "
             "Call lookup(table, ids)."
         )
     if not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -107,7 +130,9 @@ def _check(table: Any, ids: Any, weights: Any, combine: Any) -> None:
     if combine not in (None, "sum", "mean"):
         raise ValueError(f"lookup: combine must be None, 'sum' or 'mean', got {combine!r}.")
     if combine and not ids.ndim:
-        raise ValueError("lookup: combine reduces the last axis of ids, but they are one scalar.")
+        raise ValueError(
+            "lookup: combine reduces the last axis of ids, but ids is one scalar. Add an axis."
+        )
     if weights is not None and jnp.asarray(weights).shape != ids.shape:
         raise ValueError(
             f"lookup: weights have shape {jnp.asarray(weights).shape}, but ids have shape "

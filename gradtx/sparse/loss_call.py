@@ -1,4 +1,4 @@
-"""Differentiating one call of a loss with the evaluator."""
+"""Differentiating one call of a loss with the jaxpr evaluator in ``tracing/``."""
 
 import contextlib
 import operator
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes, jax_internals
+from gradtx.aliases import PyTree
 from gradtx.mutation import without_changes
 from gradtx.paths import Leaves, Path
 from gradtx.sparse import substitution
@@ -26,11 +27,11 @@ from gradtx.sparse.tracing.values import (
 )
 
 AsInput: TypeAlias = Callable[[Path, Array], Dense]
-"""From a leaf's path and array, to what the loss reads there."""
+"""Maps a parameter's path and array to the value that the evaluator gives the loss for it."""
 
 
 class LossCall:
-    """One call of a loss, as a function of its trainable leaves alone."""
+    """One call of a loss, seen as a function of its trainable leaves only."""
 
     def __init__(
         self,
@@ -53,7 +54,7 @@ class LossCall:
             if leaves and not any(map(dtypes.is_trainable, leaves)):
                 raise TypeError(
                     f"grad: argument {position} holds no real or complex array to differentiate. "
-                    "Convert it to a float dtype, or choose another with argnums."
+                    "Convert it to a float dtype, or choose another argument with argnums."
                 )
         self.leaves = Leaves(trees if self.several else trees[0], static_floats=True)
         self.paths = [path for path, leaf in self.leaves.items() if dtypes.is_trainable(leaf)]
@@ -61,13 +62,18 @@ class LossCall:
     def differentiate(
         self, *, find_rows: bool = True, abstract: bool = False
     ) -> tuple[Any, dict[Path, Value]]:
-        """The function's output, and each trainable leaf's gradient."""
+        """Returns the function's output, and the gradient of each trainable leaf.
+
+        Args:
+            find_rows: Whether to look for sparse gradients. If false, all gradients are ``Dense``.
+            abstract: Whether to trace the forward pass even if the parameters are concrete.
+        """
         primals = [self.leaves[path] for path in self.paths]
         grads: Sequence[Value]
         if find_rows and (abstract or any(isinstance(x, jax.core.Tracer) for x in primals)):
             output, grads = self._trace_both_passes(primals)
         else:
-            # On concrete values the forward pass runs as it is, so it may branch on them.
+            # Outside jit the forward pass is not traced, so the loss may branch on its values.
             output, pull_back = self._forward(primals, cotangent_of if find_rows else jnp.ones_like)
             if find_rows:
                 grads = evaluate(jax.make_jaxpr(pull_back)(), [])
@@ -76,45 +82,61 @@ class LossCall:
         return output, dict(zip(self.paths, grads, strict=True))
 
     def reads_stored_rows(self) -> bool:
-        """Whether it has been traced, and ``up_to_date`` took no part."""
-        return self._traced is not None and not substitution.is_in(self._traced)
+        """Returns whether the loss was traced, and read no table through ``up_to_date``."""
+        return self._traced is not None and not substitution.reads_a_substitute(self._traced)
 
-    def read_with_no_ids(self, grads: dict[Path, Value]) -> dict[Path, int]:
-        """The leaves whose gradient is zero only because the batch is empty, with their depths.
+    def tables_read_with_no_ids(self, grads: dict[Path, Value]) -> dict[Path, int]:
+        """Finds the tables whose gradient is zero only because they were looked up with no ids.
 
-        JAX answers ``table[no_ids]`` with an empty array, and records no use of the table.
+        For ``table[no_ids]``, JAX returns an empty array and records no use of the table. Such a
+        table should still get ``SparseRows``, unlike a leaf that the loss never uses.
+
+        Returns:
+            The depth of the ids for each such table's path.
         """
         unused = {path: x.shape for path, x in grads.items() if is_zero(x) and x.shape}
         if not unused:
             return {}
         given = Leaves((self.args, self.kwargs))
-        if empty := {p: x for p, x in given.items() if _is_empty(x) and not self._owns(p)}:
-            found = self._gradients_with_one_example(given, empty)
+        if empty := {
+            p: x for p, x in given.items() if _is_empty(x) and not self._is_differentiated(p)
+        }:
+            found = self._depths_with_one_example(given, empty)
             return {path: found[path] for path in unused if path in found}
-        return self._matching_an_empty_array(grads, unused) if self._traced else {}
+        return self._tables_matching_an_empty_array(grads, unused) if self._traced else {}
 
-    def _matching_an_empty_array(
+    def _tables_matching_an_empty_array(
         self, grads: dict[Path, Value], unused: dict[Path, Shape]
     ) -> dict[Path, int]:
-        """For ids that are no argument. The empty array at least has the shape of the rows."""
-        made = (x for x in jax_internals.equations(self._traced) if x.outvars)
-        avals = (x.outvars[0].aval for x in made if x.primitive.name == "broadcast_in_dim")
-        blanks = {dtypes.shape_of(x) for x in filter(dtypes.is_trainable, avals) if _is_empty(x)}
+        """Guesses those tables when the empty ids are not an argument of the loss.
+
+        The only evidence is the empty array that JAX returned, whose trailing axes have the shape
+        of the table's rows.
+        """
+        equations = (x for x in jax_internals.equations(self._traced) if x.outvars)
+        avals = (x.outvars[0].aval for x in equations if x.primitive.name == "broadcast_in_dim")
+        empty_shapes = {
+            dtypes.shape_of(x) for x in filter(dtypes.is_trainable, avals) if _is_empty(x)
+        }
         if not any(map(_is_empty, self._traced.consts)):
-            # The loss cut the ids out of others, which it most likely looks up in the same table.
+            # The empty ids are a slice of other ids, which most likely index the same table. So
+            # ignore the empty arrays that a table with a sparse gradient already explains.
             tables = [x.shape for x in grads.values() if isinstance(x, Rows) and x.terms]
-            blanks = {x for x in blanks if not any(_is_rows_of(x, table) for table in tables)}
+            empty_shapes = {
+                x for x in empty_shapes if not any(_is_rows_of(x, table) for table in tables)
+            }
         return {
             path: usual_depth(shape)
             for path, shape in unused.items()
-            if any(_is_rows_of(blank, shape) for blank in blanks)
+            if any(_is_rows_of(rows_shape, shape) for rows_shape in empty_shapes)
         }
 
-    def _owns(self, path: Path) -> bool:
-        """Whether a leaf of ``(args, kwargs)`` is in an argument that is differentiated."""
+    def _is_differentiated(self, path: Path) -> bool:
+        """Returns whether a path in ``(args, kwargs)`` lies in an argument named by ``argnums``."""
         return path[0] == "0" and int(path[1]) in self.positions
 
-    def _gradients_with_one_example(self, given: Leaves, empty: dict[Path, Any]) -> dict[Path, int]:
+    def _depths_with_one_example(self, given: Leaves, empty: dict[Path, Array]) -> dict[Path, int]:
+        """Traces the loss with each empty axis grown to size 1, to see which tables it looks up."""
         depths = {}
 
         def trace() -> None:
@@ -125,12 +147,12 @@ class LossCall:
                 if isinstance(x, Rows) and x.terms:
                     depths[path] = depth_for(x.shape, max(term.num_rows for term in x.terms))
 
-        # The loss may branch on values, or assert that an argument is empty.
+        # Tracing fails if the loss branches on values, or asserts that an argument is empty.
         with contextlib.suppress(Exception):
             jax.eval_shape(trace)
         return {path: depth for path, depth in depths.items() if depth <= 2}
 
-    def _trace_both_passes(self, primals: list[Any]) -> tuple[Any, list[Value]]:
+    def _trace_both_passes(self, primals: list[Array]) -> tuple[Any, list[Value]]:
         outputs: list[Any] = []
         structures: list[Any] = []
 
@@ -138,7 +160,7 @@ class LossCall:
             output, pull_back = self._forward(list(primals), cotangent_of)
             leaves, structure = jax.tree.flatten(output)
             structures.append(structure)
-            # aux may hold strings and the like, which cannot leave through a jaxpr.
+            # aux may hold strings or other objects, which a jaxpr cannot return.
             outputs.extend(None if isinstance(x, jax.core.Tracer) else x for x in leaves)
             return pull_back(), [x for x in leaves if isinstance(x, jax.core.Tracer)]
 
@@ -150,15 +172,15 @@ class LossCall:
         return output, values[: len(primals)]
 
     def _forward(
-        self, primals: list[Any], one: Callable[[Array], Array]
+        self, primals: list[Array], seed: Callable[[Array], Array]
     ) -> tuple[Any, Callable[[], Any]]:
         loss, pull_back, aux = jax.vjp(self._loss_and_aux, *primals, has_aux=True)
-        return (loss, aux) if self.has_aux else loss, lambda: pull_back(one(loss))
+        return (loss, aux) if self.has_aux else loss, lambda: pull_back(seed(loss))
 
     def _loss_and_aux(self, *primals: Array) -> tuple[Array, Any]:
         tree = self.leaves.rebuild({**self.leaves, **dict(zip(self.paths, primals, strict=True))})
 
-        def call(tree: Any) -> Any:
+        def call(tree: PyTree) -> Any:
             own = dict(zip(self.positions, tree if self.several else [tree], strict=True))
             return self.fn(*(own.get(*pair) for pair in enumerate(self.args)), **self.kwargs)
 
@@ -197,7 +219,7 @@ def check_loss(loss: Any) -> Any:
     return loss
 
 
-def _is_empty(x: Any) -> bool:
+def _is_empty(x: object) -> bool:
     return dtypes.dtype_of(x) is not None and not has_elements(dtypes.shape_of(x))
 
 

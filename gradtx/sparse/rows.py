@@ -1,9 +1,15 @@
-"""``SparseRows``."""
+"""``SparseRows``, and the functions that gradtx uses to build and inspect it.
+
+``indexing.py`` defines clean ids, coalesced ids and depth.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import math
 import operator
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, SupportsIndex, TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +17,18 @@ import numpy as np
 from jax import Array
 
 from gradtx import dtypes, meshes
+from gradtx.aliases import ArrayLike, DType
 from gradtx.paths import Atom
 from gradtx.sparse import checksum, indexing
 from gradtx.sparse.duplicates import sum_duplicates
+from gradtx.sparse.indexing import AnyArray, ArrayOrList
 
 NumRows: TypeAlias = int | tuple[int, int]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Note:
-    """It travels with a tree's structure, and never makes two structures differ."""
+class _StoredRowsFlag:
+    """Pytree metadata that equality ignores, so it never makes two tree structures differ."""
 
     from_stored_rows: bool = dataclasses.field(compare=False, repr=False)
 
@@ -28,44 +36,75 @@ class _Note:
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
 class SparseRows(Atom):
-    """A gradient or update of some rows of a table.
+    """A sparse gradient or update of an embedding table: some row ids, and a row for each id.
 
-    It stands for the array of ``num_rows`` rows that is zero but for ``values`` added at
-    ``indices``. It adds to a table or to other rows, and scales by a number. It is a pytree whose
-    leaves include the indices. If ``jax.tree.map`` does arithmetic on them, using the result is an
-    error, or under ``jit`` gives NaN, which ``check_ids`` explains.
+    ``gradtx.grad`` returns ``SparseRows`` for a table that the loss only looks up, and an optimizer
+    then updates only those rows. Build one yourself if you compute such gradients another way. It
+    represents this dense array:
+
+        dense = zeros(table.shape)
+        for i, row in zip(indices, values):
+            if i != -1:
+                dense[i] += row
+
+    ``table + rows`` and ``table - rows`` give an array. The sum or difference of two
+    ``SparseRows``, ``-rows``, ``rows * number`` and ``rows / number`` give ``SparseRows``. For
+    anything else, call ``to_dense`` first.
+
+    ``SparseRows`` is a pytree, and the ids are among its leaves. If ``jax.tree.map`` does
+    arithmetic on the ids, using the result raises an error. Under ``jit``, if the ids are still
+    integers, the result is NaN instead, and ``check_ids`` reports why. To avoid both, pass
+    ``is_leaf=lambda x: isinstance(x, gradtx.SparseRows)``.
 
     Args:
-        indices: Integer row ids of any shape. Duplicates add up, and ``-1`` is padding. Any other
-            id outside the table is an error if it is concrete, and touches no row under ``jit``.
-        values: One row for each id, of shape ``indices.shape + table.shape[1:]``.
-        num_rows: ``table.shape[0]``. For stacked tables, the pair ``(fields, vocabulary)``: row
-            ``i`` of table ``f`` then has the id ``f * vocabulary + i``, and ``table.shape[2:]`` is
-            the shape of a row.
+        indices: Integer row ids of any shape. Rows with the same id are summed, and ``-1`` is
+            padding, which is ignored. Any other id outside the table raises an error, or under
+            ``jit`` updates no row.
+        values: One row for each id, of shape ``indices.shape + table.shape[1:]``. Integers are
+            converted to floats.
+        num_rows: The number of rows in the table, ``table.shape[0]``. For tables stacked as
+            ``[fields, vocabulary, width]``, pass the pair ``(fields, vocabulary)``. Row ``i`` of
+            table ``f`` then has the id ``f * vocabulary + i``, and a row has the shape
+            ``table.shape[2:]``.
 
-    >>> rows = SparseRows([2, 0, 2, -1], [1.0, 5.0, 2.0, 9.0], num_rows=4)
-    >>> print(rows.to_dense())
-    [5. 0. 3. 0.]
-    >>> print(jnp.ones(4) + 2 * rows)
-    [11.  1.  7.  1.]
+    Raises:
+        TypeError: If ``indices`` or ``num_rows`` are not integers.
+        ValueError: If ``values`` does not have one row for each id, or a concrete id is outside the
+            table.
+
+    Examples:
+        Row 2 appears twice, so its values are summed. The last entry is padding.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> rows = gradtx.SparseRows([2, 0, 2, -1], [1.0, 5.0, 2.0, 9.0], num_rows=4)
+        >>> print(rows.to_dense())
+        [5. 0. 3. 0.]
+        >>> print(jnp.ones(4) + 2 * rows)
+        [11.  1.  7.  1.]
     """
 
     indices: Array
     values: Array
     num_rows: NumRows
-    # The shape that the indices had when they were coalesced. Stacking, gathering across devices
-    # or concatenating changes the shape, and so withdraws the promise.
+    # The shape of the indices when they were coalesced, or None. Stacking, concatenating or
+    # gathering across devices changes that shape, so the result no longer counts as coalesced.
     _distinct: tuple[int, ...] | None = dataclasses.field(repr=False)
-    # None for rows that only gradtx's own code handles.
+    # A hash of each id. It is None for rows that never reach the user's code.
     _checksum: Array | None = dataclasses.field(repr=False, default=None)
-    # Whether it was rebuilt from its leaves, which may have been changed in between.
+    # Whether JAX rebuilt this object from its leaves, which jax.tree.map may have changed.
     _was_flattened: bool = dataclasses.field(repr=False, default=False)
-    # Whether `grad` is known to have read the table without `up_to_date`.
+    # Whether `grad` is known to have read the table without `up_to_date`. If so, an optimizer that
+    # catches up warns that the gradient was taken at stale weights.
     _from_stored_rows: bool = dataclasses.field(repr=False, default=False)
 
-    __array_ufunc__ = None  # NumPy then leaves `table + rows` to __radd__.
+    __array_ufunc__ = None  # Makes NumPy defer to __radd__ for `table + rows`.
 
-    def __init__(self, indices: Any, values: Any, num_rows: NumRows) -> None:
+    def __init__(
+        self,
+        indices: ArrayOrList,
+        values: ArrayOrList,
+        num_rows: SupportsIndex | Sequence[SupportsIndex],
+    ) -> None:
         num_rows = _checked_num_rows(num_rows)
         indices = indexing.as_ids(indices)
         values = jnp.asarray(values)
@@ -75,25 +114,35 @@ class SparseRows(Atom):
             indices = jnp.asarray(indices.astype(indexing.id_dtype(row_count(num_rows))))
         if not dtypes.is_trainable(values):
             values = values.astype(float)
-        _fill(self, indices, values, num_rows, None, checksum.checksum_of(indices), False)
+        _set_fields(self, indices, values, num_rows, None, checksum.checksum_of(indices), False)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The table's shape."""
+        """The shape of the whole table."""
         return (*leading_sizes(self.num_rows), *row_shape(self))
 
     @property
     def ndim(self) -> int:
-        """The table's rank."""
+        """The number of axes of the whole table."""
         return len(self.shape)
 
     @property
     def dtype(self) -> np.dtype:
-        """The values' dtype."""
+        """The dtype of ``values``."""
         return self.values.dtype
 
     def to_dense(self) -> Array:
-        """The whole array, in the values' dtype."""
+        """Builds the dense array, which has the table's shape and the dtype of ``values``.
+
+        Rows with the same id are summed in float32 or wider. Rows with no id are zero.
+
+        Examples:
+            >>> import gradtx
+            >>> print(gradtx.SparseRows([2, 2], [[1.0, 2.0], [3.0, 4.0]], num_rows=3).to_dense())
+            [[0. 0.]
+             [0. 0.]
+             [4. 6.]]
+        """
         ids, values = self.flat()
         count = row_count(self.num_rows)
         ids, sums = sum_duplicates(ids, values, count)
@@ -101,13 +150,25 @@ class SparseRows(Atom):
             sums = indexing.set_rows(jnp.zeros((count, *sums.shape[1:]), sums.dtype), ids, sums)
         return sums.reshape(self.shape).astype(self.dtype)
 
-    def coalesce(self) -> "SparseRows":
-        """The same rows with each id once.
+    def coalesce(self) -> SparseRows:
+        """Sums the rows that share an id, so that each id appears once.
 
-        The result has a flat vector of ids in which padding takes the place of duplicates, and no
-        more ids than the table has rows. Padding holds zeros. Values are at least float32.
+        Call it before you apply a nonlinear function, such as a square or a norm, to ``values``.
+        Optimizers coalesce their input themselves.
+
+        Returns:
+            Equivalent ``SparseRows`` with a flat vector of ids, in no particular order. Shapes must
+            be static under ``jit``, so each duplicate is replaced by padding: the id ``-1`` with a
+            row of zeros. There are never more ids than the table has rows. The values are float32
+            or wider.
+
+        Examples:
+            >>> import gradtx
+            >>> rows = gradtx.SparseRows([7, 3, 7], [1.0, 5.0, 2.0], num_rows=10).coalesce()
+            >>> sorted(zip(rows.indices.tolist(), rows.values.tolist()))
+            [(-1, 0.0), (3, 5.0), (7, 3.0)]
         """
-        if is_coalesced(self) and not _may_be_changed(self):
+        if is_coalesced(self) and not _needs_verifying(self):
             return self
         ids, values = self.flat()
         if not is_coalesced(self):
@@ -116,21 +177,42 @@ class SparseRows(Atom):
         return rows if self._checksum is None else with_checksum(rows)
 
     def check_ids(self) -> None:
-        """Reports bad ids from inside ``jit``, through ``checkify.checkify``.
+        """Reports bad ids from inside ``jit``, where they cannot raise an error by themselves.
 
-        Those are ids outside the table, and ids that something has done arithmetic on.
+        An id is bad if it is outside the table, or if code such as ``jax.tree.map`` has done
+        arithmetic on it. Wrap the calling function in ``checkify.checkify``. The check is not
+        automatic because it slows down every call of the compiled function.
+
+        Examples:
+            >>> import jax, jax.numpy as jnp, gradtx
+            >>> from jax.experimental import checkify
+            >>> def check(ids):
+            ...     gradtx.SparseRows(ids, jnp.ones(2), num_rows=4).check_ids()
+            >>> error, _ = jax.jit(checkify.checkify(check))(jnp.array([1, 9]))
+            >>> print(error.get().split(".")[0])
+            SparseRows: row id 9 is outside a table of 4 rows
         """
         from jax.experimental import checkify  # Slow to import.
 
         ids, count = self.indices.ravel(), row_count(self.num_rows)
-        if _may_be_changed(self):
+        if _needs_verifying(self):
             _, intact = checksum.compare(self.indices, self.values, self._checksum)
             checkify.check(intact, checksum.MESSAGE)
         if ids.size:
-            stray = indexing.is_stray(ids, count)
-            checkify.check(~stray.any(), _stray_message("{}", count), ids[stray.argmax()])
+            out_of_range = indexing.is_out_of_range(ids, count)
+            checkify.check(
+                ~jnp.any(out_of_range),
+                _out_of_range_message("{}", count),
+                ids[out_of_range.argmax()],
+            )
 
-    def __add__(self, other: Any) -> Any:
+    @overload
+    def __add__(self, other: SparseRows) -> SparseRows: ...
+
+    @overload
+    def __add__(self, other: AnyArray) -> Array: ...
+
+    def __add__(self, other: SparseRows | AnyArray) -> SparseRows | Array:
         if dtypes.shape_of(other) != self.shape:
             raise ValueError(
                 f"cannot add SparseRows of a table of shape {self.shape} to something of shape "
@@ -141,7 +223,7 @@ class SparseRows(Atom):
             a, b = at_depth(self, depth), at_depth(other, depth)
             ids, values = map(jnp.concatenate, zip(a.flat(), b.flat(), strict=True))
             stored = self._from_stored_rows or other._from_stored_rows
-            return note_stored_rows(SparseRows(ids, values, a.num_rows), stored)
+            return set_from_stored_rows(SparseRows(ids, values, a.num_rows), stored)
         table = jnp.asarray(other)
         if not dtypes.is_trainable(table):
             return table + self.to_dense()
@@ -149,46 +231,55 @@ class SparseRows(Atom):
         ids, depth = rows.indices, depth_of(rows)
         if rows.dtype == table.dtype:
             return indexing.add_rows(table, ids, rows.values, depth)
-        # The table keeps its dtype, since promoting it would copy it. Each row is rounded once.
+        # Promoting the table would copy it, so the table keeps its dtype. Each row is added in the
+        # wider dtype and rounded once.
         dtype = dtypes.wide(table.dtype, rows.dtype)
         old = indexing.read_rows(table, ids, depth).astype(dtype)
         return indexing.write_rows(table, ids, old + rows.values.astype(dtype), depth)
 
     __radd__ = __add__
 
-    def __sub__(self, other: Any) -> Any:
+    @overload
+    def __sub__(self, other: SparseRows) -> SparseRows: ...
+
+    @overload
+    def __sub__(self, other: AnyArray) -> Array: ...
+
+    def __sub__(self, other: SparseRows | AnyArray) -> SparseRows | Array:
         return self + -other
 
-    def __rsub__(self, other: Any) -> Any:
+    def __rsub__(self, other: Any) -> Array:
         return -self + other
 
-    def __neg__(self) -> "SparseRows":
+    def __neg__(self) -> SparseRows:
         return self * -1
 
-    def __mul__(self, factor: Any) -> "SparseRows":
+    def __mul__(self, factor: ArrayLike) -> SparseRows:
         return self._scaled(operator.mul, factor)
 
     __rmul__ = __mul__
 
-    def __truediv__(self, divisor: Any) -> "SparseRows":
+    def __truediv__(self, divisor: ArrayLike) -> SparseRows:
         return self._scaled(operator.truediv, divisor)
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("SparseRows is not an array. Call to_dense() for the whole table.")
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         names = "indices", "values", "_checksum"
         children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
-        return children, (self.num_rows, self._distinct, _Note(self._from_stored_rows))
+        return children, (self.num_rows, self._distinct, _StoredRowsFlag(self._from_stored_rows))
 
     @classmethod
-    def tree_unflatten(cls, static: Any, children: Any) -> "SparseRows":
+    def tree_unflatten(cls, static: Any, children: Any) -> SparseRows:
         indices, values, *rest = children
-        rows = _made(indices, values, *static[:2], *(rest or [None]), True)
+        rows = _unchecked_rows(indices, values, *static[:2], *(rest or [None]), True)
         object.__setattr__(rows, "_from_stored_rows", static[2].from_stored_rows)
         return rows
 
-    def _scaled(self, operation: Any, number: Any) -> "SparseRows":
+    def _scaled(
+        self, operation: Callable[[Array, ArrayLike], Array], number: ArrayLike
+    ) -> SparseRows:
         if dtypes.shape_of(number):
             raise ValueError(
                 f"SparseRows can only be scaled by a number, got shape {dtypes.shape_of(number)}. "
@@ -197,20 +288,32 @@ class SparseRows(Atom):
         return with_values(self, operation(self.values, number))
 
     def flat(self) -> tuple[Array, Array]:
-        """A vector of ids, each a row of the table or -1, and their values."""
-        # Checked again, because jax.tree.map and transformations build rows without __init__.
+        """Returns the ids as a vector, and the values with one row for each id.
+
+        Each id is a row of the table or ``-1``. Duplicates are kept, and padding may hold any
+        values.
+
+        Examples:
+            >>> import gradtx
+            >>> rows = gradtx.SparseRows([[3, 1], [3, -1]], [[1.0, 2.0], [3.0, 4.0]], num_rows=4)
+            >>> print(*rows.flat())
+            [ 3  1  3 -1] [1. 2. 3. 4.]
+        """
+        # Checked again, because jax.tree.map, jit and vmap rebuild rows without calling __init__.
         _check_types(self.indices, self.values)
         count, rank = row_count(self.num_rows), self.indices.ndim
         ids, values = (meshes.replicated(x, rank) for x in (self.indices, self.values))
-        if _may_be_changed(self):
-            ids, values = _verified(ids, values, meshes.replicated(self._checksum, rank), count)
+        if _needs_verifying(self):
+            ids, values = _verify_checksum(
+                ids, values, meshes.replicated(self._checksum, rank), count
+            )
         _check_range(ids, count)
         ids = indexing.clean_ids(jnp.ravel(ids), count)
         return ids, jnp.reshape(values, (ids.size, *row_shape(self)))
 
 
 def leading_sizes(num_rows: NumRows) -> tuple[int, ...]:
-    """The sizes of the axes that an id selects along."""
+    """Returns the sizes of the leading axes that an id indexes."""
     return num_rows if isinstance(num_rows, tuple) else (num_rows,)
 
 
@@ -222,8 +325,8 @@ def num_rows_of(shape: tuple[int, ...], depth: int) -> NumRows:
     return shape[0] if depth == 1 else (shape[0], shape[1])
 
 
-def depth_of(grad: Any) -> int:
-    """How many axes of the leaf an id stands for: two for rows of stacked tables, and else one."""
+def depth_of(grad: object) -> int:
+    """Returns how many leading axes an id indexes: 2 for rows of stacked tables, otherwise 1."""
     return len(leading_sizes(grad.num_rows)) if isinstance(grad, SparseRows) else 1
 
 
@@ -232,12 +335,12 @@ def row_shape(rows: SparseRows) -> tuple[int, ...]:
 
 
 def at_depth(rows: SparseRows, depth: int) -> SparseRows:
-    """The same gradient, with an id for each row of stacked tables, or for each whole table."""
+    """Converts a gradient of stacked tables to one id per row (depth 2) or per table (depth 1)."""
     if depth_of(rows) == depth:
         return rows
     (ids, values), (tables, size, *shape) = rows.flat(), rows.shape
     if depth == 2:
-        ids = indexing.subdivided(ids, size, tables)
+        ids = indexing.subdivide_ids(ids, size, tables)
         return plain_rows(ids, values.reshape(ids.size, *shape), (tables, size))
     ids, _ = sum_duplicates(ids // size, jnp.zeros(len(ids)), tables)
     whole = rows.coalesce().to_dense()
@@ -245,60 +348,68 @@ def at_depth(rows: SparseRows, depth: int) -> SparseRows:
 
 
 def plain_rows(ids: Array, values: Array, num_rows: NumRows) -> SparseRows:
-    """Rows for gradtx's own use, with no checksum."""
-    return _made(ids, values, num_rows, None, None, False)
+    """Builds rows for internal use, with no validation and no checksum."""
+    return _unchecked_rows(ids, values, num_rows, None, None, False)
 
 
 def distinct_rows(ids: Array, values: Array, num_rows: NumRows) -> SparseRows:
-    """``plain_rows`` whose ids the caller knows to be coalesced."""
-    return _made(ids, values, num_rows, ids.shape, None, False)
+    """Builds ``plain_rows`` from ids that the caller knows to be coalesced."""
+    return _unchecked_rows(ids, values, num_rows, ids.shape, None, False)
 
 
-def blank_rows(ids: Array, shape: tuple[int, ...], depth: int, dtype: Any) -> SparseRows:
-    """Zeros at these ids of a table of this shape, for a step that reads no gradient."""
+def blank_rows(ids: Array, shape: tuple[int, ...], depth: int, dtype: DType) -> SparseRows:
+    """Builds a zero gradient at coalesced ids, to catch rows up without training them."""
     values = jnp.zeros((len(ids), *shape[depth:]), dtypes.wide(dtype))
     return distinct_rows(ids, values, num_rows_of(shape, depth))
 
 
 def with_values(rows: SparseRows, values: Array) -> SparseRows:
-    """The same ids with other values, in which zeros are still zeros."""
+    """Replaces the values. If ``rows`` is coalesced, its padding must still hold zeros."""
     rest = rows.num_rows, rows._distinct, rows._checksum, rows._was_flattened
-    return note_stored_rows(_made(rows.indices, values, *rest), rows._from_stored_rows)
+    return set_from_stored_rows(
+        _unchecked_rows(rows.indices, values, *rest), rows._from_stored_rows
+    )
 
 
 def with_checksum(rows: SparseRows) -> SparseRows:
-    """Plain rows, made ready to be handed to the user."""
+    """Adds the checksum that rows need before they are returned to the user."""
     hashes = checksum.checksum_of(rows.indices)
-    return _made(rows.indices, rows.values, rows.num_rows, rows._distinct, hashes, False)
+    return _unchecked_rows(rows.indices, rows.values, rows.num_rows, rows._distinct, hashes, False)
 
 
 def without_checksum(rows: SparseRows) -> SparseRows:
-    """The user's rows as plain ones, checked, and with a vector of clean ids."""
+    """Validates the user's rows, and returns them with flat, clean ids and no checksum."""
     return (distinct_rows if is_coalesced(rows) else plain_rows)(*rows.flat(), rows.num_rows)
 
 
-def is_from_stored_rows(grad: Any) -> bool:
+def is_from_stored_rows(grad: object) -> bool:
+    """Returns whether this gradient is known to have been taken without ``up_to_date``."""
     return isinstance(grad, SparseRows) and grad._from_stored_rows
 
 
-def note_stored_rows(rows: SparseRows, whether: bool) -> SparseRows:
-    """Changes ``rows``, which must be new."""
-    object.__setattr__(rows, "_from_stored_rows", whether and rows.indices.size > 0)
+def set_from_stored_rows(rows: SparseRows, from_stored_rows: bool) -> SparseRows:
+    """Sets the flag in place, so ``rows`` must be a new object that nothing else refers to."""
+    object.__setattr__(rows, "_from_stored_rows", from_stored_rows and rows.indices.size > 0)
     return rows
 
 
 def is_coalesced(rows: SparseRows) -> bool:
-    # Rows that fill the table must each be in their own place, and may have been reordered.
-    reordered = _may_be_changed(rows) and rows._distinct == (row_count(rows.num_rows),)
+    # Coalesced rows that cover the whole table must have row i at position i, and the user's code
+    # may have reordered them.
+    reordered = _needs_verifying(rows) and rows._distinct == (row_count(rows.num_rows),)
     return rows._distinct == rows.indices.shape and not reordered
 
 
-def _may_be_changed(rows: SparseRows) -> bool:
+def _needs_verifying(rows: SparseRows) -> bool:
     return rows._was_flattened and rows._checksum is not None
 
 
-def _verified(ids: Any, values: Any, hashes: Any, count: int) -> tuple[Any, Any]:
-    """After arithmetic on the ids, an error, or where that is not known yet, NaN in real rows."""
+def _verify_checksum(ids: Array, values: Array, hashes: Array, count: int) -> tuple[Array, Array]:
+    """Raises an error if arithmetic has changed the ids.
+
+    Under ``jit`` the answer is not known until run time. Changed ids then give NaN values at ids
+    inside the table, so that the NaN reaches the parameters and is noticed.
+    """
     if dtypes.shape_of(hashes) != ids.shape:
         raise ValueError(checksum.MESSAGE)
     same, intact = checksum.compare(ids, values, hashes)
@@ -311,13 +422,13 @@ def _verified(ids: Any, values: Any, hashes: Any, count: int) -> tuple[Any, Any]
     return jnp.where(intact, rows, anywhere), jnp.where(intact, values, jnp.nan)
 
 
-def _made(*fields: Any) -> SparseRows:
+def _unchecked_rows(*fields: object) -> SparseRows:
     rows = object.__new__(SparseRows)
-    _fill(rows, *fields)
+    _set_fields(rows, *fields)
     return rows
 
 
-def _fill(rows: SparseRows, *values: Any) -> None:
+def _set_fields(rows: SparseRows, *values: object) -> None:
     for field, value in zip(_FIELDS, values, strict=True):
         object.__setattr__(rows, field.name, value)
 
@@ -340,12 +451,12 @@ def _checked_num_rows(num_rows: Any) -> NumRows:
     return num_rows_of(sizes, len(sizes))
 
 
-def _check_types(indices: Any, values: Any) -> None:
+def _check_types(indices: AnyArray, values: AnyArray) -> None:
     if not jnp.issubdtype(indices.dtype, jnp.integer):
         raise TypeError(
-            f"SparseRows: indices must be integers, got {indices.dtype}. If they once were, "
-            "something has done arithmetic on them. In place of pmean or psum, use "
-            "gradtx.all_reduce. In place of jax.tree.map, scale with `rows * factor`, or pass "
+            f"SparseRows: indices must be integers, got {indices.dtype}. If they started as "
+            "integers, something has done arithmetic on them. Instead of pmean or psum, use "
+            "gradtx.all_reduce. Instead of jax.tree.map, scale with `rows * factor`, or pass "
             "is_leaf=lambda x: isinstance(x, gradtx.SparseRows)."
         )
     if values.shape[: indices.ndim] != indices.shape:
@@ -355,16 +466,16 @@ def _check_types(indices: Any, values: Any) -> None:
         )
 
 
-def _check_range(indices: Any, num_rows: int) -> None:
+def _check_range(indices: AnyArray, num_rows: int) -> None:
     if not indexing.is_known(indices):
         return
     ids = np.asarray(indices).ravel()
-    stray = ids[indexing.is_stray(ids, num_rows)]
-    if stray.size:
-        raise ValueError(_stray_message(stray[0], num_rows))
+    out_of_range = ids[indexing.is_out_of_range(ids, num_rows)]
+    if out_of_range.size:
+        raise ValueError(_out_of_range_message(out_of_range[0], num_rows))
 
 
-def _stray_message(row_id: Any, num_rows: int) -> str:
+def _out_of_range_message(row_id: object, num_rows: int) -> str:
     return (
         f"SparseRows: row id {row_id} is outside a table of {num_rows} rows. "
         f"Ids must be in [0, {num_rows}), or -1 for padding."

@@ -1,4 +1,7 @@
-"""Calling a function with other values in its tables, at the cost of the rows that it looks up."""
+"""Calling a function with substitutes for its tables, computing only the rows that it looks up.
+
+``up_to_date`` uses this to give a loss caught-up rows without a pass over the whole table.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -9,7 +12,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from gradtx import dtypes, jax_internals, meshes
-from gradtx.aliases import PyTree
+from gradtx.aliases import Params
 from gradtx.paths import Leaves, Path
 from gradtx.sparse import indexing
 from gradtx.sparse.tracing.evaluate import evaluate
@@ -19,29 +22,34 @@ _MARK = "gradtx.substitute"
 
 
 class Substitute(Protocol):
-    """The value to read in place of a leaf's."""
+    """The value that a function reads instead of a stored parameter."""
 
-    def rows(self, ids: Array, depth: int) -> Array | None: ...
+    def rows(self, ids: Array, depth: int) -> Array | None:
+        """Returns the rows at clean ids, or ``None`` if they must be read from ``whole()``."""
 
-    def whole(self) -> Array: ...
+    def whole(self) -> Array:
+        """Returns the whole array."""
 
 
 def call_with(
-    fn: Callable[[PyTree], Any], params: PyTree, substitutes: Mapping[Path, Substitute]
+    fn: Callable[[Params], Any], params: Params, substitutes: Mapping[Path, Substitute]
 ) -> Any:
-    """``fn(params)`` with those values, whose derivatives are the parameters' own."""
+    """Calls ``fn(params)`` with the leaves at some paths replaced by substitutes.
+
+    The gradient with respect to a substitute passes straight through to the stored parameter.
+    """
     leaves, results = Leaves(params), []
 
     def of_tables(*tables: Array) -> list[Any]:
         given = dict(zip(substitutes, tables, strict=True))
         results.append(jax.tree.flatten(fn(leaves.rebuild({**leaves, **given}))))
-        # A result may hold strings and the like, which cannot leave through a jaxpr.
+        # A result may hold strings or other objects, which a jaxpr cannot return.
         return [x for x in results[0][0] if isinstance(x, jax.core.Tracer)]
 
     inputs = {path: _as_input(leaves[path], each) for path, each in substitutes.items()}
     try:
         program = jax.make_jaxpr(of_tables)(*(leaves[path] for path in inputs))
-    except jax.errors.JAXTypeError:  # Outside jit, it may branch on values or pass them to NumPy.
+    except jax.errors.JAXTypeError:  # Outside jit, fn may branch on values or pass them to NumPy.
         return fn(leaves.rebuild({**leaves, **{path: x.array for path, x in inputs.items()}}))
     computed = (value.array for value in evaluate(program, list(inputs.values())))
     found, structure = results[0]
@@ -49,13 +57,13 @@ def call_with(
     return jax.tree.unflatten(structure, filled)
 
 
-def is_in(program: Any) -> bool:
-    """Whether a jaxpr reads any substitute."""
+def reads_a_substitute(program: Any) -> bool:
+    """Returns whether a jaxpr reads any substitute."""
     names = (x for x in jax_internals.equations(program) if x.primitive.name == "name")
     return any(eqn.params["name"] == _MARK for eqn in names)
 
 
-def _as_input(table: Any, substitute: Substitute) -> Dense:
+def _as_input(table: indexing.AnyArray, substitute: Substitute) -> Dense:
     def read_rows(ids: Array, depth: int) -> Array | None:
         rows = substitute.rows(ids, depth)
         return None if rows is None else _in_place_of(indexing.gather(table, ids, depth), rows)
@@ -66,12 +74,14 @@ def _as_input(table: Any, substitute: Substitute) -> Dense:
 
 
 def _in_place_of(old: Array, new: Array) -> Array:
-    return _second(*meshes.varying_alike(old, new))
+    return _new_with_old_tangent(*meshes.varying_alike(old, new))
 
 
 @jax.custom_jvp
-def _second(old: Array, new: Array) -> Array:
+def _new_with_old_tangent(old: Array, new: Array) -> Array:
     return checkpoint_name(new, _MARK)
 
 
-_second.defjvp(lambda primals, tangents: (_second(*primals), tangents[0]))
+_new_with_old_tangent.defjvp(
+    lambda primals, tangents: (_new_with_old_tangent(*primals), tangents[0])
+)

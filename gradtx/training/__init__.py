@@ -1,1 +1,1 @@
-"""From a loss and an optimizer to a training step."""
+"""Building a training step from a loss and an optimizer."""

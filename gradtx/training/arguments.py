@@ -1,4 +1,4 @@
-"""The arguments of a jitted step: which are static, and which cannot be donated."""
+"""Handling a jitted step's static arguments, and arrays that cannot be donated."""
 
 import contextlib
 import inspect
@@ -7,16 +7,16 @@ from typing import Any
 
 import jax
 
-from gradtx.aliases import PyTree
+from gradtx.aliases import Params, PyTree
 from gradtx.frameworks import Static
 from gradtx.paths import Leaves, Path, quote
 from gradtx.training.microbatches import Batch
 
 
 class StaticArguments:
-    """Those that ``static_argnames`` names, whether a call passes them by name or by position."""
+    """Marks the arguments in ``static_argnames`` as static, whether passed by name or position."""
 
-    def __init__(self, loss_fn: Callable[..., Any], names: str | Iterable[str]) -> None:
+    def __init__(self, loss_fn: Callable[..., object], names: str | Iterable[str]) -> None:
         self.names = (names,) if isinstance(names, str) else tuple(names)
         declared = [*inspect.signature(loss_fn).parameters.values()][1:] if self.names else []
         known = [x.name for x in declared]
@@ -37,7 +37,7 @@ class StaticArguments:
             {name: self._wrapped(name, x) for name, x in kwargs.items()},
         )
 
-    def _wrapped(self, name: str | None, value: Any) -> Any:
+    def _wrapped(self, name: str | None, value: object) -> object:
         if name not in self.names:
             return value
         try:
@@ -45,14 +45,19 @@ class StaticArguments:
         except TypeError:
             raise TypeError(
                 f"train_step: {name!r} is in static_argnames, so it must be hashable, but it is a "
-                f"{type(value).__name__}. Pass a tuple or a frozen dataclass, or leave it out."
+                f"{type(value).__name__}. Pass a tuple or a frozen dataclass, or remove the name."
             ) from None
         return Static(value)
 
 
 @contextlib.contextmanager
-def explaining_ties(given: Callable[[], tuple[PyTree, PyTree]], advice: str) -> Iterator[None]:
-    """Says so if a step fails because the parameters, or the batch too, hold an array twice."""
+def explaining_ties(given: Callable[[], tuple[Params, PyTree]], advice: str) -> Iterator[None]:
+    """Replaces JAX's donation error with one that names the array that was passed twice.
+
+    Args:
+        given: Returns the parameters and the batch. It is called only after an error.
+        advice: How to tie two parameters in the caller's framework.
+    """
     try:
         yield
     except (ValueError, jax.errors.JaxRuntimeError) as error:
@@ -64,8 +69,8 @@ def explaining_ties(given: Callable[[], tuple[PyTree, PyTree]], advice: str) -> 
             if isinstance(leaf, jax.Array) and first.setdefault(id(leaf), path) != path:
                 raise ValueError(
                     f"train_step: {quote(first[id(leaf)])} and {quote(path)} are one array, which "
-                    "cannot be donated twice. A step would also train them apart.\n"
-                    f"  To tie them, {advice}. To train them apart, give one a jnp.copy."
+                    "cannot be donated twice. A step would also update the two separately.\n"
+                    f"  To tie them, {advice}. To train them separately, copy one with jnp.copy."
                 ) from None
         for leaf in (x for x in jax.tree.leaves(batch) if id(x) in first):
             raise ValueError(

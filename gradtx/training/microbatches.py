@@ -1,4 +1,4 @@
-"""The mean gradient of a batch, taken in parts to save memory."""
+"""Gradient accumulation within one step: a batch is split into microbatches to save memory."""
 
 import math
 from collections.abc import Callable
@@ -9,50 +9,57 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx import dtypes, meshes
-from gradtx.aliases import PyTree
+from gradtx.aliases import PyTree, Updates
 from gradtx.paths import Leaves, Path, quote, quote_all
 from gradtx.sparse.duplicates import Total, outgrow_the_table
 from gradtx.sparse.rows import SparseRows, plain_rows, row_count, row_shape
 
 
 class Batch(NamedTuple):
-    """The loss's arguments after the first."""
+    """The arguments of the loss that follow the parameters."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
-class Outcome(NamedTuple):
-    """What differentiating the loss gives.
+class GradResult(NamedTuple):
+    """The result of differentiating the loss on one batch.
 
     Attributes:
-        model_state: What the model has changed as it ran, such as running means and random streams.
-        written: The parameters that it has overwritten.
+        grads: The gradients.
+        loss: The loss, without loss scaling.
+        aux: The loss's auxiliary output, or ``None``.
+        model_state: The model's other variables that the loss changed, such as batch statistics and
+            random streams.
+        written: The parameters that the loss overwrote, by path.
     """
 
-    grads: PyTree
+    grads: Updates
     loss: Array
     aux: Any
     model_state: dict[Any, Any]
     written: dict[Path, Array]
 
 
-def accumulated(
-    one: Callable[[Any, Batch], Outcome], model_state: Any, batch: Batch, count: int
-) -> Outcome:
-    """``one`` on ``count`` equal parts in turn. The losses are averaged, and the aux stacked."""
+def accumulate_gradients(
+    grad_fn: Callable[[PyTree, Batch], GradResult], model_state: PyTree, batch: Batch, count: int
+) -> GradResult:
+    """Runs ``grad_fn`` on ``count`` equal microbatches in turn.
+
+    The gradients and losses are averaged, and the ``aux`` values are stacked.
+    """
     if count == 1:
-        return one(model_state, batch)
+        return grad_fn(model_state, batch)
     leaves, structure = jax.tree.flatten(batch)
     parts = _split(batch, count)
 
-    @jax.jit(inline=True)  # Traced once, for the shapes and for the loop.
-    def on_part(model_state: Any, part: dict[int, Array]) -> Outcome:
-        found = one(
+    @jax.jit(inline=True)  # jit caches the trace, which eval_shape and the loop then share.
+    def on_part(model_state: PyTree, part: dict[int, Array]) -> GradResult:
+        found = grad_fn(
             model_state, jax.tree.unflatten(structure, [part.get(*x) for x in enumerate(leaves)])
         )
         grads = Leaves(found.grads)
-        return found._replace(grads=grads.rebuild({k: _flat(x) for k, x in grads.items()}))
+        return found._replace(grads=grads.rebuild({k: _flattened(x) for k, x in grads.items()}))
 
     traced = on_part.eval_shape(model_state, {n: x[0] for n, x in parts.items()})
     _check_repeatable(traced, model_state)
@@ -61,11 +68,11 @@ def accumulated(
     def step(carry: Any, part: dict[int, Array]) -> tuple[Any, Any]:
         found = on_part(model_state | carry[0], part)
         grads = Leaves(found.grads)
-        totals = {path: _added(total, grads[path]) for path, total in carry[1].items()}
+        totals = {path: _add_to_total(total, grads[path]) for path, total in carry[1].items()}
         rows = {k: x.flat() for k, x in grads.items() if x is not None and k not in totals}
         return (found.model_state, totals), (found.loss, found.aux, rows)
 
-    start = {k: _zero(x) for k, x in like.items() if x is not None and _is_summed(x, count)}
+    start = {k: _empty_total(x) for k, x in like.items() if x is not None and _is_summed(x, count)}
     changing = {path: model_state[path] for path in traced.model_state}
     (changed, totals), (losses, aux, rows) = lax.scan(step, (changing, start), parts)
     rows |= {path: x.rows() for path, x in totals.items() if isinstance(x, Total)}
@@ -73,27 +80,30 @@ def accumulated(
     for path, (ids, values) in rows.items():
         values = values.reshape(ids.size, *row_shape(like[path])).astype(dtypes.wide(values.dtype))
         means[path] = plain_rows(ids.ravel(), values / count, like[path].num_rows)
-    return Outcome(like.rebuild(means), losses.mean(), aux, changed, {})
+    return GradResult(like.rebuild(means), losses.mean(), aux, changed, {})
 
 
 def _split(batch: Batch, count: int) -> dict[int, Array]:
-    """The leaves that differ between the parts, by position, with a first axis for the part."""
+    """Splits the batch's arrays and PRNG keys along a new leading axis of size ``count``.
+
+    The result is keyed by leaf position, and omits the leaves that all microbatches share.
+    """
     parts: dict[int, Array] = {}
     sizes: dict[int, str] = {}
     for position, (keys, leaf) in enumerate(jax.tree.leaves_with_path(batch)):
         if shape := dtypes.shape_of(leaf):
-            sizes.setdefault(shape[0], _argument(keys))
+            sizes.setdefault(shape[0], _argument_name(keys))
             if len(sizes) > 1 or shape[0] % count:
                 raise _uneven_error(sizes, count)
             parts[position] = jnp.reshape(leaf, (count, shape[0] // count, *shape[1:]))
-        elif dtypes.is_kind(leaf, jax.dtypes.prng_key):  # Or all parts would have one dropout mask.
+        elif dtypes.is_kind(leaf, jax.dtypes.prng_key):  # Or all parts would share a dropout mask.
             parts[position] = jax.random.split(leaf, count)
     if not sizes:
         raise ValueError(f"train_step: microbatches={count}, but the step got no array to split.")
     return parts
 
 
-def _argument(keys: Any) -> str:
+def _argument_name(keys: jax.tree_util.KeyPath[Any]) -> str:
     inside = jax.tree_util.keystr(keys[2:])
     return f"{keys[1].key}{inside}" if keys[0].name == "kwargs" else f"batch{keys[1]}{inside}"
 
@@ -101,8 +111,9 @@ def _argument(keys: Any) -> str:
 def _uneven_error(sizes: dict[int, str], count: int) -> ValueError:
     found = " and ".join(f"{name} has {size}" for size, name in sizes.items())
     advice = (
-        "Only scalars are shared by the parts. Make a PRNG key with jax.random.key, and let the "
-        "loss close over constants. For a model's state, accumulate with MultiSteps instead"
+        "Only scalars are passed to every microbatch unsplit. Make PRNG keys with jax.random.key, "
+        "and let the loss close over constant arrays. If the batch holds a model's state, "
+        "accumulate gradients with MultiSteps instead"
         if len(sizes) > 1
         else f"Use a batch size that {count} divides"
     )
@@ -112,7 +123,8 @@ def _uneven_error(sizes: dict[int, str], count: int) -> ValueError:
     )
 
 
-def _check_repeatable(traced: Outcome, model_state: Any) -> None:
+def _check_repeatable(traced: GradResult, model_state: PyTree) -> None:
+    """Refuses a loss whose side effects cannot be carried from one microbatch to the next."""
     if added := [path for path in traced.model_state if path not in model_state]:
         change = f"adds the variable {quote(tuple(map(str, added[0][1:])))}"
     elif traced.written:
@@ -125,26 +137,29 @@ def _check_repeatable(traced: Outcome, model_state: Any) -> None:
     )
 
 
-def _flat(grad: Any) -> Any:
+def _flattened(grad: Array | SparseRows | None) -> Array | SparseRows | None:
     return plain_rows(*grad.flat(), grad.num_rows) if isinstance(grad, SparseRows) else grad
 
 
-def _is_summed(grad: Any, count: int) -> bool:
-    """Rows are kept side by side instead, unless they would outgrow their table."""
+def _is_summed(grad: Array | SparseRows, count: int) -> bool:
+    """Returns whether a gradient is accumulated in a running sum.
+
+    ``SparseRows`` are concatenated instead, unless the result would be larger than the table.
+    """
     if not isinstance(grad, SparseRows):
         return True
     size = math.prod(row_shape(grad))
     return outgrow_the_table(count * grad.indices.size, row_count(grad.num_rows), size)
 
 
-def _zero(grad: Any) -> Any:
+def _empty_total(grad: Array | SparseRows) -> Any:
     if not isinstance(grad, SparseRows):
         return jnp.zeros_like(grad, dtypes.wide(grad.dtype))
     total = Total.empty(row_count(grad.num_rows), row_shape(grad), grad.dtype)
     return Total(*(meshes.varying(x, meshes.varying_axes(grad.values)) for x in total))
 
 
-def _added(total: Any, grad: Any) -> Any:
+def _add_to_total(total: Any, grad: Any) -> Any:
     return (
         total.added(*grad.flat()) if isinstance(total, Total) else total + grad.astype(total.dtype)
     )

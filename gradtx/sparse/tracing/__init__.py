@@ -1,8 +1,10 @@
-"""Finding sparse gradients: an evaluator for the jaxpr of a gradient that keeps lookups small.
+"""A jaxpr evaluator that finds sparse gradients.
 
-JAX differentiates ``table[ids]`` into a scatter onto a table of zeros. The evaluator holds such a
-cotangent as a list of rows, and carries it through the linear operations that keep rows apart. In
-the forward pass, it computes only the rows of a derived table that are looked up. Any other
-operation runs on whole arrays as JAX would run it, so a missing rule costs speed and never
-correctness.
+JAX differentiates ``table[ids]`` into a scatter-add onto a table of zeros. The evaluator represents
+that cotangent as ids and rows instead, and propagates the rows through linear operations that do
+not mix them. In the forward pass, when the loss looks up a derived table such as ``(2 *
+table)[ids]``, the evaluator computes only the rows that are read. Every other operation runs on
+whole arrays as in JAX, so a missing rule costs speed but never correctness.
+
+``values.py`` defines the evaluator's values, and ``../indexing.py`` defines clean ids and depth.
 """

@@ -1,7 +1,8 @@
-"""Rules for cotangents: operations that make ``Rows``, and linear ones that keep them rows.
+"""Backward-pass rules: operations that create ``Rows``, and linear operations that propagate them.
 
-Each rule takes an equation and its inputs, and gives the terms of each result, or ``None`` where it
-does not apply. A rule needs zeros wherever the result would otherwise not be linear in its rows.
+Each rule takes an equation and its inputs. It returns the terms of each result, or ``None`` if it
+does not apply. An operand that would add a constant to the result, such as the fill value of
+``pad``, must be known to be zero.
 """
 
 import functools
@@ -31,13 +32,13 @@ from gradtx.sparse.tracing.values import (
     has_elements,
     in_shape,
     is_zero,
-    later,
+    lazy_on_mesh,
     out_shape,
     replay,
 )
 
 SOURCES = frozenset({"scatter-add", "dynamic_update_slice", "pad"})
-"""The transposes of ``table[ids]``, ``table[traced_id]`` and ``table[3]``."""
+"""The primitives that transpose ``table[ids]``, ``table[traced_id]`` and ``table[3]``."""
 
 _SAME_VALUES = frozenset({"copy", "name", "sharding_constraint"})
 _KEEP_ZEROS = _SAME_VALUES | {"broadcast_in_dim", "convert_element_type", "pvary", "reshard"}
@@ -47,13 +48,14 @@ _LINEAR_IN_FIRST = frozenset(
     scatter-mul slice transpose
     """.split()  # noqa: SIM905
 )
-_MOST_TERMS = 8  # More are joined, so that a rule does not run for each lookup of a long program.
+# More terms are joined into one, or a rule would run once for each lookup of a long program.
+_MAX_TERMS = 8
 
 _Terms: TypeAlias = list[Term]
 
 
 def results_of(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[Value] | None:
-    """The equation's results, if a rule gives them."""
+    """Returns the equation's results, or ``None`` if no rule applies."""
     name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
     if (eqn.effects and name != "psum_invariant") or not all(map(dtypes.is_trainable, avals)):
         return None
@@ -72,7 +74,7 @@ def results_of(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[Value] | None:
     elif (total := _summed_over_rows(eqn, inputs)) is not None:
         return [Dense(total, eqn, is_cotangent=True)]
     else:
-        found = _carried_through(eqn, inputs)
+        found = _propagated(eqn, inputs)
     if found is None:
         return None
     pairs = list(zip(avals, found, strict=True))
@@ -81,7 +83,7 @@ def results_of(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[Value] | None:
     whole = Lazy(functools.partial(replay, eqn), *(value.whole for value in inputs))
     accumulators = tuple(each for value in carried for each in value.accumulators)
     return [
-        Rows(aval, Lazy(lambda all, n=n: all[n], whole), terms.merged(own), accumulators)
+        Rows(aval, Lazy(lambda all, n=n: all[n], whole), terms.merge_same_ids(own), accumulators)
         for n, (aval, own) in enumerate(pairs)
     ]
 
@@ -96,13 +98,14 @@ def _added(inputs: Sequence[Value]) -> list[_Terms] | None:
 
 
 def _scattered(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[_Terms] | None:
+    """Turns a scatter-add, the transpose of a lookup, into one more term."""
     table, indices, updates = inputs
     where, clip = Addressing.of(eqn), eqn.params["mode"] == lax.GatherScatterMode.CLIP
     if not (isinstance(table, Rows) and updates.is_cotangent and has_elements(table.shape)):
         return None
     aval, num_rows, shape = table.aval, where.num_rows, table.shape[where.depth :]
-    starts = later(eqn, lambda x: meshes.replicated(jnp.asarray(x)), indices.whole)
-    ids = later(eqn, lambda starts: where.ids(starts, clip=clip), starts)
+    starts = lazy_on_mesh(eqn, lambda x: meshes.replicated(jnp.asarray(x)), indices.whole)
+    ids = lazy_on_mesh(eqn, lambda starts: where.ids(starts, clip=clip), starts)
 
     def rows(starts: Array, values: Array) -> Array:
         values = meshes.replicated(values)
@@ -110,10 +113,10 @@ def _scattered(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[_Terms] | None:
             return values.reshape(where.size, *shape)
         if not has_elements((where.size,)):
             return jnp.zeros((0, *shape), aval.dtype)
-        # Any other layout: let the same scatter fill a small table that has one row for each id.
+        # For any other layout, run the same scatter on a small table with one row for each id.
         small = jnp.zeros(where.small_shape, aval.dtype), where.small_indices(starts, clip=clip)
         changes = {"indices_are_sorted": False, "unique_indices": True}
-        return rowwise.bind_small(eqn, *small, values, **changes).reshape(where.size, *shape)
+        return rowwise.bind_on_rows(eqn, *small, values, **changes).reshape(where.size, *shape)
 
     def total(ids: Array, starts: Array, values: Array) -> Total:
         dims, wide = eqn.params["dimension_numbers"], dtypes.wide(aval.dtype)
@@ -124,14 +127,16 @@ def _scattered(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[_Terms] | None:
         return Total(touched, sums.reshape(num_rows, *shape))
 
     if not where.has_whole_rows and outgrow_the_table(where.size, num_rows, math.prod(shape)):
-        term = terms.from_total(later(eqn, total, ids, starts, updates.whole), num_rows, aval.dtype)
+        term = terms.from_total(
+            lazy_on_mesh(eqn, total, ids, starts, updates.whole), num_rows, aval.dtype
+        )
     else:
-        values = later(eqn, rows, starts, updates.whole)
+        values = lazy_on_mesh(eqn, rows, starts, updates.whole)
         term = Term(ids, values, where.size, num_rows, not where.has_whole_rows)
     return [[*table.terms, term]]
 
 
-def _carried_through(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[_Terms] | None:
+def _propagated(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[_Terms] | None:
     name, first = eqn.primitive.name, inputs[0]
     if join := blocks.joined_by(eqn, inputs):
         return _joined(eqn, *join)
@@ -139,7 +144,7 @@ def _carried_through(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[_Terms] | N
         if name in _SAME_VALUES or is_reshape(eqn):
             return [list(first.terms)]
         if cuts := blocks.cut_by(eqn, inputs):
-            return [[_cut(eqn, term, block) for term in _few(first)] for block in cuts]
+            return [[_cut(eqn, term, block) for term in _compacted_terms(first)] for block in cuts]
         if name == "reshard":
             return [[_resharded(eqn, term) for term in first.terms]]
         if name == "psum_invariant" and len(inputs) == 1:
@@ -147,26 +152,31 @@ def _carried_through(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[_Terms] | N
     return _row_by_row(eqn, inputs)
 
 
-def _few(rows: Rows, result: Sequence[int] = ()) -> Sequence[Term]:
-    """Its terms, summed first if they are many, or would outgrow a result with longer rows."""
+def _compacted_terms(rows: Rows, result: Sequence[int] = ()) -> Sequence[Term]:
+    """Returns the terms of ``rows``, joined into one if they are too many or too large.
+
+    ``result`` is the shape of the operation's result, whose rows may be longer than the operand's.
+    """
     if not rows.terms:
         return ()
-    if terms.are_too_many(rows.terms, max(rows.shape, tuple(result), key=math.prod)):
+    if terms.exceed_table_size(rows.terms, max(rows.shape, tuple(result), key=math.prod)):
         return [terms.joined(rows.terms, rows.aval, as_table=True)]
-    return [terms.joined(rows.terms, rows.aval)] if len(rows.terms) > _MOST_TERMS else rows.terms
+    return [terms.joined(rows.terms, rows.aval)] if len(rows.terms) > _MAX_TERMS else rows.terms
 
 
 def _cut(eqn: JaxprEqn, term: Term, block: blocks.Block) -> Term:
+    """Restricts a term of the large array to one block of that array."""
     depth, ids = depth_for(block.large, term.num_rows), term.ids
     if not block.has_every_row(depth):
-        ids = later(eqn, lambda ids: block.ids_in_small(ids, depth), ids)
-    values = later(eqn, lambda rows: block.cut(rows, depth), term.values)
+        ids = lazy_on_mesh(eqn, lambda ids: block.ids_in_small(ids, depth), ids)
+    values = lazy_on_mesh(eqn, lambda rows: block.cut(rows, depth), term.values)
     return Term(ids, values, term.size, block.num_rows(depth))
 
 
 def _joined(
     eqn: JaxprEqn, rest: Value | None, pieces: Sequence[tuple[Value, blocks.Block]]
 ) -> list[_Terms] | None:
+    """Moves the terms of each piece to the piece's position in the joined array."""
     if rest is not None and not is_zero(rest):
         return None
     found = []
@@ -181,13 +191,13 @@ def _joined(
 def _terms_of_piece(
     eqn: JaxprEqn, piece: Value, block: blocks.Block
 ) -> list[tuple[Term, int]] | None:
-    """With the depth of each in the result."""
+    """Returns a piece's terms, each with its depth in the result, or ``None`` if it is dense."""
     is_stack = indexing.is_stack(block.large)
     if isinstance(piece, Rows):
         longest = max(block.large[1:], block.small[1:], key=math.prod)
-        own = _few(piece, (*block.small[:1], *longest))
+        own = _compacted_terms(piece, (*block.small[:1], *longest))
         depths = [depth_for(block.small, term.num_rows) for term in own]
-        # In `table[3][j]`, the row is 3, unless this is a stack of tables.
+        # In `table[3][j]` the id is 3, and j only picks a column, unless the tables are stacked.
         if all(depths) and (is_stack or block.has_every_row(1) or max(depths, default=1) == 1):
             return list(zip(own, depths, strict=True))
     is_padded = eqn.primitive.name == "pad"
@@ -195,12 +205,14 @@ def _terms_of_piece(
         return None
     if is_padded and block.has_every_row(1):
         return None
-    ids = later(eqn, lambda: jnp.zeros(1, jnp.int32))
-    term = Term(ids, later(eqn, meshes.replicated, piece.whole), 1, 1)
+    ids = lazy_on_mesh(eqn, lambda: jnp.zeros(1, jnp.int32))
+    term = Term(ids, lazy_on_mesh(eqn, meshes.replicated, piece.whole), 1, 1)
     return [(term, 2 if is_stack and block.small[1] == 1 else 1)]
 
 
 def _placed(eqn: JaxprEqn, term: Term, block: blocks.Block, depth: int) -> Term:
+    """Converts a term of a block into a term of the large array."""
+
     def padded(rows: Array) -> Array:
         zeros = jnp.zeros((term.size, *block.large[depth:]), rows.dtype)
         rows, zeros = meshes.varying_alike(rows, zeros)
@@ -208,14 +220,14 @@ def _placed(eqn: JaxprEqn, term: Term, block: blocks.Block, depth: int) -> Term:
 
     ids = term.ids
     if not block.has_every_row(depth):
-        ids = later(eqn, lambda ids: block.ids_in_large(ids, depth), ids)
+        ids = lazy_on_mesh(eqn, lambda ids: block.ids_in_large(ids, depth), ids)
     is_widened = term.is_widened or block.small[depth:] != block.large[depth:]
-    values = later(eqn, padded, term.values)
+    values = lazy_on_mesh(eqn, padded, term.values)
     return Term(ids, values, term.size, math.prod(block.large[:depth]), is_widened)
 
 
 def _linear_operands(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[int]:
-    """Those that the operation is linear in, taken together, while the others are held fixed."""
+    """Returns the operands that the operation is jointly linear in, with the others held fixed."""
     name = eqn.primitive.name
     if name == "mul":
         return [int(not _has_rows(inputs[0]))]
@@ -229,6 +241,7 @@ def _linear_operands(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[int]:
 
 
 def _row_by_row(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[_Terms] | None:
+    """Applies a linear operation that does not mix rows to each term separately."""
     linear = _linear_operands(eqn, inputs)
     sources = [(n, x) for n in linear if isinstance(x := inputs[n], Rows)]
     fixed = [value for n, value in enumerate(inputs) if n not in linear]
@@ -236,18 +249,18 @@ def _row_by_row(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[_Terms] | None:
         return None
     found = []
     for position, source in sources:
-        for term in _few(source, out_shape(eqn)):
+        for term in _compacted_terms(source, out_shape(eqn)):
             depth = depth_for(out_shape(eqn), term.num_rows)
             operands = rowwise.operands_with_rows(eqn, depth) if depth else []
             same_rows = rowwise.aligned_shape(eqn, position)[:depth] == out_shape(eqn)[:depth]
             if position not in operands or not same_rows:
                 return None
-            compute = functools.partial(_on_term, eqn, inputs, linear, position, depth)
-            found.append(term._replace(values=later(eqn, compute, term.ids, term.values)))
+            compute = functools.partial(_apply_to_term, eqn, inputs, linear, position, depth)
+            found.append(term._replace(values=lazy_on_mesh(eqn, compute, term.ids, term.values)))
     return [found]
 
 
-def _on_term(
+def _apply_to_term(
     eqn: JaxprEqn,
     inputs: Sequence[Value],
     linear: list[int],
@@ -256,7 +269,7 @@ def _on_term(
     ids: Array,
     values: Array,
 ) -> Array:
-    """The operation on one term of one operand, with zeros for the others that it is linear in."""
+    """Applies the operation to one term of one operand. Other linear operands are zeros."""
     reader, rows = Reader(), {position: values}
     for n in set(rowwise.operands_with_rows(eqn, depth)) - {position}:
         if n in linear:
@@ -267,7 +280,7 @@ def _on_term(
 
 
 def _summed_over_rows(eqn: JaxprEqn, inputs: Sequence[Value]) -> Array | None:
-    """Gives the gradient of a learned scale or shift of a table."""
+    """Sums a sparse cotangent over its rows, as the gradient of a table's learned scale does."""
     source = inputs[0]
     if eqn.primitive.name != "reduce_sum" or not isinstance(source, Rows) or is_reshape(eqn):
         return None
@@ -278,18 +291,20 @@ def _summed_over_rows(eqn: JaxprEqn, inputs: Sequence[Value]) -> Array | None:
     with eqn.ctx.manager:
         rows = indexing.zero_padding(term.ids.get(), term.values.get())
         rows = rows.reshape(term.size, *[1] * (depth - 1), *source.shape[depth:])
-        return meshes.typed_as(rowwise.bind_small(eqn, rows), eqn.outvars[0].aval)
+        return meshes.typed_as(rowwise.bind_on_rows(eqn, rows), eqn.outvars[0].aval)
 
 
 def _resharded(eqn: JaxprEqn, term: Term) -> Term:
-    """The rows stay whole on every device, but the mesh's axes may turn Auto or Explicit."""
+    """Reshards a term. Rows stay replicated, but mesh axes may switch between Auto and Explicit."""
     aval: Any = eqn.outvars[0].aval
     move = functools.partial(jax.reshard, out_shardings=meshes.everywhere(aval.sharding))
-    return term._replace(ids=later(eqn, move, term.ids), values=later(eqn, move, term.values))
+    return term._replace(
+        ids=lazy_on_mesh(eqn, move, term.ids), values=lazy_on_mesh(eqn, move, term.values)
+    )
 
 
 def _summed_over_devices(eqn: JaxprEqn, source: Rows) -> Term:
-    """Inside ``shard_map``, the gradient of a table that the devices share."""
+    """Sums the gradient of a table that is replicated across the devices of a ``shard_map``."""
     term, axes = terms.joined(source.terms, source.aval), eqn.params["axes"]
 
     def summed(ids: Array, values: Array) -> tuple[Array, Array]:
@@ -298,6 +313,8 @@ def _summed_over_devices(eqn: JaxprEqn, source: Rows) -> Term:
 
     devices = lax.axis_size(axes)
     size = (
-        term.num_rows if terms.are_too_many([term], source.shape, devices) else term.size * devices
+        term.num_rows
+        if terms.exceed_table_size([term], source.shape, devices)
+        else term.size * devices
     )
-    return terms.from_pair(later(eqn, summed, term.ids, term.values), size, term.num_rows)
+    return terms.from_pair(lazy_on_mesh(eqn, summed, term.ids, term.values), size, term.num_rows)

@@ -1,4 +1,4 @@
-"""Telling the user which operation made a gradient dense, and where they wrote it."""
+"""Telling the user which operation made a gradient dense, and on which source line."""
 
 from collections.abc import Sequence
 
@@ -6,14 +6,14 @@ from gradtx.jax_internals import JaxprEqn
 from gradtx.jaxprs import source_line
 from gradtx.sparse.tracing.values import Dense, Value
 
-# These only pass a gradient on, so the blame for a dense one goes to the operation before them.
+# These operations only pass a gradient on, so a dense gradient is blamed on the one before them.
 _PASSIVE = frozenset(
     {"add_any", "transpose", "reshape", "convert_element_type", "copy", "reshard", "squeeze"}
 )
 
 
 def blame(eqn: JaxprEqn, inputs: Sequence[Value]) -> JaxprEqn:
-    """The equation to name, should the result of this one become a dense gradient."""
+    """Returns the equation to report if the result of ``eqn`` becomes a dense gradient."""
     if eqn.primitive.name == "scatter-add":
         inputs = inputs[:1]
     elif eqn.primitive.name not in _PASSIVE:
@@ -23,6 +23,7 @@ def blame(eqn: JaxprEqn, inputs: Sequence[Value]) -> JaxprEqn:
 
 
 def why_dense(gradient: Value) -> str:
+    """Returns the reason that a leaf has no sparse gradient, as a clause about that leaf."""
     if not isinstance(gradient, Dense):
         in_rows = "its lookups select something other than rows of a table, or of stacked tables"
         return in_rows if gradient.terms else "the loss does not depend on it"

@@ -1,7 +1,7 @@
 """Lookups inside ``lax.cond`` and ``lax.switch``.
 
-Where every branch gives rows or zeros for a result, the branches return those rows, padded to the
-same number of ids.
+If a result is sparse or zero in every branch, each branch returns ids and rows for that result,
+padded to the same number of ids.
 """
 
 import functools
@@ -22,10 +22,11 @@ Evaluate = Callable[[Any, Sequence[Value]], list[Value]]
 
 
 class _Branch:
-    """One branch, traced once, with its results in both forms. The unused one is dead code."""
+    """One branch, traced once with both dense and sparse results. XLA drops the unused form."""
 
     def __init__(self, evaluate: Callable[[], list[Value]]) -> None:
-        self.results: list[Value] = []  # Of these, only the sizes and causes outlive the trace.
+        # Their arrays belong to the branch's trace. Outside it, read only their sizes and causes.
+        self.results: list[Value] = []
         self.terms: dict[int, Term] = {}
 
         def both_forms() -> Any:
@@ -40,14 +41,14 @@ class _Branch:
         self._structure = jax.tree.structure(shapes)
 
     def run(self, avals: Sequence[Any], sizes: dict[int, tuple[int, int]]) -> list[Any]:
-        """``sizes`` has the number of ids and of rows for each result that is to be rows."""
+        """Runs the branch. ``sizes`` has each sparse result's number of ids and of rows."""
         results, rows = jax.tree.unflatten(self._structure, jaxpr_as_fun(self._jaxpr)())
         for n, (size, num_rows) in sizes.items():
             shape = terms.row_shape(avals[n].shape, num_rows)
             ids, values = jnp.zeros(0, id_dtype(num_rows)), jnp.zeros((0, *shape), avals[n].dtype)
             if n in rows:
                 own = terms.from_pair(Lazy.of(rows[n]), self.terms[n].size, self.terms[n].num_rows)
-                ids, values = (x.get() for x in terms.finer(own, num_rows)[:2])
+                ids, values = (x.get() for x in terms.split_rows(own, num_rows)[:2])
             padded = _padded(ids, size, PADDING), _padded(terms.as_rows(shape, values), size, 0)
             results[n] = [meshes.varying(x, avals[n].manual_axis_type.varying) for x in padded]
         return results
@@ -65,7 +66,7 @@ def run(eqn: JaxprEqn, inputs: Sequence[Value], evaluate: Evaluate) -> list[Valu
             found = [branch.terms[n] for branch in branches if n in branch.terms]
             if found and all(isinstance(branch.results[n], Rows) for branch in branches):
                 num_rows = max(term.num_rows for term in found)
-                sizes[n] = max(terms.finer(term, num_rows).size for term in found), num_rows
+                sizes[n] = max(terms.split_rows(term, num_rows).size for term in found), num_rows
         runs = [functools.partial(branch.run, avals, sizes) for branch in branches]
         arrays = lax.switch(index.array, runs)
 

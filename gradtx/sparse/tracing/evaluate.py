@@ -1,4 +1,4 @@
-"""The evaluator's loop, and how it enters nested jaxprs."""
+"""The evaluator's main loop, and its handling of nested jaxprs."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -21,12 +21,15 @@ _COTANGENT = "gradtx_cotangent"
 
 
 def cotangent_of(loss: Array) -> Array:
-    """The 1 that the backward pass starts from. Only what depends on it may become rows."""
+    """Returns the 1 that starts the backward pass, tagged so that the evaluator can find it.
+
+    Only values that depend on this cotangent may become sparse.
+    """
     return checkpoint_name(jnp.ones_like(loss), _COTANGENT)
 
 
 def evaluate(program: Any, inputs: Sequence[Value]) -> list[Value]:
-    """Evaluates a jaxpr, closed or not."""
+    """Evaluates an open or closed jaxpr."""
     jaxpr, constants = jax_internals.opened(program)
     known: dict[Any, Value] = dict(zip(jaxpr.invars, inputs, strict=True))
     known.update(zip(jaxpr.constvars, map(Dense, constants), strict=True))
@@ -35,7 +38,7 @@ def evaluate(program: Any, inputs: Sequence[Value]) -> list[Value]:
         return _literal(atom) if isinstance(atom, Literal) else known[atom]
 
     for eqn in jaxpr.eqns:
-        outputs = _equation(eqn, [read(atom) for atom in eqn.invars])
+        outputs = _evaluate_equation(eqn, [read(atom) for atom in eqn.invars])
         known.update(zip(eqn.outvars, outputs, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
@@ -47,7 +50,7 @@ def _literal(atom: Literal) -> Value:
     return Dense(atom.val)
 
 
-def _equation(eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
+def _evaluate_equation(eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
     name = eqn.primitive.name
     if name == "name" and eqn.params["name"] == _COTANGENT:
         return [Dense(inputs[0].array, is_cotangent=True)]
@@ -61,16 +64,16 @@ def _equation(eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
     is_cond = name == "cond" and not jax_internals.chooses_a_platform(eqn)
     if is_cond and _worth_entering(eqn, inputs):
         return cond.run(eqn, inputs, evaluate)
-    return backward.results_of(eqn, inputs) or _on_arrays(eqn, inputs)
+    return backward.results_of(eqn, inputs) or _evaluate_dense(eqn, inputs)
 
 
-def _on_arrays(eqn: JaxprEqn, inputs: list[Value]) -> list[Dense]:
+def _evaluate_dense(eqn: JaxprEqn, inputs: list[Value]) -> list[Dense]:
     rows = forward.looked_up(eqn, inputs)
     arrays = replay(eqn, *(value.array for value in inputs)) if rows is None else [rows]
     cause = blame(eqn, inputs)
     if any(value.is_cotangent for value in inputs):
         return [Dense(array, cause, is_cotangent=True) for array in arrays]
-    origins = (forward.derived(eqn, inputs, n) for n in range(len(arrays)))
+    origins = (forward.origin_of(eqn, inputs, n) for n in range(len(arrays)))
     return [
         Dense(array, cause, is_table=table, origin=origin)
         for array, (origin, table) in zip(arrays, origins, strict=True)
@@ -78,18 +81,19 @@ def _on_arrays(eqn: JaxprEqn, inputs: list[Value]) -> list[Dense]:
 
 
 def _worth_entering(eqn: JaxprEqn, inputs: Sequence[Value]) -> bool:
+    """Returns whether a call, loop or branch may contain a lookup or a sparse cotangent."""
     if any(isinstance(value, Rows) and value.is_cotangent for value in inputs):
         return True
     names = {each.primitive.name for each in jax_internals.inner_equations(eqn)}
     if any(value.is_cotangent for value in inputs) and names & backward.SOURCES:
         return True
-    # Such as jnp.where and jnp.linalg.norm.
+    # Jitted helpers such as jnp.where and jnp.linalg.norm can derive one table from another.
     derives = eqn.primitive.name in jax_internals.JIT and names <= {*forward.DERIVATIONS, *_CALLS}
     return any(map(is_table, inputs)) and (derives or bool(names & forward.LOOKUPS))
 
 
 def _checkpointed(eqn: JaxprEqn, inputs: list[Value]) -> list[Dense]:
-    """Keeps a ``jax.checkpoint`` that is yet to be differentiated."""
+    """Evaluates a ``jax.checkpoint`` that is not yet differentiated, and keeps it a checkpoint."""
     operands = list(map(for_inner_trace, inputs))
 
     def run() -> list[Array]:
@@ -99,7 +103,7 @@ def _checkpointed(eqn: JaxprEqn, inputs: list[Value]) -> list[Dense]:
 
 
 def _guard_recomputation(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
-    """Keeps ``jax.checkpoint``'s promise: XLA must not reuse what the forward pass computed."""
+    """Adds the barrier of ``jax.checkpoint``, which stops XLA from reusing forward values."""
     if not jax_internals.recomputes(eqn):
         return inputs
     guarded = lax.optimization_barrier(
@@ -110,7 +114,7 @@ def _guard_recomputation(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
         }
     )
     return [
-        dataclasses.replace(value, given=guarded[position], origin=None)
+        dataclasses.replace(value, data=guarded[position], origin=None)
         if isinstance(value, Dense) and position in guarded
         else value
         for position, value in enumerate(inputs)

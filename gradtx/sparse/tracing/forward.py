@@ -1,7 +1,8 @@
-"""Reading a derived table: look the parameter's rows up first, and compute on them afterwards.
+"""Forward-pass rules: a lookup in a derived table computes only the rows that it reads.
 
-XLA does that itself only for a single lookup after elementwise operations. The whole table is
-still staged here, and is dropped as dead code if nothing else needs it.
+For example, ``normalize(table)[ids]`` is evaluated as ``normalize(table[ids])``. XLA does this by
+itself only for a single lookup after elementwise operations. The whole derived table is still
+traced, and is removed as dead code if nothing else needs it.
 """
 
 import math
@@ -33,18 +34,19 @@ from gradtx.sparse.tracing.values import (
 LOOKUPS = frozenset({"gather", "dynamic_slice", "slice"})
 RESHAPES = frozenset({"reshape", "squeeze"})
 DERIVATIONS = rowwise.NAMES | blocks.CUTS | blocks.JOINS | RESHAPES
-"""The operations whose result may be computed for some rows alone."""
+"""The operations that can compute some rows of their result without the other rows."""
 
-# A value with more than this behind it is computed whole, so that a lookup has a bounded cost.
-_HIGHEST, _LARGEST = 48, 4096
+# A value whose Origin is higher or larger is computed whole. This bounds the cost of each lookup.
+_MAX_HEIGHT, _MAX_SIZE = 48, 4096
 
 _Mode = lax.GatherScatterMode
 
 
-def derived(eqn: JaxprEqn, inputs: Sequence[Value], result: int) -> tuple[Origin | None, bool]:
-    """The origin of an equation's result, if it is worth keeping, and whether that is a table."""
+def origin_of(eqn: JaxprEqn, inputs: Sequence[Value], result: int) -> tuple[Origin | None, bool]:
+    """Returns the ``Origin`` of a result, if worth keeping, and whether the result is a table."""
     name = eqn.primitive.name
-    # Some versions of JAX reshard a table for each lookup, which must not catch all of it up.
+    # Some versions of JAX reshard a table for each lookup. That must not force the whole table to
+    # be computed, which under catch-up would catch up every row.
     moves = name == "reshard" and isinstance(inputs[0], Dense) and inputs[0].is_derived
     if (
         not (moves or name in DERIVATIONS)
@@ -55,7 +57,7 @@ def derived(eqn: JaxprEqn, inputs: Sequence[Value], result: int) -> tuple[Origin
     before = [x.origin for x in inputs if isinstance(x, Dense) and x.origin]
     height = 1 + max((origin.height for origin in before), default=0)
     size = 1 + sum(origin.size for origin in before)
-    if height > _HIGHEST or size > _LARGEST:
+    if height > _MAX_HEIGHT or size > _MAX_SIZE:
         return None, False
     if name in rowwise.NAMES:
         same_rows = (n for n in rowwise.operands_with_rows(eqn, 1))
@@ -66,7 +68,7 @@ def derived(eqn: JaxprEqn, inputs: Sequence[Value], result: int) -> tuple[Origin
 
 
 def looked_up(eqn: JaxprEqn, inputs: Sequence[Value]) -> Array | None:
-    """The result of a lookup in a table, where there is a better way than the equation's own."""
+    """Computes a lookup in a table, or returns ``None`` if the equation is best run unchanged."""
     if eqn.primitive.name not in LOOKUPS or not has_elements((*in_shape(eqn), *out_shape(eqn))):
         return None
     table = inputs[0]
@@ -81,7 +83,7 @@ def looked_up(eqn: JaxprEqn, inputs: Sequence[Value]) -> Array | None:
         return None if rows is None else meshes.typed_as(rows.reshape(out_shape(eqn)), aval)
 
 
-def _gathered(eqn: JaxprEqn, table: Dense, indices: Any) -> Array | None:
+def _gathered(eqn: JaxprEqn, table: Dense, indices: indexing.AnyArray) -> Array | None:
     where, mode = Addressing.of(eqn), eqn.params["mode"]
     if not where.depth or mode not in (_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS):
         return None
@@ -94,14 +96,14 @@ def _gathered(eqn: JaxprEqn, table: Dense, indices: Any) -> Array | None:
     read = Reader().rows if table.is_derived else _read_fast
     if (rows := read(table, ids, where.num_rows)) is None:
         return None
-    if (table.origin or isinstance(table.given, Deferred)) and mode == _Mode.PROMISE_IN_BOUNDS:
+    if (table.origin or isinstance(table.data, Deferred)) and mode == _Mode.PROMISE_IN_BOUNDS:
         # JAX reads the nearest row for an id outside the table, but gives that row no gradient.
         inside = indexing.per_row(where.ids(indices, clip=False) != indexing.PADDING, rows.ndim)
         rows = jnp.where(inside, rows, lax.stop_gradient(rows))
     if not where.has_whole_rows:
         small = rows.reshape(where.small_shape), where.small_indices(indices, clip=clip)
         sizes = tuple(map(min, where.window, where.small_shape))
-        return rowwise.bind_small(eqn, *small, slice_sizes=sizes, indices_are_sorted=False)
+        return rowwise.bind_on_rows(eqn, *small, slice_sizes=sizes, indices_are_sorted=False)
     if clip:
         return rows
     fill = jnp.array(eqn.params["fill_value"], rows.dtype)
@@ -109,6 +111,7 @@ def _gathered(eqn: JaxprEqn, table: Dense, indices: Any) -> Array | None:
 
 
 def _one_row(eqn: JaxprEqn, inputs: Sequence[Value]) -> Array | None:
+    """Computes a slice that reads a single row, as ``table[3]`` does."""
     found = blocks.cut_by(eqn, inputs)
     if not found or found[0].small[:1] != (1,) or found[0].large[0] == 1:
         return None
@@ -122,8 +125,12 @@ def _read_fast(table: Dense, ids: Array, num_rows: int) -> Array | None:
     return table.read_rows(ids, depth) if table.read_rows and depth else None
 
 
-def plain_table(array: Any, read: Callable[[Array, Array], Array | None] | None = None) -> Dense:
-    """A parameter. ``read(table, ids)`` looks rows up faster than XLA, or returns ``None``."""
+def plain_table(array: Array, read: Callable[[Array, Array], Array | None] | None = None) -> Dense:
+    """Wraps a parameter as an input of the evaluator.
+
+    ``read(table, ids)`` is an optional lookup that is faster than XLA's. It may return ``None`` to
+    decline.
+    """
 
     def read_rows(ids: Array, depth: int) -> Array | None:
         shape = math.prod(array.shape[:depth]), *array.shape[depth:]
@@ -133,25 +140,26 @@ def plain_table(array: Any, read: Callable[[Array, Array], Array | None] | None 
 
 
 class Reader:
-    """Computes some rows of values, going back through their origins as far as it can."""
+    """Computes some rows of a value, following its origins back as far as possible."""
 
     def __init__(self) -> None:
-        self._done: dict[Any, tuple[Array, Array]] = {}
+        self._cache: dict[tuple[Value, int, int], tuple[Array, Array]] = {}
 
     def rows(self, value: Value, ids: Array, num_rows: int) -> Array:
-        """One row for each clean id, in any shape. Padding reads anything."""
-        if (key := (value, id(ids), num_rows)) not in self._done:
-            self._done[key] = self._computed(value, ids, num_rows), ids  # Keeps id(ids) taken.
-        return self._done[key][0]
+        """Returns one row for each clean id, in any shape. Padding may read any values."""
+        if (key := (value, id(ids), num_rows)) not in self._cache:
+            # Storing ids keeps the object alive, so that Python cannot reuse id(ids).
+            self._cache[key] = self._computed(value, ids, num_rows), ids
+        return self._cache[key][0]
 
     def rows_of_operand(
         self, eqn: JaxprEqn, operand: int, value: Value, ids: Array, depth: int
     ) -> Array:
-        """What a row-wise operation reads for these rows of its result."""
+        """Returns the operand's rows that a row-wise operation needs for these result rows."""
         own, leading = rowwise.aligned_shape(eqn, operand)[:depth], out_shape(eqn)[:depth]
         if own != leading:
-            pairs = zip(indexing.unravelled(ids, leading), own, strict=True)
-            ids = indexing.ravelled([x * int(size != 1) for x, size in pairs], own)
+            pairs = zip(indexing.unravel_ids(ids, leading), own, strict=True)
+            ids = indexing.ravel_ids([x * int(size != 1) for x, size in pairs], own)
         return self.rows(value, ids, math.prod(own))
 
     def rows_of_block(self, large: Value, block: blocks.Block, ids: Array, depth: int) -> Array:
@@ -163,9 +171,9 @@ class Reader:
         if not isinstance(value, Dense) and is_zero(value):
             return jnp.zeros(shape, value.aval.dtype)
         if isinstance(value, Dense):
-            # For more ids than rows, the whole value is less work and less memory.
+            # With more ids than rows, computing the whole value takes less work and less memory.
             origin = None if indexing.is_more(shape[0], num_rows) else value.origin
-            if origin and (rows := self._from(origin, ids, num_rows)) is not None:
+            if origin and (rows := self._recomputed(origin, ids, num_rows)) is not None:
                 return rows
             if (rows := _read_fast(value, ids, num_rows)) is not None:
                 return rows
@@ -176,7 +184,8 @@ class Reader:
             return indexing.gather(array, ids, depth)
         return indexing.gather(jnp.reshape(array, (num_rows, -1)), ids)
 
-    def _from(self, origin: Origin, ids: Array, num_rows: int) -> Array | None:
+    def _recomputed(self, origin: Origin, ids: Array, num_rows: int) -> Array | None:
+        """Reruns the origin's equation on only these rows, or returns ``None`` if it cannot."""
         eqn, inputs = origin.eqn, origin.inputs
         if eqn.primitive.name == "reshard":
             return self._resharded(eqn, inputs[0], ids, num_rows)
@@ -230,7 +239,7 @@ class Reader:
 
 
 def is_reshape(eqn: JaxprEqn) -> bool:
-    """Whether the result has the operand's elements, in the same order."""
+    """Returns whether the result has exactly the operand's elements, in the same order."""
     name, params = eqn.primitive.name, eqn.params
     if name not in (*RESHAPES, "broadcast_in_dim", "reduce_sum"):
         return False

@@ -21,25 +21,27 @@ _ELEMENTWISE = frozenset(
     sqrt square stop_gradient sub tanh xor
     """.split()  # noqa: SIM905
 )
-# The parameter that has the axes along which each of these mixes elements.
-_MIXES = {
+# Operations that mix elements along some axes, with the name of the parameter that lists the axes.
+_AXES_PARAM = {
     **dict.fromkeys((f"reduce_{x}" for x in ("sum", "prod", "max", "min", "and", "or")), "axes"),
     **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), "axis"),
     "rev": "dimensions",
 }
-_ONE_ROW = "scatter", "scatter-mul"
-NAMES = frozenset({*_ELEMENTWISE, *_MIXES, *_ONE_ROW, "broadcast_in_dim", "transpose", "gather"})
+_SINGLE_ROW_SCATTERS = "scatter", "scatter-mul"
+NAMES = frozenset(
+    {*_ELEMENTWISE, *_AXES_PARAM, *_SINGLE_ROW_SCATTERS, "broadcast_in_dim", "transpose", "gather"}
+)
 
 
 def operands_with_rows(eqn: JaxprEqn, depth: int) -> Sequence[int]:
-    """Those whose rows it maps to rows, along ``depth`` leading axes. None, if it mixes rows."""
+    """Returns the operands whose rows map to the result's rows, or none if rows are mixed."""
     name, params, leading = eqn.primitive.name, eqn.params, tuple(range(depth))
     if name in _ELEMENTWISE:
         return [n for n in range(len(eqn.invars)) if in_shape(eqn, n)]
     if name == "scatter-add":
         return [0, 2] if Addressing.of(eqn).keeps_rows(depth) else []
-    if name in _MIXES:
-        axes = params[_MIXES[name]]
+    if name in _AXES_PARAM:
+        axes = params[_AXES_PARAM[name]]
         keeps = set(leading).isdisjoint([axes] if isinstance(axes, int) else axes)
     elif name == "broadcast_in_dim":
         keeps = list(params["broadcast_dimensions"]) == sorted(params["broadcast_dimensions"])
@@ -51,7 +53,7 @@ def operands_with_rows(eqn: JaxprEqn, depth: int) -> Sequence[int]:
         keeps = all(tuple(axis) == (0, 0, 0) for axis in params["padding_config"][:depth])
     elif name == "gather":
         keeps = Addressing.of(eqn).keeps_rows(depth)
-    elif name in _ONE_ROW:
+    elif name in _SINGLE_ROW_SCATTERS:
         where = Addressing.of(eqn)
         is_one_row = where.batch == () and where.depth == depth == 1 and where.has_whole_rows
         keeps = is_one_row and params["mode"] != lax.GatherScatterMode.CLIP
@@ -61,7 +63,7 @@ def operands_with_rows(eqn: JaxprEqn, depth: int) -> Sequence[int]:
 
 
 def aligned_shape(eqn: JaxprEqn, operand: int) -> tuple[int, ...]:
-    """An operand's shape, with its leading axes where the result has them. Some may be 1."""
+    """Returns an operand's shape with its axes aligned to the result's. Broadcast axes are 1."""
     if eqn.primitive.name != "broadcast_in_dim":
         return in_shape(eqn, operand)
     sizes = dict(zip(eqn.params["broadcast_dimensions"], in_shape(eqn), strict=True))
@@ -71,7 +73,7 @@ def aligned_shape(eqn: JaxprEqn, operand: int) -> tuple[int, ...]:
 def on_rows(
     eqn: JaxprEqn, inputs: Sequence[Value], rows: dict[int, Array], ids: Array, depth: int
 ) -> Array:
-    """The result's rows at ``ids``, from those of ``operands_with_rows``."""
+    """Computes the result's rows at ``ids`` from the same ``rows`` of ``operands_with_rows``."""
     name, params = eqn.primitive.name, eqn.params
     leading = ids.shape[0], *[1] * (depth - 1)
     shape = *leading, *out_shape(eqn)[depth:]
@@ -87,20 +89,20 @@ def on_rows(
         return lax.convert_element_type(arrays[0], params["new_dtype"])
     if name == "pvary":
         return meshes.varying(arrays[0], params["axes"])
-    if name in _ONE_ROW:
+    if name in _SINGLE_ROW_SCATTERS:
         old, (index,), row = arrays
         new = row[None] if name == "scatter" else old * row[None]
         return jnp.where(per_row(ids == index.astype(ids.dtype), old.ndim), new, old)
-    changes: dict[str, Any] = {}
+    changes: dict[str, object] = {}
     if name == "slice":
         changes["limit_indices"] = (*leading, *params["limit_indices"][depth:])
     if name == "gather":
         changes["slice_sizes"] = (*leading, *params["slice_sizes"][depth:])
-    return bind_small(eqn, *arrays, **changes)
+    return bind_on_rows(eqn, *arrays, **changes)
 
 
-def bind_small(eqn: JaxprEqn, *arrays: Any, **changes: Any) -> Any:
-    """Runs an equation on some rows in place of its table. Every device has all of them."""
+def bind_on_rows(eqn: JaxprEqn, *arrays: Any, **changes: object) -> Any:
+    """Runs an equation on some rows instead of the whole table, replicated on every device."""
     if eqn.params.get("out_sharding") is not None:
         changes["out_sharding"] = None
     return bind(eqn, *meshes.varying_alike(*map(on_every_device, arrays)), **changes)

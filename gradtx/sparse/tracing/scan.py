@@ -1,8 +1,8 @@
 """Lookups inside ``lax.scan``.
 
-The backward scan carries the table's gradient and adds to it in each iteration. Here that carry
-is taken out, and each iteration emits its rows as outputs instead. If all the iterations' rows
-would outgrow the table, they are added up as they come.
+In JAX, the backward scan carries the table's dense gradient and adds to it in each iteration. Here
+that carry is removed, and each iteration outputs its rows instead. If the rows of all iterations
+would be larger than the table, they are summed into a table-sized carry as the loop runs.
 """
 
 import dataclasses
@@ -29,7 +29,7 @@ from gradtx.sparse.tracing.values import (
 
 
 class Scan:
-    """One scan equation, run again with ``body`` in place of its jaxpr."""
+    """Reruns one scan equation, calling ``body`` instead of the equation's jaxpr."""
 
     def __init__(
         self, eqn: JaxprEqn, inputs: Sequence[Value], body: Callable[[list[Value]], list[Value]]
@@ -46,13 +46,14 @@ class Scan:
             if isinstance(carry, Rows) and self.is_backward
         }
         self.causes: dict[int, JaxprEqn | None] = {}
-        self.added: dict[int, Term] = {}  # Of these, only the sizes outlive an iteration.
+        # Their arrays belong to the body's trace. Outside it, read only their sizes.
+        self.added_terms: dict[int, Term] = {}
 
     def run(self) -> list[Value]:
-        # A carry that turns out to be dense can make another one dense, so try until none does.
+        # A carry that turns out to be dense can make another carry dense, so repeat until stable.
         while self.sparse:
             before = len(self.sparse)
-            jax.eval_shape(self._trial)
+            jax.eval_shape(self._find_dense_carries)
             if len(self.sparse) == before:
                 break
         dense = {i: carry.array for i, carry in enumerate(self.carries) if i not in self.sparse}
@@ -61,7 +62,7 @@ class Scan:
             start = dense, self._totals()
             (dense, totals), (ys, rows) = lax.scan(self._iterate, start, self.xs, **options)
         carries = [
-            self._gathered(i, rows.get(i), totals.get(i))
+            self._final_carry(i, rows.get(i), totals.get(i))
             if i in self.sparse
             else Dense(dense[i], self.causes.get(i) or self.eqn, self.is_backward)
             for i in range(len(self.carries))
@@ -69,10 +70,11 @@ class Scan:
         return [*carries, *(Dense(y, self.eqn, self.is_backward) for y in ys)]
 
     def _totals(self) -> dict[int, Total]:
+        """Returns an empty running sum for each carry whose rows would exceed the table's size."""
         totals = {}
         for i, carry in self.sparse.items():
-            term, aval = self.added.get(i), carry.aval
-            if term and terms.are_too_many([term], aval.shape, self.eqn.params["length"]):
+            term, aval = self.added_terms.get(i), carry.aval
+            if term and terms.exceed_table_size([term], aval.shape, self.eqn.params["length"]):
                 shape = terms.row_shape(aval.shape, term.num_rows)
                 empty = Total.empty(term.num_rows, shape, aval.dtype)
                 totals[i] = Total(
@@ -80,7 +82,8 @@ class Scan:
                 )
         return totals
 
-    def _trial(self) -> None:
+    def _find_dense_carries(self) -> None:
+        """Traces one iteration, which drops from ``self.sparse`` the carries that must be dense."""
         avals = self.eqn.params["jaxpr"].in_avals[len(self.consts) :]
         blanks = [_zeros(aval) for aval in avals]
         self._iterate((dict(enumerate(blanks)), {}), blanks[len(self.carries) :])
@@ -101,7 +104,7 @@ class Scan:
             if isinstance(output, Rows) and output.accumulators == (accumulators.get(i),):
                 kept.append(i)
                 if output.terms:
-                    self.added[i] = term = terms.joined(output.terms, output.aval)
+                    self.added_terms[i] = term = terms.joined(output.terms, output.aval)
                     rows[i] = term.ids.get(), term.values.get()
             else:
                 dense[i] = output.array
@@ -111,13 +114,14 @@ class Scan:
         totals = {i: total.added(*rows.pop(i)) for i, total in totals.items()}
         return (dense, totals), (ys, rows)
 
-    def _gathered(self, i: int, rows: tuple[Array, Array] | None, total: Total | None) -> Rows:
+    def _final_carry(self, i: int, rows: tuple[Array, Array] | None, total: Total | None) -> Rows:
+        """Returns a sparse carry's initial value plus the rows that all iterations added."""
         start = self.sparse[i]
         if total:
             term = terms.from_total(Lazy.of(total), len(total.sums), start.aval.dtype)
         elif rows:
             ids, values = rows[0].ravel(), rows[1].reshape(rows[0].size, *rows[1].shape[2:])
-            term = Term(Lazy.of(ids), Lazy.of(values), ids.size, self.added[i].num_rows)
+            term = Term(Lazy.of(ids), Lazy.of(values), ids.size, self.added_terms[i].num_rows)
         else:
             return start
         whole = Lazy(jnp.add, start.whole, terms.as_array(term, start.aval))
@@ -132,6 +136,8 @@ def _zeros(aval: Any) -> Array:
 
 
 def _placeholder(aval: Any, accumulator: Accumulator) -> Rows:
+    """Stands in for a sparse carry, and records whether the body reads it as a dense array."""
+
     def misuse() -> Array:
         accumulator.misused = True
         return _zeros(aval)

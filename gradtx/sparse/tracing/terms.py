@@ -1,4 +1,4 @@
-"""Adding lists of rows, and keeping them no larger than their table."""
+"""Combining the terms of a sparse cotangent, without letting them grow larger than the table."""
 
 import functools
 import math
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes, meshes
+from gradtx.aliases import DType
 from gradtx.sparse import indexing
 from gradtx.sparse.duplicates import Total, outgrow_the_table
 from gradtx.sparse.tracing.values import Lazy, Rows, Term, depth_for
@@ -20,13 +21,13 @@ def row_shape(shape: Sequence[int], num_rows: int) -> tuple[int, ...]:
 
 
 def from_pair(pair: Lazy, size: int, num_rows: int) -> Term:
-    """The term of a lazy ``(ids, values)``."""
+    """Builds a term from a lazy ``(ids, values)`` pair."""
     ids, values = (Lazy(operator.itemgetter(n), pair) for n in (0, 1))
     return Term(ids, values, size, num_rows)
 
 
-def merged(terms: Iterable[Term]) -> tuple[Term, ...]:
-    """The same sum. Terms that come from one lookup, by several paths, become one again."""
+def merge_same_ids(terms: Iterable[Term]) -> tuple[Term, ...]:
+    """Adds up the terms that share their ids, because they come from the same lookup."""
     by_ids: dict[Lazy, Term] = {}
     for term in terms:
         if other := by_ids.get(term.ids):
@@ -36,30 +37,34 @@ def merged(terms: Iterable[Term]) -> tuple[Term, ...]:
     return tuple(by_ids.values())
 
 
-def finer(term: Term, num_rows: int) -> Term:
-    """With each row cut into equal parts, so that the array has ``num_rows``."""
+def split_rows(term: Term, num_rows: int) -> Term:
+    """Splits each row into equal parts, so that the array is viewed as ``num_rows`` rows."""
     if term.num_rows == num_rows:
         return term
     parts = num_rows // term.num_rows
-    ids = Lazy(lambda ids: indexing.subdivided(ids, parts, term.num_rows), term.ids)
+    ids = Lazy(lambda ids: indexing.subdivide_ids(ids, parts, term.num_rows), term.ids)
     values = Lazy(lambda x: x.reshape(term.size * parts, -1), term.values)
     return Term(ids, values, term.size * parts, num_rows)
 
 
-def are_too_many(terms: Sequence[Term], shape: Sequence[int], times: int = 1) -> bool:
-    """Whether these rows of such an array, so many times over, would outgrow it."""
+def exceed_table_size(terms: Sequence[Term], shape: Sequence[int], times: int = 1) -> bool:
+    """Returns whether ``times`` copies of the terms would be larger than an array of ``shape``."""
     num_rows = max(term.num_rows for term in terms)
-    size = sum(finer(term, num_rows).size for term in terms) * times
+    size = sum(split_rows(term, num_rows).size for term in terms) * times
     return outgrow_the_table(size, num_rows, math.prod(shape) // num_rows)
 
 
 def joined(terms: Sequence[Term], aval: Any, *, as_table: bool = False) -> Term:
-    """One term, with values in the shape of rows. If it would be large, one for each table row."""
+    """Combines terms into one, whose values have the shape ``(size, *row_shape)``.
+
+    The terms are concatenated. With ``as_table``, or if the result would be larger than the table,
+    they are summed into one entry for each row of the table instead.
+    """
     num_rows = max(term.num_rows for term in terms)
-    terms, shape = [finer(term, num_rows) for term in terms], row_shape(aval.shape, num_rows)
+    terms, shape = [split_rows(term, num_rows) for term in terms], row_shape(aval.shape, num_rows)
     ids = [term.ids for term in terms]
     values = [Lazy(functools.partial(as_rows, shape), term.values) for term in terms]
-    if not (as_table or are_too_many(terms, aval.shape)):
+    if not (as_table or exceed_table_size(terms, aval.shape)):
         size = sum(term.size for term in terms)
         return Term(_concatenated(ids), _concatenated(values), size, num_rows)
     total = Lazy(lambda: Total.empty(num_rows, shape, aval.dtype))
@@ -68,15 +73,15 @@ def joined(terms: Sequence[Term], aval: Any, *, as_table: bool = False) -> Term:
     return from_total(total, num_rows, aval.dtype)
 
 
-def as_one(rows: Rows) -> Term:
-    """``joined``, for a finished gradient.
+def final_term(rows: Rows) -> Term:
+    """Combines the terms of a finished gradient into one.
 
-    Widened rows take far more memory than the values that the loss read. If they outgrow the table,
-    JAX's own sum is cheaper.
+    Widened rows take far more memory than the values that the loss read. If they would be larger
+    than the table, the values come from JAX's dense gradient, which is then cheaper.
     """
     widened = [term for term in rows.terms if term.is_widened]
     is_wide = rows.aval.dtype == dtypes.wide(rows.aval.dtype)  # JAX sums bfloat16 in bfloat16.
-    if not (widened and is_wide and are_too_many(widened, rows.shape)):
+    if not (widened and is_wide and exceed_table_size(widened, rows.shape)):
         return joined(rows.terms, rows.aval)
     num_rows = max(term.num_rows for term in rows.terms)
 
@@ -86,17 +91,18 @@ def as_one(rows: Rows) -> Term:
         sums = meshes.replicated(whole).reshape(num_rows, *row_shape(rows.shape, num_rows))
         return Total(touched, sums)
 
-    ids = (finer(term, num_rows).ids for term in rows.terms)
+    ids = (split_rows(term, num_rows).ids for term in rows.terms)
     return from_total(Lazy(total, rows.whole, *ids), num_rows, rows.aval.dtype)
 
 
-def from_total(total: Lazy, num_rows: int, dtype: Any) -> Term:
+def from_total(total: Lazy, num_rows: int, dtype: DType) -> Term:
+    """Builds a term with one entry for each row of the table from a lazy ``Total``."""
     ids, values = Lazy(lambda x: x.rows()[0], total), Lazy(lambda x: x.sums.astype(dtype), total)
     return Term(ids, values, num_rows, num_rows)
 
 
 def as_array(term: Term, aval: Any) -> Lazy:
-    """The whole array, for rows that JAX's own operations cannot give it for."""
+    """Builds the dense array of a term, for when no JAX equation is left to compute it."""
 
     def array(ids: Array, values: Array) -> Array:
         total = Total.empty(term.num_rows, values.shape[1:], aval.dtype).added(ids, values)

@@ -1,4 +1,4 @@
-"""What the evaluator knows about each variable."""
+"""The evaluator's values: each variable of a jaxpr is either ``Dense`` or ``Rows``."""
 
 import dataclasses
 import math
@@ -12,11 +12,14 @@ from gradtx.jax_internals import JaxprEqn, bind
 from gradtx.sparse.indexing import is_more
 
 RowReader: TypeAlias = Callable[[Array, int], Array | None]
-"""From a vector of clean ids and their depth to a table's rows, or ``None`` to read the array."""
+"""Maps clean ids and their depth to a table's rows. ``None`` means to read the array instead."""
 
 
 class Lazy:
-    """``compute(*inputs)``, run at most once, when it is asked for. Long chains do not recurse."""
+    """``compute(*inputs)``, evaluated on first use and then cached.
+
+    ``get`` uses an explicit stack, so a long chain of inputs cannot exceed the recursion limit.
+    """
 
     def __init__(self, compute: Callable[..., Any], *inputs: "Lazy") -> None:
         self._compute: Callable[..., Any] | None = compute
@@ -25,6 +28,7 @@ class Lazy:
 
     @classmethod
     def of(cls, result: Any) -> "Lazy":
+        """Wraps a result that is already computed."""
         lazy = cls(lambda: result)
         lazy.get()
         return lazy
@@ -44,12 +48,14 @@ class Lazy:
 
 
 class Origin(NamedTuple):
-    """The equation that computed a value, which can be run again on some rows.
+    """The equation that computed a value, kept so that it can be rerun on only some rows.
 
     Attributes:
-        result: Which of its results the value is.
-        height: The length of the longest chain of such equations behind it.
-        size: How many there are, counting each once for each use.
+        eqn: The equation.
+        inputs: The equation's operands.
+        result: The value's position among the equation's results.
+        height: The length of the longest chain of origins that ends here.
+        size: The number of origins behind the value, where a shared one counts once for each use.
     """
 
     eqn: JaxprEqn
@@ -60,7 +66,7 @@ class Origin(NamedTuple):
 
 
 class Deferred(NamedTuple):
-    """An array that is computed only if something needs all of it."""
+    """An array that is computed only if an operation needs the whole of it."""
 
     shape: tuple[int, ...]
     whole: Lazy
@@ -71,15 +77,18 @@ class Dense:
     """An ordinary array.
 
     Attributes:
-        given: The array, or a ``Deferred`` one.
-        cause: The equation to blame, should this become a table's gradient.
-        is_cotangent: Whether it depends on the cotangent of the loss.
-        is_table: Whether it is a parameter, or has an ``origin`` that leads to the rows of one.
-        read_rows: For a parameter, the fast way to look it up.
-        is_computed: For a parameter, whether its whole array costs a pass over the table.
+        data: The array, or a ``Deferred`` array.
+        cause: The equation to report to the user if this value becomes a table's dense gradient.
+        is_cotangent: Whether the value depends on the cotangent of the loss.
+        is_table: Whether the value is a parameter, or its rows are computed from a parameter's
+            rows.
+        origin: How to recompute some rows of the value, if that is possible.
+        read_rows: For a parameter, a function to use for lookups instead of a gather.
+        is_computed: For a parameter, whether producing the whole array takes a pass over the table,
+            as it does under catch-up.
     """
 
-    given: Any
+    data: Any
     cause: JaxprEqn | None = None
     is_cotangent: bool = False
     is_table: bool = False
@@ -89,29 +98,32 @@ class Dense:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return dtypes.shape_of(self.given)
+        return dtypes.shape_of(self.data)
 
     @property
     def whole(self) -> Lazy:
-        return self.given.whole if isinstance(self.given, Deferred) else Lazy.of(self.given)
+        return self.data.whole if isinstance(self.data, Deferred) else Lazy.of(self.data)
 
     @property
     def array(self) -> Any:
-        return self.whole.get() if isinstance(self.given, Deferred) else self.given
+        return self.whole.get() if isinstance(self.data, Deferred) else self.data
 
     @property
     def is_derived(self) -> bool:
-        """Whether computing only the rows that are looked up saves work."""
+        """Whether computing only the looked-up rows is cheaper than computing the whole array."""
         return self.is_computed or self.origin is not None
 
 
 class Term(NamedTuple):
-    """Some rows of an array that is taken as ``num_rows`` rows, in row-major order.
+    """Some rows of an array, as ids and values. A sparse cotangent is a sum of terms.
 
     Attributes:
-        ids: A vector of ``size`` clean ids, which may repeat.
-        values: One row for each, in any shape that starts with ``size``. Padding holds anything.
-        is_widened: Whether the loss read only part of each row, and the rest is zeros.
+        ids: A vector of clean ids, which may repeat.
+        values: One row for each id, in any shape whose first axis is ``size``. Padding may hold any
+            values.
+        size: The number of ids.
+        num_rows: The number of rows that the array is viewed as having, in row-major order.
+        is_widened: Whether the loss read only part of each row, and zeros fill the rest.
     """
 
     ids: Lazy
@@ -123,19 +135,27 @@ class Term(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Accumulator:
-    """What a ``scan`` carries into an iteration, assumed to be only ever added to."""
+    """A placeholder for the gradient that a ``scan`` carries into an iteration.
+
+    Attributes:
+        misused: Whether the loop's body did anything with the carry other than add rows to it.
+    """
 
     misused: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rows:
-    """Zeros, or a cotangent that is the sum of some rows and perhaps a ``scan``'s accumulator.
+    """A sparse cotangent: a sum of terms, and perhaps of a ``scan``'s carry. With neither, zeros.
 
-    Both forms are lazy: an activation that is indexed looks just like a table until it is used.
+    The sparse and the dense form are both lazy. The cotangent of an indexed activation looks just
+    like a table's, and only later operations show which form is needed.
 
     Attributes:
-        whole: The same value as JAX would have computed it.
+        aval: The abstract value of the whole array.
+        whole: The dense array, as JAX would have computed it.
+        terms: The rows to sum.
+        accumulators: The ``scan`` carries that are also part of the sum.
     """
 
     aval: Any
@@ -168,7 +188,7 @@ def is_table(value: Value) -> bool:
 
 
 def depth_for(shape: Sequence[int], num_rows: int) -> int:
-    """How many leading axes make that many rows, or 0 if none do."""
+    """Returns the number of leading axes whose sizes multiply to ``num_rows``, or 0 if none do."""
     depths = range(1, len(shape) + 1)
     return next((depth for depth in depths if math.prod(shape[:depth]) == num_rows), 0)
 
@@ -186,13 +206,13 @@ def in_shape(eqn: JaxprEqn, operand: int = 0) -> tuple[int, ...]:
 
 
 def replay(eqn: JaxprEqn, *arrays: Any) -> Sequence[Any]:
-    """An equation's results, on whole arrays."""
+    """Runs an equation on whole arrays, and returns a sequence of its results."""
     results = bind(eqn, *arrays)
     return results if eqn.primitive.multiple_results else [results]
 
 
-def later(eqn: JaxprEqn, compute: Callable[..., Any], *inputs: Lazy) -> Lazy:
-    """Work in place of an equation, which runs on that equation's mesh."""
+def lazy_on_mesh(eqn: JaxprEqn, compute: Callable[..., Any], *inputs: Lazy) -> Lazy:
+    """Returns a ``Lazy`` that runs in the equation's context, which includes its mesh."""
 
     def in_context(*arrays: Any) -> Any:
         with eqn.ctx.manager:
@@ -202,7 +222,10 @@ def later(eqn: JaxprEqn, compute: Callable[..., Any], *inputs: Lazy) -> Lazy:
 
 
 def for_inner_trace(value: Value) -> Dense:
-    """The value with nothing left to compute, since an inner trace's arrays must not outlive it."""
+    """Computes a lazy value now, before a nested trace uses it.
+
+    If the value were first computed inside that trace, it would cache tracers that must not escape.
+    """
     if isinstance(value, Dense):
         value.whole.get()
         return value
