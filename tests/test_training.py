@@ -30,7 +30,7 @@ def test_a_step_donates_returns_aux_and_decays_untouched_rows_only_when_dense(sp
 
 
 @pytest.mark.slow
-def test_it_compiles_once():
+def test_the_step_compiles_once():
     traces = []
 
     def counted(params):
@@ -77,7 +77,7 @@ def test_keywords_reach_the_loss_and_static_ones_compile_once_for_each_value():
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("fused", [None, False])
-def test_a_rounding_key_moves_narrow_weights_on_average_and_is_not_the_losss(fused):
+def test_a_rounding_key_moves_bfloat16_weights_on_average_and_does_not_reach_the_loss(fused):
     step = g.train_step(lambda w, key: jnp.sum(w, dtype="f") * key, tx := g.sgd(1e-3), fused=fused)
     for rounds in False, True:
         weights = jnp.ones(4000, jnp.bfloat16)

@@ -40,7 +40,7 @@ class Declared(SignOfMean):
 
 
 class Peak(g.Rule):
-    """It has no ``catch_up`` of its own, and takes part in any chain that has."""
+    """A rule with no ``catch_up`` option, which catches up whenever its chain does."""
 
     when_idle = g.Idle.FADES
 
@@ -77,7 +77,7 @@ def test_the_contract_finds_a_wrong_declaration(role):
         check_contract(tx, skip=OTHER_CHECKS)
 
 
-def test_it_finds_a_slot_that_fades_slowly_in_a_rule_that_claims_to_rest():
+def test_the_contract_finds_a_slot_that_fades_slowly_in_a_rule_that_claims_to_rest():
     class Slow(Peak):
         when_idle = g.Idle.RESTS
 

@@ -19,7 +19,7 @@ from tests.runs import (
     sparse_gradients,
 )
 
-UP = {"catch_up": True}
+CATCH_UP = {"catch_up": True}
 ROWS, STEPS = 60, 200
 TABLE = normal(0, ROWS, 3)
 GRADS = sparse_gradients(STEPS, ROWS, ids=4)
@@ -35,7 +35,7 @@ def flushed(tx, params=TABLE, grads=GRADS):
 
 
 def error(got, want):
-    """As a share of the dense run's movement."""
+    """Returns the distance from the dense run, relative to how far that run moved."""
     return np.linalg.norm(got - want) / np.linalg.norm(want - TABLE)
 
 
@@ -81,11 +81,11 @@ EXACT = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXACT)
-def test_these_equal_the_dense_optimizer_to_rounding(name, x64):
+def test_exact_catch_up_equals_the_dense_optimizer_to_rounding(name, x64):
     table, grads = TABLE.astype(float), sparse_gradients(STEPS, ROWS, 4, dtype=np.float64)
     # optax's schedules compute in float32, where `1 - rate` would be rounded.
     got, want = (
-        flushed(EXACT[name](g, **UP), table, grads)[0],
+        flushed(EXACT[name](g, **CATCH_UP), table, grads)[0],
         run_optax(EXACT[name](optax), table, grads),
     )
     assert_close(got, want, 1e-6 if name in ("rmsprop", "decay") else 1e-12)
@@ -93,8 +93,10 @@ def test_these_equal_the_dense_optimizer_to_rounding(name, x64):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["momentum", "rmsprop", "momentum and decay"])
-def test_they_do_so_in_float32_too(name):
-    assert_close(flushed(EXACT[name](g, **UP))[0], run_optax(EXACT[name](optax), TABLE, GRADS))
+def test_exact_catch_up_equals_the_dense_optimizer_in_float32_too(name):
+    assert_close(
+        flushed(EXACT[name](g, **CATCH_UP))[0], run_optax(EXACT[name](optax), TABLE, GRADS)
+    )
 
 
 ADAMS = {
@@ -115,14 +117,14 @@ ADAMS = {
 def test_adam_ends_within_one_percent_of_the_dense_movement(name):
     for steps in 15, STEPS:
         want = run_optax(ADAMS[name](optax), TABLE, GRADS[:steps])
-        assert error(flushed(ADAMS[name](g, **UP), grads=GRADS[:steps])[0], want) < 0.01
+        assert error(flushed(ADAMS[name](g, **CATCH_UP), grads=GRADS[:steps])[0], want) < 0.01
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [g.adamw, g.rowwise_adam])
-def test_so_do_the_variants_that_optax_lacks(kind):
+def test_adam_variants_that_optax_lacks_end_within_one_percent_of_the_dense_movement(kind):
     want, _ = run(kind(COSINE, eps=1e-2, eps_hat=True), TABLE, dense(GRADS))
-    assert error(flushed(kind(COSINE, eps=1e-2, eps_hat=True, **UP))[0], want) < 0.01
+    assert error(flushed(kind(COSINE, eps=1e-2, eps_hat=True, **CATCH_UP))[0], want) < 0.01
 
 
 @pytest.mark.slow
@@ -131,12 +133,14 @@ def test_dense_and_none_gradients_may_come_between_sparse_ones():
         None if i % 3 == 0 else x.to_dense() if i % 50 == 1 else x for i, x in enumerate(GRADS)
     ]
     want, _ = run(g.adamw(COSINE, weight_decay=0.3), TABLE, dense(grads))
-    assert error(flushed(g.adamw(COSINE, weight_decay=0.3, **UP), grads=grads)[0], want) < 0.01
+    assert (
+        error(flushed(g.adamw(COSINE, weight_decay=0.3, **CATCH_UP), grads=grads)[0], want) < 0.01
+    )
 
 
 @pytest.mark.slow
 def test_a_mask_keeps_a_leaf_from_decaying():
-    tx = g.chain(g.add_decayed_weights(0.5, "a", **UP), g.sgd(1.0))
+    tx = g.chain(g.add_decayed_weights(0.5, "a", **CATCH_UP), g.sgd(1.0))
     nothing = g.SparseRows([], [], 1)
     got, _ = flushed(tx, {"a": jnp.ones(1), "b": jnp.ones(1)}, [{"a": nothing, "b": nothing}] * 3)
     assert_close(got, {"a": np.float32([1 / 8]), "b": np.float32([1])})
@@ -144,7 +148,7 @@ def test_a_mask_keeps_a_leaf_from_decaying():
 
 @pytest.mark.slow
 def test_flush_twice_is_flush_once_and_leaves_dense_leaves_alone_and_training_goes_on():
-    tx = g.chain(g.adamw(0.01, weight_decay=0.3, **UP), g.params_ema(0.9, **UP))
+    tx = g.chain(g.adamw(0.01, weight_decay=0.3, **CATCH_UP), g.params_ema(0.9, **CATCH_UP))
     params = {"table": TABLE, "bias": normal(1, 3)}
     grads = [{"table": rows, "bias": rows.values[0]} for rows in GRADS]
     before = run(tx, params, grads[:100])
@@ -168,7 +172,7 @@ def test_flush_does_nothing_without_catch_up():
 @pytest.mark.slow
 @pytest.mark.weekly
 def test_a_gap_of_a_million_steps_stays_finite_and_keeps_a_tiny_decay():
-    tx = g.chain(g.adamw(1e-3, weight_decay=1e-3, **UP), g.params_ema(0.999, **UP))
+    tx = g.chain(g.adamw(1e-3, weight_decay=1e-3, **CATCH_UP), g.params_ema(0.999, **CATCH_UP))
     table, state = run(tx, jnp.ones(3), [g.SparseRows([0], [1.0], 3)])
 
     def idle(_, carry):
@@ -182,7 +186,7 @@ def test_a_gap_of_a_million_steps_stays_finite_and_keeps_a_tiny_decay():
 
 
 def test_catch_up_keeps_one_number_a_row_and_a_history_that_grows_with_the_root_of_the_size():
-    clock = jax.eval_shape(g.adamw(0.1, **UP).init, abstract(10**6, 64))["catch_up"]
+    clock = jax.eval_shape(g.adamw(0.1, **CATCH_UP).init, abstract(10**6, 64))["catch_up"]
     assert sorted(x.shape for x in jax.tree.leaves(clock)) == [(1,), (1,), (6, 8192), (10**6,)]
 
 
@@ -218,14 +222,14 @@ def test_rows_that_are_idle_for_longer_than_the_history_are_swept(
         return m.chain(m.add_decayed_weights(0.01, **up), m.sgd(lambda n: 1 / (99 + n), 0.99, **up))
 
     want = final(build(optax), jax.vmap(g.SparseRows.to_dense)(grads))
-    assert_close(final(g.chain(first, build(g, **UP)), grads, fused=fused), want)
+    assert_close(final(g.chain(first, build(g, **CATCH_UP)), grads, fused=fused), want)
 
 
 @pytest.mark.slow
 def test_after_a_block_of_none_gradients_the_schedule_is_read_where_the_leaf_stepped():
     grads = [None if 20 <= n < 120 else x for n, x in enumerate(GRADS)]
     want, _ = run(g.sgd(COSINE, 0.9), TABLE, dense(grads))
-    assert_close(flushed(g.sgd(COSINE, 0.9, **UP), grads=grads)[0], want)
+    assert_close(flushed(g.sgd(COSINE, 0.9, **CATCH_UP), grads=grads)[0], want)
 
 
 @pytest.mark.slow
@@ -242,13 +246,13 @@ def test_hyperparameters_may_change_with_no_flush(how):
             state.hyperparams.update(learning_rate=jnp.float32(0.01), momentum=jnp.float32(0.5))
         return flush(tx, *run(tx, params, grads[20:40], state))[0]
 
-    assert_close(final(GRADS, **UP), final(dense(GRADS)))
+    assert_close(final(GRADS, **CATCH_UP), final(dense(GRADS)))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda x: x, g.inject_hyperparams], ids=["plain", "injected"])
 def test_a_new_eps_asks_for_a_flush_and_is_right_after_one(wrap):
-    tx = g.apply_if_finite(wrap(g.adam)(0.01, **UP), 2)
+    tx = g.apply_if_finite(wrap(g.adam)(0.01, **CATCH_UP), 2)
     params, state = run(tx, TABLE, GRADS[:20])
     g.set_hyperparams(tx, state, b1=0.8, learning_rate=0.1)
     with pytest.warns(UserWarning, match=r"the new eps(.|\n)*gradtx\.flush"):
@@ -262,8 +266,8 @@ def test_a_new_eps_asks_for_a_flush_and_is_right_after_one(wrap):
 @pytest.mark.slow
 def test_betas_whose_idle_steps_hardly_shrink_give_a_warning():
     with pytest.warns(UserWarning, match="Keep b1 at most b2,"):
-        g.adam(0.1, 0.9, 0.85, **UP)
-    tx = g.adam(0.01, 0.85, 0.85, **UP)
+        g.adam(0.1, 0.9, 0.85, **CATCH_UP)
+    tx = g.adam(0.01, 0.85, 0.85, **CATCH_UP)
     assert error(flushed(tx)[0], run_optax(optax.adam(0.01, 0.85, 0.85), TABLE, GRADS)) < 0.003
 
 
@@ -282,7 +286,7 @@ AFTER = {
 @pytest.mark.parametrize("name", AFTER)
 def test_a_rate_after_adam_applies_to_the_missed_steps_too(name):
     (ours, theirs), params = AFTER[name], {"a": TABLE, "b": TABLE}
-    tx, grads = g.chain(g.adamw(0.1, **UP), ours), [{"a": x, "b": x} for x in GRADS[:40]]
+    tx, grads = g.chain(g.adamw(0.1, **CATCH_UP), ours), [{"a": x, "b": x} for x in GRADS[:40]]
     want = run_optax(optax.chain(optax.adamw(0.1), theirs), params, grads, value=1.0)
     assert_close(flush(tx, *run(tx, params, grads, value=1.0))[0], want, 1e-4)
 
@@ -295,7 +299,10 @@ def test_muons_adam_leaves_catch_up():
 
     params = {"table": TABLE, "matrix": normal(1, 4, 3)}
     grads = [{"table": rows, "matrix": rows.values} for rows in GRADS[:30]]
-    got, want = flushed(build(g, **UP), params, grads)[0], run_optax(build(optax), params, grads)
+    got, want = (
+        flushed(build(g, **CATCH_UP), params, grads)[0],
+        run_optax(build(optax), params, grads),
+    )
     assert_close(got["table"], want["table"])
 
 
@@ -307,7 +314,7 @@ def test_the_average_of_weights_that_move_while_idle_is_the_dense_one():
         params, state = run(tx, TABLE, grads)
         return g.averaged_params(tx, state, params)
 
-    assert_close(average(GRADS, **UP), average(dense(GRADS)))
+    assert_close(average(GRADS, **CATCH_UP), average(dense(GRADS)))
 
 
 @pytest.mark.slow
@@ -320,7 +327,7 @@ def test_wrappers_catch_up_inside_and_pass_the_movement_out():
         return m.chain(m.clip_by_global_norm(1.0), parts)
 
     with pytest.warns(UserWarning, match="params_ema comes after partition"):
-        tx = g.chain(build(g, **UP), g.params_ema(0.9, **UP))
+        tx = g.chain(build(g, **CATCH_UP), g.params_ema(0.9, **CATCH_UP))
     assert_close(flushed(tx, params, grads)[0], run_optax(build(optax), params, grads))
 
 
@@ -331,18 +338,24 @@ def inside(tx):
 @pytest.mark.parametrize(
     ("stages", "message"),
     [
-        (lambda: [g.adam(0.1, **UP), g.ema(0.9)], "Give it catch_up=True too"),
-        (lambda: [g.add_decayed_weights(0.1), g.sgd(0.1, **UP)], "add_decayed_weights would leave"),
-        (lambda: [g.adam(0.1, **UP), g.params_ema(0.9)], "Give it catch_up=True too"),
-        (lambda: [optax.clip(1.0), g.adam(0.1, **UP)], "what custom does"),
-        (lambda: [inside(g.scale_by_adam(**UP)), g.scale(-1)], "Move it inside partition"),
-        (lambda: [g.scale_by_adam(**UP), inside(g.clip(1.0))], "what partition then does"),
-        (lambda: [g.scale_by_adam(**UP), inside(g.trace(0.9))], "a whole chain of its own"),
-        (lambda: [g.scale_by_rms(**UP), g.densify(), g.sgd(0.1)], "Put densify first"),
-        (lambda: [g.adam(0.1, 0.9, 0.5, **UP)], "Keep b1 at most b2,"),
-        (lambda: [g.adamax(0.1, 0.9, 0.85, **UP)], r"Keep b1 at most b2\*\*2"),
-        (lambda: [g.inject_hyperparams(g.adam)(0.1, eps=FALLING, **UP)], "a schedule for eps"),
-        (lambda: [g.scale_by_lion(mode="smooth", **UP)], "Use mode='hard'"),
+        (lambda: [g.adam(0.1, **CATCH_UP), g.ema(0.9)], "Give it catch_up=True too"),
+        (
+            lambda: [g.add_decayed_weights(0.1), g.sgd(0.1, **CATCH_UP)],
+            "add_decayed_weights would leave",
+        ),
+        (lambda: [g.adam(0.1, **CATCH_UP), g.params_ema(0.9)], "Give it catch_up=True too"),
+        (lambda: [optax.clip(1.0), g.adam(0.1, **CATCH_UP)], "what custom does"),
+        (lambda: [inside(g.scale_by_adam(**CATCH_UP)), g.scale(-1)], "Move it inside partition"),
+        (lambda: [g.scale_by_adam(**CATCH_UP), inside(g.clip(1.0))], "what partition then does"),
+        (lambda: [g.scale_by_adam(**CATCH_UP), inside(g.trace(0.9))], "a whole chain of its own"),
+        (lambda: [g.scale_by_rms(**CATCH_UP), g.densify(), g.sgd(0.1)], "Put densify first"),
+        (lambda: [g.adam(0.1, 0.9, 0.5, **CATCH_UP)], "Keep b1 at most b2,"),
+        (lambda: [g.adamax(0.1, 0.9, 0.85, **CATCH_UP)], r"Keep b1 at most b2\*\*2"),
+        (
+            lambda: [g.inject_hyperparams(g.adam)(0.1, eps=FALLING, **CATCH_UP)],
+            "a schedule for eps",
+        ),
+        (lambda: [g.scale_by_lion(mode="smooth", **CATCH_UP)], "Use mode='hard'"),
     ],
 )
 def test_a_chain_that_cannot_catch_up_is_refused_with_the_reason(stages, message):
@@ -362,7 +375,7 @@ def test_a_chain_that_cannot_catch_up_is_refused_with_the_reason(stages, message
 )
 def test_what_has_no_closed_form_gets_advice_that_gives_the_dense_result(build):
     with pytest.raises(ValueError, match=r"put densify\(\) first and do without catch_up"):
-        build(g, **UP)
+        build(g, **CATCH_UP)
     got, _ = run(g.chain(g.densify(), build(g)), TABLE, GRADS[:5])
     assert_close(got, run_optax(build(optax), TABLE, GRADS[:5]))
 
@@ -372,7 +385,7 @@ def test_the_advice_for_wrappers_gives_the_dense_result():
     params, grads = {"a": TABLE, "b": TABLE}, [{"a": x, "b": x} for x in GRADS[:20]]
     decay = optax.masked(optax.add_decayed_weights(0.5), {"a": True, "b": False})
     want = run_optax(optax.chain(optax.trace(0.9), decay, optax.scale(-0.1)), params, grads)
-    stages = g.trace(0.9, **UP), g.add_decayed_weights(0.5, "a", **UP), g.scale(-0.1)
+    stages = g.trace(0.9, **CATCH_UP), g.add_decayed_weights(0.5, "a", **CATCH_UP), g.scale(-0.1)
     groups = {"a": g.chain(*stages), "b": g.chain(stages[0], stages[2])}
     for tx in g.chain(*stages), g.partition(groups, {"a": "a", "b": "b"}):
         assert_close(flushed(tx, params, grads)[0], want)

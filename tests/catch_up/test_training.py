@@ -17,10 +17,15 @@ from tests.runs import abstract, assert_close, assert_equal, scratch_bytes
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
-UP = {"catch_up": True}
+CATCH_UP = {"catch_up": True}
 START, BATCHES = problem()
 SHORT = jax.tree.map(lambda x: x[:60], BATCHES)
-MOST = {"Momentum SGD": 1e-3, "RMSProp with momentum": 1e-3, "Adam": 3e-3, "AdamW, cosine": 3e-3}
+MAX_DISTANCE = {
+    "Momentum SGD": 1e-3,
+    "RMSProp with momentum": 1e-3,
+    "Adam": 3e-3,
+    "AdamW, cosine": 3e-3,
+}
 
 
 @functools.cache
@@ -30,10 +35,12 @@ def dense_run(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fused", [None, False])
-@pytest.mark.parametrize("name", MOST)
+@pytest.mark.parametrize("name", MAX_DISTANCE)
 def test_train_step_ends_where_optaxs_dense_run_does(name, fused):
-    got = trained(catch_up_error.CASES[name](g, **UP), START, BATCHES, sparse=True, fused=fused)
-    assert distance(got, dense_run(name), START) < MOST[name]
+    got = trained(
+        catch_up_error.CASES[name](g, **CATCH_UP), START, BATCHES, sparse=True, fused=fused
+    )
+    assert distance(got, dense_run(name), START) < MAX_DISTANCE[name]
 
 
 @pytest.mark.slow
@@ -48,7 +55,7 @@ def test_momentum_converges_where_stale_rows_would_diverge():
     def loss(table, row):
         return 0.5 * jnp.sum((table[row] - 1) ** 2)
 
-    step = g.train_step(loss, tx := g.sgd(0.15, 0.9, **UP), sparse=True)
+    step = g.train_step(loss, tx := g.sgd(0.15, 0.9, **CATCH_UP), sparse=True)
     table, rows = jnp.zeros((100, 1)), (jnp.arange(6000) % 100)[:, None]
     carry, _ = lax.scan(lambda x, row: (step(*x, row)[:2], None), (table, tx.init(table)), rows)
     assert_close(g.flush(tx, *carry)[0], jnp.ones((100, 1)), 1e-3)
@@ -70,14 +77,14 @@ def momentum(library, **options):
     ],
     ids=["MultiSteps", "apply_if_finite", "dynamic_loss_scale"],
 )
-def test_so_it_does_inside_wrappers(wrap):
-    got = trained(wrap(g, momentum(g, **UP)), START, SHORT, sparse=True)
+def test_catch_up_inside_a_wrapper_ends_where_the_dense_run_does(wrap):
+    got = trained(wrap(g, momentum(g, **CATCH_UP)), START, SHORT, sparse=True)
     assert_close(got, trained(wrap(optax, momentum(optax)), START, SHORT))
 
 
 @pytest.mark.slow
-def test_a_step_of_ones_own_reads_through_up_to_date_and_pmap_agrees():
-    tx = momentum(g, **UP)
+def test_a_custom_step_reads_through_up_to_date_and_pmap_agrees():
+    tx = momentum(g, **CATCH_UP)
 
     def own(carry, batch):
         params, state = carry
@@ -103,14 +110,20 @@ def test_a_step_of_ones_own_reads_through_up_to_date_and_pmap_agrees():
 @pytest.mark.parametrize(
     ("tx", "lags"),
     [
-        (momentum(g, **UP), True),
-        (g.apply_if_finite(g.MultiSteps(g.adam(0.1, **UP), 2, max_rows={"[ui]*": 64}), 2), True),
-        (g.rmsprop(0.1, **UP), False),
-        (g.partition({"a": g.adam(0.1, **UP), "b": g.adam(0.1)}, {"a": "head", "b": "*"}), False),
+        (momentum(g, **CATCH_UP), True),
+        (
+            g.apply_if_finite(g.MultiSteps(g.adam(0.1, **CATCH_UP), 2, max_rows={"[ui]*": 64}), 2),
+            True,
+        ),
+        (g.rmsprop(0.1, **CATCH_UP), False),
+        (
+            g.partition({"a": g.adam(0.1, **CATCH_UP), "b": g.adam(0.1)}, {"a": "head", "b": "*"}),
+            False,
+        ),
     ],
     ids=["momentum", "wrapped", "no row moves", "frozen tables"],
 )
-def test_a_step_of_ones_own_that_forgets_up_to_date_gets_a_warning(tx, lags):
+def test_a_custom_step_that_forgets_up_to_date_gets_a_warning(tx, lags):
     def step(read, params, state, batches):
         def on_device(batch):
             grads = g.all_reduce(g.grad(read(state))(params, batch), "data")
@@ -131,24 +144,24 @@ def test_a_step_of_ones_own_that_forgets_up_to_date_gets_a_warning(tx, lags):
 @pytest.mark.slow
 @pytest.mark.parametrize("fused", [None, False])
 def test_a_table_that_another_step_reads_whole_is_caught_up_for_it(fused):
-    def penalised(params, batch):
+    def penalized(params, batch):
         return loss(params, batch) + 0.01 * jnp.sum(params["users"] ** 2)
 
     def run(tx, **options):
-        steps = [g.train_step(f, tx, **options) for f in (loss, penalised)]
+        steps = [g.train_step(f, tx, **options) for f in (loss, penalized)]
         params = jax.tree.map(jnp.array, START)
         state = tx.init(params)
         for n in range(20):
             params, state, _ = steps[n % 7 == 6](params, state, [x[n] for x in BATCHES])
         return g.flush(tx, params, state)[0]
 
-    assert_close(run(momentum(g, **UP), sparse=True, fused=fused), run(momentum(optax)))
+    assert_close(run(momentum(g, **CATCH_UP), sparse=True, fused=fused), run(momentum(optax)))
 
 
 @pytest.mark.slow
 def test_leaves_that_are_always_dense_get_the_plain_step():
     def operations(tx, fused):
-        """Those on the matrix, outside the branch that would flush it."""
+        """Counts the operations on the matrix, outside the branch that would flush it."""
         params = {"table": abstract(999, 8), "matrix": abstract(8, 77)}
         step = g.train_step(
             lambda p, ids: jnp.sin(p["table"][ids] @ p["matrix"]).sum(),
@@ -165,7 +178,7 @@ def test_leaves_that_are_always_dense_get_the_plain_step():
         )
 
     for fused in None, False:
-        assert 0 < operations(g.adamw(0.1, **UP), fused) <= operations(g.adamw(0.1), fused)
+        assert 0 < operations(g.adamw(0.1, **CATCH_UP), fused) <= operations(g.adamw(0.1), fused)
 
 
 @pytest.mark.slow
@@ -176,12 +189,12 @@ def test_a_step_allocates_no_table_however_the_loss_reads_it():
         return jnp.sin(unit[ids]).sum() + looped + table[3].sum()
 
     table, ids = abstract(10**7, 8), abstract(4, dtype=np.int32)
-    assert scratch_bytes(loss, g.adamw(0.1, **UP), table, ids) < 2e6
+    assert scratch_bytes(loss, g.adamw(0.1, **CATCH_UP), table, ids) < 2e6
 
 
 @pytest.mark.slow
 def test_a_short_run_writes_only_the_rows_that_it_touches():
-    tx, table = g.adamw(0.1, weight_decay=0.5, **UP), jnp.ones((1000, 4))
+    tx, table = g.adamw(0.1, weight_decay=0.5, **CATCH_UP), jnp.ones((1000, 4))
     step, state = g.train_step(lambda t, i: t[i].sum(), tx, sparse=True), tx.init(table)
     for row in range(100):
         table, state, _ = step(table, state, jnp.array([row]))

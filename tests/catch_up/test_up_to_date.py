@@ -36,7 +36,7 @@ READS = {
     "a bag": lambda t, i: g.lookup(t, i[None], combine="mean"),
     "some columns": lambda t, i: t[i, 1:3],
     "one row": lambda t, i: t[i[0]] * t[2],
-    "normalised": lambda t, i: (t / jnp.linalg.norm(t, axis=1, keepdims=True))[i],
+    "normalized": lambda t, i: (t / jnp.linalg.norm(t, axis=1, keepdims=True))[i],
     "a padding row": lambda t, i: jnp.concatenate([jnp.zeros((1, 4)), t])[i + 1],
     "scan": lambda t, i: lax.scan(lambda x, n: (jnp.sin(x + t[n]), x), jnp.zeros(4), i)[0],
     "cond": lambda t, i: lax.cond(i[0] > 1, lambda: t[i], lambda: t[i // 2]),
@@ -74,7 +74,7 @@ def test_value_and_gradient_are_those_at_the_flushed_parameters(name, carry):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", READS)
-def test_train_step_reads_them_too(name, carry):
+def test_train_step_reads_the_flushed_values_too(name, carry):
     loss = loss_of(READS[name])
     step = g.train_step(loss, TX, sparse="table")
     assert_close(step(*jax.tree.map(jnp.array, carry), IDS)[2], loss(g.flush(TX, *carry)[0], IDS))
@@ -82,7 +82,7 @@ def test_train_step_reads_them_too(name, carry):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", READS)
-def test_it_allocates_no_table(name):
+def test_up_to_date_allocates_no_table(name):
     params = {"table": abstract(10**7, 4), "head": abstract(4)}
     step = jax.jit(
         lambda p, s, i: g.value_and_grad(g.up_to_date(loss_of(READS[name]), TX, s))(p, i)
@@ -100,14 +100,14 @@ def test_a_leaf_that_is_none_is_left_out(carry):
         g.up_to_date(print, state, TX)
 
 
-def test_it_keeps_a_checkpoint(carry):
+def test_up_to_date_keeps_a_checkpoint(carry):
     caught_up = g.up_to_date(loss_of(READS["checkpoint"]), TX, carry[1])
     names = {eqn.primitive.name for eqn in jax.make_jaxpr(caught_up)(carry[0], IDS).eqns}
     assert "remat2" in names
 
 
 @pytest.mark.slow
-def test_outside_jit_it_may_branch_and_return_anything_and_jax_differentiates_it(carry):
+def test_outside_jit_the_function_may_branch_and_return_anything_and_jax_differentiates_it(carry):
     def report(params, ids, *, name):
         return {"name": name, "rows": params["table"][ids], "head": params["head"]}
 
@@ -137,7 +137,7 @@ def test_outside_jit_it_may_branch_and_return_anything_and_jax_differentiates_it
     ],
     ids=["master weights", "int8", "stacked", "injected", "frozen"],
 )
-def test_it_reads_what_flush_stores_and_chunks_change_nothing(tx, options, monkeypatch):
+def test_up_to_date_reads_what_flush_stores_and_chunks_change_nothing(tx, options, monkeypatch):
     params, state = lagging(tx, **options)
     ids = (IDS % 2, IDS % 6) if "num_rows" in options else (IDS,)
     whole = g.flush(tx, params, state)
@@ -159,7 +159,7 @@ def test_flush_needs_under_64_mb_at_any_size(shape):
     tx, table = g.chain(TX, g.params_ema(0.9, catch_up=True)), abstract(*shape)
     flush = jax.jit(g.flush, static_argnums=0, donate_argnums=(1, 2))
     compiled = flush.lower(tx, table, jax.eval_shape(tx.init, table)).compile()
-    # Before JAX 0.12.1, such a weight goes a slice at a time: two copies for each of four arrays.
+    # Before JAX 0.12.1, such a weight is flushed by slices: two copies for each of four arrays.
     slices = 2 * 4 * 4 * np.prod(shape[1:]) * (shape[0] < 10 and not CPU_KEEPS_BARRIERS)
     assert compiled.memory_analysis().temp_size_in_bytes < 64e6 + slices
 

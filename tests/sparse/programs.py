@@ -53,8 +53,8 @@ own_gather.defvjp(
     lambda t, i: (t[i], i), lambda i, g: (2 * jnp.zeros((ROWS, WIDTH)).at[i].add(g) ** 2, None)
 )
 
-# Each takes the ids, and then arrays. A table is [ROWS, WIDTH], rows are [COUNT, WIDTH], and a
-# stack is [2, ROWS, WIDTH].
+# Each operation takes the ids, then its arrays. A table is [ROWS, WIDTH], rows are
+# [COUNT, WIDTH], and a stack is [2, ROWS, WIDTH].
 ANY_SHAPE = [
     lambda i, a, b: a * a,
     lambda i, a, b: a * b,
@@ -184,7 +184,7 @@ def _arrays(pool):
 
 
 def generate(rng, length, nesting):
-    """A function from the ids and a pool of arrays by kind, to rows."""
+    """Returns a random function of the ids and a pool of arrays by kind, which gives rows."""
 
     def choose(items):
         return items[rng.integers(len(items))]
@@ -298,7 +298,7 @@ def check(seed):
     # JAX's gradient drops an id outside the table, and its second derivative reads the nearest row.
     inner = jax.grad if stray else gradtx.grad
     reader = indexing.gather if rng.random() < 0.5 else None
-    # At 0, these few ids are summed into a table as soon as they outnumber its rows.
+    # A threshold of 0 makes even these few ids be summed into a table once they outnumber its rows.
     with mock.patch.object(duplicates, "_NEGLIGIBLE", int(rng.choice([0, 2**18]))):
         ours = autodiff.differentiated(
             loss_with(inner), 0, True, True, lambda _, x: forward.plain_table(x, reader)

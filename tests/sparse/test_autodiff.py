@@ -93,8 +93,8 @@ LOOKUPS = {
     "masked": lambda t, i: jnp.where((jnp.arange(len(t)) != 1)[:, None], t, 0)[i],
     "masked by a product": lambda t, i: (t * (jnp.arange(len(t)) != 1)[:, None])[i],
     "one row set": lambda t, i: t.at[1].set(0.0).at[5].multiply(2.0)[i],
-    "normalised": lambda t, i: (t / jnp.linalg.norm(t, axis=1, keepdims=True))[i],
-    "standardised": lambda t, i: recurrent(take, jax.nn.standardize(t), i),
+    "normalized": lambda t, i: (t / jnp.linalg.norm(t, axis=1, keepdims=True))[i],
+    "standardized": lambda t, i: recurrent(take, jax.nn.standardize(t), i),
     "padding row first": lambda t, i: jnp.concatenate([jnp.zeros((1, 3)), t])[i - 1],
     "padding row last": lambda t, i: jnp.vstack([t, jnp.ones(3)])[i + 1],
     "padded": lambda t, i: jnp.take(jnp.pad(t, ((2, 0), (0, 1))), i, axis=0),
@@ -136,7 +136,7 @@ def test_a_lookup_gives_rows_that_equal_jaxs_gradient(name):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["take", "several", "scaled", "scan", "checkpoint"])
-def test_it_works_without_jit_too(name):
+def test_a_lookup_gives_rows_without_jit_too(name):
     assert_like_jax(loss_of(LOOKUPS[name]), TABLE, IDS, sparse=True, wrap=lambda f: f)
 
 
@@ -147,11 +147,11 @@ def test_a_bfloat16_lookup_gives_rows_to_the_precision_of_bfloat16(name):
 
 
 # JAX 0.10.2 saves a copy of the table that a branch squares, for the backward pass.
-WHOLE = {"int8 ids", "scaled by row", *["switch"] * (jax.__version_info__ < (0, 11))}
+NOT_FOR_LARGE_TABLES = {"int8 ids", "scaled by row", *["switch"] * (jax.__version_info__ < (0, 11))}
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", sorted({*LOOKUPS, *NARROW_LOOKUPS} - WHOLE))
+@pytest.mark.parametrize("name", sorted({*LOOKUPS, *NARROW_LOOKUPS} - NOT_FOR_LARGE_TABLES))
 def test_the_step_holds_nothing_of_the_tables_size(name):
     loss, rows = loss_of({**LOOKUPS, **NARROW_LOOKUPS}[name]), 10_000_000
     ids = abstract(4, dtype=np.int32)
@@ -185,7 +185,7 @@ WHOLE_USES = {
     "window": lambda t, i: lax.dynamic_slice_in_dim(t, i[0], 2),
     "running sum": lambda t, i: jnp.cumsum(t, 0)[i],
     "whole in a branch": lambda t, i: lax.cond(i[0] > 0, take, lambda t, i: t[i] * t.mean(), t, i),
-    "normalised by column": lambda t, i: (t / jnp.linalg.norm(t, axis=0))[i],
+    "normalized by column": lambda t, i: (t / jnp.linalg.norm(t, axis=0))[i],
     "flattened": lambda t, i: t.ravel()[i],
     "whole in a scan": lambda t, i: recurrent(lambda t, j: t[j] * t.mean(), t, i),
     "scanned over": lambda t, i: recurrent(lambda _, row: row[i[0]], None, t),
@@ -328,7 +328,7 @@ def test_without_jit_the_loss_may_branch_on_values():
 
 
 @pytest.mark.slow
-def test_it_composes_with_vmap_and_grad():
+def test_grad_composes_with_vmap_and_a_second_grad():
     loss, ids = loss_of(LOOKUPS["several"]), jnp.stack([IDS, IDS + 1])
 
     def second_order(grad):

@@ -26,7 +26,7 @@ MANY_IDS = {
 }
 
 
-def held(loss, params, ids, **options):
+def bytes_held(loss, params, ids, **options):
     step = g.train_step(loss, TX, **options).lower(params, jax.eval_shape(TX.init, params), ids)
     memory = step.compile().memory_analysis()
     return memory.argument_size_in_bytes + memory.temp_size_in_bytes
@@ -37,8 +37,10 @@ def held(loss, params, ids, **options):
 def test_more_ids_than_rows_need_little_more_memory_than_the_dense_step(name):
     loss, table = MANY_IDS[name], normal(0, 256, 256)
     ids = jnp.asarray(np.random.default_rng(0).integers(1, 200, 16_384), jnp.int32)
-    most = max(held(loss, table, ids, sparse=True, fused=fused) for fused in (None, False))
-    assert most < 1.5 * held(loss, table, ids, sparse=False)
+    sparse_bytes = max(
+        bytes_held(loss, table, ids, sparse=True, fused=fused) for fused in (None, False)
+    )
+    assert sparse_bytes < 1.5 * bytes_held(loss, table, ids, sparse=False)
     rows = jax.jit(g.grad(loss))(table, ids)
     assert_close(rows.to_dense(), jax.jit(jax.grad(loss))(table, ids))
     assert set(rows.indices.tolist()) == {-1, *range(1, 200)}
@@ -87,7 +89,7 @@ def test_train_step_warns_once_if_an_outer_jit_does_not_donate(wrap, donated):
 
 
 @pytest.mark.slow
-def test_it_warns_under_pmap_too_and_not_for_dense_steps_or_frozen_tables():
+def test_train_step_warns_under_pmap_too_but_not_for_dense_steps_or_frozen_tables():
     stacked = jax.tree.map(lambda x: abstract(1, *x.shape, dtype=x.dtype), ARGUMENTS)
     step = g.train_step(loss, TX, sparse=True, axis_name="n")
     jax.pmap(step, "n", donate_argnums=(0, 1)).lower(*stacked)

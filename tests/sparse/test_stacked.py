@@ -32,7 +32,7 @@ LOOKUPS = {
     "cast and masked": lambda t, i: (t.astype(jnp.float16) * (jnp.arange(t.shape[1]) > 1)[:, None])[
         jnp.arange(FIELDS), i
     ],
-    "normalised": lambda t, i: (t / jnp.linalg.norm(t, axis=-1, keepdims=True))[:, i[1], 1:],
+    "normalized": lambda t, i: (t / jnp.linalg.norm(t, axis=-1, keepdims=True))[:, i[1], 1:],
     "padding rows": lambda t, i: jnp.pad(t, ((0, 0), (1, 0), (0, 0)))[jnp.arange(FIELDS), i - 1],
 }
 
@@ -156,7 +156,7 @@ def next_gradient(saved):
 def test_a_stored_state_of_stacked_tables_resumes(name, version):
     tx, saved = OPTIMIZERS[name](), stored(version)[name]
     state = saved["state"]
-    if name != "int8":  # Its template has format 3's marker.
+    if name != "int8":  # An int8 template has a marker that only format 3 stores.
         state = serialization.from_state_dict(tx.init(saved["params"]), state)
     assert_close(run(tx, saved["params"], [next_gradient(saved)], state)[0], saved["end"])
 
@@ -179,4 +179,5 @@ def test_migrate_gives_each_row_of_a_format_1_state_slots_of_its_own(name):
     assert_equal(*(jax.tree.map(jnp.shape, x) for x in (state, tx.init(saved["params"]))))
     # In format 1, each table was one row.
     got, _ = run(tx, saved["params"], [{"t": at_depth(next_gradient(saved)["t"], 1)}], state)
-    assert_close(got, saved["end"], 2e-2 if name == "int8" else 2e-5)  # Its codes are rounded anew.
+    # Migration quantizes int8 state again.
+    assert_close(got, saved["end"], 2e-2 if name == "int8" else 2e-5)
