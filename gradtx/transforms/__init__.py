@@ -1,7 +1,13 @@
-"""The rules, by family.
+"""The stages that optimizers are chained from, by family.
 
-Each is a class named as users call it, so that its signature, its ``repr``, its errors and its key
-in the state all carry the one name. The names of ``optax.transforms`` work here too.
+A stage turns an incoming update, called ``grad`` in the formulas, into the next ``update``. The
+arrays that it keeps for each parameter, such as Adam's moments, are its slots. With sparse
+gradients, a row that gets no gradient in a step is idle. A stage with ``catch_up`` later applies
+what the row missed, in closed form.
+
+Each stage is a class with a lower-case name, so that its signature, its ``repr``, its errors and
+its key in the state all use the name that users call. The names of ``optax.transforms`` can be
+imported from here too.
 """
 
 from gradtx.optax_names import other_names as _other_names

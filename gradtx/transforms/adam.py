@@ -1,14 +1,17 @@
-"""Adam's moments."""
+"""Adam's moments, and the closed form of the updates that an idle row misses.
+
+A row is idle in a step in which a sparse gradient leaves it out.
+"""
 
 import warnings
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.aliases import DType, Scalar
+from gradtx.aliases import DType, Scalar, ScalarOrSchedule
 from gradtx.core.leaf.arithmetic import divide, root, row_mean, square
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import decay_rate, non_negative, scheduled_decay, slot_dtype
@@ -17,97 +20,146 @@ from gradtx.core.spec.slots import Arrays, Slot, Slots, momentum_slot
 from gradtx.core.spec.step import Step
 
 
-def debiased(
-    rule: Any, mu: Array, grad: Array, count: Array, nesterov: bool = False, ahead: bool = True
+class _HasFirstMoment(Protocol):
+    """A rule with a decay rate ``b1``. Inside a step that is an array, even if it is scheduled."""
+
+    @property
+    def b1(self) -> Any: ...
+
+    def one_minus(self, name: str, power: Array | None = None) -> Array: ...
+
+
+def corrected_mean(
+    rule: _HasFirstMoment,
+    mu: Array,
+    grad: Array,
+    count: Array,
+    nesterov: bool = False,
+    ahead: bool = True,
 ) -> Array:
-    """The running mean ``mu`` with the decay ``rule.b1``, after bias correction."""
+    """Applies bias correction, and optionally Nesterov momentum, to the first moment ``mu``."""
     mean = mu_weight(rule, count, nesterov, ahead) * mu
     return mean + rule.one_minus("b1") / rule.one_minus("b1", count) * grad if nesterov else mean
 
 
-def mu_weight(rule: Any, count: Array, nesterov: bool, ahead: bool) -> Array:
-    """What ``debiased`` multiplies ``mu`` by."""
+def mu_weight(rule: _HasFirstMoment, count: Array, nesterov: bool, ahead: bool) -> Array:
+    """Returns the coefficient of ``mu`` in ``corrected_mean``."""
     if nesterov:
         return rule.b1 / rule.one_minus("b1", count + int(ahead))
     return 1 / rule.one_minus("b1", count)
 
 
 def scaled(
-    mean: Array, power: Array, bias: Any, eps: Any, eps_root: Any = 0.0, eps_hat: bool = False
+    mean: Array, nu: Array, bias: Scalar, eps: Scalar, eps_root: Scalar = 0.0, eps_hat: bool = False
 ) -> Array:
-    """``mean`` over the root of ``power / bias``."""
+    """Divides ``mean`` by the root of the bias-corrected second moment, ``nu / bias``."""
     if eps_hat:
-        return divide(jnp.sqrt(bias) * mean, root(power + eps_root) + eps)
-    return divide(mean, root(power * (1 / bias) + eps_root) + eps)
+        return divide(jnp.sqrt(bias) * mean, root(nu + eps_root) + eps)
+    return divide(mean, root(nu * (1 / bias) + eps_root) + eps)
 
 
 IDLE_START = {"mu": 1.0, "nu": 1.0, "ratio": 1.0}
-"""What idle steps multiply the two moments by, and ``mu`` over the root of ``nu``."""
+"""The factors by which idle steps have decayed ``mu``, ``nu`` and ``mu / sqrt(nu)``: none yet."""
 
 
-def check_steps_shrink(rule: Any, name: str, power: float) -> None:
-    """Without a gradient, each step is ``b1 / b2**power`` times the one before.
+def check_idle_steps_shrink(name: str, b1: ScalarOrSchedule, b2: Scalar, power: float) -> None:
+    """Raises or warns if an idle row's updates would shrink too slowly to be caught up.
 
-    If they shrink more slowly than their denominator does, many are left when that reaches ``eps``,
-    where ``idle_total`` only interpolates.
+    Each idle update is ``b1 / b2**power`` times the one before. If the updates shrink more slowly
+    than their denominator does, they are still large when the denominator nears ``eps``, and there
+    ``idle_total`` only interpolates.
     """
-    known = isinstance(rule.b1, float) and isinstance(rule.b2, float)
-    if not (rule.catch_up and known and rule.b1 > rule.b2 ** (2 * power)):
+    if not (isinstance(b1, float) and isinstance(b2, float) and b1 > b2 ** (2 * power)):
         return
-    given = f"with b1={rule.b1} and b2={rule.b2}: the steps of a row with no gradient"
+    given = f"with b1={b1} and b2={b2}: the steps of a row with no gradient"
     advice = f"Keep b1 at most {'b2**2' if power == 1 else 'b2'}, or do without catch_up."
-    if rule.b1 >= rule.b2**power:
+    if b1 >= b2**power:
         raise ValueError(f"{name} cannot catch up {given} would not shrink. {advice}")
     warnings.warn(f"{name} catches up poorly {given} hardly shrink. {advice}", stacklevel=2)
 
 
-def faded(rule: Any, factors: Arrays, b2: Any) -> Arrays:
-    """``IDLE_START`` one step on. The ratio is kept apart, since both moments may underflow."""
+def decayed_factors(rule: _HasFirstMoment, factors: Arrays, b2: Scalar) -> Arrays:
+    """Advances the factors of ``IDLE_START`` by one idle step.
+
+    The ratio has a factor of its own, since those of both moments may underflow.
+    """
     rates = {"mu": rule.b1, "nu": b2, "ratio": divide(rule.b1, root(b2))}
     return {name: rate * factors[name] for name, rate in rates.items()}
 
 
-def idle_terms(factors: Arrays, weight: Any, bias: Any, eps_hat: bool) -> Arrays:
-    """A step's share of ``mu / sqrt(nu)`` where ``eps`` is negligible, and of ``mu / eps``."""
+def idle_terms(factors: Arrays, weight: Scalar, bias: Scalar, eps_hat: bool) -> Arrays:
+    """Returns the coefficient of one idle update in each of two limits.
+
+    Where ``eps`` is negligible, the update is ``without_eps * mu / sqrt(nu)``. Where ``eps``
+    dominates, it is ``eps_alone * mu / eps``. The moments are those from before the idle steps.
+    """
     return {
         "without_eps": weight * root(bias) * factors["ratio"],
         "eps_alone": weight * (root(bias) if eps_hat else 1) * factors["mu"],
     }
 
 
-def idle_total(mu: Array, nu: Array, sums: Arrays, eps: Any, eps_root: Any) -> Array:
-    """One step with the sums of ``idle_terms`` as its coefficients, which is right at both ends."""
+def idle_total(mu: Array, nu: Array, sums: Arrays, eps: Scalar, eps_root: Scalar) -> Array:
+    """Returns the sum of a row's missed updates, from the sums of ``idle_terms``.
+
+    The result is exact in both limits, and interpolates between them.
+    """
     ratio = divide(sums["eps_alone"], sums["without_eps"])
     return scaled(sums["eps_alone"] * mu, ratio**2 * nu, 1.0, eps, eps_root)
 
 
 class scale_by_adam(Rule):
-    """Adam's direction (Kingma and Ba, 2015).
+    """Rescales the gradient by running estimates of its first and second moments, as Adam does.
 
-    ``mu`` and ``nu`` are running means of the gradient and of its square. With each divided by
-    ``1 - b**count``, ``update = mu / (sqrt(nu + eps_root) + eps)``.
+    This is ``adam`` without the learning rate, for use in a chain of your own. At step ``t``,
+    counted from 1:
+
+        mu = b1 * mu + (1 - b1) * grad
+        nu = b2 * nu + (1 - b2) * grad**2
+        update = (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``, if
+    no momentum or weight decay comes before this stage.
+
+    Paper: Kingma and Ba, 2015, https://arxiv.org/abs/1412.6980
 
     Args:
-        b1: The decay of ``mu``, in [0, 1), or a schedule of it.
-        b2: The decay of ``nu``, in [0, 1).
-        eps: Added to the root.
-        eps_root: Added under the root.
-        mu_dtype: How ``mu`` is stored. By default float32 or wider.
-        nesterov: Whether ``mu`` looks one step ahead (Dozat, 2016). As in optax, and unlike that
-            paper, ``b1`` follows no schedule.
-        eps_hat: Whether the epsilons are added before ``nu`` is corrected, as in TensorFlow, Keras
-            and BigDL: ``update = mu * sqrt(1 - b2**count) / (sqrt(nu + eps_root) + eps)``, with
-            ``mu`` corrected and ``nu`` not.
-        debias_ahead: With ``nesterov``, whether ``mu`` is corrected for the next step's count, as
-            in optax, or for this one's, as in TensorFlow.
-        catch_up: Whether rows make up for the steps that did not touch them.
+        b1: The decay rate of the first moment ``mu``, in [0, 1), as a number or a schedule.
+        b2: The decay rate of the second moment ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added inside the square root. Use it when differentiating through the optimizer.
+        mu_dtype: The dtype in which to store ``mu`` alone. It overrides ``state_dtype``.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        global_step: Whether the bias correction counts all the optimizer's steps, as Keras does,
+            including those in which a parameter's gradient was ``None``.
+        nesterov: Whether to use Nesterov momentum, as ``nadam`` does. As in optax, and unlike
+            Dozat's paper, this adds no momentum schedule.
+        eps_hat: Whether to add ``eps`` before the bias correction, as TensorFlow, Keras and BigDL
+            do. The denominator is then ``(sqrt(nu + eps_root) + eps) / sqrt(1 - b2**t)``.
+        debias_ahead: With ``nesterov``, whether the bias correction of ``mu`` uses ``t + 1``, as
+            optax does. Otherwise it uses ``t``, as TensorFlow does.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
+            so that training matches the dense run. Otherwise it is frozen.
 
-    >>> tx = scale_by_adam()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    1.000
+    Raises:
+        ValueError: With ``catch_up``, if ``b1 >= sqrt(b2)``. A ``b1`` above ``b2`` gives a warning.
+
+    Examples:
+        Gradients of very different sizes give updates of the same size. A gradient that changes
+        sign gives a small update.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.scale_by_adam()
+        >>> updates, state = tx.update(jnp.array([100.0, 0.01]), tx.init(jnp.zeros(2)))
+        >>> print(jnp.array_str(updates, precision=2))
+        [1. 1.]
+        >>> updates, state = tx.update(jnp.array([100.0, -0.01]), state)
+        >>> print(jnp.array_str(updates, precision=2))
+        [ 1.   -0.05]
     """
 
-    b1: Any = scheduled_decay(default=0.9)
+    b1: ScalarOrSchedule = scheduled_decay(default=0.9)
     b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
@@ -122,7 +174,8 @@ class scale_by_adam(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_steps_shrink(self, "Adam", 0.5)
+        if self.catch_up:
+            check_idle_steps_shrink("Adam", self.b1, self.b2, 0.5)
 
     def slots(self) -> Slots:
         return {"mu": momentum_slot(self.b1, self.mu_dtype), "nu": Slot(real=True)}
@@ -130,14 +183,15 @@ class scale_by_adam(Rule):
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu = self.blend("b1", slots["mu"], grad)
         nu = self.blend("b2", slots["nu"], self._square(grad))
-        mean = debiased(self, mu, grad, step.count, self.nesterov, self.debias_ahead)
-        return self._scaled(mean, nu, self.one_minus("b2", step.count)), {"mu": mu, "nu": nu}
+        mean = corrected_mean(self, mu, grad, step.count, self.nesterov, self.debias_ahead)
+        bias = self.one_minus("b2", step.count)
+        return scaled(mean, nu, bias, self.eps, self.eps_root, self.eps_hat), {"mu": mu, "nu": nu}
 
     def idle_start(self) -> Mapping[str, float]:
         return IDLE_START
 
     def idle_step(self, factors: Arrays, step: Step) -> tuple[Arrays, Arrays]:
-        factors = faded(self, factors, self.b2)
+        factors = decayed_factors(self, factors, self.b2)
         weight = mu_weight(self, step.count, self.nesterov, self.debias_ahead)
         return idle_terms(factors, weight, self.one_minus("b2", step.count), self.eps_hat), factors
 
@@ -145,19 +199,57 @@ class scale_by_adam(Rule):
         total = idle_total(slots["mu"], slots["nu"], sums, self.eps, self.eps_root)
         return total, {name: factors[name] * slot for name, slot in slots.items()}
 
-    def _scaled(self, mean: Array, power: Array, bias: Any) -> Array:
-        return scaled(mean, power, bias, self.eps, self.eps_root, self.eps_hat)
-
     def _square(self, grad: Array) -> Array:
         return square(grad)
 
 
 class scale_by_rowwise_adam(scale_by_adam):
-    """``scale_by_adam`` with one ``nu`` for each row, of the mean of that row's squares.
+    """Rescales the gradient as Adam does, but with one second moment for each row.
 
-    >>> tx = scale_by_rowwise_adam()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    1.000
+    This nearly halves Adam's state for an embedding table. Each element of a vector counts as a
+    row. At step ``t``, counted from 1:
+
+        mu = b1 * mu + (1 - b1) * grad
+        nu = b2 * nu + (1 - b2) * mean(grad**2 over the row)
+        update = (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``, if
+    no momentum or weight decay comes before this stage.
+
+    Args:
+        b1: The decay rate of the first moment ``mu``, in [0, 1), as a number or a schedule.
+        b2: The decay rate of the second moment ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added inside the square root. Use it when differentiating through the optimizer.
+        mu_dtype: The dtype in which to store ``mu`` alone. It overrides ``state_dtype``.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        global_step: Whether the bias correction counts all the optimizer's steps, as Keras does,
+            including those in which a parameter's gradient was ``None``.
+        nesterov: Whether to use Nesterov momentum, as ``nadam`` does. As in optax, and unlike
+            Dozat's paper, this adds no momentum schedule.
+        eps_hat: Whether to add ``eps`` before the bias correction, as TensorFlow, Keras and BigDL
+            do. The denominator is then ``(sqrt(nu + eps_root) + eps) / sqrt(1 - b2**t)``.
+        debias_ahead: With ``nesterov``, whether the bias correction of ``mu`` uses ``t + 1``, as
+            optax does. Otherwise it uses ``t``, as TensorFlow does.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
+            so that training matches the dense run. Otherwise it is frozen.
+
+    Raises:
+        ValueError: With ``catch_up``, if ``b1 >= sqrt(b2)``. A ``b1`` above ``b2`` gives a warning.
+
+    Examples:
+        Update one row of a table. The row keeps the gradient's direction, and ``nu`` has one number
+        for each row.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, table = gradtx.scale_by_rowwise_adam(), jnp.zeros((3, 2))
+        >>> grads = gradtx.SparseRows([1], [[1.0, 7.0]], num_rows=3)
+        >>> updates, state = tx.update(grads, tx.init(table))
+        >>> print(jnp.array_str(updates.to_dense()[1], precision=2))
+        [0.2 1.4]
+        >>> print(state["scale_by_rowwise_adam"]["nu"].shape)
+        (3,)
     """
 
     def slots(self) -> Slots:

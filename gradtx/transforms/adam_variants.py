@@ -1,4 +1,7 @@
-"""Rules that keep Adam's running mean, and measure the gradient's size in another way."""
+"""Variants of Adam, which change its second moment or its momentum.
+
+A row is idle in a step in which a sparse gradient leaves it out.
+"""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
@@ -8,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx.aliases import DType, Scalar
+from gradtx.aliases import ArrayLike, DType, OptState, Scalar, ScalarOrSchedule
 from gradtx.core.leaf.arithmetic import divide, root, square
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import (
@@ -24,9 +27,9 @@ from gradtx.core.spec.slots import COUNT, Arrays, HalfSlot, Slot, Slots, momentu
 from gradtx.core.spec.step import Step
 from gradtx.transforms.adam import (
     IDLE_START,
-    check_steps_shrink,
-    debiased,
-    faded,
+    check_idle_steps_shrink,
+    corrected_mean,
+    decayed_factors,
     idle_terms,
     idle_total,
     mu_weight,
@@ -35,22 +38,57 @@ from gradtx.transforms.adam import (
 
 
 class scale_by_amsgrad(Rule):
-    """AMSGrad's direction (Reddi et al., 2018): Adam's, with the largest ``nu`` so far.
+    """Rescales the gradient as Adam does, but by the largest second moment so far (AMSGrad).
 
-    As in optax, and unlike the paper and PyTorch, it is the largest of the corrected values.
+    The denominator never shrinks, which restores convergence on problems where Adam forgets rare
+    large gradients. At step ``t``, counted from 1:
+
+        mu = b1 * mu + (1 - b1) * grad
+        nu = b2 * nu + (1 - b2) * grad**2
+        nu_max = max(nu_max, nu / (1 - b2**t))
+        update = (mu / (1 - b1**t)) / (sqrt(nu_max + eps_root) + eps)
+
+    As in optax, and unlike the paper and PyTorch, the maximum is over bias-corrected values.
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``, if
+    no momentum or weight decay comes before this stage.
+
+    Paper: Reddi et al., 2018, https://openreview.net/forum?id=ryQu7f-RZ
 
     Args:
-        bias_correction_mu: Whether ``mu`` is divided by ``1 - b1**count``.
-        bias_correction_nu: Whether ``nu`` is divided by ``1 - b2**count``.
-        max_first: Whether the largest is taken before that, as in PyTorch and Keras.
-        eps_hat: With ``max_first``, as in ``scale_by_adam``. So are the other arguments.
+        b1: The decay rate of the first moment ``mu``, in [0, 1), as a number or a schedule.
+        b2: The decay rate of the second moment ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added inside the square root. Use it when differentiating through the optimizer.
+        mu_dtype: The dtype in which to store ``mu`` alone. It overrides ``state_dtype``.
+        bias_correction_mu: Whether to divide ``mu`` by ``1 - b1**t``.
+        bias_correction_nu: Whether to divide ``nu`` by ``1 - b2**t``.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        global_step: Whether the bias correction counts all the optimizer's steps, as Keras does,
+            including those in which a parameter's gradient was ``None``.
+        max_first: Whether to take the maximum of the raw ``nu`` and correct its bias afterward, as
+            PyTorch and Keras do.
+        eps_hat: Whether to add ``eps`` before the bias correction, as TensorFlow and Keras do. It
+            needs ``max_first=True``.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
+            so that training matches the dense run. Otherwise it is frozen.
 
-    >>> tx = scale_by_amsgrad()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    1.000
+    Examples:
+        One large gradient keeps the later updates small, though ``nu`` has forgotten it.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.scale_by_amsgrad(b1=0.0, b2=0.0)
+        >>> state = tx.init(jnp.zeros(()))
+        >>> for grad in 10.0, 1.0, 1.0:
+        ...     update, state = tx.update(grad, state)
+        ...     print(f"{update:.2f}")
+        1.00
+        0.10
+        0.10
     """
 
-    b1: Any = scheduled_decay(default=0.9)
+    b1: ScalarOrSchedule = scheduled_decay(default=0.9)
     b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
@@ -68,7 +106,7 @@ class scale_by_amsgrad(Rule):
         super().__post_init__()
         if self.eps_hat and not self.max_first:
             raise ValueError(
-                "scale_by_amsgrad: eps_hat needs the uncorrected nu. Add max_first=True."
+                "scale_by_amsgrad: eps_hat needs nu before its bias correction. Add max_first=True."
             )
 
     def slots(self) -> Slots:
@@ -80,7 +118,7 @@ class scale_by_amsgrad(Rule):
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu, nu = self.blend("b1", slots["mu"], grad), self.blend("b2", slots["nu"], square(grad))
-        mean = debiased(self, mu, grad, step.count) if self.bias_correction_mu else mu
+        mean = corrected_mean(self, mu, grad, step.count) if self.bias_correction_mu else mu
         bias = self.one_minus("b2", step.count) if self.bias_correction_nu else 1.0
         before, after = (1.0, bias) if self.max_first else (bias, 1.0)
         nu_max = jnp.maximum(slots["nu_max"], nu / before)
@@ -88,8 +126,9 @@ class scale_by_amsgrad(Rule):
         return update, {"mu": mu, "nu": nu, "nu_max": nu_max}
 
     def idle_step(self, factors: Arrays, step: Step) -> tuple[Arrays, Arrays]:
-        # Without a gradient nu only falls, corrected or not, so its maximum stays.
-        factors = {**factors, "mu": self.b1 * factors["mu"], "nu": self.b2 * factors["nu"]}
+        # Without a gradient, nu only falls, with or without bias correction, so nu_max is constant.
+        b1: Any = self.b1  # Inside a step, a schedule has become its value.
+        factors = {**factors, "mu": b1 * factors["mu"], "nu": self.b2 * factors["nu"]}
         weight = 1 / self.one_minus("b1", step.count) if self.bias_correction_mu else 1.0
         corrects_late = self.bias_correction_nu and self.max_first
         bias = self.one_minus("b2", step.count) if corrects_late else 1.0
@@ -101,17 +140,51 @@ class scale_by_amsgrad(Rule):
 
 
 class scale_by_adamax(Rule):
-    """Adamax's direction (Kingma and Ba, 2015).
+    """Rescales the gradient's running mean by the largest recent gradient, as Adamax does.
 
-    ``nu = max(b2 * nu, |grad| + eps)``, and ``update = mu / nu`` with ``mu`` debiased. With
-    ``eps_in_max=False``, as in Keras, ``eps`` is added to the denominator instead.
+    Adamax replaces Adam's root mean square with a decaying maximum, which needs no bias correction.
+    At step ``t``, counted from 1:
 
-    >>> tx = scale_by_adamax()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    1.000
+        mu = b1 * mu + (1 - b1) * grad
+        nu = max(b2 * nu, abs(grad) + eps)
+        update = (mu / (1 - b1**t)) / nu
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``, if
+    no momentum or weight decay comes before this stage.
+
+    Paper: Kingma and Ba, 2015, https://arxiv.org/abs/1412.6980
+
+    Args:
+        b1: The decay rate of the first moment ``mu``, in [0, 1), as a number or a schedule.
+        b2: The decay rate of the maximum ``nu``, in [0, 1).
+        eps: Added to the gradient's magnitude, to avoid dividing by zero.
+        state_dtype: How to store ``mu`` and ``nu``: a float dtype such as ``"bfloat16"``, or
+            ``"int8"``. By default float32, or float64 for float64 parameters.
+        global_step: Whether the bias correction counts all the optimizer's steps, as Keras does,
+            including those in which a parameter's gradient was ``None``.
+        eps_in_max: Whether ``eps`` goes inside the maximum, as in optax and PyTorch. Otherwise it
+            is added to the denominator, as in Keras.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
+            so that training matches the dense run. Otherwise it is frozen.
+
+    Raises:
+        ValueError: With ``catch_up``, if ``b1 >= b2``. A ``b1`` above ``b2**2`` gives a warning.
+
+    Examples:
+        Without momentum, the update is the gradient over a maximum that halves in each step.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.scale_by_adamax(b1=0.0, b2=0.5)
+        >>> state = tx.init(jnp.zeros(()))
+        >>> for grad in 8.0, 1.0, 1.0:
+        ...     update, state = tx.update(grad, state)
+        ...     print(f"{update:.2f}")
+        1.00
+        0.25
+        0.50
     """
 
-    b1: Any = scheduled_decay(default=0.9)
+    b1: ScalarOrSchedule = scheduled_decay(default=0.9)
     b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-8)
     _: KW_ONLY
@@ -122,7 +195,8 @@ class scale_by_adamax(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_steps_shrink(self, "Adamax", 1)
+        if self.catch_up:
+            check_idle_steps_shrink("Adamax", self.b1, self.b2, 1)
 
     def slots(self) -> Slots:
         return {"mu": momentum_slot(self.b1), "nu": Slot(real=True)}
@@ -131,13 +205,16 @@ class scale_by_adamax(Rule):
         inside, outside = (self.eps, 0.0) if self.eps_in_max else (0.0, self.eps)
         mu = self.blend("b1", slots["mu"], grad)
         nu = jnp.maximum(self.b2 * slots["nu"], jnp.abs(grad) + inside)
-        return divide(debiased(self, mu, grad, step.count), nu + outside), {"mu": mu, "nu": nu}
+        return divide(corrected_mean(self, mu, grad, step.count), nu + outside), {
+            "mu": mu,
+            "nu": nu,
+        }
 
     def idle_start(self) -> Mapping[str, float]:
         return IDLE_START
 
     def idle_step(self, factors: Arrays, step: Step) -> tuple[Arrays, Arrays]:
-        factors = {**faded(self, factors, self.b2**2), "nu": self.b2 * factors["nu"]}
+        factors = {**decayed_factors(self, factors, self.b2**2), "nu": self.b2 * factors["nu"]}
         return idle_terms(factors, 1 / self.one_minus("b1", step.count), 1.0, False), factors
 
     def idle_end(self, slots: Arrays, factors: Arrays, sums: Arrays) -> tuple[Array, Arrays]:
@@ -149,13 +226,48 @@ class scale_by_adamax(Rule):
 
 
 class scale_by_belief(Rule):
-    """AdaBelief's direction (Zhuang et al., 2020): Adam's, with ``nu`` of ``(grad - mu)**2``.
+    """Rescales the gradient's running mean by its deviation from that mean, as AdaBelief does.
 
-    ``eps_root`` is added to ``nu`` in every step. The other arguments are as in ``scale_by_adam``.
+    Steps are large where the gradient is predictable, and small where it is noisy. At step ``t``,
+    counted from 1:
 
-    >>> tx = scale_by_belief()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    1.111
+        mu = b1 * mu + (1 - b1) * grad
+        nu = b2 * nu + (1 - b2) * (grad - mu)**2 + eps_root
+        update = (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t)) + eps)
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``, if
+    no momentum or weight decay comes before this stage.
+
+    Paper: Zhuang et al., 2020, https://arxiv.org/abs/2010.07468
+
+    Args:
+        b1: The decay rate of the first moment ``mu``, in [0, 1).
+        b2: The decay rate of the variance ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added to ``nu`` in every step, so it accumulates.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        global_step: Whether the bias correction counts all the optimizer's steps, as Keras does,
+            including those in which a parameter's gradient was ``None``.
+        nesterov: Whether to use Nesterov momentum.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
+            so that training matches the dense run. Otherwise it is frozen.
+
+    Raises:
+        ValueError: With ``catch_up``, if ``b1 >= sqrt(b2)``. A ``b1`` above ``b2`` gives a warning.
+
+    Examples:
+        Under a constant gradient the updates grow, where Adam's would stay at 1.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.scale_by_belief()
+        >>> state = tx.init(jnp.zeros(()))
+        >>> for _ in range(3):
+        ...     update, state = tx.update(1.0, state)
+        ...     print(f"{update:.2f}")
+        1.11
+        1.17
+        1.23
     """
 
     b1: Scalar = decay_rate(default=0.9)
@@ -170,7 +282,8 @@ class scale_by_belief(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_steps_shrink(self, "AdaBelief", 0.5)
+        if self.catch_up:
+            check_idle_steps_shrink("AdaBelief", self.b1, self.b2, 0.5)
 
     def slots(self) -> Slots:
         return {"mu": momentum_slot(self.b1), "nu": Slot(real=True)}
@@ -178,16 +291,16 @@ class scale_by_belief(Rule):
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu = self.blend("b1", slots["mu"], grad)
         nu = self.blend("b2", slots["nu"], square(grad - mu)) + self.eps_root
-        spread = root(nu / self.one_minus("b2", step.count)) + self.eps
-        mean = debiased(self, mu, grad, step.count, self.nesterov)
-        return divide(mean, spread), {"mu": mu, "nu": nu}
+        denominator = root(nu / self.one_minus("b2", step.count)) + self.eps
+        mean = corrected_mean(self, mu, grad, step.count, self.nesterov)
+        return divide(mean, denominator), {"mu": mu, "nu": nu}
 
     def idle_start(self) -> Mapping[str, float]:
         # An idle row's nu is factors["nu"] * (nu + factors["surprise"] * mu**2) + factors["floor"].
         return {**IDLE_START, "surprise": 0.0, "floor": 0.0}
 
     def idle_step(self, factors: Arrays, step: Step) -> tuple[Arrays, Arrays]:
-        new = faded(self, factors, self.b2)
+        new = decayed_factors(self, factors, self.b2)
         new["surprise"] = factors["surprise"] + self.one_minus("b2") * new["ratio"] ** 2
         new["floor"] = self.b2 * factors["floor"] + self.eps_root
         bias = self.one_minus("b2", step.count)
@@ -197,23 +310,57 @@ class scale_by_belief(Rule):
         return terms, new
 
     def idle_end(self, slots: Arrays, factors: Arrays, sums: Arrays) -> tuple[Array, Arrays]:
-        # What joins nu during the gap counts with its mean, which is right to the first order.
+        # nu also gains terms while a row is idle. Using their mean is correct to first order.
         mu, nu = slots["mu"], slots["nu"]
-        usual = nu + divide(sums["surprise"], sums["without_eps"]) * square(mu)
-        total = idle_total(mu, usual, sums, self.eps, divide(sums["floor"], sums["eps_alone"]))
+        effective_nu = nu + divide(sums["surprise"], sums["without_eps"]) * square(mu)
+        total = idle_total(
+            mu, effective_nu, sums, self.eps, divide(sums["floor"], sums["eps_alone"])
+        )
         nu = factors["nu"] * (nu + factors["surprise"] * square(mu)) + factors["floor"]
         return total, {"mu": factors["mu"] * mu, "nu": nu}
 
 
 class scale_by_yogi(Rule):
-    """Yogi's direction (Zaheer et al., 2018): ``nu += (1 - b2) * sign(grad**2 - nu) * grad**2``.
+    """Rescales the gradient as Adam does, but with an additive second moment (Yogi).
 
-    ``nu`` starts from ``initial_accumulator_value``. As in optax, and unlike the paper, both means
-    are debiased. The other arguments are as in ``scale_by_adam``.
+    ``nu`` moves toward ``grad**2`` by an amount that does not depend on ``nu``, so the step size
+    grows only slowly when gradients become small. At step ``t``, counted from 1:
 
-    >>> tx = scale_by_yogi()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    0.999
+        mu = b1 * mu + (1 - b1) * grad
+        nu = nu + (1 - b2) * sign(grad**2 - nu) * grad**2
+        update = (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
+
+    As in optax, and unlike the paper, both moments are bias-corrected.
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. It has no ``catch_up``, and
+    is refused in a chain that catches up.
+
+    Paper: Zaheer et al., 2018,
+    https://proceedings.neurips.cc/paper/2018/file/90365351ccc7437a1309dc64e4db32a3-Paper.pdf
+
+    Args:
+        b1: The decay rate of the first moment ``mu``, in [0, 1).
+        b2: Sets how fast the second moment ``nu`` changes, in [0, 1). Higher is slower.
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added inside the square root. Use it when differentiating through the optimizer.
+        initial_accumulator_value: The initial value of ``nu``.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        global_step: Whether the bias correction counts all the optimizer's steps, as Keras does,
+            including those in which a parameter's gradient was ``None``.
+
+    Examples:
+        A zero gradient leaves ``nu`` as it is, where Adam's would halve.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.scale_by_yogi(b2=0.5)
+        >>> state = tx.init(jnp.zeros(()))
+        >>> for grad in 4.0, 0.0, 1.0:
+        ...     _, state = tx.update(grad, state)
+        ...     print(f"{state['scale_by_yogi']['nu']:.1f}")
+        8.0
+        8.0
+        7.5
     """
 
     b1: Scalar = decay_rate(default=0.9)
@@ -229,27 +376,61 @@ class scale_by_yogi(Rule):
         }
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        mu, power = self.blend("b1", slots["mu"], grad), square(grad)
-        nu = slots["nu"] + self.one_minus("b2") * jnp.sign(power - slots["nu"]) * power
-        mean = debiased(self, mu, grad, step.count)
+        mu, squared = self.blend("b1", slots["mu"], grad), square(grad)
+        nu = slots["nu"] + self.one_minus("b2") * jnp.sign(squared - slots["nu"]) * squared
+        mean = corrected_mean(self, mu, grad, step.count)
         update = scaled(mean, nu, self.one_minus("b2", step.count), self.eps, self.eps_root)
         return update, {"mu": mu, "nu": nu}
 
 
 class scale_by_radam(Rule):
-    """Rectified Adam's direction (Liu et al., 2020).
+    """Rescales the gradient as Rectified Adam does, which replaces a learning rate warmup.
 
-    ``rho`` is the length of the plain mean that ``nu`` is worth so far. Until it reaches
-    ``threshold`` the update is the debiased ``mu``. From then on it is Adam's, times
-    ``sqrt(f(rho) / f(rho at infinity))`` with ``f(x) = (x - 4) * (x - 2) / x``. The other arguments
-    are as in ``scale_by_adam``.
+    Early in training, the second moment rests on too few samples to be trusted. ``rho`` is the
+    effective number of those samples. The update is plain momentum until ``rho`` reaches
+    ``threshold``, and then Adam's, times a factor that rises to 1. At step ``t``, counted from 1:
 
-    >>> tx = scale_by_radam()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    2.000
+        mu = b1 * mu + (1 - b1) * grad
+        nu = b2 * nu + (1 - b2) * grad**2
+        rho_max = 2 / (1 - b2) - 1
+        rho = rho_max - 2 * t * b2**t / (1 - b2**t)
+        update = mu / (1 - b1**t)
+        if rho >= threshold:
+            r = sqrt((rho - 4) * (rho - 2) * rho_max / ((rho_max - 4) * (rho_max - 2) * rho))
+            update *= r / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. It has no ``catch_up``, and
+    is refused in a chain that catches up.
+
+    Paper: Liu et al., 2020, https://arxiv.org/abs/1908.03265
+
+    Args:
+        b1: The decay rate of the first moment ``mu``, in [0, 1), as a number or a schedule.
+        b2: The decay rate of the second moment ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added inside the square root. Use it when differentiating through the optimizer.
+        threshold: The value of ``rho`` from which the second moment is used. At least 4.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        global_step: Whether ``t`` counts all the optimizer's steps, as Keras does, including those
+            in which a parameter's gradient was ``None``.
+        nesterov: Whether to use Nesterov momentum.
+        eps_hat: Whether to add ``eps`` before the bias correction, as PyTorch's ``RAdam`` does.
+
+    Examples:
+        The first five updates are the mean gradient. Then Adam's update starts, scaled down.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.scale_by_radam(b2=0.9)
+        >>> state, updates = tx.init(jnp.zeros(())), []
+        >>> for _ in range(6):
+        ...     update, state = tx.update(2.0, state)
+        ...     updates.append(f"{update:.1f}")
+        >>> print(*updates)
+        2.0 2.0 2.0 2.0 2.0 0.3
     """
 
-    b1: Any = scheduled_decay(default=0.9)
+    b1: ScalarOrSchedule = scheduled_decay(default=0.9)
     b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-8)
     eps_root: Scalar = non_negative(default=0.0)
@@ -263,49 +444,76 @@ class scale_by_radam(Rule):
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu, nu = self.blend("b1", slots["mu"], grad), self.blend("b2", slots["nu"], square(grad))
-        mean = debiased(self, mu, grad, step.count, self.nesterov)
-        longest = 2 / self.one_minus("b2") - 1
-        rho = self._rho(step.count, longest)
-        now, last = _trust(rho), _trust(longest)
+        mean = corrected_mean(self, mu, grad, step.count, self.nesterov)
+        rho_max = 2 / self.one_minus("b2") - 1
+        rho = self._rho(step.count, rho_max)
+        now, limit = _rectification(rho), _rectification(rho_max)
         bias = self.one_minus("b2", step.count)
         adaptive = scaled(mean, nu, bias, self.eps, self.eps_root, self.eps_hat)
-        update = jnp.where(rho >= self.threshold, root(divide(now, last)) * adaptive, mean)
+        update = jnp.where(rho >= self.threshold, root(divide(now, limit)) * adaptive, mean)
         return update, {"mu": mu, "nu": nu}
 
-    def _rho(self, count: Array, longest: Array) -> Array:
-        # In float32 the paper's form is 1% off at b2=0.999, which optax's numbers include, and is
-        # meaningless much beyond. PyTorch, whose form has eps_hat, computes it in float64.
-        left, fall = self.b2**count, -self.log_of("b2")
-        written = longest - divide(2 * count * left, 1 - left)
-        accurate = 1 + 2 * (count * _mean_age(count * fall) - _mean_age(fall))
-        return accurate if self.eps_hat else jnp.where(self.b2 < 0.9995, written, accurate)
+    def _rho(self, count: Array, rho_max: Array) -> Array:
+        # In float32, the paper's formula is 1% off at b2=0.999, and meaningless much closer to 1.
+        # It is kept below 0.9995 to match optax. PyTorch, which eps_hat matches, uses float64.
+        remaining, rate = self.b2**count, -self.log_of("b2")
+        as_in_paper = rho_max - divide(2 * count * remaining, 1 - remaining)
+        accurate = 1 + 2 * (count * _mean_age(count * rate) - _mean_age(rate))
+        return accurate if self.eps_hat else jnp.where(self.b2 < 0.9995, as_in_paper, accurate)
 
 
 def _mean_age(x: Array) -> Array:
-    """``1 / x - 1 / expm1(x)``."""
+    """Computes ``1 / x - 1 / expm1(x)``, with a series near 0, where the two terms cancel."""
     far = jnp.maximum(x, 0.05)
     series = 1 / 2 - x / 12 * (1 - x**2 / 60 * (1 - x**2 / 42))
     return jnp.where(x < 0.05, series, 1 / far + jnp.exp(-far) / jnp.expm1(-far))
 
 
-def _trust(rho: Array) -> Array:
+def _rectification(rho: Array) -> Array:
     rho = jnp.maximum(rho, 4)
     return (rho - 4) * (1 - 2 / rho)
 
 
 class scale_by_nadam(Rule):
-    """NAdam's direction with its momentum schedule (Dozat, 2016), as in PyTorch and Keras.
+    """Rescales the gradient as NAdam does in PyTorch and Keras, with a momentum schedule.
 
-    With ``m(t) = b1 * (1 - 0.96**(t * momentum_decay) / 2)`` and ``P(t)`` the product of those so
-    far, the numerator is ``m(t + 1) * mu / (1 - P(t + 1)) + (1 - m(t)) * grad / (1 - P(t))``.
-    optax's ``nadam`` has no such schedule: it is ``scale_by_adam(nesterov=True)``.
+    Use it to reproduce those frameworks. optax's ``nadam`` and gradtx's have no such schedule, and
+    use ``scale_by_adam(nesterov=True)``. At step ``t``, counted from 1:
 
-    >>> tx = scale_by_nadam()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    1.056
+        mu = b1 * mu + (1 - b1) * grad
+        nu = b2 * nu + (1 - b2) * grad**2
+        m(t) = b1 * (1 - 0.96**(t * momentum_decay) / 2)
+        P(t) = m(1) * m(2) * ... * m(t)
+        mean = m(t + 1) * mu / (1 - P(t + 1)) + (1 - m(t)) * grad / (1 - P(t))
+        update = mean / (sqrt(nu / (1 - b2**t)) + eps)
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. It has no ``catch_up``, and
+    is refused in a chain that catches up.
+
+    Paper: Dozat, 2016, https://openreview.net/pdf?id=OM0jvwB8jIp57ZJjtNEZ
+
+    Args:
+        b1: The decay rate of the first moment ``mu``, in [0, 1), as a number or a schedule.
+        b2: The decay rate of the second moment ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        momentum_decay: How fast the momentum ``m(t)`` rises from ``b1 / 2`` to ``b1``.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        global_step: Whether ``t`` counts all the optimizer's steps, as Keras does, including those
+            in which a parameter's gradient was ``None``.
+
+    Examples:
+        The schedule makes the first update smaller than that of optax's NAdam.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> for tx in gradtx.scale_by_nadam(), gradtx.scale_by_adam(nesterov=True):
+        ...     update, _ = tx.update(2.0, tx.init(jnp.zeros(())))
+        ...     print(f"{update:.2f}")
+        1.06
+        1.47
     """
 
-    b1: Any = scheduled_decay(default=0.9)
+    b1: ScalarOrSchedule = scheduled_decay(default=0.9)
     b2: Scalar = decay_rate(default=0.999)
     eps: Scalar = non_negative(default=1e-8)
     momentum_decay: Scalar = non_negative(default=0.004)
@@ -314,10 +522,10 @@ class scale_by_nadam(Rule):
         own = {} if self.global_step else {"product": Slot(1.0, real=True, axes=())}
         return {"mu": momentum_slot(self.b1), "nu": Slot(real=True), **own}
 
-    def shared(self) -> dict[str, Any]:
+    def shared(self) -> dict[str, ArrayLike]:
         return {"product": np.float32(1)} if self.global_step else {}
 
-    def next_shared(self, state: Any) -> Arrays:
+    def next_shared(self, state: OptState) -> Arrays:
         if not self.global_step:
             return {}
         product = jnp.asarray(state["product"])
@@ -334,20 +542,54 @@ class scale_by_nadam(Rule):
         return update, {"mu": mu, "nu": nu, **own}
 
     def _momentum(self, count: Array) -> Array:
-        return self.b1 * (1 - 0.96 ** (count * self.momentum_decay) / 2)
+        b1: Any = self.b1  # Inside a step, a schedule has become its value.
+        return b1 * (1 - 0.96 ** (count * self.momentum_decay) / 2)
 
 
 class scale_by_adan(Rule):
-    """Adan's direction (Xie et al., 2022).
+    """Rescales the gradient as Adan does, with momentum on the gradient and on its change.
 
-    With ``d`` the gradient's change since the last step, ``m``, ``v`` and ``n`` are debiased
-    running means of ``grad``, ``d`` and ``(grad + (1 - b2) * d)**2``, with the decays ``b1``,
-    ``b2`` and ``b3``. ``update = (m + (1 - b2) * v) / (sqrt(n + eps_root) + eps)``. As in optax,
-    ``1 - b2`` stands where the authors' code has ``b2``.
+    The change since the last step stands in for Nesterov's look-ahead. The state holds four arrays
+    for each parameter. At step ``t``, counted from 1:
 
-    >>> tx = scale_by_adan()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    1.000
+        change = grad - previous grad, or 0 in the first step
+        m = b1 * m + (1 - b1) * grad
+        v = b2 * v + (1 - b2) * change
+        n = b3 * n + (1 - b3) * (grad + (1 - b2) * change)**2
+        mean = m / (1 - b1**t) + (1 - b2) * v / (1 - b2**t)
+        update = mean / (sqrt(n / (1 - b3**t) + eps_root) + eps)
+
+    As in optax, ``change`` and ``v`` are weighted by ``1 - b2``, where the authors' code has
+    ``b2``.
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. It has no ``catch_up``, and
+    is refused in a chain that catches up.
+
+    Paper: Xie et al., 2022, https://arxiv.org/abs/2208.06677
+
+    Args:
+        b1: The decay rate of the first moment ``m``, in [0, 1).
+        b2: The decay rate of ``v``, the running mean of the gradient's change, in [0, 1).
+        b3: The decay rate of the second moment ``n``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added inside the square root. Use it when differentiating through the optimizer.
+        state_dtype: How to store the moments and the previous gradient: a float dtype such as
+            ``"bfloat16"``, or ``"int8"``. By default float32, or float64 for float64 parameters.
+        global_step: Whether the bias correction counts all the optimizer's steps, as Keras does,
+            including those in which a parameter's gradient was ``None``.
+
+    Examples:
+        With no averaging, the update has the sign of the extrapolated gradient. A gradient that
+        falls from 3 to 1 is heading for -1.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.scale_by_adan(b1=0.0, b2=0.0, b3=0.0)
+        >>> state = tx.init(jnp.zeros(()))
+        >>> for grad in 3.0, 1.0:
+        ...     update, state = tx.update(grad, state)
+        ...     print(f"{update:.2f}")
+        1.00
+        -1.00
     """
 
     b1: Scalar = decay_rate(default=0.98)
@@ -360,10 +602,10 @@ class scale_by_adan(Rule):
         return {"m": momentum_slot(self.b1), "v": Slot(), "n": Slot(real=True), "g": Slot()}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        change, share = jnp.where(step.count > 1, grad - slots["g"], 0), self.one_minus("b2")
+        change, weight = jnp.where(step.count > 1, grad - slots["g"], 0), self.one_minus("b2")
         m = self.blend("b1", slots["m"], grad)
         v = self.blend("b2", slots["v"], change)
-        n = self.blend("b3", slots["n"], square(grad + share * change))
-        mean = m / self.one_minus("b1", step.count) + share / self.one_minus("b2", step.count) * v
-        spread = root(n / self.one_minus("b3", step.count) + self.eps_root) + self.eps
-        return divide(mean, spread), {"m": m, "v": v, "n": n, "g": grad}
+        n = self.blend("b3", slots["n"], square(grad + weight * change))
+        mean = m / self.one_minus("b1", step.count) + weight / self.one_minus("b2", step.count) * v
+        denominator = root(n / self.one_minus("b3", step.count) + self.eps_root) + self.eps
+        return divide(mean, denominator), {"m": m, "v": v, "n": n, "g": grad}

@@ -1,7 +1,6 @@
-"""A running average of the weights."""
+"""An exponential moving average of the weights."""
 
 from dataclasses import KW_ONLY
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -19,25 +18,44 @@ from gradtx.paths import Path
 
 
 class params_ema(Rule):
-    """Keeps a running mean of the weights after each update. It is the last stage of a chain.
+    """Keeps an exponential moving average of the weights, which often evaluates better.
 
-    ``average += (1 - decay) * (param - average)``, from the initial weights. The updates pass
-    through unchanged. Read the result with ``averaged_params``.
+    It must be the last stage of a chain, and ``update`` needs ``params``. The updates pass through
+    unchanged. Read the average with ``averaged_params``. It starts from the initial weights, and at
+    step ``t``, counted from 1:
+
+        rate = (1 - decay) / (1 - decay**t) if debias else 1 - decay
+        average += rate * (param + update - average)
+
+    Sparse gradients: takes ``SparseRows``, and averages only those rows. Supports ``catch_up``,
+    whether or not the optimizer catches up, and must have it if the optimizer does.
 
     Args:
-        decay: In [0, 1).
-        debias: Whether the increment is divided by ``1 - decay**count``, so that the initial
-            weights have no share in the average.
-        skip_initial: Whether it starts from the weights after the first step, as in Keras.
-        overwrite_every: As in Keras, the weights are set to their average at each multiple of this
-            many steps.
-        global_step: Whether a leaf with a ``None`` gradient is averaged too, as standing still.
-        catch_up: Whether a row's average also counts the steps that did not touch it. Otherwise it
-            moves only at touches, and lags far behind a row that is seldom touched.
+        decay: The decay rate of the average, in [0, 1).
+        state_dtype: How to store the average: a float dtype such as ``"bfloat16"``. ``"int8"``
+            stores it in bfloat16 too. By default float32, or float64 for float64 parameters.
+        global_step: Whether ``t`` counts every step, as Keras does. A parameter whose gradient is
+            ``None`` is then averaged too, at its unchanged value. Not with ``catch_up``.
+        debias: Whether to apply bias correction, so that the initial weights have no share in the
+            average.
+        skip_initial: Whether the average starts from the weights after the first step, as in Keras.
+            Not with ``catch_up``.
+        overwrite_every: If set, the weights are replaced by their average once in this many steps,
+            as in Keras. The stage then refuses ``SparseRows`` and ``catch_up``.
+        catch_up: Whether a row's average also counts the steps in which sparse gradients skipped
+            the row. Otherwise the average of a rare row lags far behind its weights.
 
-    >>> tx = params_ema(0.9)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    2.000
+    Examples:
+        SGD jumps back and forth across the minimum of ``w**2``, and the average lands on it.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, w = gradtx.chain(gradtx.sgd(1.0), gradtx.params_ema(0.99)), jnp.ones(())
+        >>> state = tx.init(w)
+        >>> for _ in range(4):
+        ...     updates, state = tx.update(2 * w, state, w)
+        ...     w = gradtx.apply_updates(w, updates)
+        >>> print(f"{w:.1f} {gradtx.averaged_params(tx, state, w):.1f}")
+        1.0 0.0
     """
 
     decay: Scalar = decay_rate()
@@ -61,9 +79,9 @@ class params_ema(Rule):
         return {"average": Slot(jnp.asarray)}
 
     def _runs_alone(self) -> bool:
-        return self.global_step  # Earlier rules must not see the zeros that it fills in.
+        return self.global_step  # Earlier rules must not see the zeros that _before_run fills in.
 
-    def _before_run(self, flow: Flow, user_facing_name: str) -> dict[Path, Any]:
+    def _before_run(self, flow: Flow, user_facing_name: str) -> dict[Path, Arrays]:
         for leaf in flow.leaves.values() if self.global_step else ():
             if leaf.update is None and dtypes.is_trainable(leaf.param):
                 leaf.update = jnp.zeros_like(leaf.param)
@@ -72,10 +90,10 @@ class params_ema(Rule):
         return {}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        param, share = step.param + grad, self.one_minus("decay")
+        param, rate = step.param + grad, self.one_minus("decay")
         if self.debias:
-            share = divide(share, self.one_minus("decay", step.count))
-        new = {"average": slots["average"] + share * (param - slots["average"])}
+            rate = divide(rate, self.one_minus("decay", step.count))
+        new = {"average": slots["average"] + rate * (param - slots["average"])}
         if self.skip_initial:
             new = {"average": jnp.where(step.count == 1, param, new["average"])}
         if self.overwrite_every:

@@ -1,12 +1,13 @@
-"""Stages that bound the update, or the rows that it leads to."""
+"""Stages that clip the update, or limit the norm of the updated rows."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from typing_extensions import TypeAliasType
 
-from gradtx.aliases import PyTree, Scalar, Selector
+from gradtx.aliases import OptState, Scalar, Selector, Updates
 from gradtx.core.leaf.arithmetic import norm, shortened
 from gradtx.core.rule import LeafRule, Rule
 from gradtx.core.spec.fields import as_axes, checked, limit, non_negative, optional, selector
@@ -19,13 +20,29 @@ from gradtx.core.tree.runner import Runner
 from gradtx.core.tree_rule import TreeRule
 from gradtx.paths import quote
 
+Axes = TypeAliasType("Axes", int | Sequence[int])
+
 
 class clip(Rule):
-    """Clips each element to ``[-max_delta, max_delta]``; each part of it, if it is complex.
+    """Clips each element of the update to ``[-max_delta, max_delta]``.
 
-    >>> tx = clip(1.0)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    1.000
+    This is also called clipping by value. Unlike clipping by norm, it can change the update's
+    direction. The real and imaginary parts of a complex number are clipped separately.
+
+    Sparse gradients: takes ``SparseRows``, and gives the dense result. In a chain that catches up,
+    it must come before momentum, weight decay and Adam. Duplicate rows are summed before they are
+    clipped.
+
+    Args:
+        max_delta: The largest magnitude allowed. Infinity turns clipping off.
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect on this stage.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, grads = gradtx.clip(1.0), jnp.array([0.5, 30.0, -2.0])
+        >>> print(tx.update(grads, tx.init(grads))[0])
+        [ 0.5  1.  -1. ]
     """
 
     max_delta: Scalar = limit()
@@ -40,11 +57,28 @@ class clip(Rule):
 class clip_by_global_norm(TreeRule):
     """Scales all updates by one factor, so that their joint L2 norm is at most ``max_norm``.
 
-    From Pascanu et al., 2013. Duplicate rows are summed first, so the norm is the dense one.
+    This is the usual guard against exploding gradients, and goes first in a chain. It keeps the
+    gradient's direction. The norm is correct even where its square would overflow.
 
-    >>> tx = clip_by_global_norm(1.0)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    1.000
+        update = grad * min(1, max_norm / global_norm(grads))
+
+    Sparse gradients: takes ``SparseRows``, and gives the dense result. In a chain that catches up,
+    it must come before momentum, weight decay and Adam. Duplicate rows are summed before the norm
+    is taken.
+
+    Paper: Pascanu et al., 2013, https://arxiv.org/abs/1211.5063
+
+    Args:
+        max_norm: The largest norm allowed. Infinity turns clipping off.
+
+    Examples:
+        The two gradients have a joint norm of 5.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, grads = gradtx.clip_by_global_norm(1.0), {"b": jnp.array(3.0), "w": jnp.array(-4.0)}
+        >>> updates, _ = tx.update(grads, tx.init(grads))
+        >>> print(f"{updates['b']:.1f} {updates['w']:.1f}")
+        0.6 -0.8
     """
 
     max_norm: Scalar = limit()
@@ -52,11 +86,12 @@ class clip_by_global_norm(TreeRule):
     when_idle = Idle.RESTS
     _clips_jointly = True
 
-    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: OptState, runner: Runner) -> Arrays:
         dtype = flow.real_dtype
         max_norm = runner.in_force(state, dtype).max_norm
         unit, size = scaled_norm([leaf.values for leaf in flow], jnp.zeros((), dtype))
         fits = size <= max_norm * unit
+        # The factor max_norm * unit / size is applied in two parts, since it may underflow.
         first = jnp.where(fits, 1, unit)
         second = jnp.where(fits, 1, max_norm) / jnp.where(fits, 1, size)
         pending = Pending((first, second))
@@ -65,11 +100,25 @@ class clip_by_global_norm(TreeRule):
         return {}
 
 
-def global_norm(updates: PyTree) -> Array:
-    """The L2 norm of a whole tree, ``SparseRows`` included, in float32 or wider.
+def global_norm(updates: Updates) -> Array:
+    """Computes the L2 norm of all the arrays in a pytree together.
 
-    >>> print(global_norm({"a": 3e20, "b": jnp.array([4e20])}))
-    5e+20
+    The norm is correct even where its square would overflow or underflow. A ``SparseRows`` counts
+    as the dense array that it stands for, so duplicate rows are summed first.
+
+    Args:
+        updates: A pytree of arrays and ``SparseRows``. ``None`` leaves are skipped.
+
+    Returns:
+        A scalar, in float32 or wider.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> rows = gradtx.SparseRows([7, 7], [1.0, 3.0], num_rows=100)
+        >>> print(f"{gradtx.global_norm({'bias': jnp.array([3.0]), 'table': rows}):.1f}")
+        5.0
+        >>> print(f"{gradtx.global_norm(jnp.array([3e20, 4e20])):.1e}")
+        5.0e+20
     """
     with jax.numpy_dtype_promotion("standard"):
         flow = Flow.of_grads(updates, None, {})
@@ -78,11 +127,32 @@ def global_norm(updates: PyTree) -> Array:
 
 
 class clip_by_block_rms(LeafRule):
-    """Scales each leaf so that the root of its mean square is at most ``threshold``.
+    """Scales each array's update so that its root mean square is at most ``threshold``.
 
-    >>> tx = clip_by_block_rms(1.0)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    1.000
+    A block is one array of the pytree. Adafactor clips its updates this way, since the limit does
+    not depend on the array's size:
+
+        update = grad * min(1, threshold / sqrt(mean(grad**2)))
+
+    Sparse gradients: refuses ``SparseRows``, and is refused in a chain that catches up. Put
+    ``densify()`` first, or give the table another optimizer with ``partition``.
+
+    Paper: Shazeer and Stern, 2018, https://arxiv.org/abs/1804.04235
+
+    Args:
+        threshold: The largest root mean square allowed. Infinity turns clipping off.
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect on this stage.
+
+    Examples:
+        The first array has a root mean square of 5. The second is within the limit.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.clip_by_block_rms(1.0)
+        >>> grads = [jnp.array([1.0, 7.0]), jnp.array([0.5, 0.5])]
+        >>> updates, _ = tx.update(grads, tx.init(grads))
+        >>> print(jnp.array_str(updates[0], precision=2), updates[1])
+        [0.2 1.4] [0.5 0.5]
     """
 
     threshold: Scalar = limit()
@@ -92,11 +162,28 @@ class clip_by_block_rms(LeafRule):
 
 
 class clip_by_block_norm(LeafRule):
-    """Scales each leaf so that its L2 norm is at most ``max_norm``, as Keras's ``clipnorm``.
+    """Scales each array's update so that its L2 norm is at most ``max_norm``.
 
-    >>> tx = clip_by_block_norm(1.0)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    1.000
+    A block is one array of the pytree. This is Keras's ``clipnorm``. Unlike with
+    ``clip_by_global_norm``, a spike in one layer does not shrink the updates of the others:
+
+        update = grad * min(1, max_norm / norm(grad))
+
+    Sparse gradients: refuses ``SparseRows``, and is refused in a chain that catches up. Put
+    ``densify()`` first, or give the table another optimizer with ``partition``.
+
+    Args:
+        max_norm: The largest norm allowed. Infinity turns clipping off.
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect on this stage.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.clip_by_block_norm(1.0)
+        >>> grads = [jnp.array([3.0, 4.0]), jnp.array([0.3, 0.4])]
+        >>> updates, _ = tx.update(grads, tx.init(grads))
+        >>> print(jnp.array_str(updates[0], precision=2), updates[1])
+        [0.6 0.8] [0.3 0.4]
     """
 
     max_norm: Scalar = limit()
@@ -106,56 +193,91 @@ class clip_by_block_norm(LeafRule):
 
 
 class adaptive_grad_clip(LeafRule):
-    """Holds each unit's gradient norm to ``clipping * max(its weights' norm, eps)``.
+    """Clips each unit's gradient relative to the norm of that unit's weights.
 
-    From Brock et al., 2021. It needs ``params``.
+    A unit is one output neuron or channel. Adaptive gradient clipping was introduced to train
+    ResNets without batch normalization. ``update`` needs ``params``. For each unit:
+
+        limit = clipping * max(norm(param), eps)
+        update = grad * min(1, limit / norm(grad))
+
+    Sparse gradients: refuses ``SparseRows``, and is refused in a chain that catches up. Put
+    ``densify()`` first, or give the table another optimizer with ``partition``.
+
+    Paper: Brock et al., 2021, https://arxiv.org/abs/2102.06171
 
     Args:
-        clipping: The largest ratio of the two norms.
-        eps: Lets units whose weights are zero move.
-        axis: The axes to take norms over. By default all of a vector, the first of two or three,
-            and all but the last of four or five.
+        clipping: The largest allowed ratio of the gradient's norm to the weights' norm.
+        eps: A lower bound on the weights' norm, so that units initialized to zero can move.
+        axis: The axis or axes to take norms over. By default, the whole array if at most one axis
+            is longer than 1, axis 0 for rank 2 or 3, and all but the last axis for rank 4 or 5.
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect on this stage.
 
-    >>> tx = adaptive_grad_clip(0.1)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    0.100
+    Examples:
+        Each column is a unit. Only the one with small weights is clipped.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, kernel = gradtx.adaptive_grad_clip(0.1), jnp.array([[3.0, 30.0], [4.0, 40.0]])
+        >>> grads = jnp.array([[3.0, 3.0], [0.0, 0.0]])
+        >>> updates, _ = tx.update(grads, tx.init(kernel), kernel)
+        >>> print(jnp.array_str(updates, precision=2))
+        [[0.5 3. ]
+         [0.  0. ]]
     """
 
     clipping: Scalar = limit()
     eps: Scalar = non_negative(default=1e-3)
-    axis: Any = checked(optional(as_axes), default=None)
+    axis: Axes | None = checked(optional(as_axes), default=None)
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         axes = self._axes(grad.shape, step)
-        most = self.clipping * jnp.maximum(norm(step.param, axes), self.eps)
-        return shortened(grad, most, axes), {}
+        max_norm = self.clipping * jnp.maximum(norm(step.param, axes), self.eps)
+        return shortened(grad, max_norm, axes), {}
 
-    def _axes(self, shape: tuple[int, ...], step: Step) -> Any:
+    def _axes(self, shape: tuple[int, ...], step: Step) -> tuple[int, ...] | None:
         rank = len(shape)
         if self.axis is None and sum(size != 1 for size in shape) <= 1:
             return None
         if self.axis is None and rank <= 5:
             return (0,) if rank <= 3 else tuple(range(rank - 1))
-        if self.axis is None or not all(-rank <= axis < rank for axis in self.axis):
+        if not isinstance(self.axis, tuple) or not all(-rank <= axis < rank for axis in self.axis):
             raise ValueError(
                 f"adaptive_grad_clip: axis={self.axis} does not suit {quote(step.path)}, of shape "
-                f"{shape}. Name its axes, and use masked() if other leaves need others."
+                f"{shape}. Pass axes that this array has, and use masked() if other parameters "
+                "need different ones."
             )
         return self.axis
 
 
 class cap_row_norms(Rule):
-    """Shortens each touched row of the weights to an L2 norm of ``max_norm``, after its update.
+    """Changes the update so that no row of the new weights has an L2 norm above ``max_norm``.
 
-    It goes after the learning rate. Each element of a vector is a row.
+    This is the max-norm constraint for embedding tables. It goes after the learning rate, and
+    ``update`` needs ``params``. Each element of a vector counts as a row. For each row:
+
+        new = param + update
+        update = new * min(1, max_norm / norm(new)) - param
+
+    Sparse gradients: takes ``SparseRows``, and caps only those rows. It is refused in a chain that
+    catches up.
 
     Args:
-        max_norm: The longest that a row may be.
-        mask: A selector of the leaves to cap. By default all.
+        max_norm: The largest norm that a row may have.
+        mask: The parameters to cap: a glob such as ``"*/embedding"``, a list of globs, a pytree of
+            booleans, or a function that returns one. By default, all of them.
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect on this stage.
 
-    >>> tx = cap_row_norms(1.0)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    0.000
+    Examples:
+        The step would take row 1 to ``[3, 4]``, which has a norm of 5.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, table = gradtx.chain(gradtx.sgd(1.0), gradtx.cap_row_norms(1.0)), jnp.zeros((3, 2))
+        >>> grads = gradtx.SparseRows([1], [[-3.0, -4.0]], num_rows=3)
+        >>> updates, _ = tx.update(grads, tx.init(table), table)
+        >>> print(jnp.array_str(gradtx.apply_updates(table, updates)[1], precision=2))
+        [0.6 0.8]
     """
 
     max_norm: Scalar = limit()

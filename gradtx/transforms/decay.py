@@ -14,17 +14,36 @@ from gradtx.core.spec.step import Step
 
 
 class add_decayed_weights(Rule):
-    """``update = grad + weight_decay * param``.
+    """Adds a multiple of the weights to the update, for weight decay.
+
+    First in a chain, this is an L2 penalty. Between ``scale_by_adam`` and the learning rate, it is
+    AdamW's decoupled weight decay. ``update`` needs ``params``.
+
+        update = grad + weight_decay * param
+
+    Sparse gradients: takes ``SparseRows``, and decays only those rows. Supports ``catch_up``, if
+    only momentum, weight decay and scaling follow this stage.
 
     Args:
-        weight_decay: A number or a schedule. After the learning rate, a decay is negative.
-        mask: A selector of the leaves to decay. By default all.
-        catch_up: Whether rows make up for the steps that did not touch them. Otherwise a row decays
-            only when it is touched.
+        weight_decay: The strength of the decay, as a number, a schedule, or an array that
+            broadcasts to each parameter. After the learning rate stage, it must be negative to
+            shrink the weights. With an array, the stage refuses ``SparseRows``.
+        mask: The parameters to decay: a glob such as ``"*/kernel"``, a list of globs, a pytree of
+            booleans, or a function that returns one. By default, all of them.
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect, except that it cannot be combined with ``catch_up``.
+        catch_up: Whether a row that sparse gradients skipped makes up the decay that it missed, so
+            that training matches the dense run. Otherwise a row decays only when it has a gradient.
 
-    >>> tx = add_decayed_weights(0.1)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    2.100
+    Examples:
+        Decay the kernel and not the bias.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.add_decayed_weights(0.1, mask="kernel")
+        >>> params = {"kernel": 5.0, "bias": 5.0}
+        >>> updates, _ = tx.update({"kernel": 1.0, "bias": 1.0}, tx.init(params), params)
+        >>> print(updates["kernel"], updates["bias"])
+        1.5 1.0
     """
 
     weight_decay: ScalarOrSchedule = hyperparameter(0.0, schedule=True, array=True)
@@ -38,11 +57,15 @@ class add_decayed_weights(Rule):
         return grad + self.factor() * step.param, {}
 
     def factor(self) -> Any:
+        """Returns the coefficient of ``param``. Inside a step, a schedule has become its value."""
         return self.weight_decay
 
 
 class decoupled_decay(add_decayed_weights):
-    """``update -= learning_rate * weight_decay * param``, for optimizers that scale earlier."""
+    """Applies weight decay to an update that the learning rate has already scaled.
+
+    ``update -= learning_rate * weight_decay * param``
+    """
 
     _: KW_ONLY
     learning_rate: ScalarOrSchedule = rate()

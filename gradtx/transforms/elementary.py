@@ -1,4 +1,4 @@
-"""Stages that zero or centre the update, or keep the weights from turning negative."""
+"""Stages that zero or center the update, or keep the weights from turning negative."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,11 +13,27 @@ from gradtx.core.spec.step import Step
 
 
 class set_to_zero(Rule):
-    """``update = 0``, even for a gradient that is not finite.
+    """Replaces every update with zeros, even one that is NaN or infinite.
 
-    >>> tx = set_to_zero()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    0.000
+    Use it in ``partition`` as the optimizer of the parameters that should not train.
+
+    Sparse gradients: takes ``SparseRows``, and gives the dense result. In a chain that catches up,
+    it must come before momentum, weight decay and Adam.
+
+    Args:
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect on this stage.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.partition(
+        ...     {"frozen": gradtx.set_to_zero(), "trained": gradtx.sgd(0.5)},
+        ...     {"frozen": "encoder", "trained": "head"},
+        ... )
+        >>> grads = {"encoder": jnp.array(jnp.nan), "head": jnp.array(2.0)}
+        >>> updates, _ = tx.update(grads, tx.init(grads))
+        >>> print(updates["encoder"], updates["head"])
+        0.0 -1.0
     """
 
     when_idle = Idle.RESTS
@@ -28,25 +44,52 @@ class set_to_zero(Rule):
 
 
 class freeze(set_to_zero):
-    """Zeroes the updates of the leaves that the selector ``mask`` picks.
+    """Zeroes the updates of the parameters that ``mask`` selects.
 
-    It is only a stage. Before ``adamw``, the leaves still decay and have slots. After it, they have
-    counted in any global norm. ``selective_transform`` has neither trap.
+    The other stages still see those parameters. If ``freeze`` comes before ``adamw``, they still
+    decay and have moments in the state. If it comes after, their gradients have already counted in
+    any global norm. ``selective_transform`` avoids both problems.
 
-    >>> tx = freeze("*")
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    0.000
+    Sparse gradients: takes ``SparseRows``, and gives the dense result. In a chain that catches up,
+    it must come before momentum, weight decay and Adam.
+
+    Args:
+        mask: The parameters to freeze: a glob such as ``"encoder/*"``, a list of globs, a pytree of
+            booleans, or a function that returns one.
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect on this stage.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.chain(gradtx.sgd(0.5), gradtx.freeze("encoder/*"))
+        >>> grads = {"encoder": {"kernel": jnp.array(2.0)}, "head": jnp.array(2.0)}
+        >>> updates, _ = tx.update(grads, tx.init(grads))
+        >>> print(updates["encoder"]["kernel"], updates["head"])
+        0.0 -1.0
     """
 
     mask: Selector = selector()
 
 
 class zero_nans(Rule):
-    """Replaces NaN with 0. The slot ``found_nan`` tells whether each leaf's last update had any.
+    """Replaces each NaN in the update with 0, so that it cannot spread to the weights.
 
-    >>> tx = zero_nans()
-    >>> print(f"{tx.update(jnp.nan, tx.init(1.0), 1.0)[0]:.3f}")
-    0.000
+    Infinities pass through. To skip the whole step instead, use ``apply_if_finite``. The state's
+    ``found_nan`` has one boolean for each array, which says whether its last update had a NaN.
+
+    Sparse gradients: takes ``SparseRows``, and gives the dense result. In a chain that catches up,
+    it must come before momentum, weight decay and Adam.
+
+    Args:
+        state_dtype: Has no effect, since this stage stores only booleans.
+        global_step: Has no effect on this stage.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, grads = gradtx.zero_nans(), jnp.array([1.0, jnp.nan])
+        >>> updates, state = tx.update(grads, tx.init(grads))
+        >>> print(updates, state["zero_nans"]["found_nan"])
+        [1. 0.] True
     """
 
     when_idle = Idle.RESTS
@@ -55,19 +98,35 @@ class zero_nans(Rule):
         return {"found_nan": Slot(False, dtype=jnp.bool_, real=True, axes=())}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        missing = jnp.isnan(grad)
-        return jnp.where(missing, 0, grad), {"found_nan": jnp.any(missing, keepdims=True)}
+        is_nan = jnp.isnan(grad)
+        return jnp.where(is_nan, 0, grad), {"found_nan": jnp.any(is_nan, keepdims=True)}
 
     def _runs_alone(self) -> bool:
-        return True  # Its slot sums up the whole leaf, which the other rules need not wait for.
+        return True  # found_nan reduces over the whole leaf, and other rules need not wait for it.
 
 
 class centralize(Rule):
-    """Takes each row's mean from it (Yong et al., 2020). Vectors pass unchanged.
+    """Subtracts from each row of the gradient its mean (gradient centralization).
 
-    >>> tx, weights = centralize(), jnp.ones((1, 2))
-    >>> print(tx.update(jnp.array([[3.0, -4.0]]), tx.init(weights), weights)[0].round(2))
-    [[ 3.5 -3.5]]
+    The mean is taken over every axis but the first, as in optax. The paper takes it over each
+    output unit's inputs, which is the same for a kernel whose first axis is the output. Vectors and
+    scalars pass through unchanged.
+
+    Sparse gradients: takes ``SparseRows``, and gives the dense result. In a chain that catches up,
+    it must come before momentum, weight decay and Adam.
+
+    Paper: Yong et al., 2020, https://arxiv.org/abs/2004.01461
+
+    Args:
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect on this stage.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, grads = gradtx.centralize(), jnp.array([[1.0, 3.0], [10.0, 20.0]])
+        >>> print(tx.update(grads, tx.init(grads))[0])
+        [[-1.  1.]
+         [-5.  5.]]
     """
 
     when_idle = Idle.RESTS
@@ -77,11 +136,27 @@ class centralize(Rule):
 
 
 class keep_params_nonnegative(Rule):
-    """Shortens an update that would make a weight negative, to end at 0. It goes last in a chain.
+    """Changes any update that would make a weight negative, so that the weight ends at 0.
 
-    >>> tx = keep_params_nonnegative()
-    >>> print(tx.update(-2.0, tx.init(0.5), 0.5)[0])
-    -0.5
+    It goes last in a chain, and ``update`` needs ``params``. A weight that is already negative is
+    also raised to 0.
+
+        update = max(update, -param)
+
+    Sparse gradients: takes ``SparseRows``, and constrains only those rows. It is refused in a chain
+    that catches up.
+
+    Args:
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect on this stage.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.chain(gradtx.sgd(1.0), gradtx.keep_params_nonnegative())
+        >>> w = jnp.array([0.5, 3.0])
+        >>> updates, _ = tx.update(jnp.array([2.0, 2.0]), tx.init(w), w)
+        >>> print(gradtx.apply_updates(w, updates))
+        [0. 1.]
     """
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:

@@ -1,15 +1,16 @@
 """Stages that scale all the updates by one factor, which depends on their joint norm."""
 
 import math
-from typing import Any
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.aliases import Scalar
+from gradtx.aliases import OptState, Scalar
 from gradtx.core.leaf.arithmetic import divide
 from gradtx.core.spec.fields import finite, hyperparameter, non_negative, one_of
 from gradtx.core.spec.idle import Idle
+from gradtx.core.spec.slots import Arrays
 from gradtx.core.tree.flow import Flow, Pending
 from gradtx.core.tree.norm import scaled_norm
 from gradtx.core.tree.runner import Runner
@@ -17,10 +18,12 @@ from gradtx.core.tree_rule import TreeRule
 
 
 def joint_norm(flow: Flow) -> tuple[Array, Array]:
+    """Returns ``(unit, size)``: the global norm is ``size / unit``, which itself may overflow."""
     return scaled_norm([leaf.values for leaf in flow], jnp.zeros((), flow.real_dtype))
 
 
-def scale_all(flow: Flow, *factors: Array) -> dict[str, Any]:
+def scale_all(flow: Flow, *factors: Array) -> Arrays:
+    """Has the next stage multiply every update by these factors. Returns no change of state."""
     pending = Pending(factors)
     for leaf in flow:
         leaf.pending = pending
@@ -28,11 +31,26 @@ def scale_all(flow: Flow, *factors: Array) -> dict[str, Any]:
 
 
 class normalize_by_update_norm(TreeRule):
-    """``update = scale_factor * grad / (norm + eps)``, with the L2 norm of the whole tree.
+    """Scales all updates by one factor, so that their joint L2 norm is ``scale_factor``.
 
-    >>> tx = normalize_by_update_norm()
-    >>> print(f"{tx.update(2.0, tx.init(1.0))[0]:.3f}")
-    1.000
+    Use it for normalized gradient descent. Unlike ``clip_by_global_norm``, it also enlarges small
+    gradients:
+
+        update = scale_factor * grad / (global_norm(grads) + eps)
+
+    Sparse gradients: takes ``SparseRows``, and gives the dense result. In a chain that catches up,
+    it must come before momentum, weight decay and Adam.
+
+    Args:
+        scale_factor: The norm of the result. A negative value also reverses the direction.
+        eps: Added to the norm, to avoid dividing by zero.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, grads = gradtx.normalize_by_update_norm(), jnp.array([0.03, -0.04])
+        >>> updates, _ = tx.update(grads, tx.init(grads))
+        >>> print(jnp.array_str(updates, precision=2))
+        [ 0.6 -0.8]
     """
 
     scale_factor: Scalar = finite(default=1.0)
@@ -40,41 +58,58 @@ class normalize_by_update_norm(TreeRule):
 
     when_idle = Idle.RESTS
 
-    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: OptState, runner: Runner) -> Arrays:
         now, (unit, size) = runner.in_force(state, flow.real_dtype), joint_norm(flow)
         return scale_all(flow, unit, divide(now.scale_factor, size + now.eps * unit))
 
 
 class scale_by_polyak(TreeRule):
-    """Scales by Polyak's step size, ``min((value - f_min) / (norm**2 + eps), max_learning_rate)``.
+    """Scales the gradient by Polyak's step size, which it computes from the loss.
 
-    It needs ``update(grads, state, params, value=loss)``. ``train_step`` passes the loss.
+    Use it in place of a tuned learning rate when the smallest possible loss is known. It does not
+    negate the gradient, so chain it with ``scale(-1.0)``, or use ``polyak_sgd``.
+
+        step_size = min((value - f_min) / (global_norm(grads)**2 + eps), max_learning_rate)
+        update = step_size * grad
+
+    The step size is 0 if the denominator is at most the dtype's machine epsilon. Pass the loss as
+    ``update(grads, state, params, value=loss)``. ``train_step`` does so itself.
+
+    Sparse gradients: takes ``SparseRows``, and gives the dense result. In a chain that catches up,
+    it must come before momentum, weight decay and Adam.
+
+    Paper: Loizou et al., 2021, https://arxiv.org/abs/2002.10542
 
     Args:
-        f_min: The least that the loss can be.
-        max_learning_rate: The largest step size.
-        eps: Added to the squared norm of the whole tree.
-        variant: With ``"sps+"``, a loss below ``f_min`` gives no step. With ``"sps"`` it gives a
-            step uphill.
+        f_min: A lower bound on the loss.
+        max_learning_rate: The largest step size allowed.
+        eps: Added to the squared norm, to avoid dividing by zero.
+        variant: What a loss below ``f_min`` gives: a step uphill with ``"sps"``, and no step with
+            ``"sps+"``.
 
-    >>> tx = scale_by_polyak()
-    >>> print(tx.update(4.0, tx.init(1.0), value=2.0)[0])
-    0.5
+    Examples:
+        For the loss ``2 * w**2`` at ``w = 1``, the step size is ``2 / 4**2``.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, w = gradtx.chain(gradtx.scale_by_polyak(), gradtx.scale(-1.0)), jnp.ones(())
+        >>> update, _ = tx.update(4 * w, tx.init(w), w, value=2 * w**2)
+        >>> print(f"{update:.2f}")
+        -0.50
     """
 
     f_min: Scalar = finite(default=0.0)
     max_learning_rate: Scalar = hyperparameter(1.0, at_least=0, at_most=math.inf)
     eps: Scalar = non_negative(default=0.0)
-    variant: str = one_of("sps", "sps+", default="sps")
+    variant: Literal["sps", "sps+"] = one_of("sps", "sps+", default="sps")
 
     when_idle = Idle.RESTS
     reads_loss = needs_same_batch = True
 
-    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: OptState, runner: Runner) -> Arrays:
         now, (unit, size) = runner.in_force(state, flow.real_dtype), joint_norm(flow)
         gap = flow.loss(runner.user_facing_name).astype(size.dtype) - now.f_min
         gap = jnp.maximum(gap, 0) if self.variant == "sps+" else gap
-        # In two factors, since the square of the norm may overflow.
+        # The step size is applied as two factors, since the square of the norm may overflow.
         first = jnp.minimum(unit, 1)
         squared = (size * (first / unit)) ** 2 + now.eps * first**2
         second = jnp.minimum(divide(gap, squared) * first, now.max_learning_rate / first)

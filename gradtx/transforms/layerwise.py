@@ -1,4 +1,4 @@
-"""Rules that scale a leaf by its own norm, or by its weights'."""
+"""Stages that scale each array's update by the norm of its gradient or of its weights."""
 
 from dataclasses import KW_ONLY
 from typing import Any
@@ -23,19 +23,38 @@ from gradtx.core.spec.step import Step
 
 
 class scale_by_trust_ratio(LeafRule):
-    """``update = grad * trust_coefficient * |param| / (|grad| + eps)`` (You et al., 2017).
+    """Scales each array's update to the norm of its weights, as LARS and LAMB do.
 
-    A leaf for which either norm is zero passes unchanged. It needs ``params``.
+    Every layer then changes by the same fraction in a step, which steadies training with large
+    batches. ``update`` needs ``params``. With L2 norms over the whole array:
+
+        ratio = max(norm(param), min_norm) / (max(norm(grad), min_norm) + eps)
+        update = trust_coefficient * ratio * grad
+
+    If either norm is still zero after ``min_norm``, the update passes through unchanged.
+
+    Sparse gradients: refuses ``SparseRows``, and is refused in a chain that catches up. Put
+    ``densify()`` first, or give the table another optimizer with ``partition``.
+
+    Paper: You et al., 2017, https://arxiv.org/abs/1708.03888
 
     Args:
-        min_norm: The least that each norm is taken to be.
-        trust_coefficient: The update's norm, as a share of the weights'.
-        eps: Added to the gradient's norm.
-        mask: A selector of the leaves to scale. By default all.
+        min_norm: A lower bound on both norms.
+        trust_coefficient: The norm of the update, as a fraction of the norm of the weights.
+        eps: Added to the gradient's norm, to avoid dividing by zero.
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect on this stage.
+        mask: The parameters to scale: a glob such as ``"*/kernel"``, a list of globs, a pytree of
+            booleans, or a function that returns one. By default, all of them.
 
-    >>> tx = scale_by_trust_ratio()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    1.000
+    Examples:
+        The weights have a norm of 5, so the update has a norm of 0.5.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, w = gradtx.scale_by_trust_ratio(trust_coefficient=0.1), jnp.array([3.0, 4.0])
+        >>> updates, _ = tx.update(jnp.array([200.0, 0.0]), tx.init(w), w)
+        >>> print(jnp.array_str(updates, precision=2))
+        [0.5 0. ]
     """
 
     min_norm: Scalar = non_negative(default=0.0)
@@ -45,17 +64,38 @@ class scale_by_trust_ratio(LeafRule):
     mask: Selector = selector(default=None)
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        weight, size = (jnp.maximum(norm(x), self.min_norm) for x in (step.param, grad))
-        scaled = normalized(grad, None, self.min_norm, self.eps) * (self.trust_coefficient * weight)
-        return jnp.where((weight == 0) | (size == 0), grad, scaled), {}
+        param_norm, grad_norm = (jnp.maximum(norm(x), self.min_norm) for x in (step.param, grad))
+        direction = normalized(grad, None, self.min_norm, self.eps)
+        scaled = direction * (self.trust_coefficient * param_norm)
+        return jnp.where((param_norm == 0) | (grad_norm == 0), grad, scaled), {}
 
 
 class scale_by_param_block_rms(LeafRule):
-    """``update = grad * max(sqrt(mean(param**2)), min_scale)``. It needs ``params``.
+    """Multiplies each array's update by the root mean square of its weights.
 
-    >>> tx = scale_by_param_block_rms()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    2.000
+    A block is one array of the pytree. Adafactor uses this to make the step size relative to the
+    size of the weights. ``update`` needs ``params``.
+
+        update = grad * max(sqrt(mean(param**2)), min_scale)
+
+    Sparse gradients: refuses ``SparseRows``, and is refused in a chain that catches up. Put
+    ``densify()`` first, or give the table another optimizer with ``partition``.
+
+    Paper: Shazeer and Stern, 2018, https://arxiv.org/abs/1804.04235
+
+    Args:
+        min_scale: A lower bound on the factor, so that weights initialized to zero can move.
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect on this stage.
+
+    Examples:
+        The weights have a root mean square of 5.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, w = gradtx.scale_by_param_block_rms(), jnp.array([1.0, 7.0])
+        >>> updates, _ = tx.update(jnp.array([1.0, -1.0]), tx.init(w), w)
+        >>> print(jnp.array_str(updates, precision=2))
+        [ 5. -5.]
     """
 
     min_scale: Scalar = non_negative(default=1e-3)
@@ -65,11 +105,28 @@ class scale_by_param_block_rms(LeafRule):
 
 
 class scale_by_param_block_norm(LeafRule):
-    """``update = grad * max(|param|, min_scale)``, with the leaf's L2 norm. It needs ``params``.
+    """Multiplies each array's update by the L2 norm of its weights.
 
-    >>> tx = scale_by_param_block_norm()
-    >>> print(f"{tx.update(2.0, tx.init(3.0), 3.0)[0]:.3f}")
-    6.000
+    A block is one array of the pytree. Layers with larger weights take larger steps. ``update``
+    needs ``params``.
+
+        update = grad * max(norm(param), min_scale)
+
+    Sparse gradients: refuses ``SparseRows``, and is refused in a chain that catches up. Put
+    ``densify()`` first, or give the table another optimizer with ``partition``.
+
+    Args:
+        min_scale: A lower bound on the factor, so that weights initialized to zero can move.
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect on this stage.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.scale_by_param_block_norm(min_scale=0.5)
+        >>> params = [jnp.array([3.0, 4.0]), jnp.zeros(2)]
+        >>> updates, _ = tx.update([jnp.ones(2), jnp.ones(2)], tx.init(params), params)
+        >>> print(jnp.array_str(updates[0], precision=2), updates[1])
+        [5. 5.] [0.5 0.5]
     """
 
     min_scale: Scalar = non_negative(default=1e-3)
@@ -79,7 +136,10 @@ class scale_by_param_block_norm(LeafRule):
 
 
 class fromage_step(Rule):
-    """Descends, and shrinks the weights by as much as a step at right angles would grow them."""
+    """Takes Fromage's step: ``param = (param - lr * grad) / sqrt(1 + lr**2)``.
+
+    The division undoes the growth in norm that a step orthogonal to the weights would cause.
+    """
 
     learning_rate: ScalarOrSchedule = rate()
 
@@ -90,15 +150,43 @@ class fromage_step(Rule):
 
 
 class scale_by_novograd(LeafRule):
-    """NovoGrad's direction (Ginsburg et al., 2019). It needs ``params``.
+    """Normalizes the gradient by one second moment for each array, and then applies momentum.
 
-    ``nu`` is one number for each leaf: the running mean of ``|grad|**2``, with the decay ``b2``,
-    from its first value. The update is ``mu``, where
-    ``mu = b1 * mu + grad / (sqrt(nu + eps_root) + eps) + weight_decay * param``.
+    This is NovoGrad without the learning rate. Its state is half the size of Adam's. ``update``
+    needs ``params``. With the L2 norm over the whole array:
 
-    >>> tx = scale_by_novograd()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    1.000
+        nu = b2 * nu + (1 - b2) * norm(grad)**2, or norm(grad)**2 in the first step
+        mu = b1 * mu + grad / (sqrt(nu + eps_root) + eps) + weight_decay * param
+        update = mu
+
+    Sparse gradients: refuses ``SparseRows``, and is refused in a chain that catches up. Put
+    ``densify()`` first, or give the table another optimizer with ``partition``.
+
+    Paper: Ginsburg et al., 2019, https://arxiv.org/abs/1905.11286
+
+    Args:
+        b1: The decay rate of the momentum ``mu``, in [0, 1].
+        b2: The decay rate of the second moment ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added inside the square root. Use it when differentiating through the optimizer.
+        weight_decay: The strength of the decay, as a number or a schedule.
+        mu_dtype: The dtype in which to store ``mu`` alone. It overrides ``state_dtype``.
+        state_dtype: How to store ``mu``: a float dtype such as ``"bfloat16"``, or ``"int8"``. By
+            default float32, or float64 for float64 parameters.
+        global_step: Whether the first step is the optimizer's first, and not the first in which the
+            parameter has a gradient.
+
+    Examples:
+        The first update is the gradient over its norm, and momentum adds to it.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, w = gradtx.scale_by_novograd(), jnp.zeros(2)
+        >>> state = tx.init(w)
+        >>> for _ in range(2):
+        ...     updates, state = tx.update(jnp.array([30.0, 40.0]), state, w)
+        ...     print(jnp.array_str(updates, precision=2))
+        [0.6 0.8]
+        [1.14 1.52]
     """
 
     b1: Scalar = momentum_rate(default=0.9)
@@ -113,8 +201,8 @@ class scale_by_novograd(LeafRule):
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         grad = shortened(grad, square_limit(grad.dtype))
-        power = norm(grad) ** 2
-        nu = jnp.where(step.count > 1, self.blend("b2", slots["nu"], power), power)
+        squared = norm(grad) ** 2
+        nu = jnp.where(step.count > 1, self.blend("b2", slots["nu"], squared), squared)
         decay: Any = self.weight_decay
         direction = divide(grad, root(nu + self.eps_root) + self.eps) + decay * step.param
         mu = self.b1 * slots["mu"] + direction

@@ -1,4 +1,4 @@
-"""Running sums and means of the update."""
+"""Momentum: decaying sums and means of the update."""
 
 from dataclasses import KW_ONLY
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.aliases import DType, Scalar
+from gradtx.aliases import DType, Scalar, ScalarOrSchedule
 from gradtx.core.rule import Rule
 from gradtx.core.spec.fields import decay_rate, momentum_rate, slot_dtype
 from gradtx.core.spec.idle import Idle
@@ -15,23 +15,47 @@ from gradtx.core.spec.step import Step
 
 
 class trace(Rule):
-    """Momentum: ``trace = decay * trace + grad``.
+    """Applies momentum: the update is a decaying sum of the past gradients.
+
+    This is the momentum of ``sgd``. Under a constant gradient, the update grows to
+    ``grad / (1 - decay)``. For a mean that keeps the gradient's scale, use ``ema``.
+
+        trace = decay * trace + grad
+        update = decay * trace + grad if nesterov else trace
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``, if
+    only momentum, weight decay and scaling follow this stage.
+
+    Paper: Sutskever et al., 2013, http://proceedings.mlr.press/v28/sutskever13.pdf
 
     Args:
-        decay: The momentum, in [0, 1], or a schedule of it.
-        nesterov: Whether the update is ``decay * trace + grad`` and not the trace (Sutskever et
-            al., 2013).
-        accumulator_dtype: How the trace is stored. By default float32 or wider.
-        dampening: As in PyTorch, after the first step only ``1 - dampening`` of the gradient joins
-            the trace.
-        catch_up: Whether rows make up for the steps that did not touch them.
+        decay: The momentum, in [0, 1], as a number or a schedule.
+        nesterov: Whether to use Nesterov momentum.
+        accumulator_dtype: The dtype in which to store the trace. It overrides ``state_dtype``.
+        state_dtype: How to store the trace: a float dtype such as ``"bfloat16"``, or ``"int8"``. By
+            default float32, or float64 for float64 parameters.
+        global_step: Whether the first step, for ``dampening``, is the optimizer's first and not the
+            first in which the parameter has a gradient. Not with ``catch_up``.
+        dampening: If set, the gradient is multiplied by ``1 - dampening`` as it joins the trace, in
+            every step but the first, as in PyTorch.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
+            so that training matches the dense run. Otherwise it is frozen.
 
-    >>> tx = trace(0.9, nesterov=True)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    3.800
+    Examples:
+        The update builds up, and goes on after the gradient stops.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.trace(0.9)
+        >>> state = tx.init(jnp.zeros(()))
+        >>> for grad in 1.0, 1.0, 0.0:
+        ...     update, state = tx.update(grad, state)
+        ...     print(f"{update:.2f}")
+        1.00
+        1.90
+        1.71
     """
 
-    decay: Any = momentum_rate(schedule=True)
+    decay: ScalarOrSchedule = momentum_rate(schedule=True)
     nesterov: bool = False
     accumulator_dtype: DType | None = slot_dtype(default=None)
     _: KW_ONLY
@@ -44,26 +68,48 @@ class trace(Rule):
         return {"trace": momentum_slot(self.decay, self.accumulator_dtype)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        share = 1 if self.dampening is None else jnp.where(step.count > 1, 1 - self.dampening, 1)
-        trace = self.decay * slots["trace"] + share * grad
-        update = self.decay * trace + grad if self.nesterov else trace
+        decay: Any = self.decay  # Inside a step, a schedule has become its value.
+        weight = 1 if self.dampening is None else jnp.where(step.count > 1, 1 - self.dampening, 1)
+        trace = decay * slots["trace"] + weight * grad
+        update = decay * trace + grad if self.nesterov else trace
         return update, {"trace": trace}
 
 
 class ema(Rule):
-    """The running mean of the updates: ``ema = decay * ema + (1 - decay) * grad``.
+    """Replaces the update with an exponential moving average of the past updates.
 
-    To average the weights, use ``params_ema``.
+    This is momentum that keeps the gradient's scale. To average the weights instead, use
+    ``params_ema``. At step ``t``, counted from 1:
+
+        ema = decay * ema + (1 - decay) * grad
+        update = ema / (1 - decay**t) if debias else ema
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``, if
+    only momentum, weight decay and scaling follow this stage.
 
     Args:
-        decay: In [0, 1).
-        debias: Whether to divide the result by ``1 - decay**count``.
-        accumulator_dtype: How the mean is stored. By default float32 or wider.
-        catch_up: Whether rows make up for the steps that did not touch them.
+        decay: The decay rate of the average, in [0, 1).
+        debias: Whether to apply bias correction, so that the first updates are not too small.
+        accumulator_dtype: The dtype in which to store the average. It overrides ``state_dtype``.
+        state_dtype: How to store the average: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        global_step: Whether the bias correction counts all the optimizer's steps, as Keras does,
+            including those in which a parameter's gradient was ``None``.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
+            so that training matches the dense run. Otherwise it is frozen.
 
-    >>> tx = ema(0.9)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    2.000
+    Examples:
+        Smooth a gradient that jumps around 2.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.ema(0.9)
+        >>> state = tx.init(jnp.zeros(()))
+        >>> for grad in 4.0, 0.0, 2.0:
+        ...     update, state = tx.update(grad, state)
+        ...     print(f"{update:.1f}")
+        4.0
+        1.9
+        1.9
     """
 
     decay: Scalar = decay_rate()

@@ -1,24 +1,37 @@
 """Gradient noise, and the PRNG key of a stage."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from typing_extensions import TypeAliasType
 
 from gradtx import dtypes
-from gradtx.aliases import Scalar
+from gradtx.aliases import ArrayLike, OptState, Scalar
 from gradtx.core.spec.fields import as_count, checked, non_negative
-from gradtx.core.spec.slots import COUNT
+from gradtx.core.spec.slots import COUNT, Arrays
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.runner import Runner
 from gradtx.core.tree_rule import TreeRule
 
+SeedOrKey = TypeAliasType("SeedOrKey", ArrayLike | Sequence[int])
+"""An integer seed, a PRNG key, or the integers of a key's data."""
 
-def as_key(value: Any, what: str) -> Any:
-    """A seed, or the words of a key, since a transform holds no arrays."""
+
+class _HasKey(Protocol):
+    @property
+    def key(self) -> SeedOrKey | None: ...
+
+    @property
+    def seed(self) -> SeedOrKey | None: ...
+
+
+def as_key(value: Any, what: str) -> SeedOrKey | None:
+    """Checks a seed or a PRNG key, and converts it to Python integers, which can be hashed."""
     if value is None:
         return None
     if dtypes.is_kind(value, jax.dtypes.prng_key):
@@ -32,55 +45,72 @@ def as_key(value: Any, what: str) -> Any:
     return tuple(as_count(word, what, "a PRNG key", at_least=0) for word in np.asarray(value))
 
 
-def check_one_key(rule: Any) -> None:
+def check_one_key(rule: _HasKey) -> None:
     if rule.key is not None and rule.seed is not None:
         name = type(rule).__name__
         raise ValueError(f"{name}: seed is another name for key. Give only one of them.")
 
 
-def key_data(rule: Any) -> Array:
-    """From its field ``key`` or ``seed``, or else from the seed 0."""
-    key = next((x for x in (rule.key, rule.seed) if x is not None), 0)
+def key_data(rule: _HasKey) -> Array:
+    """Returns the raw PRNG key for the rule's ``key`` or ``seed``, or else for the seed 0."""
+    key: Any = next((x for x in (rule.key, rule.seed) if x is not None), 0)
     return jnp.asarray(key, jnp.uint32) if np.ndim(key) else jax.random.PRNGKey(key)
 
 
 class add_noise(TreeRule):
-    """Adds Gaussian noise of variance ``eta / count**gamma`` (Neelakantan et al., 2015).
+    """Adds Gaussian noise that fades over time, which can help very deep networks train.
 
-    Of a sparse update, only the rows touched get noise.
+    At step ``t``, counted from 1:
+
+        update = grad + sqrt(eta / t**gamma) * normal()
+
+    The state holds the PRNG key, so a resumed run draws the same noise.
+
+    Sparse gradients: takes ``SparseRows``, and adds noise only to those rows. It is refused in a
+    chain that catches up.
+
+    Paper: Neelakantan et al., 2015, https://arxiv.org/abs/1511.06807
 
     Args:
-        eta: The variance in the first step.
-        gamma: How fast it falls.
-        key: A seed or a PRNG key. By default 0.
-        seed: Another name for ``key``.
+        eta: The variance of the noise in the first step.
+        gamma: The exponent with which the variance falls. With 0 it stays constant.
+        key: An integer seed or a PRNG key. By default, the seed 0.
+        seed: Another name for ``key``. Give only one of the two.
 
-    >>> tx = add_noise(0.0, 0.55, key=0)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    2.000
+    Examples:
+        The variance is 4 in the first step, and half of that in the second.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, grads = gradtx.add_noise(eta=4.0, gamma=1.0, key=0), jnp.zeros(10_000)
+        >>> state = tx.init(grads)
+        >>> for _ in range(2):
+        ...     updates, state = tx.update(grads, state)
+        ...     print(f"{updates.var():.0f}")
+        4
+        2
     """
 
     eta: Scalar = non_negative()
     gamma: Scalar = non_negative()
-    key: Any = checked(as_key, default=None)
+    key: SeedOrKey | None = checked(as_key, default=None)
     _: KW_ONLY
-    seed: Any = checked(as_key, default=None)
+    seed: SeedOrKey | None = checked(as_key, default=None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_one_key(self)
 
-    def shared(self) -> dict[str, Any]:
+    def shared(self) -> Arrays:
         return {"key_data": key_data(self)}
 
-    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: OptState, runner: Runner) -> Arrays:
         now = runner.in_force(state, flow.real_dtype)
         deviation = jnp.sqrt(
             now.eta / (jnp.asarray(state[COUNT], flow.real_dtype) + 1) ** now.gamma
         )
-        later, own = jax.random.split(jax.random.wrap_key_data(state["key_data"]))
+        next_key, step_key = jax.random.split(jax.random.wrap_key_data(state["key_data"]))
         leaves = list(flow)
-        for leaf, key in zip(leaves, jax.random.split(own, len(leaves)), strict=True):
+        for leaf, key in zip(leaves, jax.random.split(step_key, len(leaves)), strict=True):
             noise = deviation * jax.random.normal(key, leaf.values.shape, leaf.dtype)
             leaf.values = leaf.values.astype(leaf.dtype) + noise.astype(leaf.dtype)
-        return {"key_data": jax.random.key_data(later)}
+        return {"key_data": jax.random.key_data(next_key)}

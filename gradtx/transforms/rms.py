@@ -16,21 +16,42 @@ from gradtx.core.spec.step import Step
 
 
 class scale_by_rms(Rule):
-    """RMSProp's scaling (Tieleman and Hinton, 2012).
+    """Divides the gradient by the root of a running mean of its square, as RMSProp does.
 
-    ``nu = decay * nu + (1 - decay) * grad**2``, and ``update = grad / sqrt(nu + eps)``.
+    This is ``rmsprop`` without the learning rate and the momentum:
+
+        nu = decay * nu + (1 - decay) * grad**2
+        update = grad / sqrt(nu + eps)
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``, if
+    no momentum or weight decay comes before this stage.
+
+    Paper: Tieleman and Hinton, 2012,
+    https://www.cs.toronto.edu/~tijmen/csc321/slides/lecture_slides_lec6.pdf
 
     Args:
-        decay: In [0, 1).
-        eps: Keeps the denominator from zero.
-        initial_scale: What ``nu`` starts from.
-        eps_in_sqrt: If false, the denominator is ``sqrt(nu) + eps``.
-        bias_correction: Whether the running means are divided by ``1 - decay**count``.
-        catch_up: Whether rows make up for the steps that did not touch them.
+        decay: The decay rate of the second moment ``nu``, in [0, 1).
+        eps: Added to the denominator, to avoid dividing by zero.
+        initial_scale: The initial value of ``nu``.
+        eps_in_sqrt: Whether ``eps`` goes inside the square root, as in optax. Otherwise it is added
+            to the root, as in PyTorch.
+        bias_correction: Whether to divide ``nu`` by ``1 - decay**t`` at step ``t``, counted from 1.
+        state_dtype: How to store ``nu``: a float dtype such as ``"bfloat16"``, or ``"int8"``. By
+            default float32, or float64 for float64 parameters.
+        global_step: Whether the bias correction counts all the optimizer's steps, as Keras does,
+            including those in which a parameter's gradient was ``None``.
+        catch_up: Whether the running means of a row that sparse gradients skipped make up the decay
+            that they missed, so that training matches the dense run. Otherwise they are frozen.
 
-    >>> tx = scale_by_rms()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    3.162
+    Examples:
+        The size of the gradient cancels out. Without bias correction, the first update is
+        ``1 / sqrt(1 - decay)``.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, grads = gradtx.scale_by_rms(), jnp.array([100.0, -0.1])
+        >>> updates, _ = tx.update(grads, tx.init(grads))
+        >>> print(jnp.array_str(updates, precision=2))
+        [ 3.16 -3.16]
     """
 
     decay: Scalar = decay_rate(default=0.9)
@@ -48,50 +69,97 @@ class scale_by_rms(Rule):
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         nu = self.blend("decay", slots["nu"], square(grad))
-        return _scaled(self, grad, self._corrected(nu, step)), {"nu": nu}
+        return _divide_by_root(self, grad, self._corrected(nu, step)), {"nu": nu}
 
     def _corrected(self, mean: Array, step: Step) -> Array:
         return mean / self.one_minus("decay", step.count) if self.bias_correction else mean
 
 
 class scale_by_stddev(scale_by_rms):
-    """Centered RMSProp's scaling (Graves, 2013): ``update = grad / sqrt(nu - mu**2 + eps)``.
+    """Divides the gradient by its running standard deviation, as centered RMSProp does.
 
-    ``mu`` is the running mean of the gradient. The arguments are those of ``scale_by_rms``.
+    Steps are larger than RMSProp's where the gradient is steady:
 
-    >>> tx = scale_by_stddev()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    3.333
+        mu = decay * mu + (1 - decay) * grad
+        nu = decay * nu + (1 - decay) * grad**2
+        update = grad / sqrt(max(nu - mu**2, 0) + eps)
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``, if
+    no momentum or weight decay comes before this stage.
+
+    Paper: Graves, 2013, https://arxiv.org/abs/1308.0850
+
+    Args:
+        decay: The decay rate of both moments, in [0, 1).
+        eps: Added to the denominator, to avoid dividing by zero.
+        initial_scale: The initial value of ``nu``.
+        eps_in_sqrt: Whether ``eps`` goes inside the square root, as in optax. Otherwise it is added
+            to the root, as in PyTorch.
+        bias_correction: Whether to divide both moments by ``1 - decay**t`` at step ``t``, counted
+            from 1.
+        state_dtype: Has no effect. The moments stay in float32 or wider, since the variance can be
+            a small difference between them.
+        global_step: Whether the bias correction counts all the optimizer's steps, as Keras does,
+            including those in which a parameter's gradient was ``None``.
+        catch_up: Whether the running means of a row that sparse gradients skipped make up the decay
+            that they missed, so that training matches the dense run. Otherwise they are frozen.
+
+    Examples:
+        A steady gradient gets a larger update than one that changes sign.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.scale_by_stddev(decay=0.5)
+        >>> _, state = tx.update(jnp.array([1.0, -1.0]), tx.init(jnp.zeros(2)))
+        >>> updates, state = tx.update(jnp.array([1.0, 1.0]), state)
+        >>> print(jnp.array_str(updates, precision=2))
+        [2.31 1.21]
     """
 
     when_idle = Idle.FADES
 
     def slots(self) -> Slots:
-        # Under a steady gradient, the variance is a small difference of the two.
+        # Under a steady gradient, the variance is a small difference between nu and mu**2.
         return {"mu": WideSlot(), "nu": WideSlot(self.initial_scale, real=True)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu = self.blend("decay", slots["mu"], grad)
         nu = self.blend("decay", slots["nu"], square(grad))
         variance = self._corrected(nu, step) - square(self._corrected(mu, step))
-        # Rounding takes it below zero under a steady gradient.
-        return _scaled(self, grad, jnp.maximum(variance, 0)), {"mu": mu, "nu": nu}
+        # Rounding can take the variance below zero under a steady gradient.
+        return _divide_by_root(self, grad, jnp.maximum(variance, 0)), {"mu": mu, "nu": nu}
 
 
 class scale_by_rss(Rule):
-    """Adagrad's scaling (Duchi et al., 2011).
+    """Divides the gradient by the root of the sum of its past squares, as Adagrad does.
 
-    ``sum_of_squares += grad**2``, and ``update = grad / sqrt(sum_of_squares + eps)``. As in optax,
-    ``eps`` is under the root. A zero gradient changes nothing, so sparse and dense runs agree.
+    Weights that rarely get a gradient keep a large step size, which suits embedding tables:
+
+        sum_of_squares += grad**2
+        update = grad / sqrt(sum_of_squares + eps)
+
+    Sparse gradients: takes ``SparseRows``, and gives the dense result. In a chain that catches up,
+    it must come before momentum, weight decay and Adam.
+
+    Paper: Duchi et al., 2011, https://jmlr.org/papers/v12/duchi11a.html
 
     Args:
-        initial_accumulator_value: What the sum starts from.
-        eps: Keeps the denominator from zero.
-        eps_in_sqrt: If false, it is added to the root, as in PyTorch and TensorFlow's kernels.
+        initial_accumulator_value: The initial value of the sum.
+        eps: Added to the denominator, to avoid dividing by zero.
+        state_dtype: How to store the sum: a float dtype such as ``"bfloat16"``, or ``"int8"``. By
+            default float32, or float64 for float64 parameters.
+        global_step: Has no effect on this stage.
+        eps_in_sqrt: Whether ``eps`` goes inside the square root, as in optax. Otherwise it is added
+            to the root, as in PyTorch and TensorFlow's kernels.
 
-    >>> tx = scale_by_rss()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    0.988
+    Examples:
+        Row 0 has had a gradient before, so it gets a smaller update than row 2.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, table = gradtx.scale_by_rss(initial_accumulator_value=0.0), jnp.zeros(3)
+        >>> _, state = tx.update(gradtx.SparseRows([0, 1], [4.0, 4.0], num_rows=3), tx.init(table))
+        >>> updates, state = tx.update(gradtx.SparseRows([0, 2], [3.0, 3.0], num_rows=3), state)
+        >>> print(jnp.array_str(updates.to_dense(), precision=2))
+        [0.6 0.  1. ]
     """
 
     initial_accumulator_value: Scalar = starting_value(default=0.1)
@@ -106,18 +174,45 @@ class scale_by_rss(Rule):
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         total = saturated(slots["sum_of_squares"] + self._square(grad))
-        return _scaled(self, grad, total), {"sum_of_squares": total}
+        return _divide_by_root(self, grad, total), {"sum_of_squares": total}
 
     def _square(self, grad: Array) -> Array:
         return square(grad)
 
 
 class scale_by_rowwise_rss(scale_by_rss):
-    """``scale_by_rss`` with one sum for each row, of the mean of that row's squares.
+    """Rescales the gradient as Adagrad does, but with one sum of squares for each row.
 
-    >>> tx = scale_by_rowwise_rss()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    0.988
+    The state is one number for each row, which suits the largest embedding tables. Each element of
+    a vector counts as a row.
+
+        sum_of_squares += mean(grad**2 over the row)
+        update = grad / sqrt(sum_of_squares + eps)
+
+    Sparse gradients: takes ``SparseRows``, and gives the dense result. In a chain that catches up,
+    it must come before momentum, weight decay and Adam.
+
+    Args:
+        initial_accumulator_value: The initial value of the sum.
+        eps: Added to the denominator, to avoid dividing by zero.
+        state_dtype: How to store the sum: a float dtype such as ``"bfloat16"``. ``"int8"`` stores
+            it in bfloat16 too. By default float32, or float64 for float64 parameters.
+        global_step: Has no effect on this stage.
+        eps_in_sqrt: Whether ``eps`` goes inside the square root, as in optax. Otherwise it is added
+            to the root, as in PyTorch and TensorFlow's kernels.
+
+    Examples:
+        Update one row of a table. The row keeps the gradient's direction.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.scale_by_rowwise_rss(initial_accumulator_value=0.0)
+        >>> table = jnp.zeros((3, 2))
+        >>> grads = gradtx.SparseRows([1], [[1.0, 7.0]], num_rows=3)
+        >>> updates, state = tx.update(grads, tx.init(table))
+        >>> print(jnp.array_str(updates.to_dense()[1], precision=2))
+        [0.2 1.4]
+        >>> print(state["scale_by_rowwise_rss"]["sum_of_squares"])
+        [ 0. 25.  0.]
     """
 
     def slots(self) -> Slots:
@@ -128,18 +223,38 @@ class scale_by_rowwise_rss(scale_by_rss):
 
 
 class scale_by_adadelta(Rule):
-    """Adadelta's scaling (Zeiler, 2012): ``update = grad * sqrt(e_x + eps) / sqrt(e_g + eps)``.
+    """Scales the gradient by the ratio of past updates to past gradients, as Adadelta does.
 
-    ``e_g`` and ``e_x`` are running means of the squared gradient and of the past squared updates.
+    The update has the units of the weights, so the method was designed to need no learning rate:
+
+        e_g = rho * e_g + (1 - rho) * grad**2
+        update = grad * sqrt(e_x + eps) / sqrt(e_g + eps)
+        e_x = rho * e_x + (1 - rho) * update**2
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``, if
+    no momentum or weight decay comes before this stage.
+
+    Paper: Zeiler, 2012, https://arxiv.org/abs/1212.5701
 
     Args:
-        rho: Their decay, in [0, 1).
-        eps: Sets the size of the first steps.
-        catch_up: Whether rows make up for the steps that did not touch them.
+        rho: The decay rate of both running means, in [0, 1).
+        eps: Added inside both square roots. It also sets the size of the first updates.
+        state_dtype: How to store the running means: a float dtype such as ``"bfloat16"``.
+            ``"int8"`` stores them in bfloat16 too. By default float32, or float64 for float64
+            parameters.
+        global_step: Has no effect, except that it cannot be combined with ``catch_up``.
+        catch_up: Whether the running means of a row that sparse gradients skipped make up the decay
+            that they missed, so that training matches the dense run. Otherwise they are frozen.
 
-    >>> tx = scale_by_adadelta()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    0.003
+    Examples:
+        The size of the first update comes from ``eps``, and not from the gradient.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> for eps in 1e-6, 1e-4:
+        ...     tx, grads = gradtx.scale_by_adadelta(eps=eps), jnp.array([1.0, 100.0])
+        ...     print(jnp.array_str(tx.update(grads, tx.init(grads))[0], precision=3))
+        [0.003 0.003]
+        [0.032 0.032]
     """
 
     rho: Scalar = decay_rate(default=0.9)
@@ -159,5 +274,5 @@ class scale_by_adadelta(Rule):
         return update, {"e_g": e_g, "e_x": e_x}
 
 
-def _scaled(rule: scale_by_rms | scale_by_rss, grad: Array, power: Array) -> Array:
-    return divide(grad, root(power + rule.eps) if rule.eps_in_sqrt else root(power) + rule.eps)
+def _divide_by_root(rule: scale_by_rms | scale_by_rss, grad: Array, squares: Array) -> Array:
+    return divide(grad, root(squares + rule.eps) if rule.eps_in_sqrt else root(squares) + rule.eps)

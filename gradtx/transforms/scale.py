@@ -5,8 +5,9 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 from jax import Array
+from typing_extensions import TypeAliasType
 
-from gradtx.aliases import Scalar, ScalarOrSchedule, Schedule
+from gradtx.aliases import ArrayLike, Scalar, ScalarOrSchedule, Selector
 from gradtx.core.rule import Rule
 from gradtx.core.spec import fields
 from gradtx.core.spec.fields import checked, finite, hyperparameter, non_negative, rate
@@ -17,6 +18,8 @@ from gradtx.core.tree.flow import Flow
 from gradtx.paths import Path
 from gradtx.selectors import FrozenMap, freeze_selector
 
+GroupFactors = TypeAliasType("GroupFactors", Mapping[Selector, Scalar])
+
 
 class _Scaling(Rule):
     when_idle = Idle.SCALES
@@ -25,48 +28,101 @@ class _Scaling(Rule):
         return self.factor() * grad, {}
 
     def factor(self) -> Any:
+        """Returns the multiplier. Inside a step, a schedule has become its value."""
         raise NotImplementedError
 
 
 class identity(_Scaling):
-    """Passes the update on, with duplicate rows summed and in float32 or wider.
+    """Passes the update on with its value unchanged.
 
-    >>> tx = identity()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    2.000
+    Use it as a placeholder for an optional stage. Like every stage, it returns float32 or wider.
+
+    Sparse gradients: takes ``SparseRows``, and gives the dense result. It works in a chain that
+    catches up. Duplicate rows are summed.
+
+    Args:
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect on this stage.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> max_norm = None
+        >>> clip = gradtx.clip_by_global_norm(max_norm) if max_norm else gradtx.identity()
+        >>> tx, grads = gradtx.chain(clip, gradtx.sgd(0.5)), jnp.array([6.0, 8.0])
+        >>> print(tx.update(grads, tx.init(grads))[0])
+        [-3. -4.]
     """
 
-    def factor(self) -> Any:
+    def factor(self) -> float:
         return 1.0
 
 
 class scale(_Scaling):
-    """``update = step_size * grad``, with ``step_size`` of either sign.
+    """Multiplies the update by a constant.
 
-    >>> tx = scale(-0.5)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -1.000
+    ``apply_updates`` adds the update to the weights, so a descent step needs a negative factor.
+
+        update = step_size * grad
+
+    Sparse gradients: takes ``SparseRows``, and gives the dense result. It works in a chain that
+    catches up.
+
+    Args:
+        step_size: The factor, of either sign. It may also be an array that broadcasts to each
+            parameter. The stage then refuses ``SparseRows`` and ``catch_up``.
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect on this stage.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> grads = jnp.array([2.0, 4.0])
+        >>> for tx in gradtx.scale(-0.5), gradtx.scale(jnp.array([1.0, 10.0])):
+        ...     print(tx.update(grads, tx.init(grads))[0])
+        [-1. -2.]
+        [ 2. 40.]
     """
 
-    step_size: Scalar = hyperparameter(array=True)
+    step_size: ArrayLike = hyperparameter(array=True)
 
     @property
     def _applies_a_rate(self) -> bool:
         return not (isinstance(self.step_size, float) and self.step_size >= 0)
 
-    def factor(self) -> Any:
+    def factor(self) -> ArrayLike:
         return self.step_size
 
 
 class scale_by_schedule(_Scaling):
-    """``update = step_size_fn(count) * grad``, where ``count`` is 0 in the first step.
+    """Multiplies the update by a factor that depends on the step count.
 
-    >>> tx = scale_by_schedule(lambda step: 0.5)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    1.000
+    It does not negate the update. For a scheduled learning rate, use ``scale_by_learning_rate``.
+
+        update = step_size_fn(count) * grad
+
+    Sparse gradients: takes ``SparseRows``, and gives the dense result. It works in a chain that
+    catches up.
+
+    Args:
+        step_size_fn: A function from the number of steps taken so far, which is 0 in the first
+            step, to the factor. A number works as a constant schedule.
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect on this stage.
+
+    Examples:
+        Warm up over two steps.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.scale_by_schedule(gradtx.linear_schedule(0.0, 1.0, 2))
+        >>> state = tx.init(jnp.zeros(()))
+        >>> for _ in range(3):
+        ...     update, state = tx.update(10.0, state)
+        ...     print(f"{update:.1f}")
+        0.0
+        5.0
+        10.0
     """
 
-    step_size_fn: Schedule = hyperparameter(schedule=True)
+    step_size_fn: ScalarOrSchedule = hyperparameter(schedule=True)
 
     _applies_a_rate = True
 
@@ -75,17 +131,34 @@ class scale_by_schedule(_Scaling):
 
 
 class scale_by_learning_rate(_Scaling):
-    """``update = -learning_rate * grad``: the stage that turns a direction into a descent step.
+    """Multiplies the update by the negative learning rate, which makes it a descent step.
+
+    It is the last stage of most optimizers:
+
+        update = -learning_rate * grad
+
+    Sparse gradients: takes ``SparseRows``, and gives the dense result. It works in a chain that
+    catches up.
 
     Args:
-        learning_rate: A number, a schedule, or ``None`` to leave the update as it is.
-        flip_sign: Whether to negate.
-        catch_up: Asks the rest of the chain to catch up. This stage has no history, and takes part
-            in a chain that catches up whether or not it is set.
+        learning_rate: The step size, as a number or a schedule. ``None`` leaves the update as it
+            is, sign included. With an array that broadcasts to each parameter, the stage refuses
+            ``SparseRows`` and ``catch_up``.
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect, except that it cannot be combined with ``catch_up``.
+        flip_sign: Whether to negate the update.
+        catch_up: Whether to require that the rest of the chain catches up. This stage has nothing
+            of its own to make up, and works in a chain that catches up either way.
 
-    >>> tx = scale_by_learning_rate(0.1)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.200
+    Examples:
+        Build Adam from its two stages.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.chain(gradtx.scale_by_adam(), gradtx.scale_by_learning_rate(0.1))
+        >>> grads = jnp.array([30.0, -2.0])
+        >>> updates, _ = tx.update(grads, tx.init(grads))
+        >>> print(jnp.array_str(updates, precision=2))
+        [-0.1  0.1]
     """
 
     learning_rate: ScalarOrSchedule | None = rate(default=None)
@@ -102,7 +175,7 @@ class scale_by_learning_rate(_Scaling):
         return -learning_rate if self.flip_sign else learning_rate
 
 
-def _as_groups(groups: Any, what: str) -> FrozenMap:
+def _as_groups(groups: object, what: str) -> FrozenMap:
     if not isinstance(groups, Mapping):
         raise TypeError(f"{what} must be a dict {{selector: factor}}, got {groups!r}.")
     factors = {k: fields.check_of(finite())(x, f"{what}[{k!r}]") for k, x in groups.items()}
@@ -110,32 +183,43 @@ def _as_groups(groups: Any, what: str) -> FrozenMap:
 
 
 class scale_by_group(_Scaling):
-    """Multiplies the update of each group of leaves by a factor, for layer-wise learning rates.
+    """Multiplies the update of each group of parameters by a factor, for per-layer learning rates.
 
-    It goes after the optimizer. Before Adam it would have no effect, since Adam divides it out.
+    Put it after the optimizer. Before Adam it would have no effect, since Adam divides the
+    gradient's scale out.
+
+    Sparse gradients: takes ``SparseRows``, and gives the dense result. It works in a chain that
+    catches up.
 
     Args:
-        factors: ``{selector: factor}``. The first selector to match a leaf counts, and a leaf that
-            none matches keeps its update.
+        factors: Maps a selector to the factor for its parameters. A selector is a glob such as
+            ``"encoder/*"``, a tuple of globs, or a function that returns a pytree of booleans. The
+            first selector to match a parameter wins, and an unmatched parameter keeps its update.
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect on this stage.
 
-    >>> import gradtx
-    >>> tx = gradtx.chain(gradtx.sgd(1.0), scale_by_group({"encoder/*": 0.25}))
-    >>> grads = {"encoder": {"kernel": 2.0}, "head": 2.0}
-    >>> updates, _ = tx.update(grads, tx.init(grads))
-    >>> print(updates["encoder"]["kernel"], updates["head"])
-    -0.5 -2.0
+    Examples:
+        Fine-tune the encoder at a quarter of the head's learning rate.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.chain(gradtx.sgd(1.0), gradtx.scale_by_group({"encoder/*": 0.25}))
+        >>> grads = {"encoder": {"kernel": jnp.array(2.0)}, "head": jnp.array(2.0)}
+        >>> updates, _ = tx.update(grads, tx.init(grads))
+        >>> print(updates["encoder"]["kernel"], updates["head"])
+        -0.5 -2.0
     """
 
-    factors: Any = checked(_as_groups)
+    factors: GroupFactors = checked(_as_groups)
 
-    def _before_run(self, flow: Flow, user_facing_name: str) -> dict[Path, dict[str, float]]:
-        chosen: dict[Path, float] = {}
+    def _before_run(self, flow: Flow, user_facing_name: str) -> dict[Path, dict[str, Scalar]]:
+        chosen: dict[Path, Scalar] = {}
         for group, factor in self.factors.items():
             paths = flow.select(group, "scale_by_group: factors")
             if paths and paths <= chosen.keys() and flow.params is not None:
                 raise ValueError(
                     f"scale_by_group: every leaf of {group!r} belongs to an earlier group, and the "
-                    f"first to match counts. The order is {list(self.factors)}. Put it earlier."
+                    f"first match wins. The order is {list(self.factors)}. "
+                    f"Put {group!r} earlier."
                 )
             chosen = dict.fromkeys(paths, factor) | chosen
         return {path: {"factors": chosen.get(path, 1.0)} for path in flow.leaves}
@@ -148,18 +232,37 @@ class scale_by_group(_Scaling):
         return {path for path, x in self._before_run(flow, "").items() if x["factors"] == 0}
 
     def factor(self) -> Any:
-        return self.factors  # In a step, the leaf's own.
+        return self.factors  # Inside a step, _before_run has replaced it with the leaf's factor.
 
 
 class scale_by_inverse_time(Rule):
-    """``update = grad / (1 + decay_rate * steps)``, by each leaf's own steps before this one.
+    """Shrinks the update in inverse proportion to the number of steps that its parameter took.
 
-    That is PyTorch's ``lr_decay``. A schedule would also count the steps in which the leaf's
-    gradient was ``None``.
+    This is the ``lr_decay`` of PyTorch's Adagrad. Unlike a schedule, it does not count the steps in
+    which the parameter's gradient was ``None``. At step ``t``, counted from 1:
 
-    >>> tx = scale_by_inverse_time(1.0)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    2.000
+        update = grad / (1 + decay_rate * (t - 1))
+
+    Sparse gradients: takes ``SparseRows``, and gives the dense result. It is refused in a chain
+    that catches up.
+
+    Args:
+        decay_rate: How much the denominator grows in each step.
+        state_dtype: Has no effect, since this stage stores only one number for each parameter
+            array.
+        global_step: Whether ``t`` counts all the optimizer's steps, as Keras does, including those
+            in which a parameter's gradient was ``None``.
+
+    Examples:
+        ``"b"`` has no gradient in the first step, so its decay starts one step later.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.scale_by_inverse_time(1.0)
+        >>> grads = {"a": jnp.array(6.0), "b": jnp.array(6.0)}
+        >>> _, state = tx.update({**grads, "b": None}, tx.init(grads))
+        >>> updates, state = tx.update(grads, state)
+        >>> print(f"{updates['a']:.1f} {updates['b']:.1f}")
+        3.0 6.0
     """
 
     decay_rate: Scalar = non_negative()

@@ -1,7 +1,8 @@
-"""Rules that follow the gradient's sign. That of a complex number is its direction."""
+"""Stages that follow the gradient's sign. The sign of a complex ``z`` is ``z / abs(z)``."""
 
 import math
 from dataclasses import KW_ONLY
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array
@@ -23,11 +24,25 @@ from gradtx.core.spec.step import Step
 
 
 class scale_by_sign(Rule):
-    """``update = sign(grad)`` (Bernstein et al., 2018).
+    """Replaces each element of the gradient with its sign, as signSGD does.
 
-    >>> tx = scale_by_sign()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    1.000
+    Every weight with a nonzero gradient then moves by the same amount. The sign of a complex number
+    is ``grad / abs(grad)``.
+
+    Sparse gradients: takes ``SparseRows``, and gives the dense result. In a chain that catches up,
+    it must come before momentum, weight decay and Adam.
+
+    Paper: Bernstein et al., 2018, https://arxiv.org/abs/1802.04434
+
+    Args:
+        state_dtype: Has no effect, since this stage stores nothing per parameter.
+        global_step: Has no effect on this stage.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, grads = gradtx.scale_by_sign(), jnp.array([300.0, -0.01, 0.0])
+        >>> print(tx.update(grads, tx.init(grads))[0])
+        [ 1. -1.  0.]
     """
 
     when_idle = Idle.RESTS
@@ -37,27 +52,48 @@ class scale_by_sign(Rule):
 
 
 class scale_by_lion(Rule):
-    """Lion's direction (Chen et al., 2023): ``update = sign(b1 * mu + (1 - b1) * grad)``.
+    """Takes the sign of a blend of the momentum and the gradient, as Lion does.
+
+    This is ``lion`` without the weight decay and the learning rate. Its state is half the size of
+    Adam's.
+
+        update = sign(b1 * mu + (1 - b1) * grad)
+        mu = b2 * mu + (1 - b2) * grad
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``, if
+    no momentum or weight decay comes before this stage.
+
+    Paper: Chen et al., 2023, https://arxiv.org/abs/2302.06675
 
     Args:
-        b1: In [0, 1].
-        b2: The decay of ``mu``, the running mean of the earlier gradients.
-        mu_dtype: How ``mu`` is stored. By default float32 or wider.
-        mode: ``"hard"`` is the sign, ``"smooth"`` is ``tanh(smooth_beta * x)``, and ``"refined"``
-            clips to a size of 1.
-        smooth_beta: How steep the smooth sign is.
-        catch_up: Whether rows make up for the steps that did not touch them.
+        b1: The weight of ``mu`` in the blend, in [0, 1].
+        b2: The decay rate of the momentum ``mu``, in [0, 1).
+        mu_dtype: The dtype in which to store ``mu``. It overrides ``state_dtype``.
+        state_dtype: How to store ``mu``: a float dtype such as ``"bfloat16"``, or ``"int8"``. By
+            default float32, or float64 for float64 parameters.
+        global_step: Has no effect, except that it cannot be combined with ``catch_up``.
+        mode: The function of the blend ``x``: ``"hard"`` is ``sign(x)``, ``"smooth"`` is
+            ``tanh(smooth_beta * x)``, and ``"refined"`` is ``clip(x, -1, 1)``. Only ``"hard"``
+            supports ``catch_up``.
+        smooth_beta: The steepness of the ``"smooth"`` mode.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
+            so that training matches the dense run. Otherwise it is frozen.
 
-    >>> tx = scale_by_lion()
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    1.000
+    Examples:
+        The momentum outweighs a small opposite gradient, but not a large one.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.scale_by_lion()
+        >>> _, state = tx.update(jnp.array([100.0, 100.0]), tx.init(jnp.zeros(2)))
+        >>> print(tx.update(jnp.array([-1.0, -50.0]), state)[0])
+        [ 1. -1.]
     """
 
     b1: Scalar = momentum_rate(default=0.9)
     b2: Scalar = decay_rate(default=0.99)
     mu_dtype: DType | None = slot_dtype(default=None)
     _: KW_ONLY
-    mode: str = one_of("hard", "smooth", "refined", default="hard")
+    mode: Literal["hard", "smooth", "refined"] = one_of("hard", "smooth", "refined", default="hard")
     smooth_beta: Scalar = non_negative(default=1.0)
     catch_up: bool = False
 
@@ -88,24 +124,48 @@ class scale_by_lion(Rule):
 
 
 class scale_by_rprop(Rule):
-    """Rprop's steps (Riedmiller and Braun, 1993), for full batches.
+    """Gives each weight a step size that adapts to the sign of its gradient, as Rprop does.
 
-    Each weight's step size grows while its gradient keeps its sign. When the sign flips, the size
-    shrinks and the weight rests. As in optax, and unlike the paper, each update is the step that
-    was chosen one call earlier, so the first is zero.
+    Use it only with full batches, since noise flips the signs. For each weight:
+
+        if grad has the sign of the previous step:
+            size = clip(size * eta_plus, min_step_size, max_step_size)
+        if grad has the opposite sign:
+            size = clip(size * eta_minus, min_step_size, max_step_size)
+        step = 0 if grad has the opposite sign else size * sign(grad)
+
+    As in optax, and unlike the paper, the update is the step that was chosen one call earlier, or 0
+    if the sign has flipped since. The first update is therefore 0. ``lags=False`` removes the
+    delay.
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. It has no ``catch_up``, and
+    is refused in a chain that catches up.
+
+    Paper: Riedmiller and Braun, 1993, https://ieeexplore.ieee.org/document/298623
 
     Args:
-        learning_rate: What the step sizes start from. A number, not a schedule.
-        eta_minus: The factor after a flip.
-        eta_plus: The factor otherwise.
-        min_step_size: The least step size.
-        max_step_size: The greatest.
-        lags: If false, each update is the step chosen in this call, as in the paper and PyTorch.
+        learning_rate: The initial step size. A number, not a schedule.
+        eta_minus: The factor for the step size when the sign flips, in [0, 1].
+        eta_plus: The factor for the step size when the sign stays the same. At least 1.
+        min_step_size: The smallest step size allowed.
+        max_step_size: The largest step size allowed.
+        state_dtype: How to store the step sizes and the previous steps: a float dtype such as
+            ``"bfloat16"``, or ``"int8"``. By default float32, or float64 for float64 parameters.
+        global_step: Has no effect on this stage.
+        lags: Whether each update is the previous call's step, as in optax. Otherwise it is this
+            call's step, as in the paper and PyTorch.
 
-    >>> tx = scale_by_rprop(0.1)
-    >>> _, state = tx.update(2.0, tx.init(1.0))
-    >>> print(f"{tx.update(2.0, state)[0]:.3f}")
-    0.100
+    Examples:
+        The step grows while the sign holds. After a flip, it pauses once and resumes at half size.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.scale_by_rprop(1.0, lags=False)
+        >>> state, updates = tx.init(jnp.zeros(())), []
+        >>> for grad in 5.0, 3.0, -2.0, -2.0:
+        ...     update, state = tx.update(grad, state)
+        ...     updates.append(f"{update:.1f}")
+        >>> print(*updates)
+        1.0 1.2 0.0 -0.6
     """
 
     learning_rate: Scalar = starting_value()

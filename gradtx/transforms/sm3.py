@@ -16,19 +16,42 @@ from gradtx.core.spec.step import Step
 
 
 class scale_by_sm3(LeafRule):
-    """SM3's direction (Anil et al., 2019): Adagrad's, with memory for the axes alone.
+    """Rescales the gradient as Adagrad does, with accumulators only for rows and columns (SM3).
 
-    An element's sum of squares is the least of its row's and its column's, plus ``grad**2``. Those
-    then become the largest sums in the row and in the column. ``mu`` holds them, axis after axis.
+    Each accumulator is an upper bound on the sums of squared gradients in its row or column. For a
+    matrix, and likewise for each axis at other ranks:
+
+        total[i, j] = min(row[i], column[j]) + grad[i, j]**2
+        row[i] = max(total[i, :])
+        column[j] = max(total[:, j])
+        nu = b1 * nu + (1 - b1) * grad / sqrt(total + eps)
+        update = nu
+
+    The state's ``mu`` holds the accumulators of all the axes in one vector. As in optax, the
+    momentum is called ``nu``, and has the shape of the parameter.
+
+    Sparse gradients: refuses ``SparseRows``, and is refused in a chain that catches up. Put
+    ``densify()`` first, or give the table another optimizer with ``partition``.
+
+    Paper: Anil et al., 2019, https://arxiv.org/abs/1901.11150
 
     Args:
-        b1: The decay of ``nu``, the update: a running mean of ``grad / sqrt(sum + eps)``.
-        b2: Below 1, the sums become running means with this decay.
-        eps: Added under the root.
+        b1: The decay rate of the momentum ``nu``, in [0, 1).
+        b2: The decay rate of the accumulators, in [0, 1]. With 1 they are sums. Below 1 they are
+            running means: ``total = b2 * min(row, column) + (1 - b2) * grad**2``.
+        eps: Added inside the square root, to avoid dividing by zero.
+        state_dtype: How to store the momentum ``nu``: a float dtype such as ``"bfloat16"``, or
+            ``"int8"``. By default float32, or float64 for float64 parameters.
+        global_step: Has no effect on this stage.
 
-    >>> tx = scale_by_sm3(b1=0.0)
-    >>> print(f"{tx.update(2.0, tx.init(1.0))[0]:.3f}")
-    1.000
+    Examples:
+        The accumulators hold the largest squared gradient of two rows, and then of three columns.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, grads = gradtx.scale_by_sm3(), jnp.array([[1.0, 2.0, 3.0], [4.0, 1.0, 1.0]])
+        >>> _, state = tx.update(grads, tx.init(grads))
+        >>> print(state["scale_by_sm3"]["mu"])
+        [ 9. 16. 16.  4.  9.]
     """
 
     b1: Scalar = decay_rate(default=0.9)
@@ -40,12 +63,14 @@ class scale_by_sm3(LeafRule):
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         shape = grad.shape or (1,)
-        others = [tuple(x for x in range(len(shape)) if x != axis) for axis in range(len(shape))]
+        other_axes = [
+            tuple(x for x in range(len(shape)) if x != axis) for axis in range(len(shape))
+        ]
         parts = jnp.split(slots["mu"], np.cumsum(shape)[:-1])
-        bound = functools.reduce(jnp.minimum, map(jnp.expand_dims, parts, others))
-        share = jnp.where(self.one_minus("b2") == 0, 1, self.one_minus("b2"))
-        total = saturated(self.b2 * bound + share * square(grad).reshape(shape))
-        mu = jnp.concatenate([total.max(axes, initial=0) for axes in others])
+        bound = functools.reduce(jnp.minimum, map(jnp.expand_dims, parts, other_axes))
+        weight = jnp.where(self.one_minus("b2") == 0, 1, self.one_minus("b2"))
+        total = saturated(self.b2 * bound + weight * square(grad).reshape(shape))
+        mu = jnp.concatenate([total.max(axes, initial=0) for axes in other_axes])
         direction = divide(grad, root(total.reshape(grad.shape) + self.eps))
         nu = self.blend("b1", slots["nu"], direction)
         return nu, {"mu": mu, "nu": nu}

@@ -1,38 +1,61 @@
-"""Functions that move one tree toward another, and keep no state."""
-
-from typing import Any
+"""Functions that move one pytree toward another, and keep no state."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from typing_extensions import TypeAliasType
 
 from gradtx import dtypes
-from gradtx.aliases import PyTree, Scalar
+from gradtx.aliases import ArrayLike, DType, PyTree, Scalar
 from gradtx.core.spec import fields
 from gradtx.core.tree import matching
 from gradtx.paths import Leaves, quote
 from gradtx.sparse.rows import SparseRows
 
+StepCount = TypeAliasType("StepCount", int | np.integer | np.ndarray | Array)
+"""A number of steps, which may be traced."""
+
 
 def moving_average(
-    average: PyTree, value: PyTree, decay: Scalar, step: Any = None, zero_debias: bool = True
+    average: PyTree,
+    value: PyTree,
+    decay: Scalar,
+    step: ArrayLike | None = None,
+    zero_debias: bool = True,
 ) -> PyTree:
-    """One step of a running mean, as TensorFlow.js's ``movingAverage``.
+    """Takes one step of an exponential moving average, as TensorFlow.js's ``movingAverage`` does.
 
-    ``average + (1 - decay) * (value - average)``, computed in float32 or wider and returned in the
-    average's dtype.
+    Use it for an average that you keep outside the optimizer's state, such as that of a metric:
+
+        rate = (1 - decay) / (1 - decay**step) if zero_debias else 1 - decay
+        average + rate * (value - average)
 
     Args:
-        average: A tree of float arrays.
-        value: A tree with the same paths, shapes and dtypes.
-        decay: In [0, 1], and below 1 with ``zero_debias``.
-        step: The number of this step, from 1. Needed with ``zero_debias``.
-        zero_debias: Whether to divide the increment by ``1 - decay**step``.
+        average: The average so far, as a pytree of float arrays.
+        value: The new value, with the same paths, shapes and dtypes. A ``None`` leaf leaves its
+            average unchanged.
+        decay: The decay rate, in [0, 1]. With ``zero_debias`` it must be below 1.
+        step: The number of this step, counted from 1. It is required with ``zero_debias``.
+        zero_debias: Whether to apply bias correction, so that the initial average has no share in
+            the result.
 
-    >>> print(moving_average(jnp.zeros(1), jnp.ones(1), 0.75, zero_debias=False))
-    [0.25]
-    >>> print(moving_average(jnp.zeros(1), jnp.ones(1), 0.75, step=1))
-    [1.]
+    Returns:
+        The new average. It is computed in float32 or wider, and returned in the dtypes of
+        ``average``.
+
+    Raises:
+        TypeError: If a value is ``SparseRows``, or its dtype differs from its average's.
+
+    Examples:
+        With bias correction, the first average is the first value.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> average, value = jnp.zeros(1), jnp.array([8.0])
+        >>> print(gradtx.moving_average(average, value, 0.75, step=1))
+        [8.]
+        >>> print(gradtx.moving_average(average, value, 0.75, zero_debias=False))
+        [2.]
     """
     zero_debias = fields.as_flag(zero_debias, "moving_average: zero_debias")
     declared = fields.decay_rate() if zero_debias else fields.momentum_rate()
@@ -49,43 +72,83 @@ def moving_average(
             continue
         _check_pair(old, new, f"moving_average: the value of {quote(path)}")
         dtype = dtypes.wide(dtypes.dtype_of(old))
-        share = _share(decay, step if zero_debias else None, dtypes.real(dtype)).astype(dtype)
+        rate = _averaging_rate(decay, step if zero_debias else None, dtypes.real(dtype))
         start, target = jnp.asarray(old, dtype), jnp.asarray(new, dtype)
-        result[path] = (start + share * (target - start)).astype(dtypes.dtype_of(old))
+        result[path] = (start + rate.astype(dtype) * (target - start)).astype(dtypes.dtype_of(old))
     return olds.rebuild(result)
 
 
-def incremental_update(new_tensors: PyTree, old_tensors: PyTree, step_size: Any) -> PyTree:
-    """``step_size * new + (1 - step_size) * old``: a soft update of a target network.
+def incremental_update(new_tensors: PyTree, old_tensors: PyTree, step_size: ArrayLike) -> PyTree:
+    """Moves one pytree part of the way toward another, as in a target network's soft update.
 
-    The result is float32 or wider, since a narrower average would stop moving. Leaves that are not
-    floats are taken from ``new_tensors``.
+    This is also called Polyak averaging:
 
-    >>> print(incremental_update(jnp.ones(1), jnp.zeros(1), 0.25))
-    [0.25]
+        step_size * new + (1 - step_size) * old
+
+    Args:
+        new_tensors: The pytree to move toward, such as the online network's parameters.
+        old_tensors: The pytree to move, with the same paths and shapes.
+        step_size: The fraction of the way to move, in [0, 1].
+
+    Returns:
+        The blend, in float32 or wider, since a 16-bit average would stop moving. Leaves that are
+        not floats are taken from ``new_tensors``.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> online, target = {"w": jnp.array([8.0])}, {"w": jnp.array([0.0])}
+        >>> for _ in range(2):
+        ...     target = gradtx.incremental_update(online, target, 0.25)
+        ...     print(target["w"])
+        [2.]
+        [3.5]
     """
-    share = fields.check_of(fields.momentum_rate())(step_size, "incremental_update: step_size")
-    news, olds = _matched(new_tensors, old_tensors, "incremental_update")
+    rate = fields.check_of(fields.momentum_rate())(step_size, "incremental_update: step_size")
+    news, olds = _matching_leaves(new_tensors, old_tensors, "incremental_update")
     result = dict(news)
     for path, new in news.items():
         if dtypes.is_trainable(new):
             dtype = dtypes.wide(dtypes.dtype_of(new), dtypes.dtype_of(olds[path]))
-            new, old, part = (jnp.asarray(x, dtype) for x in (new, olds[path], share))
-            result[path] = part * new + (1 - part) * old
+            new, old, weight = (jnp.asarray(x, dtype) for x in (new, olds[path], rate))
+            result[path] = weight * new + (1 - weight) * old
     return news.rebuild(result)
 
 
 def periodic_update(
-    new_tensors: PyTree, old_tensors: PyTree, steps: Any, update_period: Any
+    new_tensors: PyTree, old_tensors: PyTree, steps: StepCount, update_period: StepCount
 ) -> PyTree:
-    """``new_tensors`` where ``steps`` is a multiple of ``update_period``, else ``old_tensors``."""
+    """Replaces one pytree with another at regular steps, as in a target network's hard update.
+
+    Paper: Mnih et al., 2013, https://arxiv.org/abs/1312.5602
+
+    Args:
+        new_tensors: The pytree to copy, such as the online network's parameters.
+        old_tensors: The pytree to keep in between, with the same structure, shapes and dtypes.
+        steps: The current step count, as an integer, which may be traced.
+        update_period: The number of steps between copies. At least 1.
+
+    Returns:
+        ``new_tensors`` if ``steps`` is a multiple of ``update_period``, and else ``old_tensors``.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> target = jnp.array(0.0)
+        >>> for step in 1, 2, 3:
+        ...     online = jnp.array(10.0 * step)
+        ...     target = gradtx.periodic_update(online, target, step, update_period=2)
+        ...     print(target)
+        0.0
+        20.0
+        20.0
+    """
     if not isinstance(update_period, jax.core.Tracer):
         update_period = fields.as_count(update_period, "periodic_update: update_period")
-    _matched(new_tensors, old_tensors, "periodic_update")
+    _matching_leaves(new_tensors, old_tensors, "periodic_update")
     return lax.cond(steps % update_period == 0, lambda: new_tensors, lambda: old_tensors)
 
 
-def _matched(new_tensors: PyTree, old_tensors: PyTree, name: str) -> tuple[Leaves, Leaves]:
+def _matching_leaves(new_tensors: PyTree, old_tensors: PyTree, name: str) -> tuple[Leaves, Leaves]:
+    """Flattens both pytrees, and checks that their paths and shapes agree."""
     news, olds = Leaves(new_tensors), Leaves(old_tensors)
     present = {path for path, old in olds.items() if old is not None}
     matching.check_paths(news, present, present, f"{name}: new_tensors do not match old_tensors")
@@ -96,16 +159,17 @@ def _matched(new_tensors: PyTree, old_tensors: PyTree, name: str) -> tuple[Leave
     return news, olds
 
 
-def _share(decay: Scalar, step: Any, dtype: Any) -> Array:
-    share = jnp.asarray(1 - decay, dtype)
+def _averaging_rate(decay: Scalar, step: ArrayLike | None, dtype: DType) -> Array:
+    """Returns ``1 - decay``, divided by ``1 - decay**step`` if there is a step."""
+    rate = jnp.asarray(1 - decay, dtype)
     if step is None:
-        return share
-    log_decay = jnp.log1p(-jnp.minimum(share, 1 - jnp.finfo(dtype).epsneg))
-    # Both sides take the same route, so that step 1 gives exactly 1.
+        return rate
+    log_decay = jnp.log1p(-jnp.minimum(rate, 1 - jnp.finfo(dtype).epsneg))
+    # The numerator and the denominator are computed alike, so that step 1 gives exactly 1.
     return jnp.expm1(log_decay) / jnp.expm1(jnp.asarray(step, dtype) * log_decay)
 
 
-def _checked_step(step: Any) -> Any:
+def _checked_step(step: ArrayLike | None) -> Scalar:
     advice = "Count steps from 1, or pass zero_debias=False."
     if step is None:
         raise ValueError(f"moving_average: zero_debias needs the step. {advice}")
@@ -115,7 +179,7 @@ def _checked_step(step: Any) -> Any:
     return number
 
 
-def _check_pair(old: Any, new: Any, what: str) -> None:
+def _check_pair(old: ArrayLike, new: object, what: str) -> None:
     if isinstance(new, SparseRows):
         raise TypeError(f"{what} is SparseRows. Call to_dense(), or use ema() or params_ema().")
     matching.check_shape(new, dtypes.shape_of(old), what, "the average")
