@@ -10,7 +10,7 @@ GRADS = sparse_gradients(60, rows=30, ids=3)
 
 
 def numpy_average(optimizer, grads, debias):
-    """The mean of the weights that the optimizer really goes through."""
+    """Averages, in NumPy, the weights after each of the optimizer's steps."""
     table, state = TABLE, optimizer.init(TABLE)
     total = np.zeros(TABLE.shape) if debias else np.array(TABLE, float)
     for rows in grads:
@@ -37,7 +37,7 @@ def test_the_average_is_exact_for_dense_steps_and_for_rows_that_stand_still(debi
 
 
 @pytest.mark.slow
-def test_it_is_for_rows_that_coast_too_and_behind_a_wrapper_it_is_within_one_coast():
+def test_the_average_is_exact_for_rows_that_catch_up_and_only_close_after_a_wrapper():
     grads = [g.SparseRows([step], np.ones((1, 3)), 30) for step in range(30)]
     tx, want = g.sgd(0.1, 0.9, catch_up=True), numpy_average(g.sgd(0.1, 0.9), dense(grads), True)
     assert_close(averaged(tx, grads, catch_up=True), want)
@@ -47,7 +47,7 @@ def test_it_is_for_rows_that_coast_too_and_behind_a_wrapper_it_is_within_one_coa
     assert np.abs(wrapped - want).max() < 0.25 * 0.9
 
 
-def test_a_frozen_average_keeps_the_weights_of_rows_never_touched():
+def test_without_catch_up_the_average_keeps_the_weights_of_rows_never_touched():
     assert_equal(averaged(g.sgd(0.1), [g.SparseRows([0], np.ones((1, 3)), 30)])[1:], TABLE[1:])
 
 
