@@ -1,78 +1,127 @@
-"""``to_config``, ``from_config`` and ``load_config``."""
+"""Saving and loading optimizers: ``to_config``, ``from_config`` and ``load_config``."""
+
+from __future__ import annotations
 
 import contextlib
 import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from gradtx import containers
+from gradtx.aliases import OptState, Schedule, TransformationLike
 from gradtx.combinators.chain import chain
 from gradtx.config import files, finding, idle_rows, layouts, reading, registry, writing
 from gradtx.config.dialects import DIALECTS
-from gradtx.config.typed import check_size, located
+from gradtx.config.validation import check_size, error_location
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec.fields import as_flag
 from gradtx.paths import join
 from gradtx.state.hyperparams import with_live_values
 
 
-def to_config(tx: Any, state: Any = None, *, dialect: str = "gradtx") -> dict[str, Any]:
-    """An optimizer or a schedule as data for ``json.dump``. ``from_config`` gives an equal one.
+class ConfigLike(Protocol):
+    """A dict, or a container of OmegaConf or ml_collections, which need not be a ``Mapping``."""
+
+    def __getitem__(self, key: str, /) -> object: ...
+
+
+def to_config(
+    tx: TransformationLike | Schedule, state: OptState = None, *, dialect: str = "gradtx"
+) -> dict[str, Any]:
+    """Converts an optimizer or a schedule to plain data for ``json.dump``.
+
+    Save the config beside a checkpoint, and ``from_config`` rebuilds an equal optimizer from it.
+    A config holds names and numbers, and no code. Your own rules, dataclasses and functions can be
+    saved once you have passed them to ``register``. Lambdas and optax's transformations cannot.
 
     Args:
-        state: If given, the config has the values that ``set_hyperparams`` has put in force.
-        dialect: Another framework to write the config of. It is an error unless that gives the same
-            numbers on dense gradients.
+        tx: The optimizer, stage, wrapper or schedule to save.
+        state: A state of ``tx``. If given, the config has the values that ``set_hyperparams`` has
+            set in that state. The state itself is not saved.
+        dialect: The framework whose format to write: ``"gradtx"``, ``"torch"``, ``"keras"``,
+            ``"tensorflow"``, ``"tfjs"``, ``"bigdl"`` or ``"deepspeed"``. Only an optimizer that the
+            framework reproduces on dense gradients can be written in its format.
 
-    >>> import gradtx
-    >>> to_config(gradtx.sgd(0.1, 0.9))
-    {'format_version': 1, 'class_name': 'sgd', 'config': {'learning_rate': 0.1, 'momentum': 0.9}}
+    Returns:
+        ``{"class_name": ..., "config": {...}}``. gradtx's own format also has ``"format_version"``.
+
+    Raises:
+        TypeError: If a part of ``tx`` cannot be saved. The message says which part.
+        ValueError: If the framework has no exact equivalent. The message names the stage or the
+            argument that differs.
+
+    Examples:
+        >>> import gradtx
+        >>> tx = gradtx.sgd(0.1, momentum=0.9)
+        >>> config = gradtx.to_config(tx)
+        >>> config["class_name"], config["config"]
+        ('sgd', {'learning_rate': 0.1, 'momentum': 0.9})
+        >>> gradtx.from_config(config) == tx
+        True
+
+        Write the arguments of the equivalent ``torch.optim`` class:
+
+        >>> config = gradtx.to_config(gradtx.adamw(1e-3), dialect="torch")
+        >>> config["class_name"], config["config"]["betas"]
+        ('AdamW', [0.9, 0.999])
     """
-    dialect = _dialect(dialect)
+    dialect = _resolve_dialect(dialect)
     if state is not None:
-        tx = with_live_values(tx, state)
+        tx = with_live_values(as_transform(tx, "to_config: tx"), state)
     if dialect != "gradtx":
         return DIALECTS[dialect].write(as_transform(tx, "to_config: tx"))
     if isinstance(tx, type) or not (callable(tx) and registry.name_of(type(tx))):
         tx = as_transform(tx, "to_config: tx")
     config = {reading.VERSION_KEY: reading.VERSION, **writing.encode(tx, "")}
-    if (twin := reading.read(config)) != tx:
+    if (reloaded := reading.read(config)) != tx:
         raise TypeError(
-            f"to_config cannot save {tx!r}, which would come back as {twin!r}. The fields of a "
+            f"to_config cannot save {tx!r}, which would come back as {reloaded!r}. The fields of a "
             "class of your own must be numbers, strings, tuples, dicts or registered values."
         )
     return config
 
 
-def from_config(
-    config: Mapping[str, Any], dialect: str = "gradtx", *, catch_up: bool = False
-) -> Any:
-    """The optimizer that a config describes. It only looks names up, and runs none of the config.
+def from_config(config: ConfigLike, dialect: str = "gradtx", *, catch_up: bool = False) -> Any:
+    """Builds the optimizer or schedule that a config describes.
+
+    Use it to restore the result of ``to_config``, or to port an optimizer from another framework.
+    Class and function names are looked up in a fixed table, which ``register`` extends. Nothing in
+    the config is imported or evaluated.
 
     Args:
-        config: ``{"class_name": ..., "config": {...}}``. Omitted keys take their defaults. The
-            layouts of Hydra, torchtune, Lightning, mmengine and DeepSpeed are read too. The
-            containers of OmegaConf and ml_collections may stand for dicts and lists.
-        dialect: Who wrote it: ``"gradtx"``, ``"torch"``, ``"keras"``, ``"tensorflow"``, ``"tfjs"``,
-            ``"bigdl"`` or ``"deepspeed"``. The result gives that framework's numbers.
-        catch_up: Whether ``SparseRows`` get the numbers of dense gradients, at the cost of the rows
-            touched. An optimizer that cannot catch up gets ``densify()``, with a warning.
+        config: ``{"class_name": ..., "config": {...}}``, or an optimizer as Hydra, torchtune,
+            Lightning, mmengine or DeepSpeed writes it. Omitted keys take their defaults, numbers
+            may be strings, and class names may be in any letter case. The containers of OmegaConf
+            and ml_collections may replace dicts and lists.
+        dialect: The framework that wrote the config: ``"gradtx"``, ``"torch"``, ``"keras"``,
+            ``"tensorflow"``, ``"tfjs"``, ``"bigdl"`` or ``"deepspeed"``. The result computes the
+            same updates as that framework. Use ``"gradtx"`` for optax's names too.
+        catch_up: Whether a row that sparse gradients skipped makes up the steps that it missed, so
+            that training matches the dense run. An optimizer that cannot catch up gets
+            ``densify()`` instead, with a warning.
 
-    >>> from_config({"class_name": "SGD", "config": {"lr": "1e-2", "momentum": 0.9}}, "torch")
-    chain(sgd(learning_rate=0.01, momentum=0.9))
+    Returns:
+        The optimizer or schedule. Another framework's optimizer becomes a ``chain``.
+
+    Raises:
+        TypeError: If ``config`` is not a mapping, or a value has the wrong type.
+        ValueError: If a class or a key is unknown, or a value is invalid or not supported.
+
+    Examples:
+        >>> import gradtx
+        >>> gradtx.from_config({"class_name": "adamw", "config": {"learning_rate": "3e-4"}})
+        adamw(learning_rate=0.0003)
+
+        Port ``torch.optim.SGD(params, lr=0.01, momentum=0.9)``:
+
+        >>> config = {"class_name": "SGD", "config": {"lr": 0.01, "momentum": 0.9}}
+        >>> gradtx.from_config(config, dialect="torch")
+        chain(sgd(learning_rate=0.01, momentum=0.9))
     """
-    dialect = _dialect(dialect)
-    check_size(config)
-    if not isinstance(config := containers.plain(config), Mapping):
-        advice = " To read a file, use load_config." * isinstance(config, str | os.PathLike)
-        raise TypeError(
-            'a config must be a dict {"class_name": ..., "config": {...}}, got '
-            f"{repr(config)[:80]}.{advice}"
-        )
-    check_size(config)
-    return _read(config, dialect, as_flag(catch_up, "catch_up"), None)
+    dialect = _resolve_dialect(dialect)
+    return _read_any_layout(_as_mapping(config), dialect, as_flag(catch_up, "catch_up"), None)
 
 
 def load_config(
@@ -82,64 +131,114 @@ def load_config(
     at: str | None = None,
     catch_up: bool = False,
 ) -> Any:
-    """``from_config`` of the optimizer in a JSON, TOML or YAML file. YAML needs PyYAML.
+    """Builds the optimizer that a JSON, TOML or YAML file describes.
 
-    The file may hold more: a TensorFlow.js ``model.json``, a Keras model's config, or the config
-    of a Hydra, torchtune, Lightning, mmengine or DeepSpeed run. If it has a scheduler or clipping
-    outside the optimizer, there is a warning. Files of more than 4 MB or 64 levels, with aliases
-    expanded, are refused.
+    The file may hold just the optimizer, as ``{"class_name": ..., "config": {...}}``. It may also
+    be a TensorFlow.js ``model.json``, a Keras model's config, or the config of a Hydra, torchtune,
+    Lightning, mmengine or DeepSpeed run, in which case the optimizer is found inside it. A
+    scheduler, clipping or gradient accumulation outside the optimizer is not imported, and gives a
+    warning. Nothing in the file is imported or evaluated.
 
     Args:
-        at: The slash-joined place of the optimizer, where the file has several.
+        path: The file. Its suffix gives the format: ``.json``, ``.toml``, ``.yaml`` or ``.yml``.
+            YAML needs PyYAML.
+        dialect: The framework that wrote the config: ``"gradtx"``, ``"torch"``, ``"keras"``,
+            ``"tensorflow"``, ``"tfjs"``, ``"bigdl"`` or ``"deepspeed"``. The result computes the
+            same updates as that framework. Use ``"gradtx"`` for optax's names too.
+        at: The keys that lead to the optimizer, joined by slashes, as in ``"model/optimizer"``.
+            It is needed only if the file has several optimizers.
+        catch_up: Whether a row that sparse gradients skipped makes up the steps that it missed, so
+            that training matches the dense run. An optimizer that cannot catch up gets
+            ``densify()`` instead, with a warning.
+
+    Returns:
+        The optimizer, or the schedule if the file holds only a schedule.
+
+    Raises:
+        TypeError: If a value has the wrong type.
+        ValueError: If the file cannot be parsed, has several optimizers and ``at`` is not given,
+            has an unknown class or key, or exceeds 4 MB or 64 levels of nesting once YAML aliases
+            are expanded.
+
+    Examples:
+        Read the PyTorch optimizer out of a Hydra config:
+
+        >>> import json, pathlib, tempfile, gradtx
+        >>> run = {"lr": 0.01, "optimizer": {"_target_": "torch.optim.SGD", "lr": "${lr}"}}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "run.json")
+        ...     _ = path.write_text(json.dumps(run))
+        ...     print(gradtx.load_config(path, dialect="torch"))
+        chain(sgd(learning_rate=0.01))
     """
-    dialect, catch_up = _dialect(dialect), as_flag(catch_up, "catch_up")
-    with located(os.fspath(path)):
+    dialect, catch_up = _resolve_dialect(dialect), as_flag(catch_up, "catch_up")
+    with error_location(os.fspath(path)):
         check_size(document := files.parse(Path(path)))
-        place, node = finding.optimizer_in(document, at)
-        with located(join(place)):
-            if not isinstance(node, Mapping):
-                return from_config(node, dialect)
-            check_size(node)
-            return _read(node, dialect, catch_up, finding.saved_by(place))
+        location, node = finding.find_optimizer(document, at)
+        with error_location(join(location)):
+            return _read_any_layout(
+                _as_mapping(node), dialect, catch_up, finding.dialect_at(location)
+            )
 
 
-def _read(config: Mapping[str, Any], dialect: str, catch_up: bool, source: str | None) -> Any:
-    """``source`` is the dialect that the config's place in its file shows, if any."""
-    if found := layouts.written(config):
-        if (source := source or found.dialect) not in (None, dialect):
-            raise ValueError(f"this optimizer is {source}'s. Pass dialect={source!r}.")
-        config = layouts.as_envelope(found)
+def _as_mapping(config: object) -> Mapping[str, Any]:
+    check_size(config)
+    if not isinstance(config := containers.plain(config), Mapping):
+        advice = " To read a file, use load_config." * isinstance(config, str | os.PathLike)
+        raise TypeError(
+            'a config must be a dict {"class_name": ..., "config": {...}}, got '
+            f"{repr(config)[:80]}.{advice}"
+        )
+    check_size(config)
+    return config
+
+
+def _read_any_layout(
+    config: Mapping[str, Any], dialect: str, catch_up: bool, source_dialect: str | None
+) -> Any:
+    """Reads a config in any tool's layout, and suggests the right dialect if that fails.
+
+    ``source_dialect`` is the dialect implied by where the config was found in its file, if any.
+    """
+    if found := layouts.class_node(config):
+        if (source_dialect := source_dialect or found.dialect) not in (None, dialect):
+            raise ValueError(
+                f"this is a {source_dialect} optimizer. Pass dialect={source_dialect!r}."
+            )
+        config = layouts.to_envelope(found)
     try:
-        return _in_dialect(config, dialect, catch_up)
+        return _read_in_dialect(config, dialect, catch_up)
     except (TypeError, ValueError) as error:
         is_unknown = "unknown" in str(error) or "a config must be" in str(error)
-        others = [
-            x for x in ("gradtx", *DIALECTS) if is_unknown and not source and _reads(config, x)
+        alternatives = [
+            x
+            for x in ("gradtx", *DIALECTS)
+            if is_unknown and not source_dialect and _is_readable(config, x)
         ]
-        if not others:
+        if not alternatives:
             raise
-        choices = " or ".join(f"dialect={x!r}" for x in others)
+        choices = " or ".join(f"dialect={x!r}" for x in alternatives)
         raise type(error)(f"{error} If another framework wrote it, pass {choices}.") from None
 
 
-def _in_dialect(config: Mapping[str, Any], dialect: str, catch_up: bool) -> Any:
+def _read_in_dialect(config: Mapping[str, Any], dialect: str, catch_up: bool) -> Any:
     if dialect != "gradtx":
         return DIALECTS[dialect].read(config, catch_up)
     tx = reading.read(config)
     if not catch_up:
         return tx
-    links = (
+    transforms = (
         tx.transforms if isinstance(tx, chain) else [as_transform(tx, "with catch_up, a config")]
     )
-    new = idle_rows.caught_up(links, type(tx).__name__)
+    new = idle_rows.with_catch_up_or_densify(transforms, type(tx).__name__)
     return chain(*new) if isinstance(tx, chain) or len(new) != 1 else new[0]
 
 
-def _reads(config: Mapping[str, Any], dialect: str) -> bool:
+def _is_readable(config: Mapping[str, Any], dialect: str) -> bool:
     with contextlib.suppress(TypeError, ValueError), warnings.catch_warnings(action="ignore"):
-        return _in_dialect(config, dialect, False) is not None
+        return _read_in_dialect(config, dialect, False) is not None
     return False
 
 
-def _dialect(name: Any) -> str:
+def _resolve_dialect(name: object) -> str:
     return registry.look_up(name, ["gradtx", *DIALECTS], "unknown dialect")

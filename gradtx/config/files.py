@@ -1,15 +1,23 @@
-"""Parsing JSON, TOML and YAML as editors and shells save them."""
+"""Parsing JSON, TOML and YAML files, in the encodings that editors and shells write."""
 
 import json
 import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import charset_normalizer
 
-from gradtx.config.typed import DECIMAL_COMMA, MAX_BYTES, MAX_DEPTH, too_deep, too_large, unique
+from gradtx.config.validation import (
+    DECIMAL_COMMA,
+    MAX_BYTES,
+    MAX_DEPTH,
+    too_deep,
+    too_large,
+    unique_dict,
+)
 
 _ENCODINGS = [
     "utf_8",
@@ -22,61 +30,69 @@ _ENCODINGS = [
     "cp1252",
 ]
 _NUMBER_TAGS = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
-# tomllib takes quadratic time over a key of many parts.
+# tomllib's time is quadratic in the number of parts of a dotted key.
 _LONG_KEY = re.compile(
     rf"""(?<![\w-])(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}"""
 )
 
 
-def parse(path: Path) -> Any:
-    parsers = {".json": _json, ".toml": _toml, ".yaml": _yaml, ".yml": _yaml}
+def parse(path: Path) -> object:
+    parsers = {
+        ".json": _parse_json,
+        ".toml": _parse_toml,
+        ".yaml": _parse_yaml,
+        ".yml": _parse_yaml,
+    }
     # Any suffix counts, since Notepad saves config.json as config.json.txt.
     suffix = next((x.lower() for x in reversed(path.suffixes) if x.lower() in parsers), None)
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise too_large()
-    readings = charset_normalizer.from_bytes(
+    decodings = charset_normalizer.from_bytes(
         data, threshold=99, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     )
-    # It ranks by how natural the text looks, and would read a short Greek name as Windows-1252.
-    is_utf8 = any(each.encoding == "utf_8" for each in readings)
-    decoded = min((x for x in readings if not (is_utf8 and x.encoding == "cp1252")), default=None)
+    # charset_normalizer ranks encodings by how natural the text looks, and would read a short
+    # Greek name in UTF-8 as Windows-1252.
+    is_utf8 = any(each.encoding == "utf_8" for each in decodings)
+    decoded = min((x for x in decodings if not (is_utf8 and x.encoding == "cp1252")), default=None)
     if decoded is None:
         raise ValueError("the file is not text, or is cut short. Save it as UTF-8.")
     text = str(decoded).replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
     if not text.strip():
         raise ValueError("the file is empty.")
     if suffix is None and not text.lstrip().startswith("{"):
-        raise ValueError(f"its name must end in one of {list(parsers)}, to tell the format.")
+        raise ValueError(f"the file name must end in one of {list(parsers)}.")
     try:
         return parsers[suffix or ".json"](text)
     except RecursionError:
         raise too_deep() from None
 
 
-def _json(text: str) -> Any:
+def _parse_json(text: str) -> object:
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        return json.loads(text, object_pairs_hook=unique_dict)
     except json.JSONDecodeError as error:
         raise _syntax_error("JSON", text, error.lineno, error.colno, error.msg) from None
 
 
-def _toml(text: str) -> Any:
+def _parse_toml(text: str) -> object:
     if _LONG_KEY.search(text):
         raise too_deep()
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        place = re.search(r"line (\d+), column (\d+)", str(error))
-        line, column = map(int, place.groups()) if place else (text.rstrip().count("\n") + 1, 1)
+        position = re.search(r"line (\d+), column (\d+)", str(error))
+        line, column = (
+            map(int, position.groups()) if position else (text.rstrip().count("\n") + 1, 1)
+        )
         reason = str(error).partition(" (at")[0]
         if re.search("overwrite|twice|[Dd]uplicate", reason):
             reason = "duplicate key. Keep one of them"
         raise _syntax_error("TOML", text, line, column, reason) from None
 
 
-def _yaml(text: str) -> Any:
+def _parse_yaml(text: str) -> object:
     try:
         import yaml
     except ImportError:
@@ -86,10 +102,12 @@ def _yaml(text: str) -> Any:
 
     class Loader(base):
         def flatten_mapping(self, node: Any) -> None:
-            # Once for each mapping, before the keys that it merges have joined its own.
+            # Check each mapping for duplicate keys once, before `<<` merges other keys into it.
             if not vars(node).get("checked"):
                 scalars = (key for key, _ in node.value if isinstance(key.value, str))
-                unique((_yaml_number(key) if _is_number(key) else key.value, 0) for key in scalars)
+                unique_dict(
+                    (_yaml_number(key) if _is_number(key) else key.value, 0) for key in scalars
+                )
                 node.checked = True
             super().flatten_mapping(node)
 
@@ -108,15 +126,18 @@ def _yaml(text: str) -> Any:
         line, column = (mark.line + 1, mark.column + 1) if mark else (1, 1)
         raise _syntax_error("YAML", text, line, column, str(error.problem)) from None
     except yaml.YAMLError as error:
-        raise ValueError(f"it is not valid YAML: {error}") from None
+        raise ValueError(f"the file is not valid YAML: {error}") from None
 
 
 def _is_number(node: Any) -> bool:
     return node.tag in _NUMBER_TAGS
 
 
-def _yaml_number(node: Any) -> Any:
-    """As in YAML 1.2. PyYAML follows 1.1, in which ``010`` is octal and ``1:30`` is in base 60."""
+def _yaml_number(node: Any) -> int | float | str:
+    """Parses a number by the rules of YAML 1.2.
+
+    PyYAML follows YAML 1.1, in which ``010`` is octal and ``1:30`` is in base 60.
+    """
     text = node.value.replace("_", "").lower()
     if ":" in text:
         return node.value
@@ -125,16 +146,18 @@ def _yaml_number(node: Any) -> Any:
     return int(text, 10 if text.lstrip("+-").isdigit() else 0)
 
 
-def _check_yaml_size(events: Iterable[Any], yaml: Any) -> None:
-    """Measures the document with its aliases expanded, without building it."""
+def _check_yaml_size(events: Iterable[Any], yaml: ModuleType) -> None:
+    """Refuses a document that is too large or deep with aliases expanded, without building it."""
+    # The size and the nesting depth of the node that each anchor names.
     anchors: dict[str | None, tuple[int, int]] = {}
-    open_nodes: list[list[Any]] = [[None, 0, 0]]  # The anchor, the size before it, and its height.
+    # For each unfinished collection: its anchor, the total size before it, and its depth so far.
+    open_nodes: list[list[Any]] = [[None, 0, 0]]
     total = 0
     for event in events:
         height = 0
         if isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append([event.anchor, total, 0])
-            anchors[event.anchor] = 0, MAX_DEPTH + 1  # An alias inside it would never end.
+            anchors[event.anchor] = 0, MAX_DEPTH + 1  # An alias to an open node is a cycle.
             total += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before, below = open_nodes.pop()

@@ -1,4 +1,7 @@
-"""Finding the optimizer in a file that describes a whole model or run."""
+"""Finding the optimizer in a file that describes a whole model or training run.
+
+A location is the tuple of keys and list indices that leads from the top of the file to a node.
+"""
 
 import re
 import warnings
@@ -7,7 +10,7 @@ from typing import Any
 
 from gradtx.config import layouts, registry
 from gradtx.config.dialects import DIALECTS
-from gradtx.config.typed import MAX_DEPTH
+from gradtx.config.validation import MAX_DEPTH
 from gradtx.core.spec.value import Value
 from gradtx.core.transformation import Transform
 from gradtx.optimizers.recipe import Optimizer
@@ -18,88 +21,97 @@ _SCHEDULER_KEY = re.compile(
     r".*schedule.*|lr_config|lr_policy|(num_)?warmup_(steps|ratio|epochs)", re.I
 )
 _SCHEDULER_CLASS = re.compile(r"[Ss]chedule|LR$|LROnPlateau|WarmRestarts")
-# Each changes the numbers, unless it has a value like this one.
-_SETTINGS = {
+# Settings outside the optimizer that affect training, each with the value that turns it off.
+_NEUTRAL_SETTINGS = {
     **dict.fromkeys(("paramwise_cfg", "clip_grad", "grad_clip", "clip_grad_norm"), 0),
     **dict.fromkeys(("gradient_clipping", "gradient_clip_val", "max_grad_norm"), 0),
     **dict.fromkeys(("accumulative_counts", "accumulate_grad_batches"), 1),
     **dict.fromkeys(("_base_", "constructor", "auto_scale_lr"), 0),
     "gradient_accumulation_steps": 1,
 }
-_SAVED_BY = {"compile_config": "keras", "training_config": "keras", "trainingConfig": "tfjs"}
+_DIALECT_OF_KEY = {"compile_config": "keras", "training_config": "keras", "trainingConfig": "tfjs"}
 _REFERENCE = re.compile(r"\$\{(\.*)([\w.-]+)\}")
 
 
-def optimizer_in(document: Any, at: str | None) -> tuple[Path, Any]:
-    """Its place and its node. Where there is none to be found, the whole document."""
-    places = list(_optimizers(document, ()))
+def find_optimizer(document: object, at: str | None) -> tuple[Path, object]:
+    """Returns the optimizer's location and node, or the whole document if none is found."""
+    locations = list(_optimizer_locations(document, ()))
     if at is not None:
         if not isinstance(at, str):
             raise TypeError(
-                f"at must be a slash-joined place, such as 'model/optimizer', got {at!r}."
+                f"at must be a slash-joined path, such as 'model/optimizer', got {at!r}."
             )
-        place = tuple(key for key in at.split("/") if key)
-        if not _has(document, place):
-            raise ValueError(f"there is nothing at {at!r}. {_listed(places)}")
-        places = list(_optimizers(_get(document, place), place)) or [place]
-    if len(places) > 1:
-        raise ValueError(f"it has {len(places)} optimizers. {_listed(places)}")
-    place = places[0] if places else ()
-    node = _resolved(_get(document, place), place, document, 0)
-    _warn_of_the_rest(document, place)
-    return place, {"class_name": node} if isinstance(node, str) and place else node
+        location = tuple(key for key in at.split("/") if key)
+        if not _has(document, location):
+            raise ValueError(f"there is nothing at {at!r}. {_suggest_locations(locations)}")
+        locations = list(_optimizer_locations(_get(document, location), location)) or [location]
+    if len(locations) > 1:
+        raise ValueError(
+            f"the file has {len(locations)} optimizers. {_suggest_locations(locations)}"
+        )
+    location = locations[0] if locations else ()
+    node = _resolve_references(_get(document, location), location, document, 0)
+    _warn_of_ignored_settings(document, location)
+    return location, {"class_name": node} if isinstance(node, str) and location else node
 
 
-def saved_by(place: Path) -> str | None:
-    """The dialect of a saved model that keeps its optimizer there."""
-    return next((_SAVED_BY[key] for key in place if key in _SAVED_BY), None)
+def dialect_at(location: Path) -> str | None:
+    """Returns the framework whose saved models keep their optimizer at this location, if any."""
+    return next((_DIALECT_OF_KEY[key] for key in location if key in _DIALECT_OF_KEY), None)
 
 
-def _listed(places: list[Path]) -> str:
-    choices = ", ".join(f"at={join(place)!r}" for place in places)
-    return f"Pick one with {choices}." if places else "No optimizer was found in it."
+def _suggest_locations(locations: list[Path]) -> str:
+    choices = ", ".join(f"at={join(location)!r}" for location in locations)
+    return f"Pick one with {choices}." if locations else "No optimizer was found."
 
 
-def _children(node: Any) -> dict[str, Any]:
+def _children(node: object) -> dict[str, object]:
     if isinstance(node, Mapping):
         return {str(key): value for key, value in node.items()}
     return {str(n): x for n, x in enumerate(node)} if isinstance(node, list | tuple) else {}
 
 
-def _has(node: Any, place: Path) -> bool:
-    return not place or (place[0] in (own := _children(node)) and _has(own[place[0]], place[1:]))
+def _has(node: object, location: Path) -> bool:
+    return not location or (
+        location[0] in (children := _children(node)) and _has(children[location[0]], location[1:])
+    )
 
 
-def _get(node: Any, place: Path) -> Any:
-    return _get(_children(node)[place[0]], place[1:]) if place else node
+def _get(node: object, location: Path) -> object:
+    return _get(_children(node)[location[0]], location[1:]) if location else node
 
 
-def _optimizers(node: Any, place: Path) -> Iterator[Path]:
-    is_under_its_key = bool(place and _OPTIMIZER_KEY.fullmatch(place[-1]))
-    found = layouts.written(node)
-    if (found and _is_optimizer(found, place)) or (
+def _optimizer_locations(node: object, location: Path) -> Iterator[Path]:
+    has_optimizer_key = bool(location and _OPTIMIZER_KEY.fullmatch(location[-1]))
+    found = layouts.class_node(node)
+    if (found and _is_optimizer(found, location)) or (
         isinstance(node, str)
-        and is_under_its_key
-        and (saved_by(place) or node.startswith(("torch.optim.", "optax.")))
+        and has_optimizer_key
+        and (dialect_at(location) or node.startswith(("torch.optim.", "optax.")))
     ):
-        yield place
+        yield location
         return
-    inner = [x for key, each in _children(node).items() for x in _optimizers(each, (*place, key))]
-    # An unknown class is taken too, so that its error names it. One that wraps another is not.
-    yield from inner or [place] * bool(found and is_under_its_key)
+    inner = [
+        x
+        for key, each in _children(node).items()
+        for x in _optimizer_locations(each, (*location, key))
+    ]
+    # An unknown class under an optimizer's key counts too, so that the error can name the class.
+    # If it wraps a known optimizer, only the inner one counts.
+    yield from inner or [location] * bool(found and has_optimizer_key)
 
 
-def _is_optimizer(found: layouts.Written, place: Path) -> bool:
+def _is_optimizer(found: layouts.ClassNode, location: Path) -> bool:
     name = found.name.lower().rpartition(">")[2]
-    own = next((x for key, x in registry.known().items() if key.lower() == name), None)
-    if not place and own is not None:
+    registered = next((x for key, x in registry.known().items() if key.lower() == name), None)
+    if not location and registered is not None:
         return True
     if found.dialect == "gradtx" or "format_version" in found.node:
-        is_value = isinstance(own, type) and issubclass(own, Value)
-        return own is not None and (not is_value or issubclass(own, Transform))
+        is_value = isinstance(registered, type) and issubclass(registered, Value)
+        return registered is not None and (not is_value or issubclass(registered, Transform))
     if (
-        isinstance(own, type)
-        and (issubclass(own, Optimizer) or name == "chain")
+        isinstance(registered, type)
+        and (issubclass(registered, Optimizer) or name == "chain")
         and not found.module
     ):
         return name != "chain" or found.is_envelope
@@ -107,52 +119,59 @@ def _is_optimizer(found: layouts.Written, place: Path) -> bool:
     return name in map(str.lower, classes)
 
 
-def _resolved(node: Any, place: Path, document: Any, depth: int) -> Any:
-    """With the plain references of OmegaConf, such as ``${train.lr}``, looked up."""
+def _resolve_references(node: object, location: Path, document: object, depth: int) -> object:
+    """Replaces OmegaConf's simple references, such as ``${train.lr}``, with their values."""
     if isinstance(node, Mapping):
-        return {k: _resolved(x, (*place, str(k)), document, depth) for k, x in node.items()}
+        return {
+            k: _resolve_references(x, (*location, str(k)), document, depth) for k, x in node.items()
+        }
     if isinstance(node, list):
-        return [_resolved(x, (*place, str(n)), document, depth) for n, x in enumerate(node)]
+        return [
+            _resolve_references(x, (*location, str(n)), document, depth) for n, x in enumerate(node)
+        ]
     if not (isinstance(node, str) and (node == "???" or node.startswith("${"))):
         return node
     if (match := _REFERENCE.fullmatch(node)) and depth < MAX_DEPTH:
-        target = (*(place[: -len(match[1])] if match[1] else ()), *match[2].split("."))
+        target = (*(location[: -len(match[1])] if match[1] else ()), *match[2].split("."))
         if _has(document, target):
             value = _get(document, target)
-            # Only a plain value may refer on, so that no file grows without bound.
+            # Follow only string-to-string references, so that the result cannot grow without bound.
             return (
-                _resolved(value, target, document, depth + 1) if isinstance(value, str) else value
+                _resolve_references(value, target, document, depth + 1)
+                if isinstance(value, str)
+                else value
             )
     raise ValueError(
-        f"{join(place)} is {node!r}, which gradtx does not resolve. Write the value, "
+        f"{join(location)} is {node!r}, which gradtx does not resolve. Write the value, "
         "or compose the config and pass its optimizer to from_config."
     )
 
 
-def _changes_the_numbers(key: str, value: Any, parent: Any) -> bool:
-    if key == "defaults":  # Hydra merges another file's optimizer into this one's.
+def _affects_training(key: str, value: object, parent: Any) -> bool:
+    if key == "defaults":  # Hydra's defaults list can merge in another file's optimizer.
         return "optim" in str(value)
-    if key == "train_batch_size":  # DeepSpeed accumulates, unless devices make up the difference.
+    if key == "train_batch_size":
+        # If the sizes differ, DeepSpeed accumulates gradients, unless more devices fill the batch.
         return value != parent.get("train_micro_batch_size_per_gpu", value)
-    if (found := layouts.written(value)) and _SCHEDULER_CLASS.search(found.name):
+    if (found := layouts.class_node(value)) and _SCHEDULER_CLASS.search(found.name):
         return True
-    is_listed = _SCHEDULER_KEY.fullmatch(key) or key in _SETTINGS
-    return bool(is_listed and value and value != _SETTINGS.get(key))
+    is_listed = _SCHEDULER_KEY.fullmatch(key) or key in _NEUTRAL_SETTINGS
+    return bool(is_listed and value and value != _NEUTRAL_SETTINGS.get(key))
 
 
-def _warn_of_the_rest(document: Any, optimizer: Path) -> None:
-    def others(node: Any, place: Path) -> Iterator[Path]:
+def _warn_of_ignored_settings(document: object, optimizer: Path) -> None:
+    def ignored_under(node: object, location: Path) -> Iterator[Path]:
         for key, value in _children(node).items():
-            if (here := (*place, key)) == optimizer:
+            if (here := (*location, key)) == optimizer:
                 continue
-            if optimizer[: len(here)] != here and _changes_the_numbers(key, value, node):
+            if optimizer[: len(here)] != here and _affects_training(key, value, node):
                 yield here
-            elif not any(_optimizers(value, here)) or optimizer[: len(here)] == here:
-                yield from others(value, here)
+            elif not any(_optimizer_locations(value, here)) or optimizer[: len(here)] == here:
+                yield from ignored_under(value, here)
 
-    if optimizer and (left := list(others(document, ()))):
+    if optimizer and (ignored := list(ignored_under(document, ()))):
         warnings.warn(
-            f"load_config imports only the optimizer, and not {', '.join(map(join, left))}. Add "
+            f"load_config imports only the optimizer, and not {', '.join(map(join, ignored))}. Add "
             "any scheduler, clipping or accumulation that the run needs, with a schedule, "
             "clip_by_global_norm or MultiSteps. Files that this one includes are not read.",
             stacklevel=4,

@@ -1,8 +1,12 @@
-"""Giving an imported optimizer its dense numbers on ``SparseRows``."""
+"""Making an imported optimizer give the same results on ``SparseRows`` as on dense gradients.
+
+A row of an embedding table is idle in a step whose batch does not touch it. Momentum and weight
+decay still move such a row in a dense run. With catch-up, the row makes up those steps when it is
+next read.
+"""
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from gradtx.combinators.chain import chain
 from gradtx.core.spec.idle import INERT
@@ -13,47 +17,49 @@ from gradtx.transforms.densify import densify
 from gradtx.transforms.scale import scale_by_inverse_time
 
 
-def acts_on_idle_rows(links: Sequence[Transform]) -> bool:
-    """Whether a gradient of zero moves a row, or changes its slots."""
-    stages = (stage for tx in links for stage in stages_of(tx))
+def acts_on_idle_rows(transforms: Sequence[Transform]) -> bool:
+    """Returns whether a zero gradient moves a row or changes its optimizer state."""
+    stages = (stage for tx in transforms for stage in stages_of(tx))
     return not all(
         x.when_idle in INERT or isinstance(x.value, scale_by_inverse_time) for x in stages
     )
 
 
-def caught_up(links: Sequence[Transform], name: str) -> list[Transform]:
-    """The links of a chain that catches up. Where none can, it warns and densifies."""
-    links = [tx for tx in links if not isinstance(tx, densify)]
+def with_catch_up_or_densify(transforms: Sequence[Transform], name: str) -> list[Transform]:
+    """Turns on ``catch_up`` in a chain's members, or else warns and prepends ``densify()``."""
+    transforms = [tx for tx in transforms if not isinstance(tx, densify)]
     try:
-        _check_takes_rows(links)
-        if not acts_on_idle_rows(links):
-            return links
-        new = [_with_catch_up(tx) for tx in links]
+        _check_takes_rows(transforms)
+        if not acts_on_idle_rows(transforms):
+            return transforms
+        new = [_enable_catch_up(tx) for tx in transforms]
         # Once a stage catches up, the chain itself checks the others.
-        is_checked = any(stage.moves_late for stage in stages_of(chain(*new)))
-        if not is_checked and acts_on_idle_rows([x for x in new if not field_of(x, "catch_up")]):
-            raise ValueError("there is no closed form for its steps with no gradient")
+        checked_by_chain = any(stage.moves_late for stage in stages_of(chain(*new)))
+        if not checked_by_chain and acts_on_idle_rows(
+            [x for x in new if not field_of(x, "catch_up")]
+        ):
+            raise ValueError("its steps on a zero gradient have no closed form")
         return new
     except ValueError as error:
         reason = str(error).splitlines()[0].removeprefix("this chain cannot catch up: ")
         reason = reason.partition(". ")[0].rstrip(".")
         warnings.warn(
             f"{name} cannot catch up: {reason}. It gets densify() instead, which gives "
-            "the same numbers at the cost of the whole table.",
+            "the same numbers but updates the whole table at every step.",
             stacklevel=2,
         )
-        return [densify(), *links]
+        return [densify(), *transforms]
 
 
-def _check_takes_rows(links: Sequence[Transform]) -> None:
-    for stage in (stage for tx in links for stage in stages_of(tx)):
+def _check_takes_rows(transforms: Sequence[Transform]) -> None:
+    for stage in (stage for tx in transforms for stage in stages_of(tx)):
         if not isinstance(stage, Runner) or (isinstance(stage, LeafRunner) and stage.stays_whole):
             raise ValueError(f"{stage.user_facing_name} works on whole leaves")
 
 
-def _with_catch_up(tx: Any) -> Transform:
+def _enable_catch_up(tx: Transform) -> Transform:
     if field_of(tx, "catch_up") is None:
         return tx
-    # The two ways of counting steps differ only after a gradient of None.
-    own_steps = {"global_step": False} if field_of(tx, "global_step") else {}
-    return with_values(tx, catch_up=True, **own_steps)
+    # Per-leaf and global step counts differ only after a gradient of None, so this is safe.
+    per_leaf_steps = {"global_step": False} if field_of(tx, "global_step") else {}
+    return with_values(tx, catch_up=True, **per_leaf_steps)

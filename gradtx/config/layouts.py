@@ -1,4 +1,9 @@
-"""How other tools write an object into a config, and how that becomes gradtx's envelope."""
+"""Converting the ways in which other tools write an object into gradtx's layout.
+
+Hydra names a class with ``_target_``, torchtune with ``_component_``, Lightning with
+``class_path``, and mmengine and DeepSpeed with ``type``. Each is converted to the "envelope" that
+the readers expect: ``{"class_name": ..., "config": {...}}``.
+"""
 
 import inspect
 import re
@@ -8,8 +13,8 @@ from typing import Any, NamedTuple
 from gradtx.config import registry
 
 _NAME_KEYS = "class_name", "className", "_target_", "_component_", "class_path", "type"
-_OF_HYDRA = "_partial_", "_convert_", "_recursive_"
-_PACKAGES = {
+_HYDRA_KEYS = "_partial_", "_convert_", "_recursive_"
+_DIALECT_OF_MODULE = {
     r"torch\.optim(\.\w+)*": "torch",
     r"(optax|gradtx)(\.\w+)*": "gradtx",
     r"((tf|tensorflow)\.)?(tf_)?keras(\.\w+)*": "keras",
@@ -17,13 +22,14 @@ _PACKAGES = {
 }
 
 
-class Written(NamedTuple):
-    """An object as a file has it.
+class ClassNode(NamedTuple):
+    """A node of a config that names a class.
 
     Attributes:
-        name: Its class, without the module.
-        module: What came before that.
-        dialect: The one that the module or the layout shows, if either does.
+        name: The class's name, without its module.
+        module: The dotted prefix of the name, or ``""``.
+        dialect: The dialect that the module or the layout implies, if any.
+        node: The node itself, with the class's arguments.
     """
 
     name: str
@@ -36,8 +42,8 @@ class Written(NamedTuple):
         return "class_name" in self.node or "className" in self.node
 
 
-def written(node: Any) -> Written | None:
-    """``None`` unless the node names a class."""
+def class_node(node: object) -> ClassNode | None:
+    """Returns the class that a node names, or ``None`` if it names none."""
     if not isinstance(node, Mapping):
         return None
     key = next((x for x in _NAME_KEYS if isinstance(node.get(x), str)), None)
@@ -46,22 +52,29 @@ def written(node: Any) -> Written | None:
     module, _, name = (
         ("", "", node[key]) if node[key] in registry.known() else node[key].rpartition(".")
     )
-    stated = module or str(node.get("module") or "")
-    dialect = next((x for pattern, x in _PACKAGES.items() if re.fullmatch(pattern, stated)), None)
+    stated_module = module or str(node.get("module") or "")
+    dialect = next(
+        (x for pattern, x in _DIALECT_OF_MODULE.items() if re.fullmatch(pattern, stated_module)),
+        None,
+    )
     if key == "type" and not module:
         dialect = "deepspeed" if isinstance(node.get("params"), Mapping) else None
         dialect = dialect or ("torch" if node.keys() & {"lr"} else None)
-    return Written(name, module, dialect, node)
+    return ClassNode(name, module, dialect, node)
 
 
-def as_envelope(found: Written) -> dict[str, Any]:
-    """Classes are only looked up by their last name, so the module must be one that is known."""
+def to_envelope(found: ClassNode) -> dict[str, Any]:
+    """Rewrites the node as an envelope.
+
+    Classes are looked up without their module, so an unknown module is an error:
+    ``transformers.AdamW`` must not be read as the ``AdamW`` of PyTorch.
+    """
     node = found.node
     if found.module and found.dialect is None:
         raise ValueError(
             f"unknown class: {found.module}.{found.name} is not supported. gradtx reads its own "
-            "classes, and torch.optim's, Keras's and optax's. If it has the numbers of one of "
-            "those, write that name."
+            "classes and those of torch.optim, Keras and optax. If this class computes the same "
+            "updates as one of those, write that class's name."
         )
     key = next(x for x in _NAME_KEYS if isinstance(node.get(x), str))
     if found.is_envelope:
@@ -70,32 +83,32 @@ def as_envelope(found: Written) -> dict[str, Any]:
             envelope["config"] = {"is_legacy_optimizer": True, **(node.get("config") or {})}
         return envelope
     options: dict[str, Any] = {}
-    holders = {"class_path": ("init_args", "dict_kwargs"), "type": ("params",)}.get(key, ())
+    argument_keys = {"class_path": ("init_args", "dict_kwargs"), "type": ("params",)}.get(key, ())
     for name, value in node.items():
-        if name in holders and isinstance(value, Mapping | None):
+        if name in argument_keys and isinstance(value, Mapping | None):
             options |= value or {}
-        elif name not in (key, *_OF_HYDRA, "_scope_", "_delete_"):
+        elif name not in (key, *_HYDRA_KEYS, "_scope_", "_delete_"):
             options[name] = value
     if ".legacy" in found.module:
         options.setdefault("is_legacy_optimizer", True)
-    options = {name: _nested(value) for name, value in options.items()}
-    return {"class_name": found.name, "config": _by_name(found, options)}
+    options = {name: _convert_nested(value) for name, value in options.items()}
+    return {"class_name": found.name, "config": _name_positional_arguments(found, options)}
 
 
-def _nested(value: Any) -> Any:
-    """Schedules, and the stages of a chain."""
+def _convert_nested(value: object) -> object:
+    """Converts the objects inside an argument, such as a schedule or the stages of a chain."""
     if isinstance(value, list | tuple):
-        return [_nested(each) for each in value]
+        return [_convert_nested(each) for each in value]
     if not isinstance(value, Mapping):
         return value
-    found = written(value)
+    found = class_node(value)
     if found and found.module and not found.is_envelope:
-        return as_envelope(found)
-    return {key: _nested(each) for key, each in value.items()}
+        return to_envelope(found)
+    return {key: _convert_nested(each) for key, each in value.items()}
 
 
-def _by_name(found: Written, options: dict[str, Any]) -> dict[str, Any]:
-    """With Hydra's positional arguments under their names."""
+def _name_positional_arguments(found: ClassNode, options: dict[str, Any]) -> dict[str, Any]:
+    """Replaces Hydra's positional ``_args_`` with keyword arguments."""
     if found.dialect != "gradtx" or "_args_" not in options:
         return options
     given = options.pop("_args_")

@@ -1,4 +1,8 @@
-"""From gradtx's own config to an optimizer."""
+"""Building an optimizer from a config in gradtx's own format.
+
+``location`` is the position in the config, such as ``chain.transforms[1] > adam.b1``, and is used
+only in error messages.
+"""
 
 import dataclasses
 import inspect
@@ -10,39 +14,41 @@ import numpy as np
 from gradtx.combinators.chain import chain, named_chain
 from gradtx.combinators.inject import inject_hyperparams
 from gradtx.config import registry
-from gradtx.config.typed import as_typed, check_keys, located, unique
+from gradtx.config.validation import check_keys, error_location, parse_scalar, unique_dict
 from gradtx.core.spec.fields import as_count
 from gradtx.selectors import freeze_selector
 
 VERSION_KEY = "format_version"
 VERSION = 1
-_ELSEWHERE = "A class of your own needs gradtx.register, and another framework's config dialect=."
+_UNKNOWN_CLASS_ADVICE = (
+    "Pass your own classes to gradtx.register. For another framework's config, set dialect=."
+)
 
 
 def read(config: Mapping[str, Any]) -> Any:
-    version = as_count(as_typed(config.get(VERSION_KEY, VERSION), VERSION_KEY), VERSION_KEY)
+    version = as_count(parse_scalar(config.get(VERSION_KEY, VERSION), VERSION_KEY), VERSION_KEY)
     if version > VERSION:
         raise ValueError(
             f"this config has format version {version}, which is newer than this gradtx reads "
             f"({VERSION}). Upgrade gradtx."
         )
-    return _object({key: x for key, x in config.items() if key != VERSION_KEY}, "")
+    return _build_object({key: x for key, x in config.items() if key != VERSION_KEY}, "")
 
 
-def _object(node: Any, place: str) -> Any:
-    name, given = _named(node, place)
-    kind, place = registry.known()[name], f"{place} > {name}"
+def _build_object(node: object, location: str) -> Any:
+    name, given = _name_and_arguments(node, location)
+    kind, location = registry.known()[name], f"{location} > {name}"
     if kind is inject_hyperparams:
-        check_keys(given, ["optimizer", "static_args", "hyperparam_dtype"], place, ["optimizer"])
-        inner, arguments = _named(given.pop("optimizer"), place)
+        check_keys(given, ["optimizer", "static_args", "hyperparam_dtype"], location, ["optimizer"])
+        inner, arguments = _name_and_arguments(given.pop("optimizer"), location)
         factory = registry.known()[inner]
-        arguments = _arguments(factory, arguments, f"{place} > {inner}")
-        with located(place):
+        arguments = _decode_arguments(factory, arguments, f"{location} > {inner}")
+        with error_location(location):
             return inject_hyperparams(factory, **given)(**arguments)
     if not isinstance(kind, type):
         raise ValueError(f'{name!r} is a function, not a class. Write {{"function": "{name}"}}.')
-    arguments = _arguments(kind, given, place)
-    with located(place):
+    arguments = _decode_arguments(kind, given, location)
+    with error_location(location):
         if kind not in (chain, named_chain):
             return kind(**arguments)
         if not isinstance(arguments["transforms"], tuple):
@@ -50,55 +56,64 @@ def _object(node: Any, place: str) -> Any:
         return kind(*arguments["transforms"])
 
 
-def _named(node: Any, place: str) -> tuple[str, dict[str, Any]]:
-    with located(place):
+def _name_and_arguments(node: object, location: str) -> tuple[str, dict[str, Any]]:
+    with error_location(location):
         if not (isinstance(node, Mapping) and "class_name" in node):
             raise ValueError(
                 'a config must be {"class_name": ..., "config": {...}}, got '
-                f"{list(node) if isinstance(node, Mapping) else repr(node)}. {_ELSEWHERE}"
+                f"{list(node) if isinstance(node, Mapping) else repr(node)}. "
+                + _UNKNOWN_CLASS_ADVICE
             )
-        name = registry.look_up(node["class_name"], registry.known(), "unknown class", _ELSEWHERE)
+        name = registry.look_up(
+            node["class_name"], registry.known(), "unknown class", _UNKNOWN_CLASS_ADVICE
+        )
         given = {} if node.get("config") is None else node["config"]
         if not isinstance(given, Mapping):
-            raise TypeError(f"the config of {name} must hold its arguments by name, got {given!r}.")
-    check_keys(node, ["class_name", "config"], place, advice=" Arguments go inside 'config'.")
+            raise TypeError(f"the config of {name} must be a dict, got {given!r}.")
+    check_keys(node, ["class_name", "config"], location, advice=" Arguments go inside 'config'.")
     return name, dict(given)
 
 
-def _arguments(kind: Any, given: Mapping[str, Any], place: str) -> dict[str, Any]:
+def _decode_arguments(kind: Any, given: Mapping[str, Any], location: str) -> dict[str, Any]:
     declared = {x.name: x for x in dataclasses.fields(kind)} if isinstance(kind, type) else {}
     if kind in (chain, named_chain):
-        check_keys(given, declared, place, declared)
+        check_keys(given, declared, location, declared)
     else:
         parameters = inspect.signature(kind).parameters
         required = [name for name, x in parameters.items() if x.default is x.empty]
-        check_keys(given, parameters, place, required)
+        check_keys(given, parameters, location, required)
     arguments = {}
     for name, value in given.items():
         field = declared.get(name)
         metadata = field.metadata if field else {}
-        text = kind is named_chain or (field and field.type in (str, "str"))
-        text = text or metadata.get("selects") or metadata.get("text")
-        arguments[name] = _decoded(value, f"{place}.{name}", bool(text))
+        keep_strings = kind is named_chain or (field and field.type in (str, "str"))
+        keep_strings = keep_strings or metadata.get("selects") or metadata.get("text")
+        arguments[name] = _decode(value, f"{location}.{name}", bool(keep_strings))
         if metadata.get("numeric") and isinstance(value, Mapping) and list(value) == ["array"]:
-            with located(f"{place}.{name}"):
+            with error_location(f"{location}.{name}"):
                 arguments[name] = np.array(arguments[name]["array"], float)
         if metadata.get("numeric_keys") and isinstance(arguments[name], dict):
-            with located(f"{place}.{name}"):
-                arguments[name] = unique((as_typed(k, ""), x) for k, x in arguments[name].items())
+            with error_location(f"{location}.{name}"):
+                arguments[name] = unique_dict(
+                    (parse_scalar(k, ""), x) for k, x in arguments[name].items()
+                )
     return arguments
 
 
-def _decoded(node: Any, place: str, text: bool) -> Any:
-    """``text`` says that strings are globs or labels, even where they look like numbers."""
+def _decode(node: object, location: str, keep_strings: bool) -> Any:
+    """Converts JSON data to the value of an argument.
+
+    With ``keep_strings``, strings are globs or labels, and stay strings even if they look like
+    numbers.
+    """
     if isinstance(node, list | tuple):
-        return tuple(_decoded(each, f"{place}[{n}]", text) for n, each in enumerate(node))
+        return tuple(_decode(each, f"{location}[{n}]", keep_strings) for n, each in enumerate(node))
     if not isinstance(node, Mapping):
-        return node if text else as_typed(node, place)
+        return node if keep_strings else parse_scalar(node, location)
     if isinstance(node.get("class_name"), str):
-        return _object(node, place)
+        return _build_object(node, location)
     if list(node) == ["function"] and isinstance(node["function"], str):
-        with located(place):
+        with error_location(location):
             advice = "Register it with gradtx.register first."
             name = registry.look_up(node["function"], registry.known(), "unknown function", advice)
         return registry.known()[name]
@@ -107,12 +122,12 @@ def _decoded(node: Any, place: str, text: bool) -> Any:
         pairs = node["pairs"]
     entries = {}
     for pair in pairs:
-        with located(place):
+        with error_location(location):
             if not (isinstance(pair, list | tuple) and len(pair) == 2):
                 raise ValueError(f"each of the pairs must be [key, value], got {pair!r}.")
-            key = _decoded(pair[0], place, True)
+            key = _decode(pair[0], location, True)
             key = freeze_selector(key, "a key") if isinstance(key, dict | tuple) else key
             if key in entries:
                 raise ValueError(f"duplicate key {key!r}. Keep one of them.")
-        entries[key] = _decoded(pair[1], f"{place}[{key!r}]", text)
+        entries[key] = _decode(pair[1], f"{location}[{key!r}]", keep_strings)
     return entries

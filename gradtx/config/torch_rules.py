@@ -1,4 +1,4 @@
-"""PyTorch's Adafactor and Muon, whose numbers no setting of optax's rules gives."""
+"""PyTorch's Adafactor and Muon, which no setting of gradtx's optax-compatible rules reproduces."""
 
 import math
 from typing import Any
@@ -28,10 +28,11 @@ from gradtx.selectors import freeze_selector
 
 
 class torch_adafactor(LeafRule):
-    """``torch.optim.Adafactor``, with its arguments. ``eps`` is the pair ``eps1, eps2``.
+    """``torch.optim.Adafactor``, with the same arguments. Its ``eps`` is ``(eps1, eps2)`` here.
 
-    It factors the last two axes of every leaf that has two, puts floors under the second moment
-    where optax adds an epsilon, and caps the relative step at ``1 / sqrt(count)``.
+    Unlike optax's Adafactor, it factors the second moment over the last two axes of every leaf of
+    rank 2 or more, bounds the second moment from below instead of adding an epsilon, and caps the
+    relative step size at ``1 / sqrt(count)``.
     """
 
     learning_rate: ScalarOrSchedule = rate()
@@ -49,48 +50,54 @@ class torch_adafactor(LeafRule):
 
             return Slot(real=True, axes=axes)
 
-        whole = Slot(real=True, axes=lambda x: None if len(x) > 1 else tuple(range(len(x))))
-        return {"v": whole, "v_row": without(-1), "v_col": without(-2)}
+        unfactored = Slot(real=True, axes=lambda x: None if len(x) > 1 else tuple(range(len(x))))
+        return {"v": unfactored, "v_row": without(-1), "v_col": without(-2)}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         def mean(x: Array, axis: int) -> Array:
             return jnp.sum(x / max(x.shape[axis], 1), axis, keepdims=True)
 
-        share, power = step.count**self.beta2_decay, square(grad)
-        floor = jnp.finfo(power.dtype).eps if self.eps1 is None else self.eps1
+        new_weight, grad_sq = step.count**self.beta2_decay, square(grad)
+        floor = jnp.finfo(grad_sq.dtype).eps if self.eps1 is None else self.eps1
         latest = (
-            {"v": power} if "v" in slots else {"v_row": mean(power, -1), "v_col": mean(power, -2)}
+            {"v": grad_sq}
+            if "v" in slots
+            else {"v_row": mean(grad_sq, -1), "v_col": mean(grad_sq, -2)}
         )
-        new = {name: (1 - share) * slots[name] + share * x for name, x in latest.items()}
+        new = {name: (1 - new_weight) * slots[name] + new_weight * x for name, x in latest.items()}
         if "v" in new:
-            size = root(new["v"])
+            denominator = root(new["v"])
         else:
             rows = divide(new["v_row"], jnp.maximum(mean(new["v_row"], -2), floor))
-            size = root(rows) * root(new["v_col"])
-        direction, length = divide(grad, jnp.maximum(size, floor)), math.sqrt(max(grad.size, 1))
-        direction /= jnp.maximum(1, norm(direction) / (length * self.d))
+            denominator = root(rows) * root(new["v_col"])
+        direction, sqrt_size = (
+            divide(grad, jnp.maximum(denominator, floor)),
+            math.sqrt(max(grad.size, 1)),
+        )
+        direction /= jnp.maximum(1, norm(direction) / (sqrt_size * self.d))
         lr: Any = self.learning_rate
-        relative = jnp.minimum(lr, lax.rsqrt(step.count))
-        stride = relative * jnp.maximum(self.eps2, norm(step.param) / length)
-        return -stride * direction - lr * self.weight_decay * step.param, new
+        relative_step = jnp.minimum(lr, lax.rsqrt(step.count))
+        step_size = relative_step * jnp.maximum(self.eps2, norm(step.param) / sqrt_size)
+        return -step_size * direction - lr * self.weight_decay * step.param, new
 
 
-def _as_triple(value: Any, what: str) -> tuple[float, ...]:
+def _as_triple(value: object, what: str) -> tuple[float, ...]:
     if not (isinstance(value, list | tuple) and len(value) == 3):
         raise ValueError(f"{what} must be three numbers, got {value!r}.")
     return tuple(as_number(x, what) for x in value)
 
 
 class scale_by_torch_muon(LeafRule):
-    """The direction of ``torch.optim.Muon``, with its arguments.
+    """The update direction of ``torch.optim.Muon``, with the same arguments.
 
-    Unlike optax's, it does not debias the momentum, and it orthogonalizes in bfloat16. The step's
-    size depends on which axis is the outputs: the first, or the last in ``transposed`` leaves.
+    Unlike optax's Muon, it applies no bias correction to the momentum, and orthogonalizes in
+    bfloat16. The update's scale depends on which axis holds the outputs: the first, or the last in
+    the leaves that ``transposed`` selects.
     """
 
     momentum: ScalarOrSchedule = scheduled_decay()
     nesterov: bool = True
-    ns_coefficients: Any = checked(_as_triple, default=(3.4445, -4.775, 2.0315))
+    ns_coefficients: tuple[float, ...] = checked(_as_triple, default=(3.4445, -4.775, 2.0315))
     eps: Scalar = non_negative(default=1e-7)
     ns_steps: int = whole_number(at_least=0, default=5)
     adjust_lr_fn: str = one_of("original", "match_rms_adamw", default="original")
@@ -105,30 +112,35 @@ class scale_by_torch_muon(LeafRule):
                 f"PyTorch's Muon takes only real matrices, but {quote(leaf.path)} is {leaf.dtype} "
                 f"of shape {leaf.update.shape}. Give it another optimizer, with partition()."
             )
-        turned = () if self.transposed is None else flow.select(self.transposed, "transposed")
-        return {path: {"transposed": path in turned} for path in flow.leaves}
+        transposed_paths = (
+            () if self.transposed is None else flow.select(self.transposed, "transposed")
+        )
+        return {path: {"transposed": path in transposed_paths} for path in flow.leaves}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu = self.blend("momentum", slots["mu"], grad)
         mean = self.blend("momentum", mu, grad) if self.nesterov else mu
         outputs, inputs = mean.shape[::-1] if self.transposed else mean.shape
-        turns = (outputs > inputs) != self.transposed
-        matrix = self._orthogonalized(mean.T if turns else mean).astype(grad.dtype)
+        needs_transpose = (outputs > inputs) != self.transposed
+        matrix = self._orthogonalize(mean.T if needs_transpose else mean).astype(grad.dtype)
         factor = math.sqrt(max(1, outputs / max(inputs, 1)))
         if self.adjust_lr_fn == "match_rms_adamw":
             factor = 0.2 * math.sqrt(max(outputs, inputs))
-        return factor * (matrix.T if turns else matrix), {"mu": mu}
+        return factor * (matrix.T if needs_transpose else matrix), {"mu": mu}
 
-    def _orthogonalized(self, wide: Array) -> Array:
-        """Rounded to bfloat16 wherever PyTorch stores a result, since that changes it by 1%."""
+    def _orthogonalize(self, wide: Array) -> Array:
+        """Runs the Newton-Schulz iteration on a matrix with no more rows than columns.
 
-        def stored(x: Array) -> Array:
+        It rounds to bfloat16 wherever PyTorch stores a result, since that changes the output by 1%.
+        """
+
+        def to_bfloat16(x: Array) -> Array:
             return lax.reduce_precision(x.astype(jnp.float32), 8, 7)
 
-        first, second, third = self.ns_coefficients
-        x = stored(wide)
-        x = stored(divide(x, stored(jnp.maximum(norm(x), self.eps))))
+        a, b, c = self.ns_coefficients
+        x = to_bfloat16(wide)
+        x = to_bfloat16(divide(x, to_bfloat16(jnp.maximum(norm(x), self.eps))))
         for _ in range(self.ns_steps):
-            gram = stored(x @ x.T)
-            x = stored(first * x + stored(second * gram + third * (gram @ gram)) @ x)
+            gram = to_bfloat16(x @ x.T)
+            x = to_bfloat16(a * x + to_bfloat16(b * gram + c * (gram @ gram)) @ x)
         return x

@@ -1,4 +1,4 @@
-"""From an optimizer to gradtx's own config."""
+"""Converting an optimizer to a config in gradtx's own format."""
 
 import dataclasses
 import math
@@ -17,8 +17,8 @@ from gradtx.core.spec.value import Value, arguments_of, is_default
 from gradtx.selectors import FrozenMap, FrozenTree
 
 
-def encode(value: Any, place: str) -> Any:
-    """Plain JSON data. ``place`` says where the value is, for errors."""
+def encode(value: object, location: str) -> Any:
+    """Converts a value to plain JSON data. ``location`` names the value in error messages."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -30,37 +30,46 @@ def encode(value: Any, place: str) -> Any:
     if isinstance(value, FrozenArray):
         return {"array": np.asarray(value).tolist()}
     if isinstance(value, FrozenTree):
-        return encode(value.thaw(), place)
+        return encode(value.thaw(), location)
     if isinstance(value, Mapping):
-        return _encoded_map(value, place)
+        return _encode_map(value, location)
     if isinstance(value, list | tuple):
-        return [encode(each, f"{place}[{n}]") for n, each in enumerate(value)]
+        return [encode(each, f"{location}[{n}]") for n, each in enumerate(value)]
     if isinstance(value, Injected):
-        return _encoded_injection(value, place)
+        return _encode_injection(value, location)
     if name := registry.name_of(value):
         return {"function": name}
     if name := registry.name_of(type(value)):
-        return {"class_name": name, "config": _encoded_fields(value, f"{place} > {name}")}
-    raise TypeError(f"to_config cannot save {place.removeprefix(' > ') or 'this'}: {_why(value)}")
+        return {"class_name": name, "config": _encode_fields(value, f"{location} > {name}")}
+    raise TypeError(
+        f"to_config cannot save {location.removeprefix(' > ') or 'this'}: {_why_not_saved(value)}"
+    )
 
 
-def _encoded_fields(value: Any, place: str) -> dict[str, Any]:
+def _encode_fields(value: object, location: str) -> dict[str, object]:
     if isinstance(value, named_chain):
-        links = value.transforms.items()
-        return {"transforms": [[name, encode(tx, f"{place}[{name!r}]")] for name, tx in links]}
+        transforms = value.transforms.items()
+        return {
+            "transforms": [[name, encode(tx, f"{location}[{name!r}]")] for name, tx in transforms]
+        }
     config = {}
     for field in arguments_of(value):
-        own = getattr(value, field.name)
-        # Numbers are written even at their defaults, since people come to edit those.
-        idle = isinstance(value, Value) and is_default(field, own) and not isinstance(own, float)
-        if field.init and not idle:
-            config[field.name] = encode(own, f"{place}.{field.name}")
+        argument = getattr(value, field.name)
+        # Floats are written even at their defaults, since those are what people edit.
+        omit = (
+            isinstance(value, Value)
+            and is_default(field, argument)
+            and not isinstance(argument, float)
+        )
+        if field.init and not omit:
+            config[field.name] = encode(argument, f"{location}.{field.name}")
     return config
 
 
-def _encoded_map(entries: Mapping[Any, Any], place: str) -> Any:
+def _encode_map(entries: Mapping[Any, object], location: str) -> dict[str, object]:
     pairs = [
-        [encode(k, f"a key of {place}"), encode(x, f"{place}[{k!r}]")] for k, x in entries.items()
+        [encode(k, f"a key of {location}"), encode(x, f"{location}[{k!r}]")]
+        for k, x in entries.items()
     ]
     # Tools that rewrite JSON reorder keys, which would change which selector matches first.
     ordered = isinstance(entries, FrozenMap) and entries.ordered
@@ -68,19 +77,19 @@ def _encoded_map(entries: Mapping[Any, Any], place: str) -> Any:
     return dict(pairs) if plain else {"pairs": pairs}
 
 
-def _encoded_injection(tx: Injected, place: str) -> Any:
-    place = f"{place} > inject_hyperparams"
-    name = encode(tx.inner_factory, f"{place}.inner_factory")["function"]
-    arguments = {key: encode(x, f"{place}.{key}") for key, x in tx.typed_arguments().items()}
+def _encode_injection(tx: Injected, location: str) -> dict[str, object]:
+    location = f"{location} > inject_hyperparams"
+    name = encode(tx.inner_factory, f"{location}.inner_factory")["function"]
+    arguments = {key: encode(x, f"{location}.{key}") for key, x in tx.typed_arguments().items()}
     options = {"static_args": tx.static_args, "hyperparam_dtype": tx.hyperparam_dtype}
-    config = {key: encode(x, place) for key, x in options.items() if x not in (None, ())}
+    config = {key: encode(x, location) for key, x in options.items() if x not in (None, ())}
     config["optimizer"] = {"class_name": name, "config": arguments}
     return {"class_name": "inject_hyperparams", "config": config}
 
 
-def _why(value: Any) -> str:
+def _why_not_saved(value: object) -> str:
     if isinstance(value, Foreign):
-        return "it is not gradtx's own, but a pair of functions. Use gradtx's stage, or a Rule."
+        return "it is not gradtx's own transformation. Use gradtx's equivalent, or write a Rule."
     if isinstance(value, jax.core.Tracer):
         return "it is traced. Call to_config outside jit."
     if dataclasses.is_dataclass(value):
@@ -88,9 +97,9 @@ def _why(value: Any) -> str:
         return f"{kind.__name__} is not registered. Put @gradtx.register on the class."
     if callable(value):
         name = getattr(value, "__name__", type(value).__name__)
-        kind_of = "a lambda" if name == "<lambda>" else f"the function {name!r}"
+        description = "a lambda" if name == "<lambda>" else f"the function {name!r}"
         return (
-            f"it is {kind_of}, and a config holds no code. Use one of gradtx's schedules or a "
+            f"it is {description}, and a config holds no code. Use one of gradtx's schedules or a "
             "glob, or give the function a name with gradtx.register."
         )
     return f"JSON has no {type(value).__name__}, got {value!r}."

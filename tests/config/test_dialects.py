@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gradtx as g
-from tests.config.helpers import imported
+from tests.config.loading import imported
 from tests.recorded import cases, replay
 from tests.runs import assert_close, run, tree
 
@@ -36,7 +36,7 @@ def test_an_import_has_a_learning_rate_and_is_written_back(case):
     assert "learning_rate" in g.hyperparams(tx, tx.init(0.0))
     written = json.loads(json.dumps(g.to_config(tx, dialect=dialect), allow_nan=False))
     assert g.from_config(written, dialect) == tx
-    if dialect != "tensorflow":  # There the op may be its dense twin.
+    if dialect != "tensorflow":  # A sparse op is written back as the dense op.
         given = case["config"]["config"]
         for key in written["config"].keys() & given.keys() - {"learning_rate", "dampening"}:
             assert written["config"][key] == given[key] or key == "decoupled_weight_decay"

@@ -109,7 +109,7 @@ class Unregistered(g.adam):
         (g.inject_hyperparams(lambda x: g.sgd(x))(1.0), "inner_factory: it is a lambda"),
     ],
 )
-def test_code_is_refused_with_its_place(tx, message):
+def test_code_is_refused_with_its_location(tx, message):
     with pytest.raises(TypeError, match=message):
         g.to_config(tx)
 

@@ -1,4 +1,4 @@
-"""The optimizer in a file that describes a whole model or run."""
+"""Loading the optimizer from a file that describes a whole model or training run."""
 
 import json
 import warnings
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gradtx as g
-from tests.config.helpers import imported, load
+from tests.config.loading import imported, load
 from tests.recorded import DATA
 from tests.runs import assert_close, normal, run, sparse_gradients
 
@@ -27,7 +27,7 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_it_is_found_and_another_dialect_is_told_the_right_one(name):
+def test_the_optimizer_is_found_and_a_wrong_dialect_names_the_right_one(name):
     dialect, want = FILES[name]
     assert g.load_config(DATA / "saved" / name, dialect) == want
     for other in {"gradtx", "torch", "keras", "tfjs"} - {dialect}:
@@ -179,7 +179,7 @@ def test_catch_up_gives_rows_the_dense_numbers(dialect, name, options, densifies
 
 
 @pytest.mark.slow
-def test_without_it_rows_give_a_warning_where_the_framework_would_move_them():
+def test_without_catch_up_rows_give_a_warning_where_the_framework_would_move_them():
     rows = [g.SparseRows([0], [1.0], 3)]
     with pytest.warns(UserWarning, match="torch AdamW goes on updating them.*catch_up=True"):
         run(g.chain(g.clip(1.0), TORCH), jnp.ones(3), rows)

@@ -1,4 +1,4 @@
-"""PyTorch runs that go on in JAX, against what PyTorch itself did next."""
+"""PyTorch runs resumed in JAX, compared with the steps that PyTorch itself took next."""
 
 import copy
 import json
@@ -21,7 +21,7 @@ def label(run):
     return f"{run['class_name']}-{run.get('scheduler', {}).get('class_name')}"
 
 
-def one(name):
+def recorded_run(name):
     return copy.deepcopy(next(run for run in RUNS if label(run) == name))
 
 
@@ -74,7 +74,7 @@ def test_the_next_steps_are_pytorchs_after_a_trip_through_json(run):
 
 @pytest.mark.slow
 def test_a_function_stands_for_any_scheduler_as_the_errors_say():
-    run = one("AdamW-LambdaLR")
+    run = recorded_run("AdamW-LambdaLR")
     with pytest.raises(ValueError, match=r'does not say what its rates are.*"schedule": function'):
         resumed(run)
     with pytest.raises(ValueError, match="CyclicLR is a real PyTorch scheduler, but is not"):
@@ -83,7 +83,7 @@ def test_a_function_stands_for_any_scheduler_as_the_errors_say():
 
 
 def test_a_function_in_place_of_a_momentum_cycle_gives_a_warning():
-    run = one("AdamW-OneCycleLR")
+    run = recorded_run("AdamW-OneCycleLR")
     for group in run["state_dict"]["param_groups"]:
         group["lr"] = group["initial_lr"] * harmonic(BEFORE)
     with pytest.warns(UserWarning, match="cycles the momentum"):
@@ -91,7 +91,7 @@ def test_a_function_in_place_of_a_momentum_cycle_gives_a_warning():
 
 
 def test_a_chained_scheduler_is_refused_and_gives_a_function_its_count():
-    run = one("AdamW-LambdaLR")
+    run = recorded_run("AdamW-LambdaLR")
     chained = {
         "class_name": "ChainedScheduler",
         "config": {"_schedulers": [{"last_epoch": BEFORE}]},
@@ -102,14 +102,14 @@ def test_a_chained_scheduler_is_refused_and_gives_a_function_its_count():
 
 
 def test_states_that_do_not_say_enough_are_refused():
-    run = one("AdamW-CosineAnnealingWarmRestarts")
+    run = recorded_run("AdamW-CosineAnnealingWarmRestarts")
     run["scheduler"]["config"]["T_cur"] = 4.0
     with pytest.raises(ValueError, match="fractions of an epoch"):
         resumed(run)
-    run = one("AdamW-SequentialLR")
+    run = recorded_run("AdamW-SequentialLR")
     state = run["scheduler"]["config"]
     state["_schedulers"][0] = copy.deepcopy(state)
-    with pytest.raises(ValueError, match="starts with one"):
+    with pytest.raises(ValueError, match="starts with another SequentialLR"):
         resumed(run)
 
 
@@ -135,16 +135,16 @@ def test_sgd_has_no_count_so_a_functions_step_comes_from_the_rate():
 def test_a_scheduler_that_may_step_once_an_epoch_is_not_guessed_at():
     run = copy.deepcopy(next(x for x in RUNS if x.get("scheduler", {}).get("steps_per_epoch") == 3))
     del run["scheduler"]["steps_per_epoch"]
-    with pytest.raises(ValueError, match=r"taken 2 steps, and the optimizer 7.*steps_per_epoch"):
+    with pytest.raises(ValueError, match=r"taken 2 steps, but the optimizer 7.*steps_per_epoch"):
         resumed(run)
-    run = one("SGD-MultiStepLR")
+    run = recorded_run("SGD-MultiStepLR")
     del run["scheduler"]["steps_per_epoch"]
     with pytest.warns(UserWarning, match="steps_per_epoch"):
         resumed(run)
 
 
 def test_a_missing_or_mismatched_scheduler_is_loud():
-    run = one("AdamW-LinearLR")
+    run = recorded_run("AdamW-LinearLR")
     with pytest.warns(UserWarning, match="A scheduler has set"):
         resumed(run, scheduler=None)
     with pytest.raises(ValueError, match="state of LinearLR, and not of StepLR"):
@@ -163,7 +163,7 @@ NAMES = ["dense/kernel", "dense/bias", "conv/kernel", "table"]
         ({"transposed": None}, r"'conv/kernel' has shape \(2, 3, 2\)|Select it with transposed"),
         ({"transposed": ["*/kernel", "table"]}, "'table' has shape.*Leave it out of transposed"),
         ({"names": NAMES[::-1]}, "Check the order of names"),
-        ({"names": NAMES[:3]}, "3 paths, and the optimizer 4"),
+        ({"names": NAMES[:3]}, "3 paths, but the optimizer has 4"),
         ({"names": [*NAMES[:3], "tabel"]}, "Did you mean 'table'"),
         ({"names": [*NAMES[:3], NAMES[0]]}, "twice"),
         ({"class_name": "Adamax"}, "has no 'exp_inf'.*class_name"),
@@ -173,7 +173,7 @@ NAMES = ["dense/kernel", "dense/bias", "conv/kernel", "table"]
 )
 def test_what_does_not_fit_is_an_error(changes, message):
     with pytest.raises(ValueError, match=message):
-        resumed(one("SparseAdam-None"), **changes)
+        resumed(recorded_run("SparseAdam-None"), **changes)
 
 
 def saved_momentum(buffer):

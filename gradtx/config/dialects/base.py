@@ -1,4 +1,4 @@
-"""What reading and writing have in common across frameworks."""
+"""The base class of dialects, which read and write other frameworks' optimizer configs."""
 
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeAlias
 from gradtx.combinators.chain import with_caveats
 from gradtx.config import idle_rows, registry
 from gradtx.config.dialects.outline import Outline
-from gradtx.config.typed import DECIMAL_COMMA, as_typed, check_keys, located
+from gradtx.config.validation import DECIMAL_COMMA, check_keys, error_location, parse_scalar
 from gradtx.config.writing import encode
 from gradtx.core.spec.fields import as_flag, as_number
 from gradtx.core.transformation import Transform
@@ -17,78 +17,91 @@ from gradtx.core.tree.caveats import Caveats
 Options: TypeAlias = dict[str, Any]
 
 REQUIRED: Any = MISSING
-_WORDS = ("adjust_lr_fn",)
-_ENVELOPE = "class_name", "className", "config", "module", "registered_name", "build_config"
+_STRING_OPTIONS = ("adjust_lr_fn",)
+_ENVELOPE_KEYS = "class_name", "className", "config", "module", "registered_name", "build_config"
 
 
 class Dialect:
+    """One framework's optimizer classes, and how they translate to gradtx's stages.
+
+    A subclass lists its classes in ``defaults``, and defines ``stages`` for reading and ``guess``
+    for writing. In every method, ``kind`` is the name of one of those classes.
+    """
+
     name: ClassVar[str]
     defaults: ClassVar[Mapping[str, Options]]
-    """For each class, the keys that affect the numbers."""
-    inert: ClassVar[Collection[str]] = ()
-    """The keys that do not."""
+    """For each class, the options that affect the updates, with their defaults or ``REQUIRED``."""
+    ignored_keys: ClassVar[Collection[str]] = ()
+    """Options that are accepted but do not affect the updates."""
     unsupported: ClassVar[Collection[str]] = ()
-    """Classes that the framework has, and whose numbers gradtx does not give."""
+    """The framework's optimizer classes that gradtx cannot reproduce."""
 
     def stages(self, kind: str, options: Options) -> Sequence[Transform]:
+        """Returns the transformations that reproduce this class with these options, in order."""
         raise NotImplementedError
 
     def guess(self, outline: Outline) -> tuple[str, Options]:
-        """The class and the options that come nearest. ``write`` checks whether they are exact."""
+        """Returns the closest class and options. ``write`` checks whether the match is exact."""
         raise NotImplementedError
 
-    def class_named(self, name: Any) -> str:
-        return named_class(name, self.defaults, self.unsupported, f"{self.name} class")
+    def resolve_class(self, name: object) -> str:
+        return look_up_class(name, self.defaults, self.unsupported, f"{self.name} class")
 
-    def key_named(self, key: Any) -> Any:
+    def resolve_key(self, key: str) -> str:
+        """Returns the spelling that ``defaults`` uses for an option's name."""
         return key
 
-    def prepared(self, kind: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The options as ``defaults`` has them."""
+    def normalize(self, kind: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Rewrites the given options into the form that ``defaults`` uses."""
         return given
 
     def freezes_rows(self, kind: str, options: Options) -> bool:
-        """Whether the framework leaves alone the rows that a batch does not touch."""
+        """Returns whether the framework skips the embedding rows that a batch does not touch."""
         return False
 
     def complex_caveat(self, kind: str) -> str:
+        """Returns the warning for a complex parameter, with ``{}`` for its path, or ``""``."""
         return ""
 
     def read(self, config: Mapping[str, Any], catch_up: bool = False) -> Transform:
-        name, given = opened(config)
-        kind = self.class_named(name)
-        return self.built(kind, self.options(kind, given), catch_up)
+        name, given = split_envelope(config)
+        kind = self.resolve_class(name)
+        return self.build(kind, self.options(kind, given), catch_up)
 
     def options(self, kind: str, given: Mapping[str, Any]) -> Options:
-        place = f"{self.name} {kind}"
-        with located(place):
-            given = self.prepared(kind, given)
-        named = {self.key_named(key): value for key, value in given.items()}
+        """Checks the given options, and fills in the defaults."""
+        location = f"{self.name} {kind}"
+        with error_location(location):
+            given = self.normalize(kind, given)
+        named = {self.resolve_key(key): value for key, value in given.items()}
         if len(named) < len(given):
-            raise ValueError(f"in {place}: duplicate key, in two spellings, among {list(given)}.")
-        return with_defaults(named, self.accepted(kind), place, self.inert)
+            raise ValueError(
+                f"in {location}: duplicate key, in two spellings, among {list(given)}."
+            )
+        return with_defaults(named, self.accepted_options(kind), location, self.ignored_keys)
 
-    def accepted(self, kind: str) -> Options:
-        """``defaults``, and any keys that are read but not written."""
+    def accepted_options(self, kind: str) -> Options:
+        """Returns the class's ``defaults``, plus any options that are read but never written."""
         return self.defaults[kind]
 
-    def built(self, kind: str, options: Options, catch_up: bool) -> Transform:
-        place, rows = f"{self.name} {kind}", ""
-        with located(place):
-            links = self.stages(kind, options)
+    def build(self, kind: str, options: Options, catch_up: bool) -> Transform:
+        location, rows_caveat = f"{self.name} {kind}", ""
+        with error_location(location):
+            transforms = self.stages(kind, options)
             if catch_up and kind != "SparseAdam":
-                links = idle_rows.caught_up(links, place)
-            elif idle_rows.acts_on_idle_rows(links) and not self.freezes_rows(kind, options):
-                rows = (
-                    f"{{}} has SparseRows, whose untouched rows stay frozen here. On an ordinary "
-                    f"embedding, {place} goes on updating them. For those numbers, import it with "
-                    "catch_up=True."
+                transforms = idle_rows.with_catch_up_or_densify(transforms, location)
+            elif idle_rows.acts_on_idle_rows(transforms) and not self.freezes_rows(kind, options):
+                rows_caveat = (
+                    f"{{}} has a SparseRows gradient, so its untouched rows stay frozen. On an "
+                    f"ordinary embedding, {location} goes on updating them. To match that, import "
+                    "the optimizer with catch_up=True."
                 )
-            return with_caveats(links, Caveats(rows, self.complex_caveat(kind)))
+            return with_caveats(transforms, Caveats(rows_caveat, self.complex_caveat(kind)))
 
     def write(self, tx: Transform) -> dict[str, Any]:
+        """Returns the framework's config for ``tx``, after checking that it reads back the same."""
         outline = Outline(tx)
-        with located(f"to_config(dialect={self.name!r})"):
+        with error_location(f"to_config(dialect={self.name!r})"):
             kind, options = self.guess(outline)
             options = {key: options.get(key, x) for key, x in self.defaults[kind].items()}
             for key, value in options.items():
@@ -96,78 +109,86 @@ class Dialect:
                     raise ValueError(f"{key} follows {value!r}, which {kind}'s config cannot hold.")
             config = {"class_name": kind, "config": encode(options, kind)}
             with warnings.catch_warnings():
-                warnings.simplefilter("error", Quirk)
+                warnings.simplefilter("error", FrameworkBugWarning)
                 try:
-                    misfit = outline.difference(Outline(self.read(config)))
-                except Quirk as quirk:
-                    misfit = str(quirk)
-            if misfit:
+                    mismatch = outline.difference(Outline(self.read(config)))
+                except FrameworkBugWarning as bug:
+                    mismatch = str(bug)
+            if mismatch:
                 raise ValueError(
-                    f"{self.name} cannot express this exactly. Against {kind}: {misfit}"
+                    f"{self.name} cannot express this optimizer exactly. "
+                    f"Compared with its {kind}: {mismatch}"
                 )
         return config
 
 
-class Quirk(UserWarning):
-    """The framework has a bug here, which gradtx does not reproduce."""
+class FrameworkBugWarning(UserWarning):
+    """The framework has a bug in this optimizer, which gradtx does not reproduce."""
 
 
-def named_class(
-    name: Any, known: Collection[str], others: Collection[str], what: str, advice: str = ""
+def look_up_class(
+    name: object,
+    known: Collection[str],
+    not_supported: Collection[str],
+    what: str,
+    advice: str = "",
 ) -> str:
-    """The one of ``known`` that ``name`` spells. ``others`` are real, but not supported."""
-    for real in (x for x in others if x.lower() == str(name).lower()):
+    """Returns the class in ``known`` that equals ``name`` in any letter case.
+
+    A class in ``not_supported`` exists in the framework, so its error does not suggest a typo.
+    """
+    for real in (x for x in not_supported if x.lower() == str(name).lower()):
         advice = advice or f"The supported ones are {list(known)}."
         raise ValueError(f"{real} is a real {what}, but is not supported. {advice}")
     return registry.look_up(name, known, f"unknown {what}")
 
 
-def opened(config: Any) -> tuple[Any, Mapping[str, Any]]:
-    """A foreign config's class name and options."""
-    names = [key for key in _ENVELOPE[:2] if isinstance(config, Mapping) and key in config]
+def split_envelope(config: Any) -> tuple[object, Mapping[str, Any]]:
+    """Returns the class name and the options of ``{"class_name": ..., "config": {...}}``."""
+    names = [key for key in _ENVELOPE_KEYS[:2] if isinstance(config, Mapping) and key in config]
     if len(names) != 1:
         got = list(config) if isinstance(config, Mapping) else config
         raise ValueError(f'a config must be {{"class_name": ..., "config": {{...}}}}, got {got!r}.')
     if "format_version" in config:
-        raise ValueError("this is a config of gradtx's own. Leave out dialect=.")
+        raise ValueError("this config is in gradtx's own format. Leave out dialect=.")
     advice = " Options go inside 'config'."
-    check_keys(config, [*_ENVELOPE, "shared_object_id"], "", advice=advice)
+    check_keys(config, [*_ENVELOPE_KEYS, "shared_object_id"], "", advice=advice)
     given = {} if config.get("config") is None else config["config"]
     if not isinstance(given, Mapping):
-        raise TypeError(f"'config' must hold the options by name, got {given!r}.")
+        raise TypeError(f"'config' must be a dict of options, got {given!r}.")
     return config[names[0]], given
 
 
 def with_defaults(
-    given: Mapping[str, Any], defaults: Options, place: str, inert: Collection[str] = ()
+    given: Mapping[str, Any], defaults: Options, location: str, ignored_keys: Collection[str] = ()
 ) -> Options:
-    """Each option, of the type of its default."""
+    """Fills in omitted options, and converts each given option to its default's type."""
     required = [key for key, value in defaults.items() if value is REQUIRED]
-    check_keys(given, [*defaults, *inert], place, required)
+    check_keys(given, [*defaults, *ignored_keys], location, required)
     options = dict(defaults)
     for key in given.keys() & defaults.keys():
         value, default = given[key], defaults[key]
-        many = isinstance(value, list | tuple)
+        is_list = isinstance(value, list | tuple)
         value = (
-            [as_typed(x, f"{place}: {key}") for x in value]
-            if many
-            else as_typed(value, f"{place}: {key}")
+            [parse_scalar(x, f"{location}: {key}") for x in value]
+            if is_list
+            else parse_scalar(value, f"{location}: {key}")
         )
-        with located(place):
+        with error_location(location):
             if isinstance(default, bool):
                 value = as_flag(value, key)
-            elif isinstance(default, tuple) and not (many and len(value) == len(default)):
-                hint = f" Perhaps it {DECIMAL_COMMA}" * (many and len(value) > len(default))
+            elif isinstance(default, tuple) and not (is_list and len(value) == len(default)):
+                hint = f" Perhaps it {DECIMAL_COMMA}" * (is_list and len(value) > len(default))
                 raise ValueError(f"{key} must be like {list(default)}, got {value!r}.{hint}")
-            elif key in _WORDS:
+            elif key in _STRING_OPTIONS:
                 pass
-            elif not (many or isinstance(value, Mapping) or value is default is None):
+            elif not (is_list or isinstance(value, Mapping) or value is default is None):
                 value = as_number(value, key)
         options[key] = value
     return options
 
 
-def unsupported(key: str, value: Any, advice: str = "") -> ValueError:
+def unsupported(key: str, value: object, advice: str = "") -> ValueError:
     return ValueError(
         f"{key}={value!r} changes the numbers, and is not supported. {advice}".strip()
     )

@@ -1,7 +1,7 @@
 """BigDL's Adam, from its constructor's arguments or its table of hyperparameters."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from gradtx.config.dialects.base import Dialect, Options
 from gradtx.config.dialects.outline import Outline
@@ -22,19 +22,21 @@ _ADAM = {
 class BigDL(Dialect):
     name = "bigdl"
     defaults: ClassVar[dict[str, Options]] = {"Adam": _ADAM}
-    inert = "name", "bigdl_type"
+    ignored_keys = "name", "bigdl_type"
     unsupported = "Adadelta", "Adagrad", "Adamax", "Ftrl", "LBFGS", "LarsSGD", "RMSprop", "SGD"
 
-    def key_named(self, key: Any) -> Any:
-        # The table has "epsilon", and the Python constructor "learningrate_decay".
+    def resolve_key(self, key: str) -> str:
+        # BigDL's table of hyperparameters writes "epsilon", and its Python constructor writes
+        # "learningrate_decay".
         return next((x for x in _ADAM if x.lower() == str(key).lower().replace("_", "")), key)
 
     def stages(self, kind: str, options: Options) -> Sequence[Transform]:
-        c, decay = options, options["learningRateDecay"]
+        decay = options["learningRateDecay"]
+        moments = options["beta1"], options["beta2"], options["Epsilon"]
         return [
-            scale_by_adam(c["beta1"], c["beta2"], c["Epsilon"], eps_hat=True, global_step=True),
+            scale_by_adam(*moments, eps_hat=True, global_step=True),
             *([scale_by_schedule(inverse_time_schedule(1.0, decay))] if decay else []),
-            scale_by_learning_rate(c["learningRate"]),
+            scale_by_learning_rate(options["learningRate"]),
         ]
 
     def guess(self, outline: Outline) -> tuple[str, Options]:

@@ -1,4 +1,4 @@
-"""The ``optimizer`` block of a DeepSpeed config. Its Adam decouples the decay by default."""
+"""The ``optimizer`` block of a DeepSpeed config. Its Adam decouples weight decay by default."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -18,7 +18,7 @@ _ADAM = {
     "adam_w_mode": True,
     "torch_adam": False,
 }
-# For a name that is not its own, DeepSpeed builds the class of torch.optim.
+# DeepSpeed has no classes of these names, and builds the ones in torch.optim.
 _FROM_TORCH = "SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam"
 
 
@@ -34,7 +34,7 @@ class DeepSpeed(Torch):
         *("OneBitAdam", "OneBitLamb", "ZeroOneAdam"),
     )
 
-    def prepared(self, kind: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    def normalize(self, kind: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
         for key in (key for key, value in given.items() if value == "auto"):
             raise ValueError(
                 f'{key} is "auto", which the Hugging Face Trainer fills in from its '

@@ -24,7 +24,7 @@ from gradtx.transforms.rms import scale_by_adadelta, scale_by_rss, scale_by_stdd
 from gradtx.transforms.scale import scale, scale_by_learning_rate
 from gradtx.transforms.sign import scale_by_lion
 
-_ALL = {
+_COMMON = {
     "learning_rate": 1e-3,
     "weight_decay": None,
     "clipnorm": None,
@@ -36,7 +36,7 @@ _ALL = {
     "loss_scale_factor": None,
     "gradient_accumulation_steps": None,
 }
-_MOMENTS = {**_ALL, "beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7}
+_ADAM = {**_COMMON, "beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7}
 _CLIPS = {"clipnorm": clip_by_block_norm, "global_clipnorm": clip_by_global_norm, "clipvalue": clip}
 _FTRL = {
     "l1_regularization_strength": "l1",
@@ -44,7 +44,7 @@ _FTRL = {
     "l2_shrinkage_regularization_strength": "l2_shrinkage",
     "beta": "beta",
 }
-_CLASS_OF = {
+_CLASS_OF_STAGE = {
     "scale_by_adam": "Adam",
     "scale_by_amsgrad": "Adam",
     "scale_by_adamax": "Adamax",
@@ -61,34 +61,36 @@ _CLASS_OF = {
 class Keras(Dialect):
     name = "keras"
     defaults: ClassVar[dict[str, Options]] = {
-        "SGD": {**_ALL, "learning_rate": 0.01, "momentum": 0.0, "nesterov": False},
-        "Adam": {**_MOMENTS, "amsgrad": False},
-        "AdamW": {**_MOMENTS, "amsgrad": False, "weight_decay": 0.004},
-        "Adamax": _MOMENTS,
-        "Nadam": _MOMENTS,
-        "Lamb": _MOMENTS,
-        "RMSprop": {**_ALL, "rho": 0.9, "momentum": 0.0, "epsilon": 1e-7, "centered": False},
-        "Adagrad": {**_ALL, "initial_accumulator_value": 0.1, "epsilon": 1e-7},
-        "Adadelta": {**_ALL, "rho": 0.95, "epsilon": 1e-7},
-        "Lion": {**_ALL, "beta_1": 0.9, "beta_2": 0.99},
+        "SGD": {**_COMMON, "learning_rate": 0.01, "momentum": 0.0, "nesterov": False},
+        "Adam": {**_ADAM, "amsgrad": False},
+        "AdamW": {**_ADAM, "amsgrad": False, "weight_decay": 0.004},
+        "Adamax": _ADAM,
+        "Nadam": _ADAM,
+        "Lamb": _ADAM,
+        "RMSprop": {**_COMMON, "rho": 0.9, "momentum": 0.0, "epsilon": 1e-7, "centered": False},
+        "Adagrad": {**_COMMON, "initial_accumulator_value": 0.1, "epsilon": 1e-7},
+        "Adadelta": {**_COMMON, "rho": 0.95, "epsilon": 1e-7},
+        "Lion": {**_COMMON, "beta_1": 0.9, "beta_2": 0.99},
         "Ftrl": {
-            **_ALL,
+            **_COMMON,
             "learning_rate_power": -0.5,
             "initial_accumulator_value": 0.1,
             **dict.fromkeys(_FTRL, 0.0),
         },
     }
-    inert = "name", "jit_compile"
+    ignored_keys = "name", "jit_compile"
     unsupported = "Adafactor", "LossScaleOptimizer", "MultiOptimizer", "Muon", "ScheduleFreeAdamW"
 
-    def class_named(self, name: Any) -> str:
+    def resolve_class(self, name: object) -> str:
         # Keras 2.11 to 2.13 save their own classes as if a user had registered them.
-        return super().class_named(name.removeprefix("Custom>") if isinstance(name, str) else name)
+        return super().resolve_class(
+            name.removeprefix("Custom>") if isinstance(name, str) else name
+        )
 
-    def prepared(self, kind: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        return keras2.prepared(kind, given)
+    def normalize(self, kind: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        return keras2.normalize(kind, given)
 
-    def accepted(self, kind: str) -> Options:
+    def accepted_options(self, kind: str) -> Options:
         return {**self.defaults[kind], **keras2.KEYS}
 
     def freezes_rows(self, kind: str, options: Options) -> bool:
@@ -96,17 +98,17 @@ class Keras(Dialect):
 
     def stages(self, kind: str, options: Options) -> Sequence[Transform]:
         clips = [rule(options[key]) for key, rule in _CLIPS.items() if options[key]]
-        if options[keras2.LEGACY]:  # It clips by value first, and then by norm.
+        if options[keras2.LEGACY]:  # Legacy classes clip by value first, and then by norm.
             clips.reverse()
         elif len(clips) > 1:
             raise ValueError(f"only one of {list(_CLIPS)} can be set, as in Keras.")
         check = check_of(hyperparameter(None, above=0))
         factor = check(options["loss_scale_factor"], "loss_scale_factor")
         unscale = [scale(1 / factor)] if factor else []
-        stages = [*unscale, *clips, *_update(kind, options)]
+        stages = [*unscale, *clips, *_update_stages(kind, options)]
         if batches := options["gradient_accumulation_steps"]:
             if options["use_ema"] or isinstance(options["learning_rate"], Mapping):
-                advice = "Keras advances use_ema and schedules with every batch: do without them."
+                advice = "Keras advances use_ema and schedules with every batch. Remove them."
                 raise unsupported("gradient_accumulation_steps", batches, advice)
             stages = [MultiSteps(chain(*stages), batches)]
         if options["use_ema"]:
@@ -118,12 +120,12 @@ class Keras(Dialect):
                 global_step=True,
             )
             stages.append(average)
-        # Keras updates the rows that a sparse gradient does not name.
+        # Keras also updates the rows that a sparse gradient does not touch.
         return stages if self.freezes_rows(kind, options) else [densify(), *stages]
 
     def guess(self, outline: Outline) -> tuple[str, Options]:
-        rule = outline.find(*_CLASS_OF)
-        kind = _CLASS_OF[rule.stage_name] if rule else "SGD"
+        rule = outline.find(*_CLASS_OF_STAGE)
+        kind = _CLASS_OF_STAGE[rule.stage_name] if rule else "SGD"
         kind = "Lamb" if outline.find("scale_by_trust_ratio") else kind
         decay = getattr(
             outline.find("add_decayed_weights", "decoupled_decay", "ftrl"), "weight_decay", None
@@ -156,12 +158,12 @@ class Keras(Dialect):
         }
 
 
-def _update(kind: str, options: Options) -> list[Transform]:
+def _update_stages(kind: str, options: Options) -> list[Transform]:
     rate, decay = keras_schedules.read(options["learning_rate"]), options["weight_decay"] or None
-    rate, momentum = keras2.decayed(kind, rate, options), options.get("momentum") or None
-    if options[keras2.LEGACY] and (legacy := keras2.update(kind, rate, options)):
+    rate, momentum = keras2.with_decay(kind, rate, options), options.get("momentum") or None
+    if options[keras2.LEGACY] and (legacy := keras2.legacy_stages(kind, rate, options)):
         if decay:
-            raise unsupported("weight_decay", decay, "The legacy classes have none.")
+            raise unsupported("weight_decay", decay, "Legacy classes have no weight decay.")
         return legacy
     if kind == "SGD":
         nesterov = options["nesterov"]
@@ -174,14 +176,18 @@ def _update(kind: str, options: Options) -> list[Transform]:
             )
         ]
     if kind == "Ftrl":
-        own = {key: options[key] for key in ("learning_rate_power", "initial_accumulator_value")}
-        own |= {field: options[key] for key, field in _FTRL.items()}
-        return [ftrl(rate, weight_decay=decay or 0.0, **own)]
+        arguments = {
+            key: options[key] for key in ("learning_rate_power", "initial_accumulator_value")
+        }
+        arguments |= {field: options[key] for key, field in _FTRL.items()}
+        return [ftrl(rate, weight_decay=decay or 0.0, **arguments)]
     decays = [add_decayed_weights(decay)] if decay else []
     if kind == "Lamb":
         if decay and callable(rate):
-            raise unsupported("weight_decay", decay, "Lamb takes it only with a constant rate.")
-        # Keras decays the weights first, so the trust ratio sees the smaller ones.
+            raise unsupported(
+                "weight_decay", decay, "With Lamb, it needs a constant learning rate."
+            )
+        # Keras decays the weights first, so the trust ratio sees the decayed weights.
         trust = scale_by_trust_ratio(trust_coefficient=1 - rate * decay if decay else 1.0)
         moments = options["beta_1"], options["beta_2"], options["epsilon"]
         direction = scale_by_adam(*moments, global_step=True)

@@ -1,14 +1,15 @@
 """The optimizers of Keras 2 up to 2.10, which later versions keep as ``optimizers.legacy``.
 
-The others of Keras 2.11 and later have the numbers of Keras 3, but their EMA starts from the
-initial weights.
+The non-legacy optimizers of Keras 2.11 and later match Keras 3, except that their EMA starts from
+the initial weights.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
+from gradtx.aliases import ScalarOrSchedule
 from gradtx.config.dialects.base import Options, unsupported
-from gradtx.config.typed import as_typed
+from gradtx.config.validation import parse_scalar
 from gradtx.core.transformation import Transform
 from gradtx.optimizers.rms import rmsprop
 from gradtx.schedules import inverse_time_schedule
@@ -19,25 +20,31 @@ from gradtx.transforms.scale import scale_by_learning_rate
 LEGACY = "is_legacy_optimizer"
 IS_KERAS_2 = "is_keras_2"
 KEYS = {LEGACY: False, IS_KERAS_2: False, "decay": 0.0}
-"""What only Keras 2 has, with the values that mean Keras 3's numbers."""
+"""The options that only Keras 2 has, with the values that give Keras 3's behavior."""
 
 
-def prepared(kind: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """With today's names. Only the legacy classes have ``decay``, and only their oldest ``lr``."""
+def normalize(kind: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Renames old options to their current names, and detects a legacy optimizer.
+
+    Only legacy classes have ``decay``, and only their oldest versions have ``lr``.
+    """
     names = {"lr": "learning_rate", "schedule_decay": "decay"}
     renamed = {names.get(key, key): value for key, value in given.items()}
     if len(renamed) < len(given):
         raise ValueError(f"duplicate key, in two spellings, among {list(given)}.")
-    is_legacy = as_typed(given.get(LEGACY, "lr" in given or "decay" in renamed), LEGACY)
+    is_legacy = parse_scalar(given.get(LEGACY, "lr" in given or "decay" in renamed), LEGACY)
     if is_legacy and kind == "Nadam":
         renamed.setdefault("decay", 0.004)
-    if is_legacy and renamed.get("epsilon", 0) is None:  # The backend's, which is the default.
+    if is_legacy and renamed.get("epsilon", 0) is None:  # None means the default.
         del renamed["epsilon"]
     return {**renamed, LEGACY: is_legacy, IS_KERAS_2: LEGACY in given}
 
 
-def decayed(kind: str, rate: Any, options: Options) -> Any:
-    """``rate / (1 + decay * step)``. Nadam's ``decay`` is that of its momentum schedule."""
+def with_decay(kind: str, rate: ScalarOrSchedule, options: Options) -> ScalarOrSchedule:
+    """Applies the legacy ``decay`` option, which gives ``rate / (1 + decay * step)``.
+
+    In Nadam, ``decay`` belongs to the momentum schedule, and leaves the learning rate alone.
+    """
     if not options["decay"] or kind == "Nadam":
         return rate
     if not options[LEGACY]:
@@ -47,19 +54,29 @@ def decayed(kind: str, rate: Any, options: Options) -> Any:
     return inverse_time_schedule(rate, options["decay"])
 
 
-def update(kind: str, rate: Any, c: Options) -> list[Transform] | None:
-    """For the classes whose legacy form differs."""
+def legacy_stages(kind: str, rate: ScalarOrSchedule, options: Options) -> list[Transform] | None:
+    """Returns the stages of a legacy class, or ``None`` if the class matches Keras 3."""
     if kind == "Adagrad":
-        rule = scale_by_rss(c["initial_accumulator_value"], c["epsilon"], eps_in_sqrt=False)
+        rule = scale_by_rss(
+            options["initial_accumulator_value"], options["epsilon"], eps_in_sqrt=False
+        )
         return [rule, scale_by_learning_rate(rate)]
-    if kind == "RMSprop" and not c["momentum"]:
-        return [rmsprop(rate, c["rho"], c["epsilon"], eps_in_sqrt=False, centered=c["centered"])]
+    if kind == "RMSprop" and not options["momentum"]:
+        return [
+            rmsprop(
+                rate,
+                options["rho"],
+                options["epsilon"],
+                eps_in_sqrt=False,
+                centered=options["centered"],
+            )
+        ]
     if kind == "Nadam":
-        moments = c["beta_1"], c["beta_2"], c["epsilon"], c["decay"]
+        moments = options["beta_1"], options["beta_2"], options["epsilon"], options["decay"]
         return [scale_by_nadam(*moments, global_step=True), scale_by_learning_rate(rate)]
     return None
 
 
 def freezes_rows(kind: str, options: Options) -> bool:
-    """Whether the legacy class leaves alone the rows that a sparse gradient does not name."""
+    """Returns whether the legacy class skips the rows that a sparse gradient does not touch."""
     return kind not in ("Adam", "Nadam") and bool(kind != "RMSprop" or options["momentum"])

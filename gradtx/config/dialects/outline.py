@@ -1,4 +1,4 @@
-"""An optimizer as a flat list of stages, for telling whether two give the same numbers."""
+"""Comparing two optimizers stage by stage, to tell whether they compute the same updates."""
 
 import dataclasses
 import itertools
@@ -18,7 +18,11 @@ from gradtx.transforms.scale import scale_by_learning_rate, scale_by_schedule
 
 
 class Outline:
-    """The stages that do something, without what only sparse or ``None`` gradients would show."""
+    """An optimizer as a flat list of its stages, in a normal form.
+
+    Stages with no effect on dense gradients are left out, and equivalent ways of writing the
+    learning rate are unified.
+    """
 
     def __init__(self, tx: Transform) -> None:
         self.stages: list[Any] = []
@@ -26,13 +30,13 @@ class Outline:
             self._add(stage.value)
 
     def find(self, *kinds: str) -> Any:
-        """The first stage of one of these kinds, or ``None``."""
+        """Returns the first stage whose class has one of these names, or ``None``."""
         return next((x for x in self.stages if type(x).__name__ in kinds), None)
 
     def get(self, kind: str, field: str, default: Any = None) -> Any:
         return getattr(self.find(kind), field, default)
 
-    def comes_before(self, kind: str, other: Any) -> bool:
+    def comes_before(self, kind: str, other: object) -> bool:
         first = self.find(kind)
         return None not in (first, other) and self.stages.index(first) < self.stages.index(other)
 
@@ -45,19 +49,28 @@ class Outline:
         return rate
 
     def rate_and_decay(self) -> tuple[Any, Any]:
-        """For frameworks whose only schedule is ``rate / (1 + step * decay)``."""
+        """Splits the learning rate into the two numbers of ``rate / (1 + step * decay)``.
+
+        Some frameworks have no other schedule.
+        """
         rate = self.learning_rate
         if isinstance(rate, inverse_time_schedule):
             return rate.init_value, rate.decay_rate
         return rate, 0.0
 
     def difference(self, theirs: "Outline") -> str | None:
-        own_names, their_names = ([x.stage_name for x in each.stages] for each in (self, theirs))
-        if own_names != their_names:
-            odd = next(x for x in itertools.zip_longest(own_names, their_names) if x[0] != x[1])
+        """Describes the first difference from ``theirs``, or returns ``None`` if there is none.
+
+        ``global_step`` is ignored, since it matters only after a gradient of ``None``.
+        """
+        our_names, their_names = ([x.stage_name for x in each.stages] for each in (self, theirs))
+        if our_names != their_names:
+            first_mismatch = next(
+                x for x in itertools.zip_longest(our_names, their_names) if x[0] != x[1]
+            )
             return (
-                f"the stages are {own_names} here, and {their_names} there, "
-                f"so {odd[0] or odd[1]} does not fit."
+                f"the stages are {our_names} here, and {their_names} there, "
+                f"so {first_mismatch[0] or first_mismatch[1]} does not fit."
             )
         for ours, other in zip(self.stages, theirs.stages, strict=True):
             for field in arguments_of(ours):
@@ -72,14 +85,15 @@ class Outline:
         if isinstance(getattr(stage, "learning_rate", None), constant_schedule):
             stage = dataclasses.replace(stage, learning_rate=stage.learning_rate.value)
         if isinstance(stage, scale_by_learning_rate) and stage.learning_rate is not None:
-            stage = self._with_earlier_decay(stage)
+            stage = self._merge_preceding_decay(stage)
         self.stages.append(stage)
         if isinstance(stage, MultiSteps):
             for inner in stages_of(stage.opt):
                 self._add(inner.value)
-            self.stages.append(_End())
+            self.stages.append(_EndOfMultiSteps())
 
-    def _with_earlier_decay(self, stage: Any) -> Any:
+    def _merge_preceding_decay(self, stage: Any) -> Any:
+        """Folds an inverse-time decay in the previous stage into this learning rate stage."""
         last, rate = next(reversed(self.stages), None), stage.learning_rate
         decay: Any = last.step_size_fn if isinstance(last, scale_by_schedule) else None
         if isinstance(rate, float) and isinstance(decay, inverse_time_schedule):
@@ -90,7 +104,7 @@ class Outline:
         return dataclasses.replace(stage, learning_rate=rate)
 
 
-class _End(Value):
+class _EndOfMultiSteps(Value):
     stage_name = "the end of multi_steps"
 
 
@@ -109,7 +123,7 @@ def _does_nothing(stage: Any) -> bool:
     return kind in ("identity", "densify")
 
 
-def _same(here: Any, there: Any) -> bool:
+def _same(here: object, there: object) -> bool:
     if isinstance(here, linear_schedule | piecewise_constant_schedule):
         here = here.parts()
     if isinstance(here, Value) and type(here) is type(there):

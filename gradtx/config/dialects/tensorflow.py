@@ -1,7 +1,8 @@
 """TensorFlow's raw training ops, and two classes of ``tf.compat.v1.train``.
 
-An op's config holds its scalar inputs and its attributes. Slots start at zero unless it has
-``initial_accumulator_value``. A dense op and its sparse twin are the same optimizer here.
+An op's config holds its scalar inputs and its attributes. Accumulators start at zero unless the
+config has ``initial_accumulator_value``. The dense and sparse forms of an op give the same
+optimizer.
 """
 
 import math
@@ -11,7 +12,7 @@ from typing import Any, ClassVar
 
 from gradtx.config.dialects.base import REQUIRED, Dialect, Options, unsupported
 from gradtx.config.dialects.outline import Outline
-from gradtx.config.typed import as_typed
+from gradtx.config.validation import parse_scalar
 from gradtx.core.spec.fields import as_number
 from gradtx.core.transformation import Transform
 from gradtx.optimizers.rms import rmsprop
@@ -21,27 +22,27 @@ from gradtx.transforms.proximal import ftrl
 from gradtx.transforms.rms import scale_by_rss
 from gradtx.transforms.scale import scale_by_learning_rate
 
-_START = "initial_accumulator_value"
+_INITIAL = "initial_accumulator_value"
 
 
 def _inputs(*names: str) -> Options:
     return dict.fromkeys(("lr", *names), REQUIRED)
 
 
-_RMSPROP = {**_inputs("rho", "momentum", "epsilon"), _START: 0.0}
+_RMSPROP = {**_inputs("rho", "momentum", "epsilon"), _INITIAL: 0.0}
 _MOMENTUM = {**_inputs("momentum"), "use_nesterov": False}
-_FTRL = {**_inputs("l1", "l2", "lr_power"), "multiply_linear_by_lr": False, _START: 0.0}
-_TWINS = {
+_FTRL = {**_inputs("l1", "l2", "lr_power"), "multiply_linear_by_lr": False, _INITIAL: 0.0}
+_DENSE_AND_SPARSE_OPS = {
     "RMSProp": _RMSPROP,
     "CenteredRMSProp": _RMSPROP,
     "Momentum": _MOMENTUM,
     "KerasMomentum": _MOMENTUM,
-    "AdagradV2": {**_inputs("epsilon"), "update_slots": True, _START: 0.0},
+    "AdagradV2": {**_inputs("epsilon"), "update_slots": True, _INITIAL: 0.0},
     "Ftrl": _FTRL,
     "FtrlV2": {**_FTRL, "l2_shrinkage": REQUIRED},
 }
 
-_OTHER_OPS = (
+_UNSUPPORTED_OPS = (
     *("AdaMax", "Adadelta", "Adagrad", "AdagradDA", "AdamWithAmsgrad", "AddSign"),
     *("GradientDescent", "PowerSign", "ProximalAdagrad", "ProximalGradientDescent"),
 )
@@ -50,7 +51,11 @@ _OTHER_OPS = (
 class TensorFlow(Dialect):
     name = "tensorflow"
     defaults: ClassVar[dict[str, Options]] = {
-        **{f"Resource{form}Apply{op}": x for op, x in _TWINS.items() for form in ("", "Sparse")},
+        **{
+            f"Resource{form}Apply{op}": x
+            for op, x in _DENSE_AND_SPARSE_OPS.items()
+            for form in ("", "Sparse")
+        },
         "ResourceApplyAdam": {**_inputs("beta1", "beta2", "epsilon"), "use_nesterov": False},
         "MomentumOptimizer": {
             "learning_rate": REQUIRED,
@@ -65,21 +70,21 @@ class TensorFlow(Dialect):
             "centered": False,
         },
     }
-    inert = "use_locking", "Tindices", "T", "name"
+    ignored_keys = "use_locking", "Tindices", "T", "name"
     unsupported = (
-        *(f"Resource{form}Apply{op}" for op in _OTHER_OPS for form in ("", "Sparse")),
+        *(f"Resource{form}Apply{op}" for op in _UNSUPPORTED_OPS for form in ("", "Sparse")),
         *(f"{x}Optimizer" for x in ("Adadelta", "Adagrad", "Adam", "Ftrl", "GradientDescent")),
     )
 
-    def prepared(self, kind: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Adam's two powers are the run's step count, and not a part of the optimizer."""
+    def normalize(self, kind: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Drops Adam's ``beta1_power`` and ``beta2_power``, which only encode the step count."""
         powers = ("beta1_power", "beta2_power") if kind == "ResourceApplyAdam" else ()
         for key in (x for x in powers if {x, x[:5]} <= given.keys()):
-            power, beta = (as_number(as_typed(given[x], x), x) for x in (key, key[:5]))
+            power, beta = (as_number(parse_scalar(given[x], x), x) for x in (key, key[:5]))
             if not math.isclose(power, beta, rel_tol=1e-6):
                 warnings.warn(
-                    f"{key}={power} is from a later step, and a new state starts at the first. To "
-                    "go on from there, set its count and moments with gradtx.tree.set.",
+                    f"{key}={power} is from a later step, but a new state starts at the first. To "
+                    "resume the run, set the state's count and moments with gradtx.tree.set.",
                     stacklevel=5,
                 )
                 break
@@ -89,39 +94,49 @@ class TensorFlow(Dialect):
         return not kind.startswith("ResourceApply")
 
     def stages(self, kind: str, options: Options) -> Sequence[Transform]:
-        c: Any = options
-        rate = c.get("lr", c.get("learning_rate"))
+        rate = options["lr" if "lr" in options else "learning_rate"]
         if "RMSProp" in kind:
-            centered = c.get("centered", "Centered" in kind)
-            decay, start = (
-                c.get("rho", c.get("decay")),
-                c.get(_START, 1.0),
-            )  # The class starts at 1.
+            centered = options.get("centered", "Centered" in kind)
+            decay = options["rho" if "rho" in options else "decay"]
+            start = options.get(_INITIAL, 1.0)  # RMSPropOptimizer starts its second moment at 1.
             return [
-                rmsprop(rate, decay, c["epsilon"], start, centered=centered, momentum=c["momentum"])
+                rmsprop(
+                    rate,
+                    decay,
+                    options["epsilon"],
+                    start,
+                    centered=centered,
+                    momentum=options["momentum"],
+                )
             ]
         if "Momentum" in kind:
-            return [sgd(rate, c["momentum"], c["use_nesterov"], lr_in_trace="Keras" in kind)]
+            return [
+                sgd(rate, options["momentum"], options["use_nesterov"], lr_in_trace="Keras" in kind)
+            ]
         if "Ftrl" in kind:
-            if c["multiply_linear_by_lr"]:
+            if options["multiply_linear_by_lr"]:
                 raise unsupported(
-                    "multiply_linear_by_lr", True, "At a constant rate, False is the same."
+                    "multiply_linear_by_lr", True, "With a constant rate, False is equivalent."
                 )
-            own = {key: c[key] for key in ("l1", "l2", "l2_shrinkage", _START) if key in c}
-            return [ftrl(rate, learning_rate_power=c["lr_power"], **own)]
+            arguments = {
+                key: options[key]
+                for key in ("l1", "l2", "l2_shrinkage", _INITIAL)
+                if key in options
+            }
+            return [ftrl(rate, learning_rate_power=options["lr_power"], **arguments)]
         if "Adagrad" in kind:
-            if not c["update_slots"]:
+            if not options["update_slots"]:
                 raise unsupported("update_slots", False)
-            rule: Transform = scale_by_rss(c[_START], c["epsilon"], eps_in_sqrt=False)
+            rule: Transform = scale_by_rss(options[_INITIAL], options["epsilon"], eps_in_sqrt=False)
         else:
-            ahead = c["use_nesterov"]
+            nesterov = options["use_nesterov"]
             rule = scale_by_adam(
-                c["beta1"],
-                c["beta2"],
-                c["epsilon"],
+                options["beta1"],
+                options["beta2"],
+                options["epsilon"],
                 eps_hat=True,
-                nesterov=ahead,
-                debias_ahead=not ahead,
+                nesterov=nesterov,
+                debias_ahead=not nesterov,
             )
         return [rule, scale_by_learning_rate(rate)]
 
@@ -134,8 +149,8 @@ class TensorFlow(Dialect):
             "ftrl": "FtrlV2" if outline.get("ftrl", "l2_shrinkage") else "Ftrl",
         }
         rule = outline.find(*ops)
-        inside = outline.comes_before("scale_by_learning_rate", outline.find("trace"))
-        op = ops[rule.stage_name] if rule else "KerasMomentum" if inside else "Momentum"
+        lr_in_trace = outline.comes_before("scale_by_learning_rate", outline.find("trace"))
+        op = ops[rule.stage_name] if rule else "KerasMomentum" if lr_in_trace else "Momentum"
         names = {
             "rho": "decay",
             "epsilon": "eps",
@@ -144,7 +159,7 @@ class TensorFlow(Dialect):
             "lr_power": "learning_rate_power",
         }
         return f"ResourceApply{op}", {
-            _START: getattr(rule, "initial_scale", None),
+            _INITIAL: getattr(rule, "initial_scale", None),
             **(vars(rule) if rule else {}),
             **{key: getattr(rule, field, None) for key, field in names.items()},
             "lr": outline.learning_rate,

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from gradtx.config.dialects.base import REQUIRED, Dialect, Options, Quirk
+from gradtx.config.dialects.base import REQUIRED, Dialect, FrameworkBugWarning, Options
 from gradtx.config.dialects.outline import Outline
 from gradtx.core.transformation import Transform
 from gradtx.optimizers.rms import adagrad, rmsprop
@@ -18,7 +18,7 @@ from gradtx.transforms.scale import scale_by_learning_rate, scale_by_schedule
 
 _EPSILON = 1e-7
 _MOMENTS = {"beta1": 0.9, "beta2": 0.999, "epsilon": _EPSILON}
-_CLASS_OF = {
+_CLASS_OF_STAGE = {
     "scale_by_adam": "Adam",
     "scale_by_adamax": "Adamax",
     "scale_by_rms": "RMSProp",
@@ -45,45 +45,59 @@ class TensorFlowJS(Dialect):
         "Adagrad": {"learningRate": REQUIRED, "initialAccumulatorValue": 0.1},
         "Adadelta": {"learningRate": 1e-3, "rho": 0.95, "epsilon": _EPSILON},
     }
-    inert = ("name",)
+    ignored_keys = ("name",)
 
-    def class_named(self, name: Any) -> str:
-        return super().class_named(
+    def resolve_class(self, name: object) -> str:
+        return super().resolve_class(
             re.sub("(?i)optimizer$", "", name) if isinstance(name, str) else name
         )
 
-    def prepared(self, kind: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        # A null epsilon stands for the backend's.
+    def normalize(self, kind: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        # A null epsilon means the backend's default.
         return {key: x for key, x in given.items() if (key, x) != ("epsilon", None)}
 
     def stages(self, kind: str, options: Options) -> Sequence[Transform]:
-        c, rate = options, options["learningRate"]
+        rate = options["learningRate"]
         if kind in ("SGD", "Momentum"):
-            return [sgd(rate, c.get("momentum"), c.get("useNesterov", False))]
+            return [sgd(rate, options.get("momentum"), options.get("useNesterov", False))]
         if kind == "Adagrad":
-            return [adagrad(rate, c["initialAccumulatorValue"], _EPSILON)]
+            return [adagrad(rate, options["initialAccumulatorValue"], _EPSILON)]
         if kind == "RMSProp":
-            if c["centered"] and c["epsilon"] > _EPSILON:
-                _warn("its centered RMSProp subtracts epsilon under the root, and gradtx adds it")
+            if options["centered"] and options["epsilon"] > _EPSILON:
+                _warn_of_bug(
+                    "its centered RMSProp subtracts epsilon under the root, and gradtx adds it"
+                )
             return [
                 rmsprop(
-                    rate, c["decay"], c["epsilon"], centered=c["centered"], momentum=c["momentum"]
+                    rate,
+                    options["decay"],
+                    options["epsilon"],
+                    centered=options["centered"],
+                    momentum=options["momentum"],
                 )
             ]
         step = scale_by_learning_rate(rate)
         if kind == "Adadelta":
-            _warn("its Adadelta divides by the mean square from before this gradient")
-            return [scale_by_adadelta(c["rho"], c["epsilon"]), step]
-        moments: Any = c["beta1"], c["beta2"], c["epsilon"]
+            _warn_of_bug("its Adadelta divides by the mean square from before this gradient")
+            return [scale_by_adadelta(options["rho"], options["epsilon"]), step]
+        moments = options["beta1"], options["beta2"], options["epsilon"]
         if kind == "Adam":
             return [scale_by_adam(*moments, global_step=True), step]
-        decay = [scale_by_schedule(inverse_time_schedule(1.0, c["decay"]))] if c["decay"] else []
+        decay = (
+            [scale_by_schedule(inverse_time_schedule(1.0, options["decay"]))]
+            if options["decay"]
+            else []
+        )
         return [scale_by_adamax(*moments, eps_in_max=False, global_step=True), *decay, step]
 
     def guess(self, outline: Outline) -> tuple[str, Options]:
-        rule = outline.find(*_CLASS_OF)
+        rule = outline.find(*_CLASS_OF_STAGE)
         kind = (
-            _CLASS_OF[rule.stage_name] if rule else "Momentum" if outline.find("trace") else "SGD"
+            _CLASS_OF_STAGE[rule.stage_name]
+            if rule
+            else "Momentum"
+            if outline.find("trace")
+            else "SGD"
         )
         rate, decay = outline.rate_and_decay()
         names = {
@@ -103,5 +117,7 @@ class TensorFlowJS(Dialect):
         }
 
 
-def _warn(bug: str) -> None:
-    warnings.warn(f"The numbers will differ from TensorFlow.js's: {bug}.", Quirk, stacklevel=8)
+def _warn_of_bug(bug: str) -> None:
+    warnings.warn(
+        f"The numbers will differ from TensorFlow.js's: {bug}.", FrameworkBugWarning, stacklevel=8
+    )

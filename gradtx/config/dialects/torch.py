@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from gradtx.config.dialects.base import Dialect, Options, unsupported
 from gradtx.config.dialects.outline import Outline
 from gradtx.config.torch_rules import scale_by_torch_muon, torch_adafactor
-from gradtx.config.typed import as_typed
+from gradtx.config.validation import parse_scalar
 from gradtx.core.transformation import Transform
 from gradtx.optimizers.sgd import sgd
 from gradtx.transforms.adam import scale_by_adam
@@ -23,11 +23,11 @@ from gradtx.transforms.scale import scale, scale_by_inverse_time
 from gradtx.transforms.sign import scale_by_rprop
 
 SCHEDULER_KEYS = frozenset({"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"})
-"""What schedulers write into a group."""
-_ALL = {"weight_decay": 0.0, "maximize": False}
+"""The keys that PyTorch's schedulers add to a parameter group."""
+_COMMON = {"weight_decay": 0.0, "maximize": False}
 _MOMENTS = {"betas": (0.9, 0.999), "eps": 1e-8}
-_ADAM = {"lr": 1e-3, **_MOMENTS, **_ALL, "decoupled_weight_decay": False}
-_CLASS_OF = {
+_ADAM = {"lr": 1e-3, **_MOMENTS, **_COMMON, "decoupled_weight_decay": False}
+_CLASS_OF_STAGE = {
     "scale_by_adam": "Adam",
     "scale_by_amsgrad": "Adam",
     "scale_by_nadam": "NAdam",
@@ -43,31 +43,31 @@ _CLASS_OF = {
 class Torch(Dialect):
     name = "torch"
     defaults: ClassVar[dict[str, Options]] = {
-        "SGD": {"lr": 1e-3, "momentum": 0.0, "dampening": 0.0, "nesterov": False, **_ALL},
+        "SGD": {"lr": 1e-3, "momentum": 0.0, "dampening": 0.0, "nesterov": False, **_COMMON},
         "Adam": {**_ADAM, "amsgrad": False},
-        "AdamW": {"lr": 1e-3, **_MOMENTS, **_ALL, "weight_decay": 0.01, "amsgrad": False},
+        "AdamW": {"lr": 1e-3, **_MOMENTS, **_COMMON, "weight_decay": 0.01, "amsgrad": False},
         "SparseAdam": {"lr": 1e-3, **_MOMENTS, "maximize": False},
         "NAdam": {**_ADAM, "lr": 2e-3, "momentum_decay": 0.004},
         "RAdam": _ADAM,
-        "Adamax": {"lr": 2e-3, **_MOMENTS, **_ALL},
+        "Adamax": {"lr": 2e-3, **_MOMENTS, **_COMMON},
         "RMSprop": {
             "lr": 0.01,
             "alpha": 0.99,
             "eps": 1e-8,
             "momentum": 0.0,
             "centered": False,
-            **_ALL,
+            **_COMMON,
         },
         "Adagrad": {
             "lr": 0.01,
             "lr_decay": 0.0,
             "eps": 1e-10,
             "initial_accumulator_value": 0.0,
-            **_ALL,
+            **_COMMON,
         },
-        "Adadelta": {"lr": 1.0, "rho": 0.9, "eps": 1e-6, **_ALL},
+        "Adadelta": {"lr": 1.0, "rho": 0.9, "eps": 1e-6, **_COMMON},
         "Rprop": {"lr": 0.01, "etas": (0.5, 1.2), "step_sizes": (1e-6, 50.0), "maximize": False},
-        "Adafactor": {"lr": 0.01, "beta2_decay": -0.8, "eps": (None, 1e-3), "d": 1.0, **_ALL},
+        "Adafactor": {"lr": 0.01, "beta2_decay": -0.8, "eps": (None, 1e-3), "d": 1.0, **_COMMON},
         "Muon": {
             "lr": 1e-3,
             "weight_decay": 0.1,
@@ -79,7 +79,7 @@ class Torch(Dialect):
             "adjust_lr_fn": None,
         },
     }
-    inert = (
+    ignored_keys = (
         "foreach",
         "fused",
         "capturable",
@@ -90,24 +90,24 @@ class Torch(Dialect):
     )
     unsupported: ClassVar[tuple[str, ...]] = "ASGD", "LBFGS"
 
-    def prepared(self, kind: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        warn_of_scheduler(given)
+    def normalize(self, kind: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        warn_if_scheduled(given)
         given = {key: x for key, x in given.items() if key not in SCHEDULER_KEYS}
         # AdamW lists this among its defaults, but its constructor does not take it.
-        if kind == "AdamW" and not as_typed(given.pop("decoupled_weight_decay", True), kind):
+        if kind == "AdamW" and not parse_scalar(given.pop("decoupled_weight_decay", True), kind):
             raise unsupported("decoupled_weight_decay", False, "Use the class Adam.")
         return given
 
     def with_schedules(
         self, kind: str, given: Mapping[str, Any], schedules: Mapping[str, Any]
     ) -> Options:
-        """A group's options, with any schedules for its ``lr`` and its ``momentum``."""
+        """Returns a group's options, with any schedules in place of ``lr`` and the momentum."""
         options, momentum = self.options(kind, given), schedules.get("momentum")
         if momentum and "betas" in options:
             options["betas"] = momentum, options["betas"][1]
         elif momentum:
             options["momentum"] = momentum
-        # Rprop reads its rate only to start its step sizes.
+        # Rprop uses its learning rate only as the initial step size.
         return options | ({"lr": schedules["lr"]} if schedules and kind != "Rprop" else {})
 
     def freezes_rows(self, kind: str, options: Options) -> bool:
@@ -115,15 +115,15 @@ class Torch(Dialect):
 
     def complex_caveat(self, kind: str) -> str:
         return (kind not in ("SGD", "Adafactor", "Muon")) * (
-            f"{{}} is complex. PyTorch's {kind} treats its two parts as separate numbers, and this "
-            "import does not. For the same steps, keep them as real arrays, and join them in the "
-            "loss."
+            f"{{}} is complex. PyTorch's {kind} treats its real and imaginary parts as separate "
+            "numbers, and gradtx does not. To match PyTorch, keep the parts as real arrays, and "
+            "combine them in the loss."
         )
 
     def stages(self, kind: str, options: Options) -> Sequence[Transform]:
         flip = [scale(-1.0)] if options.get("maximize") else []
         if kind in ("Rprop", "Adafactor", "Muon"):
-            return [*flip, *_whole_update(kind, options)]
+            return [*flip, *_standalone_stages(kind, options)]
         decay = (
             [add_decayed_weights(options["weight_decay"])] if options.get("weight_decay") else []
         )
@@ -137,8 +137,8 @@ class Torch(Dialect):
         return [*flip, *decay, *direction, step]
 
     def guess(self, outline: Outline) -> tuple[str, Options]:
-        rule = outline.find(*_CLASS_OF)
-        kind = _CLASS_OF[rule.stage_name] if rule else "SGD"
+        rule = outline.find(*_CLASS_OF_STAGE)
+        kind = _CLASS_OF_STAGE[rule.stage_name] if rule else "SGD"
         decay = outline.get("add_decayed_weights", "weight_decay", 0.0)
         decoupled = bool(decay) and not outline.comes_before("add_decayed_weights", rule)
         if kind == "Adam":
@@ -160,30 +160,50 @@ class Torch(Dialect):
         }
 
 
-def warn_of_scheduler(group: Mapping[str, Any]) -> None:
+def warn_if_scheduled(group: Mapping[str, Any]) -> None:
     if SCHEDULER_KEYS.isdisjoint(group):
         return
-    now, first = (as_typed(group.get(key), key) for key in ("lr", "initial_lr"))
-    if "max_lr" in group or (None not in (now, first) and now != first):
+    current, first = (parse_scalar(group.get(key), key) for key in ("lr", "initial_lr"))
+    if "max_lr" in group or (None not in (current, first) and current != first):
         warnings.warn(
-            f"A scheduler has set this group's rate to {now}, from an initial {first}, and here it "
-            "stays there. To go on with the schedule, use from_torch(..., scheduler=...). To keep "
-            "a constant rate, remove initial_lr and any other keys of the scheduler's.",
+            f"A scheduler has set this group's rate to {current}, from an initial {first}. The "
+            "imported optimizer keeps that rate fixed. To continue the schedule, use "
+            "from_torch(..., scheduler=...). If a constant rate is what you want, remove "
+            "initial_lr and the scheduler's other keys.",
             stacklevel=2,
         )
 
 
-def _whole_update(kind: str, c: Options) -> list[Transform]:
+def _standalone_stages(kind: str, options: Options) -> list[Transform]:
+    """Returns the stages of Rprop, Adafactor or Muon, which do not follow the others' pattern."""
     if kind == "Rprop":
-        (shrink, grow), (least, most) = c["etas"], c["step_sizes"]
-        first = min(max(c["lr"], least), most)
-        return [scale_by_rprop(first, shrink, grow, least, most, lags=False), scale(-1.0)]
+        (shrink, grow), (min_step, max_step) = options["etas"], options["step_sizes"]
+        first = min(max(options["lr"], min_step), max_step)
+        return [scale_by_rprop(first, shrink, grow, min_step, max_step, lags=False), scale(-1.0)]
     if kind == "Adafactor":
-        eps1, eps2 = c["eps"]
-        return [torch_adafactor(c["lr"], c["beta2_decay"], eps1, eps2, c["d"], c["weight_decay"])]
-    own = {key: c[key] for key in ("momentum", "nesterov", "ns_coefficients", "eps", "ns_steps")}
-    own |= {"adjust_lr_fn": c["adjust_lr_fn"] or "original", "transposed": c.get("transposed")}
-    return [scale_by_torch_muon(**own), add_decayed_weights(c["weight_decay"]), sgd(c["lr"])]
+        eps1, eps2 = options["eps"]
+        return [
+            torch_adafactor(
+                options["lr"],
+                options["beta2_decay"],
+                eps1,
+                eps2,
+                options["d"],
+                options["weight_decay"],
+            )
+        ]
+    arguments = {
+        key: options[key] for key in ("momentum", "nesterov", "ns_coefficients", "eps", "ns_steps")
+    }
+    arguments |= {
+        "adjust_lr_fn": options["adjust_lr_fn"] or "original",
+        "transposed": options.get("transposed"),
+    }
+    return [
+        scale_by_torch_muon(**arguments),
+        add_decayed_weights(options["weight_decay"]),
+        sgd(options["lr"]),
+    ]
 
 
 def _direction(kind: str, options: Options) -> list[Transform]:

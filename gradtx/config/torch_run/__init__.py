@@ -1,1 +1,1 @@
-"""Carrying a PyTorch run over: its groups, its moments and its scheduler."""
+"""Resuming a PyTorch run: its parameter groups, its optimizer state and its scheduler."""

@@ -1,6 +1,8 @@
-"""``from_torch``."""
+"""``from_torch``, which resumes a PyTorch run from its optimizer's ``state_dict``."""
 
-from collections.abc import Collection, Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -8,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx import dtypes
-from gradtx.aliases import PyTree, Selector
+from gradtx.aliases import OptState, Params, Schedule, Selector
 from gradtx.combinators.partition import partition
-from gradtx.config.dialects.torch import SCHEDULER_KEYS, Torch, warn_of_scheduler
+from gradtx.config.dialects.torch import SCHEDULER_KEYS, Torch, warn_if_scheduled
 from gradtx.config.torch_run import tensors
-from gradtx.config.torch_run.scheduler import scheduled
-from gradtx.config.typed import located
+from gradtx.config.torch_run.scheduler import convert_scheduler
+from gradtx.config.validation import error_location
 from gradtx.core.spec.fields import as_flag
 from gradtx.core.spec.slots import COUNT, LEAF_COUNTS
-from gradtx.core.transformation import Transform, pipeline_of
+from gradtx.core.transformation import GradientTransformationExtraArgs, Transform, pipeline_of
 from gradtx.core.tree.runner import Runner
 from gradtx.core.tree.store import counted_paths
 from gradtx.paths import Leaves, Path, quote
@@ -29,44 +31,66 @@ _Saved = Mapping[Path, Mapping[str, Any]]
 def from_torch(
     class_name: str,
     state_dict: Mapping[str, Any],
-    params: PyTree,
-    names: Sequence[str],
+    params: Params,
+    names: Iterable[str],
     *,
     transposed: Selector = None,
-    scheduler: Any = None,
+    scheduler: Mapping[str, Any] | Schedule | None = None,
     catch_up: bool = False,
-) -> tuple[Any, Any]:
-    """The optimizer and the state with which a PyTorch run goes on, with PyTorch's numbers.
+) -> tuple[GradientTransformationExtraArgs, OptState]:
+    """Converts a PyTorch optimizer's ``state_dict`` to an optimizer and a state, to resume a run.
 
-    The optimizer is an ordinary one, which ``to_config`` saves. With several groups it is a
-    ``partition`` with the labels ``group_0``, ``group_1`` and so on. Leaves that are not in
-    ``names`` are frozen, under the label ``frozen``. Nothing here imports torch.
+    The result continues with PyTorch's moments, step counts and learning rate schedule, and
+    computes the same updates. It is an ordinary gradtx optimizer, which ``to_config`` can save.
+    Several parameter groups become a ``partition`` with the labels ``group_0``, ``group_1`` and so
+    on. Parameters that are not in ``names`` are frozen, under the label ``frozen``. gradtx does not
+    import torch, so load the checkpoint yourself.
 
     Args:
-        class_name: The class in ``torch.optim``, such as ``"AdamW"``.
-        state_dict: ``optimizer.state_dict()``. A tensor is anything that ``np.asarray`` takes.
-        params: The model's parameters, already converted.
-        names: The slash-joined path of each of the optimizer's parameters, group after group.
-        transposed: A selector of the leaves that PyTorch stores as ``[outputs, inputs, *window]``
-            and the model as ``[*window, inputs, outputs]``, such as Flax's ``"*/kernel"``.
-        scheduler: ``{"class_name": ..., "config": scheduler.state_dict()}``, with
-            ``"steps_per_epoch"`` if it does not step after every batch. For ``LambdaLR``, add
-            ``"schedule"``, a function from its count to the multiplier, or pass only that.
-        catch_up: Whether ``SparseRows`` get the numbers of an ordinary ``nn.Embedding``, whose
-            untouched rows go on moving.
+        class_name: The class in ``torch.optim``: SGD, Adam, AdamW, SparseAdam, NAdam, RAdam,
+            Adamax, RMSprop, Adagrad, Adadelta, Rprop, Adafactor or Muon.
+        state_dict: ``optimizer.state_dict()``. Its tensors may be anything that ``np.asarray``
+            accepts.
+        params: The model's parameters, already converted to a JAX pytree.
+        names: For each of the PyTorch optimizer's parameters, in order and group by group, its path
+            in ``params``, such as ``"dense/kernel"``.
+        transposed: The parameters that PyTorch stores as ``[outputs, inputs, *window]`` and
+            ``params`` as ``[*window, inputs, outputs]``: a glob such as Flax's ``"*/kernel"``, a
+            list of globs, a pytree of booleans, or a function that returns one. By default, none.
+        scheduler: The run's learning rate scheduler, as
+            ``{"class_name": "StepLR", "config": scheduler.state_dict()}``. If it steps once per
+            epoch, add ``"steps_per_epoch"``. For ``LambdaLR`` or an unsupported class, add
+            ``"schedule"``: a JAX function from the scheduler's step count to the multiplier of the
+            initial learning rate. If the scheduler steps after every batch, you can pass just that
+            function.
+        catch_up: Whether a row that sparse gradients skipped makes up the steps that it missed, so
+            that training matches a dense ``nn.Embedding``. An optimizer that cannot catch up gets
+            ``densify()`` instead, with a warning.
 
-    >>> saved = {
-    ...     "param_groups": [{"lr": 0.1, "momentum": 0.5, "params": [0]}],
-    ...     "state": {0: {"momentum_buffer": [[2.0, 4.0]]}},
-    ... }
-    >>> params = {"kernel": jnp.zeros((2, 1))}
-    >>> tx, state = from_torch("SGD", saved, params, ["kernel"], transposed="kernel")
-    >>> print(tx.update(params, state)[0]["kernel"].ravel())
-    [-0.1 -0.2]
+    Returns:
+        ``(tx, state)``. Use ``state`` in place of ``tx.init(params)``.
+
+    Raises:
+        ValueError: If the class is not supported, if ``names`` or a tensor's shape does not match
+            ``params``, or if the scheduler does not give the saved learning rate.
+
+    Examples:
+        Resume SGD with momentum. With a zero gradient, the update is ``-lr * momentum * buffer``.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> saved = {
+        ...     "param_groups": [{"lr": 0.1, "momentum": 0.5, "params": [0]}],
+        ...     "state": {0: {"momentum_buffer": [[2.0, 4.0]]}},
+        ... }
+        >>> params = {"kernel": jnp.ones((2, 1))}
+        >>> tx, state = gradtx.from_torch("SGD", saved, params, ["kernel"], transposed="kernel")
+        >>> updates, state = tx.update({"kernel": jnp.zeros((2, 1))}, state)
+        >>> print(updates["kernel"].ravel())
+        [-0.1 -0.2]
     """
     dialect, leaves = Torch(), Leaves(params)
-    with located("from_torch"):
-        kind, groups = dialect.class_named(_bare(class_name)), _groups_of(state_dict)
+    with error_location("from_torch"):
+        kind, groups = dialect.resolve_class(_without_module(class_name)), _groups_of(state_dict)
         ids = [each for group in groups for each in group["params"]]
         paths = tensors.paths_of(names, leaves, len(ids))
         entries = {str(key): entry for key, entry in state_dict["state"].items()}
@@ -77,41 +101,50 @@ def from_torch(
             for x, n in zip(paths, labels, strict=True)
             if kind != "Muon" and groups[n].get("momentum") == 0
         ):
-            saved[path] = {**saved[path], "momentum_buffer": None}  # It may be left from earlier.
-        turned = set()
+            # A buffer may be left over from when the group had momentum.
+            saved[path] = {**saved[path], "momentum_buffer": None}
+        transposed_paths = set()
         if transposed is not None:
-            turned = select(freeze_selector(transposed, "transposed"), leaves, "transposed")
-        steps = max((_steps(x) for x in saved.values() if "step" in x), default=None)
+            transposed_paths = select(
+                freeze_selector(transposed, "transposed"), leaves, "transposed"
+            )
+        steps = max((_step_count(x) for x in saved.values() if "step" in x), default=None)
         schedules: list[dict[str, Any]] = [{}] * len(groups)
         count = steps or 0
         if scheduler is not None:
-            with located("scheduler"):
-                schedules, count = scheduled(scheduler, groups, steps)
+            with error_location("scheduler"):
+                schedules, count = convert_scheduler(scheduler, groups, steps)
         optimizers = []
-        for position, (group, own) in enumerate(zip(groups, schedules, strict=True)):
-            with located(f"group {position}"):
+        for position, (group, group_schedules) in enumerate(zip(groups, schedules, strict=True)):
+            with error_location(f"group {position}"):
                 if scheduler is None:
-                    warn_of_scheduler(group)
+                    warn_if_scheduled(group)
                 given = {key: x for key, x in group.items() if key not in SCHEDULER_KEYS}
-                flags = _tree(leaves, {x: x in turned for x in leaves}) if turned else None
-                options = dialect.with_schedules(kind, given, own) | {"transposed": flags}
-                optimizers.append(dialect.built(kind, options, as_flag(catch_up, "catch_up")))
-        tx = _partitioned(optimizers, dict(zip(paths, labels, strict=True)), leaves)
-        state = _with_saved(tx, leaves, saved, turned, count)
-    tensors.warn_of_square_matrices(paths, leaves, turned)
+                flags = (
+                    _frozen_tree(leaves, {x: x in transposed_paths for x in leaves})
+                    if transposed_paths
+                    else None
+                )
+                options = dialect.with_schedules(kind, given, group_schedules) | {
+                    "transposed": flags
+                }
+                optimizers.append(dialect.build(kind, options, as_flag(catch_up, "catch_up")))
+        tx = _partition_by_group(optimizers, dict(zip(paths, labels, strict=True)), leaves)
+        state = _restore_state(tx, leaves, saved, transposed_paths, count)
+    tensors.warn_of_square_matrices(paths, leaves, transposed_paths)
     return tx, state
 
 
-def _bare(class_name: Any) -> Any:
+def _without_module(class_name: object) -> object:
     return class_name.removeprefix("torch.optim.") if isinstance(class_name, str) else class_name
 
 
-def _groups_of(state_dict: Any) -> list[dict[str, Any]]:
-    """With plain numbers in place of tensors."""
+def _groups_of(state_dict: object) -> list[dict[str, Any]]:
+    """Returns the parameter groups, with scalar tensors converted to Python numbers."""
     if not (isinstance(state_dict, Mapping) and {"state", "param_groups"} <= state_dict.keys()):
         got = list(state_dict) if isinstance(state_dict, Mapping) else type(state_dict).__name__
         raise ValueError(
-            "state_dict must be the optimizer's own, with 'state' and 'param_groups', got "
+            "state_dict must be optimizer.state_dict(), with 'state' and 'param_groups', got "
             f"{got!s:.200}. In a checkpoint it is often under 'optimizer'."
         )
 
@@ -121,31 +154,39 @@ def _groups_of(state_dict: Any) -> list[dict[str, Any]]:
     return [jax.tree.map(plain, dict(group)) for group in state_dict["param_groups"]]
 
 
-def _steps(saved: Mapping[str, Any]) -> int:
-    """SGD and Muon keep no count, and need only know whether there has been a step."""
+def _step_count(saved: Mapping[str, Any]) -> int:
+    """Returns a parameter's step count.
+
+    SGD and Muon save no count. They need to know only whether a step has run, so they get 0 or 1.
+    """
     if "step" in saved:
         return int(tensors.as_array(saved["step"], "step"))
     return int(any(x is not None for x in saved.values()))
 
 
-def _tree(leaves: Leaves, values: Mapping[Path, Any]) -> FrozenTree:
+def _frozen_tree(leaves: Leaves, values: Mapping[Path, bool | str]) -> FrozenTree:
     return FrozenTree(tuple((x, values[x]) for x in sorted(leaves) if leaves[x] is not None))
 
 
-def _partitioned(optimizers: list[Transform], groups: Mapping[Path, int], leaves: Leaves) -> Any:
+def _partition_by_group(
+    optimizers: list[Transform], groups: Mapping[Path, int], leaves: Leaves
+) -> Transform:
     labels = {path: f"group_{n}" for path, n in groups.items()}
     by_label = {f"group_{n}": optimizers[n] for n in sorted(set(groups.values()))}
     if any(dtypes.is_trainable(x) and path not in labels for path, x in leaves.items()):
         by_label["frozen"] = set_to_zero()
     if len(by_label) == 1:
         return next(iter(by_label.values()))
-    other = list(by_label)[-1]  # Integer leaves need a label too, and any will do.
-    return partition(by_label, _tree(leaves, {path: labels.get(path, other) for path in leaves}))
+    any_label = list(by_label)[-1]  # Integer leaves need a label too, and any will do.
+    return partition(
+        by_label, _frozen_tree(leaves, {path: labels.get(path, any_label) for path in leaves})
+    )
 
 
-def _with_saved(
-    tx: Transform, leaves: Leaves, saved: _Saved, turned: Collection[Path], count: int
-) -> Any:
+def _restore_state(
+    tx: Transform, leaves: Leaves, saved: _Saved, transposed_paths: Collection[Path], count: int
+) -> OptState:
+    """Returns a new state of ``tx``, filled with PyTorch's step counts and tensors."""
     fresh = Leaves(tx.init(leaves.tree))
     new: dict[Path, Any] = {}
     used = {(path, "step") for path in saved}
@@ -156,18 +197,24 @@ def _with_saved(
             for name in part.stage.value.slots()
         }
         if counted := counted_paths(slots.values()):
-            new[*part.keys, LEAF_COUNTS] = [_steps(saved[path]) for path in counted]
-        for name, key in tensors.SOURCES.get(part.stage.stage_name, {}).items():
-            for path in (x for x in counted if slots[name][x] is not None and _steps(saved[x])):
+            new[*part.keys, LEAF_COUNTS] = [_step_count(saved[path]) for path in counted]
+        for name, key in tensors.TORCH_SLOT_NAMES.get(part.stage.stage_name, {}).items():
+            for path in (
+                x for x in counted if slots[name][x] is not None and _step_count(saved[x])
+            ):
                 if saved[path].get(key) is None:
-                    raise _other_class(path, saved[path], f"has no {key!r}")
+                    raise _wrong_class_error(path, saved[path], f"has no {key!r}")
                 shape = dtypes.shape_of(leaves[path])
-                array = tensors.fitted(saved[path], key, path, shape, path in turned)
+                array = tensors.convert_tensor(
+                    saved[path], key, path, shape, path in transposed_paths
+                )
                 new[*part.keys, name, *path] = array
                 used.add((path, key))
-    for path, entry in ((path, x) for path, x in saved.items() if _steps(x)):
+    for path, entry in ((path, x) for path, x in saved.items() if _step_count(x)):
         for key in (k for k, x in entry.items() if x is not None and (path, k) not in used):
-            raise _other_class(path, entry, f"has {key!r}, which this optimizer would not use")
+            raise _wrong_class_error(
+                path, entry, f"has {key!r}, which this optimizer would not use"
+            )
 
     def like(value: Any, old: jax.Array) -> jax.Array:
         array = jnp.array(np.reshape(value, old.shape), old.dtype)
@@ -176,7 +223,7 @@ def _with_saved(
     return fresh.rebuild({**fresh, **{path: like(x, fresh[path]) for path, x in new.items()}})
 
 
-def _other_class(path: Path, saved: Mapping[str, Any], fact: str) -> ValueError:
+def _wrong_class_error(path: Path, saved: Mapping[str, Any], fact: str) -> ValueError:
     return ValueError(
         f"the state of {quote(path)} {fact}. It holds {sorted(saved)}: is class_name the class "
         "that saved it?"

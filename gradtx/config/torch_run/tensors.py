@@ -1,4 +1,7 @@
-"""Matching PyTorch's parameters with the leaves, and its tensors with their slots."""
+"""Matching PyTorch's parameters to pytree leaves, and its state tensors to slots.
+
+A slot is a per-parameter array in the optimizer's state, such as Adam's first moment.
+"""
 
 import difflib
 import warnings
@@ -11,7 +14,7 @@ from gradtx import dtypes
 from gradtx.paths import Leaves, Path, join, quote, quote_all
 
 _ADAM = {"mu": "exp_avg", "nu": "exp_avg_sq"}
-SOURCES = {
+TORCH_SLOT_NAMES = {
     "trace": {"trace": "momentum_buffer"},
     "scale_by_adam": _ADAM,
     "scale_by_radam": _ADAM,
@@ -29,7 +32,7 @@ SOURCES = {
 """For each stage, PyTorch's name for each of its slots."""
 
 
-def paths_of(names: Any, leaves: Leaves, count: int) -> list[Path]:
+def paths_of(names: object, leaves: Leaves, count: int) -> list[Path]:
     if isinstance(names, str | Mapping) or not isinstance(names, Iterable):
         raise TypeError(
             f"names must be a list of paths, such as 'dense/kernel', got {names!r:.80}."
@@ -48,33 +51,33 @@ def paths_of(names: Any, leaves: Leaves, count: int) -> list[Path]:
         paths.append(path)
     if len(paths) != count:
         raise ValueError(
-            f"names has {len(paths)} paths, and the optimizer {count} parameters. Give one for "
-            "each, group after group, in the order that they were passed to the optimizer."
+            f"names has {len(paths)} paths, but the optimizer has {count} parameters. Give one "
+            "path for each, group by group, in the order that they were passed to the optimizer."
         )
     return paths
 
 
 def warn_of_square_matrices(
-    paths: Iterable[Path], leaves: Leaves, turned: Collection[Path]
+    paths: Iterable[Path], leaves: Leaves, transposed_paths: Collection[Path]
 ) -> None:
-    """Their shape cannot show that they need transposing."""
-    usual = {("kernel",), *(path[-1:] for path in turned)}
+    """Warns of square kernels that are not transposed, since no shape check can catch those."""
+    kernel_names = {("kernel",), *(path[-1:] for path in transposed_paths)}
     for path in paths:
         shape = dtypes.shape_of(leaves[path])
         if (
             len(shape) == 2
             and shape[0] == shape[1] > 1
-            and path[-1:] in usual
-            and path not in turned
+            and path[-1:] in kernel_names
+            and path not in transposed_paths
         ):
             warnings.warn(
                 f"from_torch: {quote(path)} is square, and transposed does not select it. Select "
-                "it if PyTorch stores it the other way round, as it does a Linear layer's weight.",
+                "it if PyTorch stores it transposed, as it does a Linear layer's weight.",
                 stacklevel=3,
             )
 
 
-def as_array(tensor: Any, what: str) -> np.ndarray:
+def as_array(tensor: object, what: str) -> np.ndarray:
     try:
         return np.asarray(tensor)
     except (TypeError, RuntimeError) as error:
@@ -84,9 +87,11 @@ def as_array(tensor: Any, what: str) -> np.ndarray:
         ) from None
 
 
-def fitted(saved: Mapping[str, Any], key: str, path: Path, shape: Any, turned: bool) -> np.ndarray:
-    """The tensor for a slot of the leaf of this shape, with the axes in the leaf's order."""
-    if turned and key in ("row_var", "col_var"):
+def convert_tensor(
+    saved: Mapping[str, Any], key: str, path: Path, shape: tuple[int, ...], is_transposed: bool
+) -> np.ndarray:
+    """Returns a saved tensor as the slot of a leaf of this shape, in the leaf's axis order."""
+    if is_transposed and key in ("row_var", "col_var"):
         if len(shape) > 2:
             raise ValueError(
                 f"Adafactor factors the last two axes, which transposing {quote(path)} would "
@@ -101,10 +106,12 @@ def fitted(saved: Mapping[str, Any], key: str, path: Path, shape: Any, turned: b
         )
     if key == "mu_product":
         return array
-    result = _turned(array) if turned else array
+    result = _transpose(array) if is_transposed else array
     if not _fits(result, shape, key):
-        if _fits(array if turned else _turned(array), shape, key):
-            advice = "Leave it out of transposed." if turned else "Select it with transposed=."
+        if _fits(array if is_transposed else _transpose(array), shape, key):
+            advice = (
+                "Leave it out of transposed." if is_transposed else "Select it with transposed=."
+            )
         else:
             advice = "Check the order of names, and that transposed selects the right leaves."
         raise ValueError(
@@ -113,8 +120,8 @@ def fitted(saved: Mapping[str, Any], key: str, path: Path, shape: Any, turned: b
     return result
 
 
-def _turned(array: np.ndarray) -> np.ndarray:
-    """From ``[outputs, inputs, *window]`` to ``[*window, inputs, outputs]``."""
+def _transpose(array: np.ndarray) -> np.ndarray:
+    """Reorders ``[outputs, inputs, *window]`` to ``[*window, inputs, outputs]``."""
     return np.moveaxis(array, (0, 1), (-1, -2)) if array.ndim > 1 else array
 
 

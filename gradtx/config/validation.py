@@ -1,11 +1,14 @@
-"""Values and keys as people type them into files."""
+"""Checking the keys, values and size of a hand-written config, and locating its errors."""
 
 import contextlib
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from gradtx.config.registry import nearest
+
+Key = TypeVar("Key")
+Item = TypeVar("Item")
 
 MAX_DEPTH = 64
 MAX_BYTES = 4 * 2**20
@@ -14,8 +17,11 @@ DECIMAL_COMMA = "has a decimal comma or a thousands separator. Write numbers as 
 _NUMBER = re.compile(r"[+-]?+(?:(?:\d++\.?+\d*+|\.\d++)(?:e[+-]?\d++)?|inf(?:inity)?)", re.I | re.A)
 
 
-def as_typed(value: Any, place: str) -> Any:
-    """A string that spells a number or a boolean, as that. YAML reads ``1e-3`` as a string."""
+def parse_scalar(value: object, location: str) -> Any:
+    """Converts a string that spells a number or a boolean, and returns other values unchanged.
+
+    PyYAML reads ``1e-3`` as a string. ``location`` is used only in error messages.
+    """
     if not isinstance(value, str):
         return value
     text = value.strip().replace("\N{MINUS SIGN}", "-")
@@ -23,7 +29,7 @@ def as_typed(value: Any, place: str) -> Any:
         return text.lower() == "true"
     if _NUMBER.fullmatch(text):
         return int(text) if text.isdigit() and len(text) < 20 else float(text)
-    with located(place):
+    with error_location(location):
         if re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", text):
             plain = text.replace(",", "")
             raise ValueError(f"{value!r} has a comma. If it separates thousands, write {plain}.")
@@ -32,7 +38,8 @@ def as_typed(value: Any, place: str) -> Any:
     return value
 
 
-def unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+def unique_dict(pairs: Iterable[tuple[Key, Item]]) -> dict[Key, Item]:
+    """Builds a dict, and raises ``ValueError`` if a key is repeated."""
     entries = {}
     for key, value in pairs:
         if key in entries:
@@ -44,13 +51,14 @@ def unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 def check_keys(
     given: Mapping[Any, Any],
     allowed: Collection[str],
-    place: str,
+    location: str,
     required: Collection[str] = (),
     advice: str = "",
 ) -> None:
-    with located(place):
+    with error_location(location):
         for key, value in given.items():
-            if value is None and _NUMBER.fullmatch(str(key)):  # YAML's {rate: 0,001}.
+            # YAML reads {rate: 0,001} as {rate: 0, 001: null}.
+            if value is None and _NUMBER.fullmatch(str(key)):
                 raise ValueError(f"the number before {key!r} {DECIMAL_COMMA}")
             if key not in allowed:
                 raise ValueError(f"unknown key {key!r}. {nearest(key, allowed)}".strip() + advice)
@@ -59,28 +67,28 @@ def check_keys(
 
 
 @contextlib.contextmanager
-def located(place: str) -> Iterator[None]:
-    """Puts the place in the config before the message of any error."""
+def error_location(location: str) -> Iterator[None]:
+    """Prefixes the message of any ``TypeError`` or ``ValueError`` with ``in <location>:``."""
     try:
         yield
     except (TypeError, ValueError) as error:
-        if not place:
+        if not location:
             raise
         kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"in {place.removeprefix(' > ')}: {error}") from None
+        raise kind(f"in {location.removeprefix(' > ')}: {error}") from None
 
 
-def check_size(data: Any) -> None:
-    """Refuses data that is too deep or too large once shared parts are counted each time."""
+def check_size(data: object) -> None:
+    """Refuses data that is too deep or too large, counting a shared part at each reference."""
     level, total = [data], 0
     for _ in range(MAX_DEPTH + 1):
-        holders = [x for x in level if isinstance(x, Mapping | list | tuple)]
-        total += sum(map(len, holders))
-        if not holders:
+        containers = [x for x in level if isinstance(x, Mapping | list | tuple)]
+        total += sum(map(len, containers))
+        if not containers:
             return
         if total > MAX_BYTES // 2:
             raise too_large()
-        level = [each for x in holders for each in (x.values() if isinstance(x, Mapping) else x)]
+        level = [each for x in containers for each in (x.values() if isinstance(x, Mapping) else x)]
     raise too_deep()
 
 

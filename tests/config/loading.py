@@ -1,3 +1,5 @@
+"""Loading an optimizer from keyword arguments, or from the text of a file."""
+
 import gradtx as g
 
 
