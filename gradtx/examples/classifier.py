@@ -3,13 +3,13 @@
 import argparse
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.nn import initializers
+from jax.typing import DTypeLike
 
 import gradtx
 from gradtx.examples import command_line
@@ -27,7 +27,7 @@ class Dense:
     kernel_initializer: initializers.Initializer = initializers.glorot_uniform()  # noqa: RUF009
     bias_initializer: initializers.Initializer = initializers.zeros
 
-    def init(self, key: Array, inputs: int, dtype: Any) -> dict[str, Array]:
+    def init(self, key: Array, inputs: int, dtype: DTypeLike) -> dict[str, Array]:
         kernel_key, bias_key = jax.random.split(key)
         params = {"kernel": self.kernel_initializer(kernel_key, (inputs, self.units), dtype)}
         if self.use_bias:
@@ -48,32 +48,34 @@ NETWORK = (
 )
 
 
-def logits(params: list[Any], x: Array) -> Array:
-    for layer, own in zip(NETWORK, params, strict=True):
-        x = layer(own, x)
+def logits(params: list[dict[str, Array]], x: Array) -> Array:
+    for layer, layer_params in zip(NETWORK, params, strict=True):
+        x = layer(layer_params, x)
     return x
 
 
-def loss(params: list[Any], images: Array, labels: Array) -> Array:
-    log_odds = jax.nn.log_softmax(logits(params, images))
-    return -jnp.mean(jnp.take_along_axis(log_odds, labels[:, None], axis=1))
+def loss(params: list[dict[str, Array]], images: Array, labels: Array) -> Array:
+    log_probs = jax.nn.log_softmax(logits(params, images))
+    return -jnp.mean(jnp.take_along_axis(log_probs, labels[:, None], axis=1))
 
 
-def train(tx: Any, dtype: str, epochs: int, seed: int) -> float:
-    """The accuracy on a held-out fifth of the images."""
+def train(tx: gradtx.GradientTransformation, dtype: str, epochs: int, seed: int) -> float:
+    """Trains the network, and returns its accuracy on a held-out fifth of the images."""
     from sklearn.datasets import load_digits
 
     images, labels = load_digits(return_X_y=True)
     images, rng = (images / 16).astype(dtype), np.random.default_rng(seed)
-    held_out, seen = np.split(rng.permutation(len(labels)), [len(labels) // 5])
+    held_out, training = np.split(rng.permutation(len(labels)), [len(labels) // 5])
 
     widths = [images.shape[1], *(layer.units for layer in NETWORK[:-1])]
     keys = jax.random.split(jax.random.key(seed), len(NETWORK))
     params = [layer.init(k, n, dtype) for layer, k, n in zip(NETWORK, keys, widths, strict=True)]
     state, step = tx.init(params), gradtx.train_step(loss, tx)
     for _ in range(epochs):
-        for picks in rng.permutation(seen)[: len(seen) // BATCH * BATCH].reshape(-1, BATCH):
-            params, state, _ = step(params, state, images[picks], labels[picks])
+        for indices in rng.permutation(training)[: len(training) // BATCH * BATCH].reshape(
+            -1, BATCH
+        ):
+            params, state, _ = step(params, state, images[indices], labels[indices])
     return float(np.mean(np.argmax(logits(params, images[held_out]), 1) == labels[held_out]))
 
 

@@ -1,4 +1,4 @@
-"""What the examples' command lines share."""
+"""Argument types and dependency checks for the examples' command lines."""
 
 import argparse
 import importlib.util
@@ -21,7 +21,7 @@ def positive_int(text: str) -> int:
 
 
 def picture_path(text: str) -> Path:
-    """Checked before training, so that a typo does not cost the run."""
+    """Checks the path of a plot before training, so that a typo does not waste the run."""
     path = Path(text)
     if path.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg"):
         raise argparse.ArgumentTypeError(f"{text} must end in .png, .svg, .pdf or .jpg")

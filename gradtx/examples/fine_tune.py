@@ -1,4 +1,4 @@
-"""Fine-tunes MiniLM to tell a movie's genres from its title, the plain way and gradtx's way."""
+"""Fine-tunes MiniLM to predict a movie's genres from its title, with dense and sparse updates."""
 
 import argparse
 import functools
@@ -15,7 +15,11 @@ from gradtx.examples import command_line, minilm, movielens
 
 BATCH, LENGTH, HELD_OUT = 16, 12, 512
 LEARNING_RATE, WEIGHT_DECAY, LAYER_DECAY, HEAD_FACTOR = 1e-4, 0.01, 0.8, 50.0
-WORDS = "embeddings/word_embeddings/weight"
+WORD_EMBEDDINGS = "embeddings/word_embeddings/weight"
+
+
+Titles = tuple[np.ndarray, np.ndarray]
+"""Token ids, and a 0 or 1 for each genre."""
 
 
 class Result(NamedTuple):
@@ -25,8 +29,8 @@ class Result(NamedTuple):
     state_bytes: int
 
 
-def optimizer(steps: int, layers: int, **options: Any) -> Any:
-    """AdamW with no decay on biases and norms, and a rate that falls from layer to layer."""
+def optimizer(steps: int, layers: int, **options: Any) -> gradtx.GradientTransformation:
+    """Builds AdamW with layer-wise learning rate decay, and no weight decay on biases or norms."""
     schedule = gradtx.warmup_cosine_decay_schedule(0.0, LEARNING_RATE, steps // 10, steps)
     factors = {f"encoder/layer/{n}/*": LAYER_DECAY ** (layers - 1 - n) for n in range(layers)}
     return gradtx.chain(
@@ -38,30 +42,35 @@ def optimizer(steps: int, layers: int, **options: Any) -> Any:
     )
 
 
-def loss(heads: int, params: Any, ids: jax.Array, genres: jax.Array) -> jax.Array:
-    """Each genre is a question of yes or no."""
+def loss(heads: int, params: minilm.Weights, ids: jax.Array, genres: jax.Array) -> jax.Array:
+    """Computes the binary cross-entropy, with one label for each genre."""
     logits = minilm.encode(params, heads, ids) @ params["head"]["weight"] + params["head"]["bias"]
     return jnp.mean(jax.nn.softplus(logits) - genres * logits)
 
 
-def train(model: minilm.Pretrained, tx: Any, sparse: Any, batches: Any, held_out: Any) -> Result:
-    width, share = model.weights["embeddings"]["LayerNorm"]["bias"].size, batches[1].mean((0, 1))
-    # The head starts from how common each genre is, so any gain comes from the titles.
-    odds = (share + 1e-3) / (1 - share + 1e-3)
-    head = {"weight": np.zeros((width, len(share)), np.float32), "bias": np.log(odds)}
+def train(
+    model: minilm.Pretrained,
+    tx: gradtx.GradientTransformation,
+    sparse: bool | str,
+    batches: Titles,
+    held_out: Titles,
+) -> Result:
+    width = model.weights["embeddings"]["LayerNorm"]["bias"].size
+    frequency = batches[1].mean((0, 1))
+    # The head's bias starts at each genre's base rate, so any gain comes from the titles.
+    odds = (frequency + 1e-3) / (1 - frequency + 1e-3)
+    head = {"weight": np.zeros((width, len(frequency)), np.float32), "bias": np.log(odds)}
     params = jax.tree.map(jnp.array, {**model.weights, "head": head})
-    own_loss = functools.partial(loss, model.heads)
-    state, step = tx.init(params), gradtx.train_step(own_loss, tx, sparse=sparse)
-    evaluate = jax.jit(lambda p, s, batch: gradtx.up_to_date(own_loss, tx, s)(p, *batch))
+    model_loss = functools.partial(loss, model.heads)
+    state, step = tx.init(params), gradtx.train_step(model_loss, tx, sparse=sparse)
+    evaluate = jax.jit(lambda p, s, batch: gradtx.up_to_date(model_loss, tx, s)(p, *batch))
     first, seconds = float(evaluate(params, state, held_out)), []
     for batch in zip(*batches, strict=True):
         began = time.perf_counter()
         params, state, _ = jax.block_until_ready(step(params, state, *batch))
         seconds.append(time.perf_counter() - began)
-    last, size = (
-        float(evaluate(params, state, held_out)),
-        sum(x.nbytes for x in jax.tree.leaves(state)),
-    )
+    last = float(evaluate(params, state, held_out))
+    size = sum(x.nbytes for x in jax.tree.leaves(state))
     return Result(first, last, 1e3 * float(np.median(seconds)), size)
 
 
@@ -93,11 +102,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     ids = model.tokenize(movies["title"].tolist(), LENGTH)
     genres = movies["genres"].astype(str).str.get_dummies("|").to_numpy(np.float32)
     print(f"MovieLens, by GroupLens: {len(ids):,} titles, {HELD_OUT} held out")
-    picks = HELD_OUT + np.resize(rng.permutation(len(ids) - HELD_OUT), (args.steps, BATCH))
-    data = (ids[picks], genres[picks]), (ids[:HELD_OUT], genres[:HELD_OUT])
+    indices = HELD_OUT + np.resize(rng.permutation(len(ids) - HELD_OUT), (args.steps, BATCH))
+    data = (ids[indices], genres[indices]), (ids[:HELD_OUT], genres[:HELD_OUT])
     make = functools.partial(optimizer, args.steps, len(model.weights["encoder"]["layer"]))
-    lean = make(catch_up=True, state_dtype=args.state_dtype)
-    runs = {"dense, float32": (make(), False), f"sparse, {args.state_dtype}": (lean, WORDS)}
+    sparse_tx = make(catch_up=True, state_dtype=args.state_dtype)
+    runs: dict[str, tuple[gradtx.GradientTransformation, bool | str]] = {
+        "dense, float32": (make(), False),
+        f"sparse, {args.state_dtype}": (sparse_tx, WORD_EMBEDDINGS),
+    }
     print(f"{'words, state':18}{'held-out loss':>18}{'step':>11}{'state':>11}")
     for name, (tx, sparse) in runs.items():
         first, last, milliseconds, size = train(model, tx, sparse, *data)

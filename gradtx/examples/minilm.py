@@ -18,11 +18,14 @@ NAME = "sentence-transformers/all-MiniLM-L6-v2"
 FILES = "config.json", "model.safetensors", "tokenizer.json"
 PADDING = 0
 
+Weights = dict[str, Any]
+"""Arrays in nested dicts, keyed by the parts of their names, as in ``encoder/layer/0/output``."""
+
 
 class Pretrained(NamedTuple):
-    """``weights`` are nested by the parts of their names, as in ``encoder/layer/0/output``."""
+    """A model's weights, its number of attention heads, and the folder with its tokenizer."""
 
-    weights: dict[str, Any]
+    weights: Weights
     heads: int
     folder: Path
 
@@ -30,17 +33,20 @@ class Pretrained(NamedTuple):
         from tokenizers import Padding, Tokenizer, Truncation
 
         tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json")).compile()
-        fit: Any = {"padding": Padding(length=length), "truncation": Truncation(max_length=length)}
-        return np.array([x.ids for x in tokenizer.encode_batch(list(texts), **fit)], np.int32)
+        to_length: Any = {
+            "padding": Padding(length=length),
+            "truncation": Truncation(max_length=length),
+        }
+        return np.array([x.ids for x in tokenizer.encode_batch(list(texts), **to_length)], np.int32)
 
 
 def load(name: str = NAME) -> Pretrained:
-    """From a folder, or else from the Hugging Face Hub."""
+    """Loads the model from a local folder, or else from the Hugging Face Hub."""
     from huggingface_hub import snapshot_download
     from safetensors.numpy import load_file
 
     folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=[*FILES]))
-    weights: dict[str, Any] = {}
+    weights: Weights = {}
     for key, array in load_file(folder / "model.safetensors").items():
         *parents, last = key.split(".")
         if parents[0] != "pooler" and last in ("weight", "bias"):
@@ -52,30 +58,30 @@ def load(name: str = NAME) -> Pretrained:
     return Pretrained(weights, heads, folder)
 
 
-def encode(weights: Any, heads: int, ids: jax.Array) -> jax.Array:
-    """Each text's vector: the mean of its tokens' last states."""
+def encode(weights: Weights, heads: int, ids: jax.Array) -> jax.Array:
+    """Returns an embedding of each text: the mean of its tokens' final hidden states."""
     tables, is_token = weights["embeddings"], ids != PADDING
     x = gradtx.lookup(tables["word_embeddings"]["weight"], ids, padding_id=PADDING)
     x += tables["position_embeddings"]["weight"][: ids.shape[1]]
-    x = _normed(tables["LayerNorm"], x + tables["token_type_embeddings"]["weight"][0])
+    x = _layer_norm(tables["LayerNorm"], x + tables["token_type_embeddings"]["weight"][0])
     layers = weights["encoder"]["layer"]
     for layer in (layers[str(n)] for n in range(len(layers))):
-        own = (layer["attention"]["self"][name] for name in ("query", "key", "value"))
-        query, key, value = (_dense(each, x).reshape(*ids.shape, heads, -1) for each in own)
+        projections = (layer["attention"]["self"][name] for name in ("query", "key", "value"))
+        query, key, value = (_dense(each, x).reshape(*ids.shape, heads, -1) for each in projections)
         attended = jax.nn.dot_product_attention(query, key, value, mask=is_token[:, None, None])
-        x = _added(layer["attention"]["output"], x, attended.reshape(x.shape))
+        x = _add_and_norm(layer["attention"]["output"], x, attended.reshape(x.shape))
         hidden = jax.nn.gelu(_dense(layer["intermediate"]["dense"], x), approximate=False)
-        x = _added(layer["output"], x, hidden)
+        x = _add_and_norm(layer["output"], x, hidden)
     return jnp.mean(x, 1, where=is_token[..., None])
 
 
-def _dense(own: Any, x: jax.Array) -> jax.Array:
-    return x @ own["weight"].T + own["bias"]
+def _dense(weights: Weights, x: jax.Array) -> jax.Array:
+    return x @ weights["weight"].T + weights["bias"]
 
 
-def _normed(own: Any, x: jax.Array) -> jax.Array:
-    return jax.nn.standardize(x, epsilon=1e-12) * own["weight"] + own["bias"]
+def _layer_norm(weights: Weights, x: jax.Array) -> jax.Array:
+    return jax.nn.standardize(x, epsilon=1e-12) * weights["weight"] + weights["bias"]
 
 
-def _added(own: Any, residual: jax.Array, x: jax.Array) -> jax.Array:
-    return _normed(own["LayerNorm"], residual + _dense(own["dense"], x))
+def _add_and_norm(weights: Weights, residual: jax.Array, x: jax.Array) -> jax.Array:
+    return _layer_norm(weights["LayerNorm"], residual + _dense(weights["dense"], x))

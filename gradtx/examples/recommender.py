@@ -1,4 +1,4 @@
-"""Trains matrix factorisation on MovieLens ratings, with sparse updates."""
+"""Trains matrix factorization on MovieLens ratings, with sparse updates."""
 
 import argparse
 import contextlib
@@ -7,7 +7,6 @@ import inspect
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +18,11 @@ from gradtx.examples.movielens import Ratings
 
 FACTORS, PENALTY, BATCH = 32, 0.1, 1024
 
-# Each with a learning rate that suits this model.
-OPTIMIZERS: dict[str, tuple[Callable[..., Any], float]] = {
+Tables = dict[str, jax.Array]
+"""The ``factors`` and the ``bias`` of the users, or of the movies."""
+
+# Each optimizer, with a learning rate that suits this model.
+OPTIMIZERS: dict[str, tuple[Callable[..., gradtx.GradientTransformation], float]] = {
     "adam": (gradtx.adam, 5e-3),
     "adamw": (gradtx.adamw, 5e-3),
     "rmsprop": (gradtx.rmsprop, 3e-3),
@@ -34,32 +36,34 @@ OPTIMIZERS: dict[str, tuple[Callable[..., Any], float]] = {
 }
 
 
-def predict(params: Any, batch: Ratings, mean: float) -> tuple[jax.Array, jax.Array]:
-    """The predicted stars, and the squared size of the rows that gave them."""
+def predict(params: dict[str, Tables], batch: Ratings, mean: float) -> tuple[jax.Array, jax.Array]:
+    """Returns the predicted stars, and the squared norm of the rows used, for the L2 penalty."""
     user = {name: table[batch.users] for name, table in params["users"].items()}
     movie = {name: table[batch.movies] for name, table in params["movies"].items()}
     stars = mean + user["bias"] + movie["bias"] + jnp.sum(user["factors"] * movie["factors"], -1)
-    sizes = [jnp.sum(x["factors"] ** 2, -1) + x["bias"] ** 2 for x in (user, movie)]
-    return stars, sizes[0] + sizes[1]
+    squared_norms = [jnp.sum(x["factors"] ** 2, -1) + x["bias"] ** 2 for x in (user, movie)]
+    return stars, squared_norms[0] + squared_norms[1]
 
 
-def loss(params: Any, batch: Ratings, mean: float) -> jax.Array:
-    stars, size = predict(params, batch, mean)
-    return jnp.mean((stars - batch.stars) ** 2 + PENALTY * size)
+def loss(params: dict[str, Tables], batch: Ratings, mean: float) -> jax.Array:
+    stars, squared_norm = predict(params, batch, mean)
+    return jnp.mean((stars - batch.stars) ** 2 + PENALTY * squared_norm)
 
 
-def make_tables(ids: np.ndarray, rows: int | None, rng: np.random.Generator) -> tuple[Any, Any]:
-    """One side's tables, and its ids spread evenly over their rows."""
+def make_tables(
+    ids: np.ndarray, rows: int | None, rng: np.random.Generator
+) -> tuple[Tables, np.ndarray]:
+    """Returns the users' or the movies' tables, and ``ids`` spread evenly over their rows."""
     count = int(ids.max()) + 1
     rows = rows or count
-    places = np.arange(count, dtype=np.int32) * (rows // count)
+    row_ids = np.arange(count, dtype=np.int32) * (rows // count)
     start = rng.normal(0, 0.05, (count, FACTORS)).astype(np.float32)
-    factors = jnp.zeros((rows, FACTORS), jnp.float32).at[places].set(start)
-    return {"factors": factors, "bias": jnp.zeros(rows, jnp.float32)}, places[ids]
+    factors = jnp.zeros((rows, FACTORS), jnp.float32).at[row_ids].set(start)
+    return {"factors": factors, "bias": jnp.zeros(rows, jnp.float32)}, row_ids[ids]
 
 
-def make_model(rows: int | None, seed: int) -> tuple[Any, tuple[Ratings, Ratings]]:
-    """The parameters, and the ratings to train on and to hold out."""
+def make_model(rows: int | None, seed: int) -> tuple[dict[str, Tables], tuple[Ratings, Ratings]]:
+    """Returns the initial parameters, and the training and held-out ratings."""
     ratings, rng = movielens.load(), np.random.default_rng(seed)
     if rows and rows <= ratings.movies.max():
         raise ValueError(
@@ -72,44 +76,47 @@ def make_model(rows: int | None, seed: int) -> tuple[Any, tuple[Ratings, Ratings
 
 
 def claim_devices(count: int) -> None:
-    """With no accelerator, the CPU stands in for that many."""
+    """Checks that there are ``count`` devices. With no accelerator, the CPU simulates them."""
     if BATCH % count:
         raise ValueError(f"--devices must divide the batch of {BATCH}, as 2, 4 and 8 do")
     if count > 1:
-        with contextlib.suppress(RuntimeError):  # It is too late if JAX has already run.
+        with contextlib.suppress(RuntimeError):  # Raised if JAX has already started.
             jax.config.update("jax_num_cpu_devices", count)
     if jax.device_count() < count:
         raise ValueError(f"--devices is {count}, but JAX finds only {jax.device_count()}")
 
 
 def train(
-    tx: Any, params: Any, data: tuple[Ratings, Ratings], args: argparse.Namespace
+    tx: gradtx.GradientTransformation,
+    params: dict[str, Tables],
+    data: tuple[Ratings, Ratings],
+    args: argparse.Namespace,
 ) -> tuple[list[float], float]:
-    """The held-out RMSE after each epoch, and the median seconds for a step."""
+    """Trains, and returns the held-out RMSE after each epoch and the median seconds per step."""
     from tqdm import tqdm
 
-    seen, held_out = data
-    mean, rng = float(seen.stars.mean()), np.random.default_rng(args.seed)
+    training, held_out = data
+    mean, rng = float(training.stars.mean()), np.random.default_rng(args.seed)
     step = gradtx.train_step(functools.partial(loss, mean=mean), tx, sparse=not args.dense)
 
     @jax.jit
-    def evaluate(params: Any, state: Any) -> jax.Array:
+    def evaluate(params: dict[str, Tables], state: gradtx.OptState) -> jax.Array:
         return gradtx.up_to_date(predict, tx, state)(params, held_out, mean)[0]
 
-    split: Any = None
+    batch_sharding = None
     if args.devices > 1:
         mesh = jax.sharding.Mesh(np.array(jax.devices()[: args.devices]), "data")
-        split = jax.NamedSharding(mesh, jax.P("data"))
+        batch_sharding = jax.NamedSharding(mesh, jax.P("data"))
         params = jax.device_put(params, jax.NamedSharding(mesh, jax.P()))
     backends = gradtx.summary(tx, params, sparse=not args.dense).backends.values()
     for name, reason in dict.fromkeys((each.name, each.reason) for each in backends):
         print(f"Each table is updated by {reason}" if name == "native" else f"On XLA: {reason}")
     state = tx.init(params)
     curve, seconds = [], []
-    with tqdm(total=args.epochs * (len(seen.stars) // BATCH), unit="step") as bar:
+    with tqdm(total=args.epochs * (len(training.stars) // BATCH), unit="step") as bar:
         for _ in range(args.epochs):
-            for batch in seen.batches(BATCH, rng):
-                batch = jax.device_put(batch, split) if split else batch
+            for batch in training.batches(BATCH, rng):
+                batch = jax.device_put(batch, batch_sharding) if batch_sharding else batch
                 start = time.perf_counter()
                 params, state, _ = jax.block_until_ready(step(params, state, batch))
                 seconds.append(time.perf_counter() - start)
@@ -156,11 +163,11 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def make_optimizer(args: argparse.Namespace) -> Any:
-    kind, suited = OPTIMIZERS[args.optimizer]
+def make_optimizer(args: argparse.Namespace) -> gradtx.GradientTransformation:
+    kind, default_rate = OPTIMIZERS[args.optimizer]
     # Adagrad has nothing to catch up: its sparse and dense runs are the same.
     catch_up = args.catch_up and "catch_up" in inspect.signature(kind).parameters
-    learning_rate = suited if args.learning_rate is None else args.learning_rate
+    learning_rate = default_rate if args.learning_rate is None else args.learning_rate
     return kind(learning_rate, **({"catch_up": True} if catch_up else {}))
 
 
@@ -175,15 +182,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     except ValueError as error:
         parser.error(str(error))
 
-    seen, held_out = data
-    print(f"MovieLens, by GroupLens: {len(seen.stars):,} ratings, {len(held_out.stars):,} held out")
+    training, held_out = data
+    sizes = f"{len(training.stars):,} ratings, {len(held_out.stars):,} held out"
+    print(f"MovieLens, by GroupLens: {sizes}")
     users, movies = (len(tables["bias"]) for tables in params.values())
     print(f"Tables of {users:,} and {movies:,} rows, {tx}")
 
     curve, seconds = train(tx, params, data, args)
     baselines = {
-        "mean rating": movielens.rmse(seen.stars.mean(), held_out),
-        "biases only": movielens.rmse(movielens.bias_baseline(seen, held_out), held_out),
+        "mean rating": movielens.rmse(training.stars.mean(), held_out),
+        "biases only": movielens.rmse(movielens.bias_baseline(training, held_out), held_out),
     }
     print("Held-out RMSE")
     for name, value in {**baselines, "this model": curve[-1]}.items():
