@@ -1,1 +1,1 @@
-"""Transforms that are built from other transforms."""
+"""``chain``, and the wrappers: transformations that are built from other transformations."""

@@ -3,15 +3,26 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from typing_extensions import TypeAliasType
 
 from gradtx import dtypes
-from gradtx.aliases import DType, PyTree
-from gradtx.combinators.accumulators import Buffer, Total
+from gradtx.aliases import (
+    ArrayLike,
+    DType,
+    OptState,
+    Params,
+    PyTree,
+    Selector,
+    TransformationLike,
+    Updates,
+)
+from gradtx.combinators.accumulators import DenseAccumulator, RowBuffer
 from gradtx.combinators.guard import all_finite, apply_if_finite
 from gradtx.combinators.wrapper import Wrapper, update_if
 from gradtx.core.foreign import as_transform
@@ -25,26 +36,48 @@ from gradtx.core.tree.layout import Entry, Layout, Role
 from gradtx.paths import Leaves, Path, quote
 from gradtx.selectors import FrozenMap, freeze_selector
 
-ShouldSkipUpdateFunction: TypeAlias = Callable[[PyTree, Array, PyTree], tuple[Any, Any]]
+ShouldSkipUpdateFunction = TypeAliasType(
+    "ShouldSkipUpdateFunction", Callable[[Updates, Array, Params], tuple[ArrayLike, PyTree]]
+)
+"""A function ``(grads, gradient_step, params) -> (skip, skip_state)``, for ``MultiSteps``."""
+
+IntOrSchedule = TypeAliasType(
+    "IntOrSchedule", int | np.integer | Array | Callable[[Array], ArrayLike]
+)
+"""A whole number, or a function from the number of optimizer steps so far to a whole number."""
+
+RowsBySelector = TypeAliasType("RowsBySelector", Mapping[Selector, int])
+"""Maps a selector of embedding tables to the most ids that one batch looks up in each table."""
 
 
 class MultiStepsState(NamedTuple):
-    """The state of ``MultiSteps``, with optax's field names."""
+    """The state of ``MultiSteps``, with optax's field names.
+
+    Attributes:
+        mini_step: The number of batches accumulated since the optimizer last ran.
+        gradient_step: The number of times that the optimizer has run.
+        inner_opt_state: The state of the wrapped optimizer.
+        acc_grads: The mean or sum of the gradients so far, shaped like the parameters. A leaf in
+            ``max_rows`` has a dict of each batch's ``"indices"`` and ``"values"`` instead.
+        skip_state: The second result of the last call of ``should_skip_update_fn``. Without that
+            function it is empty, or around ``apply_if_finite`` it is
+            ``{"finite": whether all the accumulated batches were finite}``.
+    """
 
     mini_step: Array
     gradient_step: Array
-    inner_opt_state: Any
+    inner_opt_state: OptState
     acc_grads: PyTree
-    skip_state: Any = ()
+    skip_state: PyTree = ()
 
 
-def _every_k(value: Any, what: str) -> Any:
+def _as_every_k(value: object, what: str) -> IntOrSchedule:
     return (
         value if callable(value) else fields.as_count(value, what, "a whole number or a function")
     )
 
 
-def _max_rows(value: Any, what: str) -> Any:
+def _as_max_rows(value: object, what: str) -> FrozenMap | None:
     if value is None:
         return None
     if not isinstance(value, Mapping):
@@ -55,40 +88,58 @@ def _max_rows(value: Any, what: str) -> Any:
 
 
 class MultiSteps(Wrapper):
-    """Gathers the gradients of several batches, and updates once. The other updates are zero.
+    """Accumulates the gradients of several batches, and runs the optimizer once on their mean.
 
-    A ``None`` gradient counts as zero in the mean. A leaf that had nothing else since the last
-    update is skipped, which is only known at run time, so its update is zero and not ``None``.
+    Use gradient accumulation when the batch that you want does not fit in memory. Call ``update``
+    for every batch: each k-th call returns the update of ``opt``, and the others return zeros.
+    Schedules inside ``opt`` count the optimizer's steps, not the batches.
+
+    A ``None`` gradient counts as zero in the mean. A leaf whose gradient was ``None`` in all k
+    batches is skipped. That is only known at run time, so its update is zero and not ``None``.
+
+    If ``opt`` is ``apply_if_finite(...)``, a NaN costs only the update that it was part of. In
+    optax the NaN stays in the accumulator.
+
+    Sparse gradients: takes ``SparseRows`` for the leaves named in ``max_rows``, and buffers only
+    their rows. ``opt`` may use ``catch_up``, but this wrapper is refused in a chain beside a stage
+    that does, so wrap the whole chain.
 
     Args:
-        opt: The optimizer.
-        every_k_schedule: The number of batches, or a function to it from the number of updates.
-        use_grad_mean: Whether ``opt`` gets the mean of the gradients or their sum.
-        should_skip_update_fn: ``(grads, gradient_step, params) -> (skip, skip_state)``. A skipped
-            batch does not count. Of ``SparseRows`` it sees the coalesced values.
-        accumulator_dtype: How gradients are kept. By default float32, or wider if the parameter is.
-        max_rows: ``{selector: ids_per_batch}`` for the leaves that get ``SparseRows``, which are
-            kept in a buffer of k batches. The first selector to match a leaf counts.
+        opt: The optimizer to run on the accumulated gradient.
+        every_k_schedule: The number of batches k in each optimizer step, or a function from the
+            number of optimizer steps so far to k. With ``max_rows`` it must be a number.
+        use_grad_mean: Whether ``opt`` gets the mean of the gradients. Otherwise it gets their sum.
+        should_skip_update_fn: A function ``(grads, gradient_step, params) -> (skip, skip_state)``
+            that drops bad batches, such as ``skip_not_finite``. A dropped batch does not count
+            toward k. For ``SparseRows`` the function sees the values, with repeated ids summed.
+        accumulator_dtype: The dtype of the accumulated gradients. By default float32, or float64
+            for float64 parameters.
+        max_rows: ``{selector: ids_per_batch}`` for the leaves that get ``SparseRows``, such as
+            ``{"*/embedding": 512}``. Each of those leaves has a buffer of ``k * ids_per_batch``
+            rows. The first selector that matches a leaf sets its size.
 
-    >>> import gradtx
-    >>> tx = MultiSteps(gradtx.sgd(1.0), 2, max_rows={"table": 1})
-    >>> params = {"table": jnp.zeros(4)}
-    >>> state = tx.init(params)
-    >>> for row in (3, 1):
-    ...     updates, state = tx.update({"table": gradtx.SparseRows([row], [1.0], 4)}, state)
-    >>> print(updates["table"].to_dense())
-    [ 0.  -0.5  0.  -0.5]
+    Examples:
+        Accumulate two batches that touch different rows of a table.
+
+        >>> import jax, jax.numpy as jnp, gradtx
+        >>> tx = gradtx.MultiSteps(gradtx.sgd(1.0), 2, max_rows={"table": 1})
+        >>> update, state = jax.jit(tx.update), tx.init({"table": jnp.zeros(4)})
+        >>> for row in (3, 1):
+        ...     updates, state = update({"table": gradtx.SparseRows([row], [1.0], 4)}, state)
+        ...     print(tx.has_updated(state), updates["table"].to_dense())
+        False [0. 0. 0. 0.]
+        True [ 0.  -0.5  0.  -0.5]
     """
 
-    opt: Any = checked(as_transform)
-    every_k_schedule: int | Callable[[Array], Any] = checked(_every_k)
+    opt: TransformationLike = checked(as_transform)
+    every_k_schedule: IntOrSchedule = checked(_as_every_k)
     use_grad_mean: bool = True
-    should_skip_update_fn: Callable[..., Any] | None = checked(
+    should_skip_update_fn: ShouldSkipUpdateFunction | None = checked(
         fields.optional(fields.as_function), default=None
     )
     accumulator_dtype: DType | None = checked(fields.as_narrower_dtype, default=None)
     _: KW_ONLY
-    max_rows: Mapping[Any, int] | None = checked(_max_rows, default=None)
+    max_rows: RowsBySelector | None = checked(_as_max_rows, default=None)
 
     _keeps_bare_state = True
     state_type = MultiStepsState
@@ -105,16 +156,23 @@ class MultiSteps(Wrapper):
             )
 
     @property
-    def inner_opt(self) -> Any:
-        """The optimizer."""
+    def inner_opt(self) -> TransformationLike:
+        """The wrapped optimizer ``opt``, under the name that optax gives it."""
         return self.opt
 
     def has_updated(self, state: MultiStepsState) -> Array:
-        """Whether the last call of ``update`` ran the optimizer."""
+        """Tells whether the optimizer has run and no batch has been accumulated since.
+
+        Args:
+            state: The state that ``update`` returned.
+
+        Returns:
+            A boolean scalar array.
+        """
         return (state.mini_step == 0) & (state.gradient_step > 0)
 
     def gradient_transformation(self) -> "MultiSteps":
-        """Itself, for code written for optax."""
+        """Returns ``self``, which is already a transformation. Code for optax calls this."""
         return self
 
     def layout(self) -> Layout:
@@ -122,7 +180,7 @@ class MultiSteps(Wrapper):
             "mini_step": Entry(Role.SHARED),
             "skip_state": Entry(Role.SHARED),
             "gradient_step": Entry(Role.COUNT),
-            "acc_grads": Entry(Role.SLOT, self._codec, buffers=Buffer.AXES),
+            "acc_grads": Entry(Role.SLOT, self._codec, buffers=RowBuffer.AXES),
         }
 
     @property
@@ -130,14 +188,16 @@ class MultiSteps(Wrapper):
         return Codec("acc_grads", Slot(dtype=self.accumulator_dtype))
 
     def init_stage(self, flow: Flow) -> MultiStepsState:
-        codec, room = self._codec, self.room(flow)
+        codec, max_rows = self._codec, self.room(flow)
         totals, buffers = {}, {}
         for leaf in flow:
-            if leaf.path not in room:
+            if leaf.path not in max_rows:
                 totals[leaf.path] = codec.create(leaf.param)[codec.name]
             elif dtypes.shape_of(leaf.param):
                 k = cast(int, self.every_k_schedule)
-                buffer = Buffer.empty(leaf.param, k, room[leaf.path], codec.dtype_for(leaf.param))
+                buffer = RowBuffer.empty(
+                    leaf.param, k, max_rows[leaf.path], codec.dtype_for(leaf.param)
+                )
                 buffers[leaf.path] = vars(buffer)
             else:
                 raise ValueError(f"MultiSteps: {quote(leaf.path)} is in max_rows, but is a scalar.")
@@ -157,26 +217,31 @@ class MultiSteps(Wrapper):
         keep, k = jnp.logical_not(skip), self.every_k_schedule
         done = keep & (state.mini_step >= (k(state.gradient_step) if callable(k) else k) - 1)
         accumulators = self._accumulators(flow, stored)
-        sound: Any = True
-        if self._defers_to_guard():
-            # The accumulators stay finite. The guard meets the NaN when it is the optimizer's turn.
-            sound = all_finite(leaf.values for leaf in flow)
-            sound &= (state.mini_step == 0) | state.skip_state["finite"]
-            skip_state = {"finite": sound}
+        finite: Array | bool = True
+        if self._wraps_apply_if_finite():
+            # Keep the accumulators finite, and only remember that a batch was not. apply_if_finite
+            # gets a NaN when the optimizer next runs, and skips that step.
+            finite = all_finite(leaf.values for leaf in flow)
+            finite &= (state.mini_step == 0) | state.skip_state["finite"]
+            skip_state = {"finite": finite}
         for path, old in accumulators.items():
             leaf = flow.leaves[path]
-            accumulators[path] = old.added(leaf, state.mini_step, keep & sound, self.use_grad_mean)
+            accumulators[path] = old.added(leaf, state.mini_step, keep & finite, self.use_grad_mean)
 
-        def gathered() -> Flow:
+        def accumulated_flow() -> Flow:
             leaves = {path: Leaf(path, leaf.param) for path, leaf in flow.leaves.items()}
             for path, accumulator in accumulators.items():
-                grad, any_came = accumulator.gradient(flow.leaves[path], self.use_grad_mean)
-                leaves[path].update = grad if sound is True else grad * jnp.where(sound, 1, jnp.nan)
-                leaves[path].enabled = any_came if flow.leaves[path].update is None else None
+                grad, has_gradient = accumulator.gradient(flow.leaves[path], self.use_grad_mean)
+                leaves[path].update = (
+                    grad if finite is True else grad * jnp.where(finite, 1, jnp.nan)
+                )
+                leaves[path].enabled = has_gradient if flow.leaves[path].update is None else None
             return dataclasses.replace(flow, leaves=leaves)
 
-        inner_state, ran = update_if(done, self.pipeline, flow, state.inner_opt_state, gathered)
-        # Cleared only once the optimizer has read them, or XLA would copy them first.
+        inner_state, ran = update_if(
+            done, self.pipeline, flow, state.inner_opt_state, accumulated_flow
+        )
+        # Clear the accumulators only after the optimizer has read them, or XLA would copy them.
         arrays: dict[Path, Array] = {}
         for path, accumulator in accumulators.items():
             arrays.update(accumulator.cleared(ran).entries(path))
@@ -189,28 +254,28 @@ class MultiSteps(Wrapper):
         )
 
     def room(self, flow: Flow) -> dict[Path, int]:
-        """The ids that a batch may have, for each leaf in ``max_rows``."""
+        """Maps each leaf that ``max_rows`` selects to the most ids allowed in one batch."""
         limits = reversed(list((self.max_rows or {}).items()))
         return {path: n for s, n in limits for path in flow.select(s, "MultiSteps: max_rows")}
 
-    def _defers_to_guard(self) -> bool:
+    def _wraps_apply_if_finite(self) -> bool:
         first = next(iter(self.pipeline.stages.values()))
         return self.should_skip_update_fn is None and isinstance(first, apply_if_finite)
 
-    def _should_skip(self, flow: Flow, gradient_step: Array) -> tuple[Any, Any]:
+    def _should_skip(self, flow: Flow, gradient_step: Array) -> tuple[ArrayLike, PyTree]:
         if self.should_skip_update_fn is None:
-            return False, {"finite": jnp.ones((), bool)} if self._defers_to_guard() else ()
+            return False, {"finite": jnp.ones((), bool)} if self._wraps_apply_if_finite() else ()
         grads = flow.grads.rebuild({leaf.path: leaf.values for leaf in flow})
         params = None if flow.params is None else flow.params.tree
         return self.should_skip_update_fn(grads, gradient_step, params)
 
-    def _accumulators(self, flow: Flow, stored: Leaves) -> dict[Path, Total | Buffer]:
-        found: dict[Path, Total | Buffer] = {}
+    def _accumulators(self, flow: Flow, stored: Leaves) -> dict[Path, DenseAccumulator | RowBuffer]:
+        found: dict[Path, DenseAccumulator | RowBuffer] = {}
         for path in flow.leaves:
             if stored.get(path) is not None:
-                found[path] = Total(jnp.asarray(stored[path]))
+                found[path] = DenseAccumulator(jnp.asarray(stored[path]))
             elif self.max_rows and (*path, "indices") in stored:
-                found[path] = Buffer(
+                found[path] = RowBuffer(
                     *(jnp.asarray(stored[*path, x]) for x in ("indices", "values"))
                 )
                 if len(stored[*path, "indices"]) != self.every_k_schedule:

@@ -1,25 +1,26 @@
-"""Where ``MultiSteps`` keeps one leaf's gradients between updates."""
+"""The accumulators in which ``MultiSteps`` keeps one leaf's gradients between updates."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx import dtypes
+from gradtx.aliases import DType
 from gradtx.core.spec.slots import Shape
 from gradtx.core.tree import matching
 from gradtx.core.tree.flow import Leaf
 from gradtx.core.tree.layout import Axes
 from gradtx.paths import Path, quote
 from gradtx.sparse import indexing
-from gradtx.sparse.rows import at_depth, leading_sizes, num_rows_of, plain_rows
+from gradtx.sparse.rows import SparseRows, at_depth, leading_sizes, num_rows_of, plain_rows
 
 
 @dataclasses.dataclass(frozen=True)
-class Total:
+class DenseAccumulator:
     """The mean or the sum of dense gradients so far."""
 
     array: Array
@@ -27,7 +28,7 @@ class Total:
     def entries(self, path: Path) -> dict[Path, Array]:
         return {path: self.array}
 
-    def added(self, leaf: Leaf, position: Array, keep: Any, mean: bool) -> "Total":
+    def added(self, leaf: Leaf, position: Array, keep: Array, mean: bool) -> "DenseAccumulator":
         if leaf.is_sparse:
             raise TypeError(
                 f"MultiSteps: {quote(leaf.path)} has a SparseRows gradient, and its accumulator "
@@ -41,39 +42,39 @@ class Total:
             matching.check_shape(leaf.update, old.shape, what, "its accumulator")
             grad = leaf.update.astype(dtype)
         new = old + (grad - old) / (position + 1) if mean else old + grad
-        return Total(jnp.where(keep, new, old).astype(self.array.dtype))
+        return DenseAccumulator(jnp.where(keep, new, old).astype(self.array.dtype))
 
-    def gradient(self, leaf: Leaf, mean: bool) -> tuple[Any, Array]:
-        """What has accumulated, and whether that is anything."""
+    def gradient(self, leaf: Leaf, mean: bool) -> tuple[Array, Array]:
+        """Returns the accumulated gradient, and whether any of its elements is nonzero."""
         return self.array, jnp.any(self.array != 0)
 
-    def cleared(self, done: Array) -> "Total":
-        return Total(jnp.where(done, 0, self.array))
+    def cleared(self, done: Array | bool) -> "DenseAccumulator":
+        return DenseAccumulator(jnp.where(done, 0, self.array))
 
 
 @dataclasses.dataclass(frozen=True)
-class Buffer:
-    """The rows of each batch so far: ids of shape ``(k, max_rows)``, and their values."""
+class RowBuffer:
+    """The sparse gradient of each batch so far: ids of shape ``(k, max_rows)``, and their rows."""
 
     indices: Array
     values: Array
 
     AXES: ClassVar[Mapping[str, Callable[[Shape], Axes]]] = {
         "indices": lambda shape: (None, None),
-        "values": lambda shape: (None, None, *range(_depth(shape), len(shape))),
+        "values": lambda shape: (None, None, *range(_row_depth(shape), len(shape))),
     }
 
     @classmethod
-    def empty(cls, param: Any, batches: int, max_rows: int, dtype: Any) -> "Buffer":
+    def empty(cls, param: Array, batches: int, max_rows: int, dtype: DType) -> "RowBuffer":
         shape = dtypes.shape_of(param)
-        num_rows, row_shape = math.prod(shape[: _depth(shape)]), shape[_depth(shape) :]
+        num_rows, row_shape = math.prod(shape[: _row_depth(shape)]), shape[_row_depth(shape) :]
         ids = jnp.full((batches, max_rows), indexing.PADDING, indexing.id_dtype(num_rows))
         return cls(ids, jnp.zeros((batches, max_rows, *row_shape), dtype))
 
     def entries(self, path: Path) -> dict[Path, Array]:
         return {(*path, "indices"): self.indices, (*path, "values"): self.values}
 
-    def added(self, leaf: Leaf, position: Array, keep: Any, mean: bool) -> "Buffer":
+    def added(self, leaf: Leaf, position: Array, keep: Array, mean: bool) -> "RowBuffer":
         if leaf.update is None:
             return self
         if not leaf.is_sparse:
@@ -81,11 +82,11 @@ class Buffer:
                 f"MultiSteps: {quote(leaf.path)} is in max_rows, but its gradient is dense. "
                 "Use sparse gradients, or take it out of max_rows."
             )
-        rows, room = at_depth(leaf.update, self._depth_in(leaf.update)), self.indices.shape[1]
-        if rows.indices.size > room:
+        rows, max_rows = at_depth(leaf.update, self._depth_in(leaf.update)), self.indices.shape[1]
+        if rows.indices.size > max_rows:
             raise ValueError(
                 f"MultiSteps: the gradient of {quote(leaf.path)} has {rows.indices.size} ids, but "
-                f"max_rows allows {room} for each batch. Raise it to {rows.indices.size}."
+                f"max_rows allows {max_rows} for each batch. Raise it to {rows.indices.size}."
             )
         shape = (*leading_sizes(rows.num_rows), *self.values.shape[2:])
         matching.check_shape(rows, shape, f"the gradient of {quote(leaf.path)}", "its accumulator")
@@ -93,9 +94,12 @@ class Buffer:
             jnp.where(keep, rows.indices, indexing.PADDING),
             jnp.where(keep, rows.values, 0),
         )
-        return Buffer(_put(self.indices, ids, position), _put(self.values, values, position))
+        return RowBuffer(
+            _write_batch(self.indices, ids, position), _write_batch(self.values, values, position)
+        )
 
-    def gradient(self, leaf: Leaf, mean: bool) -> tuple[Any, Array]:
+    def gradient(self, leaf: Leaf, mean: bool) -> tuple[SparseRows, Array]:
+        """Returns the accumulated rows, and whether any batch had a row."""
         table = leaf.param if leaf.update is None else leaf.update
         if table is None:
             raise ValueError(
@@ -106,19 +110,24 @@ class Buffer:
         rows = plain_rows(self.indices, self.values, num_rows).coalesce()
         return rows / len(self.indices) if mean else rows, jnp.any(self.indices >= 0)
 
-    def cleared(self, done: Array) -> "Buffer":
-        return Buffer(
+    def cleared(self, done: Array | bool) -> "RowBuffer":
+        return RowBuffer(
             jnp.where(done, indexing.PADDING, self.indices), jnp.where(done, 0, self.values)
         )
 
-    def _depth_in(self, table: Any) -> int:
-        """Read from the buffer, which in state format 1 holds whole tables of a stack."""
+    def _depth_in(self, table: Array | SparseRows) -> int:
+        """Counts the leading axes of the table that an id addresses.
+
+        The count comes from the buffer's shape and not from ``_row_depth``, because in state format
+        1 each id of a stack of tables holds a whole table.
+        """
         return 2 if len(table.shape) == self.values.ndim > 2 else 1
 
 
-def _depth(shape: Shape) -> int:
+def _row_depth(shape: Shape) -> int:
+    """Counts the leading axes that an id addresses: 2 for a stack of tables, and otherwise 1."""
     return 2 if indexing.is_tall_stack(shape) else 1
 
 
-def _put(buffer: Array, batch: Array, position: Array) -> Array:
+def _write_batch(buffer: Array, batch: Array, position: Array) -> Array:
     return lax.dynamic_update_slice_in_dim(buffer, batch[None].astype(buffer.dtype), position, 0)

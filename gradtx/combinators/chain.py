@@ -16,15 +16,39 @@ from gradtx.transforms.scale import identity
 
 
 class chain(Transform):
-    """Applies transformations in order, optax's included.
+    """Applies transformations in order, each to the updates of the one before.
 
-    The state has one entry for each stage, under its name, however the chains are nested. A name
-    that repeats is numbered, and a stage that is not gradtx's own is called ``custom``.
+    Use it to add clipping to an optimizer, or to build an optimizer from stages. It takes optax's
+    transformations and your own too. Keyword arguments of ``update`` reach every stage that accepts
+    them.
 
-    >>> import gradtx
-    >>> tx = chain(gradtx.scale(2.0), gradtx.sgd(0.1, 0.9), gradtx.scale(0.5))
-    >>> list(tx.init(0.0))
-    ['scale', 'scale_2', 'scale_by_learning_rate', 'trace']
+    Where optax's state is a tuple, this state is a dict with one entry for each stage, under the
+    stage's name, however the chains are nested. A name that repeats is numbered, as in ``scale_2``,
+    and a stage that is not gradtx's own is called ``custom``.
+
+    Sparse gradients: takes ``SparseRows`` if every stage does. A stage that is not gradtx's own
+    refuses them. If a stage other than ``params_ema`` has ``catch_up=True``, every stage with
+    momentum, a running mean or weight decay needs it too, and only scaling, momentum, weight decay
+    and ``params_ema`` may follow a stage that moves rows without a gradient.
+
+    Args:
+        *args: The transformations, in the order in which they run. With none, the updates pass
+            through unchanged.
+
+    Raises:
+        TypeError: If an argument has no ``init`` and ``update``.
+        ValueError: If the order cannot work, such as clipping after an Adam with ``catch_up``.
+
+    Examples:
+        Clip a gradient of norm 50 to norm 1, and then take a step with momentum.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.sgd(0.1, momentum=0.9))
+        >>> updates, state = tx.update(jnp.array([30.0, -40.0]), tx.init(jnp.zeros(2)))
+        >>> print(jnp.array_str(updates, precision=2))
+        [-0.06  0.08]
+        >>> list(state)
+        ['clip_by_global_norm', 'scale_by_learning_rate', 'trace']
     """
 
     transforms: tuple[Transform, ...]
@@ -45,7 +69,7 @@ class chain(Transform):
 
 
 def with_caveats(links: Sequence[Transform], caveats: Caveats) -> chain:
-    """A chain that gives these warnings, and is otherwise equal to a plain one."""
+    """Builds a chain that gives the warnings in ``caveats``, and is otherwise a plain chain."""
     tx = object.__new__(chain)
     object.__setattr__(tx, "_caveats", caveats)
     chain.__init__(tx, *links)
@@ -53,12 +77,30 @@ def with_caveats(links: Sequence[Transform], caveats: Caveats) -> chain:
 
 
 class named_chain(Transform):
-    """A chain of ``(name, transformation)`` pairs, whose state has each one's under its name.
+    """Applies transformations in order, and keeps the state of each under a name that you choose.
 
-    >>> import gradtx
-    >>> tx = named_chain(("clip", gradtx.clip(1.0)), ("adam", gradtx.adam(0.1)))
-    >>> list(tx.init(0.0)["adam"])
-    ['scale_by_adam', 'scale_by_learning_rate']
+    Use it in place of ``chain`` when you want to find a transformation's state by your own name for
+    it.
+
+    Sparse gradients: takes ``SparseRows`` if every transformation does. A transformation with
+    ``catch_up=True`` must hold all the stages that catch up and all that follow them, so join those
+    with ``chain``, under one name.
+
+    Args:
+        *args: ``(name, transformation)`` pairs, in the order in which they run.
+
+    Raises:
+        TypeError: If an argument is not such a pair.
+        ValueError: If a name is used twice.
+
+    Examples:
+        Adam's first moment, a tenth of the clipped gradient, is found under ``"optimizer"``.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.named_chain(("clip", gradtx.clip(1.0)), ("optimizer", gradtx.adam(0.1)))
+        >>> _, state = tx.update(jnp.array([30.0, -0.5]), tx.init(jnp.zeros(2)))
+        >>> print(jnp.array_str(state["optimizer"]["scale_by_adam"]["mu"], precision=2))
+        [ 0.1  -0.05]
     """
 
     transforms: Mapping[str, Transform]
@@ -82,6 +124,8 @@ class named_chain(Transform):
 
 
 class _Link(Wrapper):
+    """One transformation of a ``named_chain``, with its state under the user's name for it."""
+
     name: str
     inner: Transform
 

@@ -1,12 +1,14 @@
 """Running an optimizer only in the steps that a function picks."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from typing_extensions import TypeAliasType
 
 from gradtx import dtypes
+from gradtx.aliases import ArrayLike, OptState, TransformationLike
 from gradtx.combinators.wrapper import Wrapper, update_if
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec.fields import as_function, checked
@@ -14,25 +16,36 @@ from gradtx.core.spec.slots import incremented
 from gradtx.core.tree.flow import Flow, checked_rows
 from gradtx.core.tree.layout import Entry, Layout, Role
 
-ConditionFn: TypeAlias = Callable[..., Any]
+ConditionFn = TypeAliasType("ConditionFn", Callable[..., ArrayLike])
+"""A function ``(step, **extra_args) -> bool`` that says whether to run in this step."""
 
 
 class ConditionallyMaskState(NamedTuple):
-    """The state of ``conditionally_mask``, with optax's field names."""
+    """The state of ``conditionally_mask``, with optax's field names.
+
+    Attributes:
+        step: The number of ``update`` calls so far, whether or not they ran the transformation.
+        inner_state: The state of the wrapped transformation.
+    """
 
     step: Array
-    inner_state: Any
+    inner_state: OptState
 
 
 class ConditionallyTransformState(NamedTuple):
-    """The state of ``conditionally_transform``, with optax's field names."""
+    """The state of ``conditionally_transform``, with optax's field names.
 
-    inner_state: Any
+    Attributes:
+        inner_state: The state of the wrapped transformation.
+        step: The number of ``update`` calls so far, whether or not they ran the transformation.
+    """
+
+    inner_state: OptState
     step: Array
 
 
 class _Conditional(Wrapper):
-    inner: Any = checked(as_transform)
+    inner: TransformationLike = checked(as_transform)
     should_transform_fn: ConditionFn = checked(as_function)
     forward_extra_args: bool = False
 
@@ -46,36 +59,54 @@ class _Conditional(Wrapper):
     def layout(self) -> Layout:
         return {"step": Entry(Role.COUNT)}
 
-    def init_stage(self, flow: Flow) -> Any:
+    def init_stage(self, flow: Flow) -> OptState:
         return self.state_type(step=jnp.zeros((), jnp.int32), inner_state=super().init_stage(flow))
 
-    def update_stage(self, flow: Flow, state: Any) -> Any:
+    def update_stage(self, flow: Flow, state: OptState) -> OptState:
         keywords = flow.extra_args if self.forward_extra_args else {}
         due = self.should_transform_fn(state.step, **keywords)
         if dtypes.dtype_of(due) is None or dtypes.shape_of(due):
             raise TypeError(
-                f"{self.user_facing_name}: should_transform_fn must return one boolean, got {due!r}."
+                f"{self.user_facing_name}: should_transform_fn must return one boolean, "
+                f"got {due!r}."
             )
         inner_state = self._run_if(jnp.asarray(due, bool), flow, state.inner_state)
         return self.state_type(step=incremented(state.step), inner_state=inner_state)
 
-    def _run_if(self, due: Array, flow: Flow, state: Any) -> Any:
+    def _run_if(self, due: Array, flow: Flow, state: OptState) -> OptState:
         return update_if(due, self.pipeline, flow, state)[0]
 
 
 class conditionally_mask(_Conditional):
-    """Runs ``inner`` in some steps. In the others the updates are zero, and its state stays.
+    """Runs a transformation only in the steps that a function picks, and zeroes the other updates.
+
+    Use it to update a model only in some steps, or to start training part of a model late. A
+    skipped step leaves the state of ``inner`` unchanged, its step count included. To let the
+    updates of skipped steps through, use ``conditionally_transform``.
+
+    Sparse gradients: takes ``SparseRows`` if ``inner`` does. ``inner`` may use ``catch_up``, but
+    this wrapper is refused in a chain beside a stage that does, so wrap the whole chain.
 
     Args:
-        inner: The transformation.
-        should_transform_fn: From the number of steps so far to whether to run it.
-        forward_extra_args: Whether that function also gets the keyword arguments of ``update``.
-            Under ``train_step`` that is the loss, as ``value``.
+        inner: The transformation to run in the chosen steps.
+        should_transform_fn: A function from the number of earlier ``update`` calls, as an array, to
+            a boolean that says whether to run ``inner``. It must be traceable to work under
+            ``jit``.
+        forward_extra_args: Whether ``should_transform_fn`` also gets the keyword arguments of
+            ``update``. ``train_step`` then passes the loss, as ``value``.
 
-    >>> import gradtx
-    >>> tx = conditionally_mask(gradtx.sgd(1.0), lambda step: step >= 100)
-    >>> print(tx.update(2.0, tx.init(1.0))[0])
-    0.0
+    Examples:
+        Update in every second step.
+
+        >>> import gradtx
+        >>> tx = gradtx.conditionally_mask(gradtx.sgd(0.5), lambda step: step % 2 == 0)
+        >>> state = tx.init(0.0)
+        >>> for _ in range(3):
+        ...     update, state = tx.update(2.0, state)
+        ...     print(update)
+        -1.0
+        0.0
+        -1.0
     """
 
     state_type = ConditionallyMaskState
@@ -83,12 +114,35 @@ class conditionally_mask(_Conditional):
 
 
 class conditionally_transform(_Conditional):
-    """Like ``conditionally_mask``, but in the other steps the updates pass through unchanged.
+    """Runs a transformation only in the steps that a function picks, and is a no-op in the others.
 
-    >>> import gradtx
-    >>> tx = conditionally_transform(gradtx.clip(1.0), lambda step: step >= 100)
-    >>> print(tx.update(2.0, tx.init(1.0))[0])
-    2.0
+    Use it to turn a stage of a chain on or off, such as clipping during warmup. A skipped step
+    passes the updates through unchanged, and leaves the state of ``inner`` unchanged too. To zero
+    the updates of skipped steps, use ``conditionally_mask``.
+
+    Sparse gradients: takes ``SparseRows`` if ``inner`` does. ``catch_up`` is refused, both inside
+    this wrapper and in a chain beside it.
+
+    Args:
+        inner: The transformation to run in the chosen steps.
+        should_transform_fn: A function from the number of earlier ``update`` calls, as an array, to
+            a boolean that says whether to run ``inner``. It must be traceable to work under
+            ``jit``.
+        forward_extra_args: Whether ``should_transform_fn`` also gets the keyword arguments of
+            ``update``. ``train_step`` then passes the loss, as ``value``.
+
+    Examples:
+        Clip only in the first two steps.
+
+        >>> import gradtx
+        >>> tx = gradtx.conditionally_transform(gradtx.clip(1.0), lambda step: step < 2)
+        >>> state = tx.init(0.0)
+        >>> for _ in range(3):
+        ...     update, state = tx.update(5.0, state)
+        ...     print(update)
+        1.0
+        1.0
+        5.0
     """
 
     state_type = ConditionallyTransformState
@@ -99,13 +153,14 @@ class conditionally_transform(_Conditional):
         if any(stage.catches_up for stage in self.pipeline.walk()):
             raise ValueError(
                 "conditionally_transform lets updates through to rows that have yet to catch up. "
-                "Do without catch_up in there."
+                "Turn off catch_up in the transformation that it wraps."
             )
 
-    def _run_if(self, due: Array, flow: Flow, state: Any) -> Any:
-        given = flow.copy()
+    def _run_if(self, due: Array, flow: Flow, state: OptState) -> OptState:
+        incoming = flow.copy()
         state = super()._run_if(due, flow, state)
-        for old in given:
+        # In a skipped step the inner updates are zero, so adding the incoming ones passes them on.
+        for old in incoming:
             old.values = jnp.where(due, 0, old.values.astype(old.dtype))
             new = flow.leaves[old.path]
             both = old.update if new.update is None else new.update + old.update

@@ -1,13 +1,13 @@
 """Skipping steps whose gradients are not finite."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.aliases import PyTree
+from gradtx.aliases import ArrayLike, OptState, Params, TransformationLike, Updates
 from gradtx.combinators.wrapper import Wrapper, update_if
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec.fields import checked, whole_number
@@ -17,29 +17,53 @@ from gradtx.transforms.clipping import global_norm
 
 
 class ApplyIfFiniteState(NamedTuple):
-    """The state of ``apply_if_finite``, with optax's field names."""
+    """The state of ``apply_if_finite``, with optax's field names.
+
+    Attributes:
+        notfinite_count: The number of consecutive steps, up to the latest, whose gradients held a
+            NaN or an infinity. A finite step resets it to 0.
+        last_finite: Whether the gradients of the latest step were finite.
+        total_notfinite: The number of steps since ``init`` whose gradients were not finite.
+        inner_state: The state of the wrapped optimizer.
+    """
 
     notfinite_count: Array
     last_finite: Array
     total_notfinite: Array
-    inner_state: Any
+    inner_state: OptState
 
 
 class apply_if_finite(Wrapper):
     """Skips and counts each step whose gradients hold a NaN or an infinity.
 
-    A skipped step has zero updates, and leaves the state of ``inner`` as it was. As in optax, after
-    more than ``max_consecutive_errors`` in a row it gives up and lets them through, so that a run
-    that has diverged shows it.
+    Use it so that one bad batch does not ruin a run. A skipped step returns zero updates for every
+    leaf, and leaves the state of ``inner`` unchanged. Only the incoming gradients are checked, not
+    the updates that ``inner`` computes.
 
-    >>> import gradtx
-    >>> tx = apply_if_finite(gradtx.adam(0.1), 5)
-    >>> update, state = tx.update(jnp.inf, tx.init(1.0))
-    >>> print(update, state.total_notfinite)
-    0.0 1
+    Sparse gradients: takes ``SparseRows`` if ``inner`` does, and checks only those rows. ``inner``
+    may use ``catch_up``, but this wrapper is refused in a chain beside a stage that does, so wrap
+    the whole chain.
+
+    Args:
+        inner: The optimizer to protect.
+        max_consecutive_errors: The most steps to skip in a row. As in optax, further non-finite
+            gradients reach ``inner``, so that a run that has diverged shows it.
+
+    Examples:
+        The first NaN is skipped. The second in a row is over the limit, and gets through.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.apply_if_finite(gradtx.sgd(0.5), max_consecutive_errors=1)
+        >>> state = tx.init(0.0)
+        >>> for grad in (2.0, jnp.nan, jnp.nan):
+        ...     update, state = tx.update(grad, state)
+        ...     print(update, state.total_notfinite)
+        -1.0 0
+        0.0 1
+        nan 2
     """
 
-    inner: Any = checked(as_transform)
+    inner: TransformationLike = checked(as_transform)
     max_consecutive_errors: int = whole_number(at_least=0)
 
     _keeps_bare_state = True
@@ -48,35 +72,83 @@ class apply_if_finite(Wrapper):
     reads_updates = False
 
     def init_stage(self, flow: Flow) -> ApplyIfFiniteState:
-        in_a_row, total = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-        return ApplyIfFiniteState(in_a_row, jnp.ones((), bool), total, super().init_stage(flow))
+        consecutive, total = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
+        return ApplyIfFiniteState(consecutive, jnp.ones((), bool), total, super().init_stage(flow))
 
     def update_stage(self, flow: Flow, state: ApplyIfFiniteState) -> ApplyIfFiniteState:
         finite = all_finite(leaf.values for leaf in flow)
-        in_a_row = jnp.where(finite, 0, incremented(state.notfinite_count))
-        due = finite | (in_a_row > min(self.max_consecutive_errors, 2**31 - 1))
+        consecutive = jnp.where(finite, 0, incremented(state.notfinite_count))
+        due = finite | (consecutive > min(self.max_consecutive_errors, 2**31 - 1))
         inner_state, _ = update_if(due, self.pipeline, flow, state.inner_state)
         total = incremented(state.total_notfinite, ~finite)
-        return ApplyIfFiniteState(in_a_row, finite, total, inner_state)
+        return ApplyIfFiniteState(consecutive, finite, total, inner_state)
 
 
 def all_finite(arrays: Iterable[Array]) -> Array:
     return jnp.all(jnp.array([True, *(jnp.all(jnp.isfinite(x)) for x in arrays)]))
 
 
-def skip_not_finite(updates: PyTree, gradient_step: Any, params: PyTree) -> tuple[Array, Any]:
-    """A ``should_skip_update_fn`` for ``MultiSteps`` that skips a batch with a NaN or infinity."""
+def skip_not_finite(
+    updates: Updates, gradient_step: ArrayLike, params: Params
+) -> tuple[Array, dict[str, Array]]:
+    """Tells ``MultiSteps`` to drop a batch whose gradients hold a NaN or an infinity.
+
+    Pass this function as ``should_skip_update_fn``.
+
+    Args:
+        updates: The gradients of one batch.
+        gradient_step: Unused. ``MultiSteps`` passes the number of optimizer steps so far.
+        params: Unused. ``MultiSteps`` passes the parameters.
+
+    Returns:
+        Whether to skip the batch, and a dict of ``"should_skip"`` and ``"num_not_finite"``, the
+        number of bad elements. ``MultiSteps`` keeps the dict as ``state.skip_state``.
+
+    Examples:
+        The NaN is dropped, so the update comes from the mean of 1 and 3.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.MultiSteps(gradtx.sgd(1.0), 2, should_skip_update_fn=gradtx.skip_not_finite)
+        >>> state = tx.init(0.0)
+        >>> for grad in (1.0, jnp.nan, 3.0):
+        ...     update, state = tx.update(grad, state)
+        >>> print(update)
+        -2.0
+    """
     counts = (jnp.sum(~jnp.isfinite(x), dtype=jnp.int32) for x in jax.tree.leaves(updates))
     count = sum(counts, jnp.zeros((), jnp.int32))
     return count > 0, {"should_skip": count > 0, "num_not_finite": count}
 
 
 def skip_large_updates(
-    updates: PyTree, gradient_step: Any, params: PyTree, max_squared_norm: Any
-) -> tuple[Array, Any]:
-    """Like ``skip_not_finite``, for a batch whose squared norm is not below the bound.
+    updates: Updates, gradient_step: ArrayLike, params: Params, max_squared_norm: ArrayLike
+) -> tuple[Array, dict[str, Array]]:
+    """Tells ``MultiSteps`` to drop a batch whose gradients have too large a global norm.
 
-    Give the bound with ``functools.partial``.
+    Bind ``max_squared_norm`` with ``functools.partial``, and pass the result as
+    ``should_skip_update_fn``. A batch whose norm is NaN is dropped too.
+
+    Args:
+        updates: The gradients of one batch.
+        gradient_step: Unused. ``MultiSteps`` passes the number of optimizer steps so far.
+        params: Unused. ``MultiSteps`` passes the parameters.
+        max_squared_norm: A batch is kept only if its squared global L2 norm is below this bound.
+
+    Returns:
+        Whether to skip the batch, and a dict of ``"should_skip"`` and ``"norm_squared"``.
+        ``MultiSteps`` keeps the dict as ``state.skip_state``.
+
+    Examples:
+        The outlier 50 is dropped, so the update comes from the mean of 1 and 3.
+
+        >>> import functools, gradtx
+        >>> skip = functools.partial(gradtx.skip_large_updates, max_squared_norm=100.0)
+        >>> tx = gradtx.MultiSteps(gradtx.sgd(1.0), 2, should_skip_update_fn=skip)
+        >>> state = tx.init(0.0)
+        >>> for grad in (1.0, 50.0, 3.0):
+        ...     update, state = tx.update(grad, state)
+        >>> print(update)
+        -2.0
     """
     squared = global_norm(updates) ** 2
     skip = ~(squared < max_squared_norm)

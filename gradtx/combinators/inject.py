@@ -1,4 +1,4 @@
-"""Hyperparameters that live in the state, as optax offers them."""
+"""``inject_hyperparams``: optax's way to keep hyperparameters in the optimizer state."""
 
 import dataclasses
 import functools
@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from typing_extensions import TypeAliasType
 
 from gradtx import dtypes
-from gradtx.aliases import DType
+from gradtx.aliases import ArrayLike, DType, OptState, Schedule, TransformationLike
 from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec import fields
@@ -27,39 +28,78 @@ from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.layout import Entry, Layout, Role
 from gradtx.selectors import FrozenMap
 
+OptimizerFactory = TypeAliasType("OptimizerFactory", Callable[..., TransformationLike])
+"""A function or class that builds a transformation from keyword arguments."""
+
+ArgumentNames = TypeAliasType("ArgumentNames", str | Iterable[str])
+"""The name of one argument, or several names."""
+
+InjectedFactory = TypeAliasType("InjectedFactory", Callable[..., "Injected"])
+"""A function that builds a transformation whose hyperparameters are in its state."""
+
 
 class InjectHyperparamsState(NamedTuple):
-    """The state of ``inject_hyperparams``, with optax's field names."""
+    """The state of ``inject_hyperparams``, with optax's field names.
+
+    Attributes:
+        count: The number of updates so far, which is the step at which schedules are read next.
+        hyperparams: Each hyperparameter by name. Assign to an entry to change it. The entry of a
+            schedule holds the value that the last update used, and assigning to it has no effect.
+        hyperparams_states: For each schedule, whether ``set_hyperparams`` has replaced it by a
+            number. In optax this field holds the schedules' own states.
+        inner_state: The state of the wrapped optimizer.
+    """
 
     count: Array  # type: ignore[assignment]
     hyperparams: dict[str, Any]
-    hyperparams_states: dict[str, Any]
-    inner_state: Any
+    hyperparams_states: dict[str, Array]
+    inner_state: OptState
 
 
 def inject_hyperparams(
-    inner_factory: Callable[..., Any],
-    static_args: str | Iterable[str] = (),
-    hyperparam_dtype: Any = None,
-) -> Callable[..., "Injected"]:
-    """Wraps a function that builds an optimizer, so that its numbers are in ``state.hyperparams``.
+    inner_factory: OptimizerFactory,
+    static_args: ArgumentNames = (),
+    hyperparam_dtype: DType | None = None,
+) -> InjectedFactory:
+    """Makes an optimizer keep its numeric arguments in its state, as ``state.hyperparams``.
 
-    They can be read and assigned there. A schedule's entry holds the value of the last update, and
-    assigning it has no effect. ``gradtx.set_hyperparams`` does as much with no wrapper.
+    Use it to log or change hyperparameters without recompiling, or to give a schedule to an
+    argument that otherwise takes only a number. ``gradtx.hyperparams`` and
+    ``gradtx.set_hyperparams`` read and change hyperparameters with no wrapper.
+
+    Assign to an entry of ``state.hyperparams`` to change it. The entry of a schedule holds the
+    value that the last update used, and assigning to it has no effect. Unlike optax, this function
+    refuses a schedule that has a state of its own.
+
+    Sparse gradients: takes ``SparseRows`` if the optimizer does. The optimizer may use
+    ``catch_up``, except with a schedule for an argument that catch-up cannot follow, such as Adam's
+    ``eps``.
 
     Args:
-        inner_factory: Such as ``gradtx.adamw``.
-        static_args: The names of arguments to pass as they are. gradtx's own optimizers need none.
-            For other functions, name the integers that are sizes and the functions that are not
-            schedules.
-        hyperparam_dtype: How floats are kept. By default float32, or wider if the parameters are.
+        inner_factory: A function or class that builds the optimizer, such as ``gradtx.adamw``.
+        static_args: The names of arguments to keep out of the state and pass as they are. gradtx's
+            own optimizers need none. For other functions, name the integers that are sizes and the
+            functions that are not schedules.
+        hyperparam_dtype: The dtype of the floats in ``state.hyperparams``. By default float32, or
+            float64 for float64 parameters.
 
-    >>> import gradtx
-    >>> tx = inject_hyperparams(gradtx.sgd)(learning_rate=1.0)
-    >>> state = tx.init(0.0)
-    >>> state.hyperparams["learning_rate"] = 0.25
-    >>> print(tx.update(2.0, state)[0])
-    -0.5
+    Returns:
+        A function that takes the arguments of ``inner_factory``, and returns a transformation whose
+        state is an ``InjectHyperparamsState``.
+
+    Raises:
+        ValueError: If ``static_args`` names an argument that ``inner_factory`` does not have.
+
+    Examples:
+        Lower the learning rate between two steps.
+
+        >>> import gradtx
+        >>> tx = gradtx.inject_hyperparams(gradtx.sgd)(learning_rate=1.0)
+        >>> first, state = tx.update(2.0, tx.init(0.0))
+        >>> state.hyperparams["learning_rate"] = 0.25
+        >>> second, state = tx.update(2.0, state)
+        >>> print(first, second)
+        -2.0 -0.5
     """
     fields.as_function(inner_factory, "inject_hyperparams: inner_factory")
     signature = inspect.signature(inner_factory)
@@ -84,9 +124,9 @@ def inject_hyperparams(
 
 
 class Injected(Wrapper):
-    """What ``inject_hyperparams(inner_factory, ...)(**arguments)`` returns."""
+    """The transformation that ``inject_hyperparams(inner_factory, ...)(**arguments)`` returns."""
 
-    inner_factory: Callable[..., Any] = checked(fields.as_function, is_class=True)
+    inner_factory: OptimizerFactory = checked(fields.as_function, is_class=True)
     arguments: Mapping[str, Any]
     static_args: tuple[str, ...] = checked(lambda names, what: tuple(names), default=())
     hyperparam_dtype: DType | None = checked(fields.as_float_dtype, default=None)
@@ -102,7 +142,8 @@ class Injected(Wrapper):
             if name not in self.static_args and _is_stateful_schedule(value):
                 raise TypeError(
                     f"inject_hyperparams: {name} is a schedule with a state, which only optax's "
-                    "own inject_hyperparams runs. That takes gradtx's optimizers too."
+                    "own inject_hyperparams runs. Use that function: it takes gradtx's optimizers "
+                    "too."
                 )
         object.__setattr__(self, "arguments", FrozenMap(self._plain_arguments(), ordered=False))
         super().__post_init__()
@@ -112,12 +153,14 @@ class Injected(Wrapper):
                 for name in sorted(names & self.schedules().keys()):
                     raise ValueError(
                         f"inject_hyperparams: rows cannot catch up under a schedule for {name}. "
-                        "Give it a number, or put densify() first and do without catch_up."
+                        "Give it a number, or put densify() first and turn off catch_up."
                     )
-        if self.hyperparam_dtype is not None:  # In bfloat16, b2=0.999 is 1.
+        if self.hyperparam_dtype is not None:  # In bfloat16, b2=0.999 rounds to 1.
             fixed = {k: x for k, x in self.hyperparameters().items() if isinstance(x, float)}
             try:
-                self._built({**self._scheduled(np.int32(0)), **self._stored(fixed, None)})
+                self._build_inner(
+                    {**self._schedule_values(np.int32(0)), **self._as_arrays(fixed, None)}
+                )
             except ValueError as error:
                 raise ValueError(
                     f"{error} That is after rounding: widen hyperparam_dtype."
@@ -127,7 +170,7 @@ class Injected(Wrapper):
         name = shown(self.inner_factory)
         dtype = self.hyperparam_dtype
         options = f", {self.static_args!r}" * bool(self.static_args)
-        options += "" if dtype is None else f", hyperparam_dtype={dtype.name!r}"
+        options += "" if dtype is None else f", hyperparam_dtype={np.dtype(dtype).name!r}"
         given = ", ".join(f"{key}={shown(x)}" for key, x in self.typed_arguments().items())
         return f"inject_hyperparams({name}{options})({given})"
 
@@ -142,10 +185,10 @@ class Injected(Wrapper):
     @functools.cached_property
     def wrapped(self) -> Transform:
         with jax.ensure_compile_time_eval():
-            return self._built(self._scheduled(jnp.zeros((), jnp.int32)))
+            return self._build_inner(self._schedule_values(jnp.zeros((), jnp.int32)))
 
     def typed_arguments(self) -> dict[str, Any]:
-        """Those that differ from their defaults."""
+        """Returns the arguments to print and save. For a gradtx class, defaults are left out."""
         if not self.is_declared:
             return dict(self.arguments)
         kept = (
@@ -156,14 +199,14 @@ class Injected(Wrapper):
         return {name: self.arguments[name] for name in kept}
 
     def hyperparameters(self) -> dict[str, Any]:
-        """The arguments that are in the state."""
+        """Returns the arguments that are kept in the state: the numbers and the schedules."""
         names = set(self.arguments) - set(self.static_args)
         if self.is_declared:
             names &= self._numeric_fields()
         given = ((name, x) for name, x in self.arguments.items() if name in names)
         return {name: x for name, x in given if callable(x) or dtypes.is_kind(x, jnp.number)}
 
-    def schedules(self) -> dict[str, Any]:
+    def schedules(self) -> dict[str, Schedule]:
         return {name: x for name, x in self.hyperparameters().items() if callable(x)}
 
     def _with_values(self, values: Mapping[str, Any]) -> Self:
@@ -173,7 +216,7 @@ class Injected(Wrapper):
         settings = dict.fromkeys(("hyperparams", "hyperparams_states"), Entry(Role.SETTING))
         return {COUNT: Entry(Role.COUNT), **settings}
 
-    def check_stage_state(self, state: Any) -> None:
+    def check_stage_state(self, state: OptState) -> None:
         super().check_stage_state(state)
         if set(state.hyperparams) != set(self.hyperparameters()):
             raise ValueError(
@@ -183,59 +226,64 @@ class Injected(Wrapper):
 
     def init_stage(self, flow: Flow) -> InjectHyperparamsState:
         count = jnp.zeros((), jnp.int32)
-        values = self._stored({**self.hyperparameters(), **self._scheduled(count)}, flow.real_dtype)
+        values = self._as_arrays(
+            {**self.hyperparameters(), **self._schedule_values(count)}, flow.real_dtype
+        )
         # For each schedule, whether set_hyperparams has replaced it.
         replaced = {name: jnp.zeros((), bool) for name in sorted(self.schedules())}
         return InjectHyperparamsState(count, values, replaced, super().init_stage(flow))
 
     def update_stage(self, flow: Flow, state: InjectHyperparamsState) -> InjectHyperparamsState:
-        values = self._in_force(flow, state)
-        inner_state = pipeline_of(self._built(values)).update(flow, state.inner_state)
+        values = self._current_values(flow, state)
+        inner_state = pipeline_of(self._build_inner(values)).update(flow, state.inner_state)
         return state._replace(
             count=incremented(state.count), hyperparams=values, inner_state=inner_state
         )
 
-    def with_inner_arrears(self, flow: Flow, state: Any, action: Action) -> InjectHyperparamsState:
-        pipeline = pipeline_of(self._built(self._in_force(flow, state)))
+    def with_inner_arrears(
+        self, flow: Flow, state: OptState, action: Action
+    ) -> InjectHyperparamsState:
+        pipeline = pipeline_of(self._build_inner(self._current_values(flow, state)))
         return state._replace(inner_state=pipeline.with_arrears(flow, state.inner_state, action))
 
-    def next_values(self, state: InjectHyperparamsState) -> dict[str, Any]:
+    def next_values(self, state: InjectHyperparamsState) -> dict[str, Array]:
+        """Returns the hyperparameters that the next update will use."""
         values = dict(state.hyperparams)
-        for name, value in self._scheduled(jnp.asarray(state.count)).items():
+        for name, value in self._schedule_values(jnp.asarray(state.count)).items():
             values[name] = jnp.where(state.hyperparams_states[name], values[name], value)
         return values
 
-    def _in_force(self, flow: Flow, state: InjectHyperparamsState) -> dict[str, Array]:
+    def _current_values(self, flow: Flow, state: InjectHyperparamsState) -> dict[str, Array]:
         for name, value in state.hyperparams.items():
             if not dtypes.is_kind(value, jnp.number):
                 fields.as_number(value, f"inject_hyperparams: state.hyperparams[{name!r}]")
-        # The dtype that init chose, whatever has been assigned since.
+        # Cast back to the dtype that init chose, whatever the user has assigned since.
         like = state.hyperparams.values() if flow.params is None else flow.params.values()
         dtype = dtypes.real(
             dtypes.wide(*(dtypes.dtype_of(x) for x in like if dtypes.is_trainable(x)))
         )
-        return self._stored(self.next_values(state), dtype)
+        return self._as_arrays(self.next_values(state), dtype)
 
-    def _scheduled(self, count: Any) -> dict[str, Any]:
+    def _schedule_values(self, count: ArrayLike) -> dict[str, ArrayLike]:
         return {name: schedule(count) for name, schedule in self.schedules().items()}
 
-    def _stored(self, values: Mapping[str, Any], dtype: Any) -> dict[str, Array]:
-        def kept(name: str, value: Any) -> Array:
-            whole = all(dtypes.is_kind(x, jnp.integer) for x in (value, self.arguments[name]))
+    def _as_arrays(self, values: Mapping[str, ArrayLike], dtype: DType | None) -> dict[str, Array]:
+        def as_array(name: str, value: ArrayLike) -> Array:
+            is_integer = all(dtypes.is_kind(x, jnp.integer) for x in (value, self.arguments[name]))
             floats = dtype if self.hyperparam_dtype is None else self.hyperparam_dtype
-            if dtypes.is_kind(self.arguments[name], jnp.uint32):  # The words of a PRNG key.
+            if dtypes.is_kind(self.arguments[name], jnp.uint32):  # The raw data of a PRNG key.
                 return jnp.array(value, jnp.uint32)
-            return jnp.array(value, jnp.int32 if whole else floats)
+            return jnp.array(value, jnp.int32 if is_integer else floats)
 
-        return {name: kept(name, value) for name, value in sorted(values.items())}
+        return {name: as_array(name, value) for name, value in sorted(values.items())}
 
-    def _built(self, values: Mapping[str, Any]) -> Transform:
+    def _build_inner(self, values: Mapping[str, Any]) -> Transform:
         inner = self.inner_factory(**{**self.arguments, **values})
         return as_transform(inner, "inject_hyperparams: the result of inner_factory")
 
     @property
     def is_declared(self) -> bool:
-        """Whether the factory is a class that says which of its fields are numbers."""
+        """Whether the factory is a gradtx class, which declares which of its fields are numeric."""
         return isinstance(self.inner_factory, type) and issubclass(self.inner_factory, Value)
 
     def _numeric_fields(self) -> set[str]:
@@ -243,8 +291,8 @@ class Injected(Wrapper):
 
     def _plain_arguments(self) -> dict[str, Any]:
         if not self.is_declared:
-            return {name: _plain(x) for name, x in self.arguments.items()}
-        # Here any hyperparameter may follow a schedule, so each is checked at its first value.
+            return {name: _as_python_number(x) for name, x in self.arguments.items()}
+        # This wrapper allows a schedule for any hyperparameter, so check its value at step 0.
         numeric = self._numeric_fields()
         schedules = {k: x for k, x in self.arguments.items() if k in numeric and callable(x)}
         with jax.ensure_compile_time_eval():
@@ -253,13 +301,13 @@ class Injected(Wrapper):
         return {x.name: getattr(inner, x.name) for x in arguments_of(inner)} | schedules
 
 
-def _plain(argument: Any) -> Any:
-    """A Python number in place of an array of one, so that it can be compared and saved."""
+def _as_python_number(argument: Any) -> Any:
+    """Converts a scalar array to a Python number, which can be compared and saved."""
     is_array = isinstance(argument, np.generic | np.ndarray | jax.Array)
     if not is_array or argument.shape or isinstance(argument, jax.core.Tracer):
         return argument
     return argument if dtypes.is_kind(argument, jax.dtypes.prng_key) else argument.item()
 
 
-def _is_stateful_schedule(argument: Any) -> bool:
+def _is_stateful_schedule(argument: object) -> bool:
     return callable(argument) and hasattr(argument, "init") and hasattr(argument, "update")

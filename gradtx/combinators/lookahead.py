@@ -1,11 +1,11 @@
-"""Lookahead."""
+"""Lookahead: slow weights that follow an optimizer's weights every few steps."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 
-from gradtx.aliases import Scalar
+from gradtx.aliases import OptState, Scalar, TransformationLike
 from gradtx.combinators.wrapper import Wrapper, restarted_if
 from gradtx.core.foreign import as_transform
 from gradtx.core.leaf.codec import Codec
@@ -21,31 +21,49 @@ _SLOW = Codec(SLOW, Slot(jnp.asarray))
 
 
 class lookahead(Wrapper):
-    """Lookahead (Zhang et al., 2019): slow weights that follow the optimizer's every few steps.
+    """Lookahead: every few steps, pulls the weights back toward a slowly moving copy.
 
-    Every ``sync_period`` steps, ``slow += slow_step_size * (fast - slow)`` and ``fast = slow``.
-    It needs ``params`` and dense gradients, and goes last in a chain.
+    It smooths the path of a noisy optimizer, at the cost of one more copy of the parameters.
+    ``fast_optimizer`` updates the fast weights in every step. After every ``sync_period`` steps:
 
-    The parameters may be ``LookaheadParams``, as in optax. The gradients are then those of
-    ``params.fast``. Or they are plain, as ``train_step`` needs, and the slow weights are in the
-    state: ``gradtx.tree.get(state, "slow")``.
+        slow += slow_step_size * (fast - slow)
+        fast = slow
+
+    ``update`` needs ``params``. In a chain, only ``params_ema`` may follow this wrapper.
+
+    The parameters may be ``LookaheadParams``, as optax requires, and the gradients are then those
+    of ``params.fast``. Or they may be a plain pytree, as ``train_step`` requires, and the slow
+    weights are then in the state: ``gradtx.tree.get(state, "slow")``.
+
+    Sparse gradients: refuses ``SparseRows``. Give an embedding table another optimizer with
+    ``partition``, or put ``densify()`` first. It is refused in a chain beside a stage with
+    ``catch_up``.
+
+    Paper: Zhang et al., 2019, https://arxiv.org/abs/1907.08610
 
     Args:
         fast_optimizer: The optimizer of the fast weights.
-        sync_period: The number of its steps between two moves of the slow weights.
-        slow_step_size: How far those move, in [0, 1].
-        reset_state: Whether the optimizer starts afresh after each move.
+        sync_period: The number of steps between two updates of the slow weights.
+        slow_step_size: The fraction of the way that the slow weights move toward the fast weights,
+            in [0, 1].
+        reset_state: Whether to reset the state of ``fast_optimizer`` after each synchronization.
 
-    >>> import gradtx
-    >>> tx, weight = lookahead(gradtx.sgd(1.0), 2, 0.5), 0.0
-    >>> state = tx.init(weight)
-    >>> for _ in range(2):
-    ...     weight, state = gradtx.apply_gradients(tx, weight, -3.0, state)
-    >>> print(weight)
-    3.0
+    Examples:
+        Each step adds 1 to the weight, and every third step gives up half of the progress.
+
+        >>> import gradtx
+        >>> tx, w = gradtx.lookahead(gradtx.sgd(1.0), sync_period=3, slow_step_size=0.5), 0.0
+        >>> state = tx.init(w)
+        >>> for _ in range(3):
+        ...     update, state = tx.update(-1.0, state, w)
+        ...     w = gradtx.apply_updates(w, update)
+        ...     print(w, gradtx.tree.get(state, "slow"))
+        1.0 0.0
+        2.0 0.0
+        1.5 1.5
     """
 
-    fast_optimizer: Any = checked(as_transform)
+    fast_optimizer: TransformationLike = checked(as_transform)
     sync_period: int = whole_number(at_least=1)
     slow_step_size: Scalar = momentum_rate()
     reset_state: bool = False
@@ -57,7 +75,7 @@ class lookahead(Wrapper):
     def layout(self) -> Layout:
         return {"steps_since_sync": Entry(Role.SHARED), SLOW: Entry(Role.SLOT, _SLOW)}
 
-    def check_stage_state(self, state: Any) -> None:
+    def check_stage_state(self, state: OptState) -> None:
         matching.check_keys(state, ("fast_state", "steps_since_sync", SLOW), "'lookahead'")
 
     def init_stage(self, flow: Flow) -> dict[str, Any]:
@@ -82,9 +100,9 @@ class lookahead(Wrapper):
                     "LookaheadParams, update needs them too."
                 )
             matching.check_shape(leaf.update, old.shape, f"{quote(leaf.path)}", "its slow copy")
-            lead = jnp.where(due, weights[leaf.path] + leaf.values - old, 0)
-            slow[leaf.path] = leaf.write(old, old + self.slow_step_size * lead)
-            leaf.values = leaf.values - (1 - self.slow_step_size) * lead
+            gap = jnp.where(due, weights[leaf.path] + leaf.values - old, 0)
+            slow[leaf.path] = leaf.write(old, old + self.slow_step_size * gap)
+            leaf.values = leaf.values - (1 - self.slow_step_size) * gap
         if self.reset_state:
             fast_state = restarted_if(due, self.pipeline, flow, fast_state)
         return {

@@ -1,12 +1,11 @@
-"""An optimizer for only some of the leaves."""
+"""Applying a transformation to only some of the parameters."""
 
 import dataclasses
 from dataclasses import KW_ONLY
-from typing import Any
 
 import jax.numpy as jnp
 
-from gradtx.aliases import Selector
+from gradtx.aliases import OptState, Selector, TransformationLike
 from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec.fields import checked, selector
@@ -16,22 +15,36 @@ from gradtx.paths import Path
 
 
 class masked(Wrapper):
-    """Applies ``inner`` to the leaves that the selector ``mask`` picks.
+    """Applies a transformation to some parameters, and passes the other updates through.
 
-    It does not freeze the others. Their gradients pass through as they are, so if ``inner`` is the
-    whole optimizer they are added to the weights, with a warning. To freeze leaves, use
-    ``selective_transform``.
+    Use it to limit one stage of a chain, such as clipping, to part of a model. It does not freeze
+    the other parameters: if ``inner`` is the whole optimizer, their raw gradients are added to the
+    weights, and ``update`` warns. To freeze parameters, use ``selective_transform``. To give them
+    another optimizer, use ``partition``.
 
-    With ``mask_compatible_extra_args``, extra arguments that are shaped like the gradients reach
-    ``inner`` with only its own leaves.
+    Sparse gradients: takes ``SparseRows`` for the selected leaves if ``inner`` does, and for the
+    others always. ``inner`` may use ``catch_up``. In a chain beside a stage that does, ``inner``
+    may only scale the updates, or clip them before that stage.
 
-    >>> import gradtx
-    >>> tx, grads = masked(gradtx.scale(0.5), "a"), {"a": 2.0, "b": 2.0}
-    >>> print(*tx.update(grads, tx.init(grads))[0].values())
-    1.0 2.0
+    Args:
+        inner: The transformation. It keeps state only for the selected parameters.
+        mask: The parameters to transform: a glob such as ``"*/kernel"``, a list of globs, a pytree
+            of booleans, or a function that returns one.
+        mask_compatible_extra_args: Whether keyword arguments of ``update`` that have the structure
+            of the gradients are masked too before they reach ``inner``.
+
+    Examples:
+        Clip the gradient of the kernel, but not that of the bias.
+
+        >>> import gradtx
+        >>> grads = {"dense": {"kernel": 5.0, "bias": 5.0}}
+        >>> tx = gradtx.masked(gradtx.clip(1.0), "*/kernel")
+        >>> updates, state = tx.update(grads, tx.init(grads))
+        >>> print(updates["dense"]["kernel"], updates["dense"]["bias"])
+        1.0 5.0
     """
 
-    inner: Any = checked(as_transform)
+    inner: TransformationLike = checked(as_transform)
     mask: Selector = selector()
     _: KW_ONLY
     mask_compatible_extra_args: bool = False
@@ -48,18 +61,34 @@ class masked(Wrapper):
 
 
 class selective_transform(Wrapper):
-    """Trains with ``optimizer`` all but the leaves that the selector ``freeze_mask`` picks.
+    """Freezes some parameters, and trains the others with an optimizer.
 
-    Those get zero updates, have no slots, and are left out of the optimizer's norms.
+    Use it for fine-tuning. A frozen parameter gets a zero update, is not decayed, and has no
+    optimizer state. Its gradient is left out of the optimizer's norms, such as that of
+    ``clip_by_global_norm``.
 
-    >>> import gradtx
-    >>> tx = selective_transform(gradtx.adamw(0.5), freeze_mask="encoder")
-    >>> params = {"encoder": 1.0, "head": 1.0}
-    >>> print(tx.update(params, tx.init(params), params)[0]["encoder"])
-    0.0
+    Sparse gradients: takes ``SparseRows`` for the trained leaves if ``optimizer`` does, and for the
+    frozen leaves always. ``optimizer`` may use ``catch_up``, but this wrapper is refused in a chain
+    beside a stage that does, so wrap the whole chain.
+
+    Args:
+        optimizer: The optimizer of the parameters that are not frozen.
+        freeze_mask: The parameters to freeze: a glob such as ``"*/kernel"``, a list of globs, a
+            pytree of booleans, or a function that returns one.
+
+    Examples:
+        Train only the head. The encoder's large gradient does not count in the clipping.
+
+        >>> import gradtx
+        >>> optimizer = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.sgd(0.5))
+        >>> tx = gradtx.selective_transform(optimizer, freeze_mask="encoder")
+        >>> params, grads = {"encoder": 1.0, "head": 1.0}, {"encoder": 100.0, "head": 0.5}
+        >>> updates, state = tx.update(grads, tx.init(params), params)
+        >>> print(updates["encoder"], updates["head"])
+        0.0 -0.25
     """
 
-    optimizer: Any = checked(as_transform)
+    optimizer: TransformationLike = checked(as_transform)
     _: KW_ONLY
     freeze_mask: Selector = selector()
 
@@ -75,12 +104,12 @@ class selective_transform(Wrapper):
     def inner_flow(self, flow: Flow) -> Flow:
         return flow.only(flow.leaves.keys() - self.frozen_by(flow))
 
-    def update_stage(self, flow: Flow, state: Any) -> Any:
+    def update_stage(self, flow: Flow, state: OptState) -> OptState:
         trained = self.inner_flow(flow)
         for leaf in flow:
             if leaf.path in trained.leaves:
                 continue
-            if flow.is_final and flow.kernels:  # Only apply_gradients sees this update.
+            if flow.is_final and flow.kernels:  # Only apply_gradients reads it, and skips None.
                 leaf.update = None
             else:
                 leaf.resolve()

@@ -1,4 +1,4 @@
-"""Different optimizers for different leaves."""
+"""Different optimizers for different parameters."""
 
 import dataclasses
 import warnings
@@ -7,7 +7,9 @@ from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import jax
+from typing_extensions import TypeAliasType
 
+from gradtx.aliases import OptState, TransformationLike
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec.fields import checked
 from gradtx.core.spec.idle import Idle
@@ -21,8 +23,14 @@ from gradtx.core.tree.stage import Stage
 from gradtx.paths import Path, quote
 from gradtx.selectors import FrozenMap, FrozenTree, freeze_selector, spread
 
+TransformationsByLabel = TypeAliasType("TransformationsByLabel", Mapping[Any, TransformationLike])
+"""Maps each label, which may be any hashable value, to a transformation."""
 
-def _freeze_transforms(transforms: Any, what: str) -> FrozenMap:
+Labels = TypeAliasType("Labels", Any)
+"""``{label: selector}``, a pytree of labels, or a function from the parameters to such a pytree."""
+
+
+def _freeze_transforms(transforms: object, what: str) -> FrozenMap:
     if not isinstance(transforms, Mapping) or not transforms:
         raise TypeError(f"{what} must be a dict from labels to optimizers, got {transforms!r}.")
     if len(set(map(str, transforms))) < len(transforms):
@@ -32,28 +40,46 @@ def _freeze_transforms(transforms: Any, what: str) -> FrozenMap:
 
 
 class partition(Stage, Transform):
-    """Gives each group of leaves its own optimizer.
+    """Gives each group of parameters its own optimizer.
+
+    Use it to train embedding tables with one optimizer and the dense layers with another, or to
+    give layers different hyperparameters. Each optimizer sees only its own parameters, and keeps
+    state only for them. ``multi_transform`` is another name for ``partition``.
+
+    Every parameter needs a label that is in ``transforms``. A label that no parameter has gives a
+    warning.
+
+    Sparse gradients: takes ``SparseRows`` for each leaf whose optimizer does. Each optimizer may
+    use ``catch_up`` or not, and if one does, later stages belong inside each group and not after
+    the partition. In a chain beside a stage with ``catch_up``, the groups may only scale the
+    updates, or clip them before that stage.
 
     Args:
-        transforms: ``{label: optimizer}``. The labels are also the keys of the state.
-        param_labels: ``{label: selector}``, where the first selector to match a leaf gets it. Or,
-            as in optax, a tree of labels shaped like the parameters or their upper levels, or a
-            function that returns one.
-        mask_compatible_extra_args: Whether extra arguments that are shaped like the gradients reach
-            each optimizer with only its own leaves.
+        transforms: ``{label: optimizer}``. The labels, as strings, are also the keys of the state.
+        param_labels: ``{label: selector}``, where a selector is a glob such as ``"*/embedding"``, a
+            list of globs, or a function that returns a pytree of booleans. A parameter gets the
+            label of the first selector that matches it. Or, as in optax, a pytree of labels shaped
+            like the parameters or their upper levels, or a function that returns one.
+        mask_compatible_extra_args: Whether keyword arguments of ``update`` that have the structure
+            of the gradients are split too, so that each optimizer gets only its own leaves.
 
-    >>> import gradtx
-    >>> tx = partition(
-    ...     {"tables": gradtx.rowwise_adagrad(0.1), "rest": gradtx.adam(1e-3)},
-    ...     {"tables": "*/embedding", "rest": "*"},
-    ... )
-    >>> state = tx.init({"embed": {"embedding": jax.numpy.ones((9, 4))}, "bias": 0.0})
-    >>> sorted(state["partition"]["rest"])
-    ['scale_by_adam', 'scale_by_learning_rate']
+    Examples:
+        Train a table with SGD on sparse gradients, and everything else with Adam.
+
+        >>> import jax, jax.numpy as jnp, gradtx
+        >>> tx = gradtx.partition(
+        ...     {"tables": gradtx.sgd(0.5), "rest": gradtx.adam(0.01)},
+        ...     {"tables": "embedding", "rest": "*"},
+        ... )
+        >>> state = tx.init({"embedding": jnp.zeros(3), "bias": 0.0})
+        >>> grads = {"embedding": gradtx.SparseRows([1], [4.0], 3), "bias": 4.0}
+        >>> updates, state = jax.jit(tx.update)(grads, state)
+        >>> print(updates["embedding"].to_dense(), f"{updates['bias']:.2f}")
+        [ 0. -2.  0.] -0.01
     """
 
-    transforms: Mapping[Any, Any] = checked(_freeze_transforms)
-    param_labels: Any = checked(lambda labels, what: labels, text=True)
+    transforms: TransformationsByLabel = checked(_freeze_transforms)
+    param_labels: Labels = checked(lambda labels, what: labels, text=True)
     _: KW_ONLY
     mask_compatible_extra_args: bool = False
 
@@ -69,31 +95,38 @@ class partition(Stage, Transform):
     def _stages(self) -> Sequence[Stage]:
         return [self]
 
+    def group(self, label: Hashable) -> Transform:
+        """Returns the optimizer that has this label."""
+        return as_transform(self.transforms[label], "partition: transforms")
+
     def inners(self) -> Mapping[Keys, Pipeline]:
-        return {(str(label),): pipeline_of(tx) for label, tx in self.transforms.items()}
+        return {(str(label),): pipeline_of(self.group(label)) for label in self.transforms}
 
     def inner_flows(self, flow: Flow) -> Mapping[Keys, Flow]:
         return {(label,): part for label, (_, part) in self._split(flow).items()}
 
-    def check_stage_state(self, state: Any) -> None:
+    def check_stage_state(self, state: OptState) -> None:
         matching.check_keys(state, [str(label) for label in self.transforms], "'partition'")
 
-    def init_stage(self, flow: Flow) -> dict[str, Any]:
+    def init_stage(self, flow: Flow) -> dict[str, OptState]:
         parts = self._split(flow)
         for label, (_, part) in parts.items():
             if self.warns_of_unused_labels and flow.leaves and not part.leaves:
                 warnings.warn(f"partition: no parameter has the label {label!r}.", stacklevel=5)
         return {label: inner.init(part) for label, (inner, part) in parts.items()}
 
-    def update_stage(self, flow: Flow, state: Any) -> dict[str, Any]:
+    def update_stage(self, flow: Flow, state: OptState) -> dict[str, OptState]:
         parts = self._split(flow).items()
         return {label: inner.update(part, state[label]) for label, (inner, part) in parts}
 
-    def with_inner_arrears(self, flow: Flow, state: Any, action: Action) -> dict[str, Any]:
+    def with_inner_arrears(
+        self, flow: Flow, state: OptState, action: Action
+    ) -> dict[str, OptState]:
         parts = self._split(flow).items()
         return {k: inner.with_arrears(part, state[k], action) for k, (inner, part) in parts}
 
     def _split(self, flow: Flow) -> dict[str, tuple[Pipeline, Flow]]:
+        """Returns the pipeline and the leaves of each label."""
         labels = self._labels(flow)
         for leaf in flow:
             if leaf.path not in labels:
@@ -107,15 +140,15 @@ class partition(Stage, Transform):
                     f"no optimizer. The labels are {list(self.transforms)}."
                 )
         parts = {}
-        for label, tx in self.transforms.items():
-            # A None with no label may stand for a subtree, so every part must know of it.
+        for label in self.transforms:
+            # A None gradient with no label may stand for a whole subtree, so every group gets it.
             part = flow.only({path for path in flow.leaves if labels.get(path, label) == label})
             if self.mask_compatible_extra_args:
                 part = dataclasses.replace(part, extra_args=part.own_extra_args())
-            parts[str(label)] = pipeline_of(tx), part
+            parts[str(label)] = pipeline_of(self.group(label)), part
         return parts
 
-    def _labels(self, flow: Flow) -> dict[Path, Any]:
+    def _labels(self, flow: Flow) -> dict[Path, Hashable]:
         given, reference = self.param_labels, flow.reference
         if not reference:
             return {}
@@ -125,14 +158,14 @@ class partition(Stage, Transform):
         tree = given.thaw() if isinstance(given, FrozenTree) else given(reference.tree)
         return spread(tree, reference, "partition: param_labels", whole=flow.params is not None)
 
-    def _is_label(self, candidate: Any) -> bool:
+    def _is_label(self, candidate: object) -> bool:
         return isinstance(candidate, Hashable) and candidate in self.transforms
 
-    def _freeze_labels(self, labels: Any) -> Any:
+    def _freeze_labels(self, labels: Labels) -> Labels:
         if isinstance(labels, FrozenMap | FrozenTree):
             return labels
-        strangers = [leaf for leaf in jax.tree.leaves(labels) if not self._is_label(leaf)]
-        if not strangers:
+        non_labels = [leaf for leaf in jax.tree.leaves(labels) if not self._is_label(leaf)]
+        if not non_labels:
             return FrozenTree.of(labels)
         if callable(labels):
             return labels
@@ -140,6 +173,6 @@ class partition(Stage, Transform):
             what = "partition: the selector for"
             return FrozenMap({k: freeze_selector(s, f"{what} {k!r}") for k, s in labels.items()})
         raise ValueError(
-            f"partition: param_labels is neither a tree of labels, since {strangers[0]!r} is not "
+            f"partition: param_labels is neither a tree of labels, since {non_labels[0]!r} is not "
             f"one, nor {{label: selector}}. The labels are {list(self.transforms)}."
         )

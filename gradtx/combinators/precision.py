@@ -1,13 +1,13 @@
 """Wrappers for training with 16-bit weights or gradients."""
 
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
-from gradtx.aliases import Scalar
+from gradtx.aliases import ArrayLike, OptState, Scalar, TransformationLike
 from gradtx.combinators.guard import all_finite
 from gradtx.combinators.wrapper import Wrapper, update_if
 from gradtx.core.foreign import as_transform
@@ -23,34 +23,55 @@ from gradtx.core.tree.layout import Entry, Layout, Role
 from gradtx.paths import Leaves, Path, quote
 from gradtx.sparse.fence import fence
 
+Loss = TypeVar("Loss", bound=ArrayLike)
+
 _LARGEST_SCALE = 2.0**64
 
 
 class master_weights(Wrapper):
-    """Keeps a float32 copy of each narrower parameter, and lets ``inner`` train the copy.
+    """Trains a float32 master copy of each 16-bit parameter, so that small updates are not lost.
 
-    Each update sets the parameter to its copy, rounded, so small steps are not lost. It needs
-    ``params``. If you load other weights, call ``init`` or ``reset``, or the copy brings the old
-    ones back. Leaves that ``inner`` freezes get no copy.
+    A bfloat16 weight near 1 cannot change by less than about 0.004, so smaller updates round away.
+    This wrapper lets ``inner`` update a float32 copy, and returns the update that sets the
+    parameter to its copy, rounded:
 
-    >>> import gradtx
-    >>> tx, weight = master_weights(gradtx.sgd(1e-3)), jnp.ones((), jnp.bfloat16)
-    >>> state = tx.init(weight)
-    >>> for _ in range(4):
-    ...     update, state = tx.update(1.0, state, weight)
-    ...     weight = gradtx.apply_updates(weight, update)
-    >>> print(weight)
-    0.996094
+        master += inner_update
+        update = master - param
+
+    The copies cost 4 bytes for each element. Parameters that are already float32 or wider, or that
+    ``inner`` freezes, get no copy. ``update`` needs ``params``. After loading other weights, call
+    ``init`` or ``reset``, or the copies will bring the old weights back.
+
+    Sparse gradients: takes ``SparseRows`` if ``inner`` does, and touches only those rows of the
+    copy. ``inner`` may use ``catch_up``, but this wrapper is refused in a chain beside a stage that
+    does, so wrap the whole chain.
+
+    Paper: Micikevicius et al., 2018, https://arxiv.org/abs/1710.03740
+
+    Args:
+        inner: The optimizer that trains the copies.
+
+    Examples:
+        Ten updates of -0.001 add up, though each alone would leave the weight at 1.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, w = gradtx.master_weights(gradtx.sgd(1e-3)), jnp.ones((), jnp.bfloat16)
+        >>> state = tx.init(w)
+        >>> for _ in range(10):
+        ...     update, state = tx.update(1.0, state, w)
+        ...     w = gradtx.apply_updates(w, update)
+        >>> print(w.dtype, f"{float(w):.2f}")
+        bfloat16 0.99
     """
 
-    inner: Any = checked(as_transform)
+    inner: TransformationLike = checked(as_transform)
 
     inner_at = ("inner_state",)
 
     def layout(self) -> Layout:
         return {"master": Entry(Role.SLOT, Codec("master", Slot()))}
 
-    def check_stage_state(self, state: Any) -> None:
+    def check_stage_state(self, state: OptState) -> None:
         matching.check_keys(state, ("inner_state", "master"), repr(self.stage_name))
 
     def init_stage(self, flow: Flow) -> dict[str, Any]:
@@ -62,8 +83,8 @@ class master_weights(Wrapper):
             inner.leaves[path].param = inner.leaves[path].update = master
         return {"inner_state": super().init_stage(inner), "master": flow.reference.rebuild(masters)}
 
-    def update_stage(self, flow: Flow, state: Any) -> dict[str, Any]:
-        stored, masters, inner = self._swapped(flow, state)
+    def update_stage(self, flow: Flow, state: OptState) -> dict[str, Any]:
+        stored, masters, inner = self._with_masters(flow, state)
         inner_state = self.pipeline.update(inner, state["inner_state"])
         for path, leaf in flow.leaves.items():
             trained = inner.leaves[path]
@@ -76,8 +97,8 @@ class master_weights(Wrapper):
                 masters[path] = leaf.write(masters[path], new)
         return {"inner_state": inner_state, "master": stored.rebuild(masters)}
 
-    def with_inner_arrears(self, flow: Flow, state: Any, action: Action) -> dict[str, Any]:
-        stored, masters, inner = self._swapped(flow, state)
+    def with_inner_arrears(self, flow: Flow, state: OptState, action: Action) -> dict[str, Any]:
+        stored, masters, inner = self._with_masters(flow, state)
         for leaf in inner:
             leaf.rounded = flow.leaves[leaf.path].param if leaf.path in masters else leaf.rounded
         inner_state = self.pipeline.with_arrears(inner, state["inner_state"], action)
@@ -89,7 +110,8 @@ class master_weights(Wrapper):
                 leaf.param, leaf.rounded = trained.param, trained.rounded
         return {"inner_state": inner_state, "master": stored.rebuild(masters)}
 
-    def _swapped(self, flow: Flow, state: Any) -> tuple[Leaves, dict[Path, Array], Flow]:
+    def _with_masters(self, flow: Flow, state: OptState) -> tuple[Leaves, dict[Path, Array], Flow]:
+        """Returns the stored tree, the master copies by path, and a flow that trains them."""
         stored, inner = Leaves(state["master"]), flow.copy()
         masters = {path: jnp.asarray(x) for path, x in stored.items() if x is not None}
         for leaf in inner:
@@ -105,26 +127,42 @@ def _check_master(leaf: Leaf, master: Array) -> None:
 
 
 class dynamic_loss_scale(Wrapper):
-    """Keeps float16 gradients in range, by scaling the loss (Micikevicius et al., 2018).
+    """Keeps float16 gradients in range by scaling the loss, and adapts the scale as training runs.
 
-    ``train_step`` scales the loss for it. A step of your own must differentiate
-    ``scale_loss(tx, state, loss)``. The wrapper divides the gradients by the scale, in float32. If
-    one is not finite it skips the step and lowers the scale. It must be the outermost wrapper.
+    Small float16 gradients underflow to zero unless the loss is first multiplied by a large number.
+    ``train_step`` does that multiplication for you. In a step of your own, differentiate
+    ``scale_loss(tx, state, loss)``.
+
+    The wrapper divides the gradients by the scale, in float32 or wider, and runs ``inner``. If any
+    gradient is not finite, it skips the step and lowers the scale. It must be the outermost
+    wrapper, and come before any other stage.
+
+    Sparse gradients: takes ``SparseRows`` if ``inner`` does. ``inner`` may use ``catch_up``, but
+    this wrapper is refused in a chain beside a stage that does, so wrap the whole chain.
+
+    Paper: Micikevicius et al., 2018, https://arxiv.org/abs/1710.03740
 
     Args:
-        inner: The optimizer.
-        initial_scale: The first scale.
-        growth_interval: After this many finite steps in a row, the scale rises.
-        factor: By how much it rises or falls.
-        min_scale: The least scale.
+        inner: The optimizer, which gets the unscaled gradients.
+        initial_scale: The scale of the first step. The scale never exceeds ``2**64``.
+        growth_interval: The number of consecutive finite steps after which the scale rises.
+        factor: The scale is multiplied by this number when it rises, and divided when it falls.
+        min_scale: The lower bound of the scale.
 
-    >>> import gradtx
-    >>> tx = dynamic_loss_scale(gradtx.sgd(0.5))
-    >>> print(tx.update(2.0 * 2**15, tx.init(1.0))[0])
-    -1.0
+    Examples:
+        An overflow skips the step and halves the scale. The next gradient is divided by 512.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.dynamic_loss_scale(gradtx.sgd(1.0), initial_scale=1024.0)
+        >>> state = tx.init(0.0)
+        >>> for scaled_grad in (jnp.inf, 256.0):
+        ...     update, state = tx.update(scaled_grad, state)
+        ...     print(update, state["dynamic_loss_scale"]["scale"])
+        0.0 512.0
+        -0.5 512.0
     """
 
-    inner: Any = checked(as_transform)
+    inner: TransformationLike = checked(as_transform)
     _: KW_ONLY
     initial_scale: Scalar = hyperparameter(2.0**15, above=0, at_most=_LARGEST_SCALE)
     growth_interval: int = whole_number(at_least=1, default=2000)
@@ -135,7 +173,7 @@ class dynamic_loss_scale(Wrapper):
     reads_updates = False
     inner_at = ("inner_state",)
 
-    def check_stage_state(self, state: Any) -> None:
+    def check_stage_state(self, state: OptState) -> None:
         keys = "scale", "finite_steps", "total_notfinite", "inner_state"
         matching.check_keys(state, keys, repr(self.stage_name))
 
@@ -147,7 +185,7 @@ class dynamic_loss_scale(Wrapper):
             "total_notfinite": jnp.zeros((), jnp.int32),
         }
 
-    def update_stage(self, flow: Flow, state: Any) -> dict[str, Any]:
+    def update_stage(self, flow: Flow, state: OptState) -> dict[str, Any]:
         scale = jnp.asarray(state["scale"])
         for leaf in flow:
             leaf.values = leaf.values.astype(leaf.dtype) / scale
@@ -163,10 +201,30 @@ class dynamic_loss_scale(Wrapper):
         }
 
 
-def scale_loss(tx: Any, state: Any, loss: Any) -> Any:
-    """The loss to differentiate: in float32 or wider, times the scale of ``dynamic_loss_scale``.
+def scale_loss(tx: TransformationLike, state: OptState, loss: Loss) -> Loss | Array:
+    """Multiplies a loss by the current scale of ``dynamic_loss_scale``.
 
-    For an optimizer without that wrapper, the loss as it is.
+    Call it inside the function that you differentiate, in a training step of your own.
+    ``train_step`` calls it for you.
+
+    Args:
+        tx: The optimizer.
+        state: The optimizer's state, which holds the scale.
+        loss: The unscaled loss.
+
+    Returns:
+        The scaled loss, in float32 or wider. If ``tx`` has no ``dynamic_loss_scale``, the loss
+        unchanged, so that one training step can serve both cases.
+
+    Examples:
+        The gradient comes out 1024 times too large, and the wrapper divides that out.
+
+        >>> import jax, gradtx
+        >>> tx, w = gradtx.dynamic_loss_scale(gradtx.sgd(0.5), initial_scale=1024.0), 3.0
+        >>> state = tx.init(w)
+        >>> grad = jax.grad(lambda w: gradtx.scale_loss(tx, state, w**2))(w)
+        >>> print(grad, tx.update(grad, state)[0])
+        6144.0 -3.0
     """
     pipeline = pipeline_of(as_transform(tx, "scale_loss: tx"))
     name, first = next(iter(pipeline.stages.items()))

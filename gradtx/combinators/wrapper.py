@@ -1,4 +1,8 @@
-"""What the wrappers of one optimizer have in common."""
+"""The base class of wrappers, and running a wrapped transformation conditionally.
+
+A stage is one step of a chain, and a pipeline is a chain's stages in order. A flow holds each
+parameter and its update so far, and stages change the flow in place.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradtx.aliases import OptState
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree import matching, nested
 from gradtx.core.tree.arrears import Action
@@ -20,18 +25,19 @@ from gradtx.paths import Leaves, Path
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows, distinct_rows
 
-_Branch: TypeAlias = tuple[Any, Any, Any, Any]
-"""The updates, the parameters that kernels have stepped, the state, and whether it ran."""
+_Branch: TypeAlias = tuple[dict[Path, Any], dict[Path, Array], OptState, Array | bool]
+"""The updates, the parameters that kernels updated, the state, and whether the pipeline ran."""
 
 
 class Wrapper(Stage, Transform):
     """A stage that runs another transformation."""
 
     inner_field: ClassVar[str] = "inner"
+    """The name of the field that holds the wrapped transformation."""
     inner_at: ClassVar[Keys] = ()
-    """Where the inner state is within its own."""
+    """The keys that lead to the wrapped transformation's state within the wrapper's state."""
     state_type: ClassVar[Any] = None
-    """The NamedTuple of a wrapper whose state people read."""
+    """The class of the state, if the state is a public NamedTuple and not a dict."""
 
     @property
     def wrapped(self) -> Transform:
@@ -39,14 +45,14 @@ class Wrapper(Stage, Transform):
 
     @property
     def pipeline(self) -> Pipeline:
-        """That of what it wraps."""
+        """The pipeline of the wrapped transformation."""
         return pipeline_of(self.wrapped)
 
     def _stages(self) -> Sequence[Stage]:
         return [self]
 
     def inner_fields(self) -> Mapping[str, Keys]:
-        """The fields that hold what it wraps, and where the state of each is within its own."""
+        """Maps each field that holds a wrapped transformation to the keys of its state."""
         return {self.inner_field: self.inner_at}
 
     def inners(self) -> Mapping[Keys, Pipeline]:
@@ -60,23 +66,24 @@ class Wrapper(Stage, Transform):
         return dict.fromkeys(self.inners(), self.inner_flow(flow))
 
     def inner_flow(self, flow: Flow) -> Flow:
+        """Selects the leaves that the wrapped transformation updates."""
         return flow
 
-    def init_stage(self, flow: Flow) -> Any:
+    def init_stage(self, flow: Flow) -> OptState:
         return self.pipeline.init(self.inner_flow(flow))
 
-    def update_stage(self, flow: Flow, state: Any) -> Any:
+    def update_stage(self, flow: Flow, state: OptState) -> OptState:
         return self.pipeline.update(self.inner_flow(flow), state)
 
-    def with_inner_arrears(self, flow: Flow, state: Any, action: Action) -> Any:
+    def with_inner_arrears(self, flow: Flow, state: OptState, action: Action) -> OptState:
         inner = nested.get(state, self.inner_at)
         inner = self.pipeline.with_arrears(self.inner_flow(flow), inner, action)
         return nested.put(state, self.inner_at, inner)
 
-    def is_stage_state(self, candidate: Any) -> bool:
+    def is_stage_state(self, candidate: object) -> bool:
         return self.state_type is not None and isinstance(candidate, self.state_type)
 
-    def check_stage_state(self, state: Any) -> None:
+    def check_stage_state(self, state: OptState) -> None:
         if self.state_type is not None and not self.is_stage_state(state):
             kept, got = self.state_type.__name__, f"{type(state).__module__}.{type(state).__name__}"
             raise matching.foreign_state_error(
@@ -85,31 +92,38 @@ class Wrapper(Stage, Transform):
 
 
 def update_if(
-    due: Array, pipeline: Pipeline, flow: Flow, state: Any, given: Callable[[], Flow] | None = None
-) -> tuple[Any, Any]:
-    """Runs the pipeline if ``due``. If not, the flow's updates change nothing, nor does the state.
+    due: Array,
+    pipeline: Pipeline,
+    flow: Flow,
+    state: OptState,
+    make_flow: Callable[[], Flow] | None = None,
+) -> tuple[OptState, Array | bool]:
+    """Runs the pipeline if ``due``. Otherwise zeroes the flow's updates and keeps the state.
 
-    ``given`` makes the flow that the pipeline sees, by default a copy. Returns the state, and
-    ``due`` again, as a value that XLA has only once the pipeline has read all its inputs.
+    ``make_flow`` builds the flow that the pipeline sees, by default a copy of ``flow``.
+
+    Returns:
+        The next state, and a flag equal to ``due``. The flag is an output of the branch, so XLA
+        schedules whatever uses the flag after the pipeline has read all its inputs.
     """
 
-    def run(state: Any) -> _Branch:
-        inner = (given or flow.copy)()
+    def run(state: OptState) -> _Branch:
+        inner = (make_flow or flow.copy)()
         state = pipeline.update(inner, state)
         for leaf in inner:
             leaf.settle()
         stepped = {path: x.stepped for path, x in inner.leaves.items() if x.stepped is not None}
         return {leaf.path: leaf.update for leaf in inner}, stepped, state, True
 
-    updates, stepped, state, ran = _only_if(due, run, flow, state)
+    updates, stepped, state, ran = _run_or_skip(due, run, flow, state)
     for path, leaf in flow.leaves.items():
         leaf.update, leaf.stepped = updates.get(path), stepped.get(path)
     return state, ran
 
 
-def restarted_if(due: Array, pipeline: Pipeline, flow: Flow, state: Any) -> Any:
-    """If ``due``, the state as ``init`` makes it, but with any hyperparameters that were set."""
-    with warnings.catch_warnings(action="ignore"):  # init itself has given them.
+def restarted_if(due: Array, pipeline: Pipeline, flow: Flow, state: OptState) -> OptState:
+    """Resets the state if ``due``, but keeps hyperparameter overrides and lasting PRNG keys."""
+    with warnings.catch_warnings(action="ignore"):  # The first init has already warned.
         fresh, old = Leaves(pipeline.init(flow.for_init())), Leaves(state)
     settings = [
         (*part.keys, key)
@@ -117,29 +131,31 @@ def restarted_if(due: Array, pipeline: Pipeline, flow: Flow, state: Any) -> Any:
         for key in with_role(part.entries, Role.SETTING, Role.LASTING)
     ]
 
-    def chosen(path: Path, now: Any) -> Any:
-        stays = now is None or any(path[: len(keys)] == keys for keys in settings)
-        return now if stays else jnp.where(due, fresh[path], now)
+    def chosen(path: Path, now: Array | None) -> Array | None:
+        stays = any(path[: len(keys)] == keys for keys in settings)
+        return now if now is None or stays else jnp.where(due, fresh[path], now)
 
     return old.rebuild({path: chosen(path, now) for path, now in old.items()})
 
 
-def _only_if(due: Array, run: Callable[[Any], Any], flow: Flow, state: Any) -> _Branch:
+def _run_or_skip(
+    due: Array, run: Callable[[OptState], _Branch], flow: Flow, state: OptState
+) -> _Branch:
     if not isinstance(due, jax.core.Tracer) and due:
         return run(state)
-    traced = jax.jit(run, inline=True)  # Traced once, for the shapes and for the branch.
+    traced = jax.jit(run, inline=True)  # One trace serves both eval_shape and the cond.
     updates, stepped, *_ = traced.eval_shape(state)
 
-    def wait(state: Any) -> _Branch:
-        nothing = {path: _nothing_like(update) for path, update in updates.items()}
+    def skip(state: OptState) -> _Branch:
+        zeros = {path: _zero_update_like(update) for path, update in updates.items()}
         old = {path: jnp.asarray(flow.leaves[path].param, x.dtype) for path, x in stepped.items()}
-        return nothing, old, state, False
+        return zeros, old, state, False
 
-    # A branch and not a select, which would pass over every table.
-    return lax.cond(due, traced, wait, state) if isinstance(due, jax.core.Tracer) else wait(state)
+    # lax.cond and not jnp.where, which would read and write every embedding table in full.
+    return lax.cond(due, traced, skip, state) if isinstance(due, jax.core.Tracer) else skip(state)
 
 
-def _nothing_like(update: Any) -> Any:
+def _zero_update_like(update: Array | SparseRows) -> Array | SparseRows:
     if not isinstance(update, SparseRows):
         return jnp.zeros_like(update)
     ids = jnp.full_like(update.indices, indexing.PADDING)

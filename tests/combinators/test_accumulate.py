@@ -26,13 +26,13 @@ def test_k_sparse_batches_are_one_large_batch(mean):
 
 
 @pytest.mark.slow
-def test_it_has_the_accessors_that_code_for_optax_uses():
+def test_multi_steps_has_the_accessors_that_code_for_optax_uses():
     tx = g.MultiSteps(g.sgd(1.0), 2, max_rows={"table": 4})
     got, _ = run(tx.gradient_transformation(), PARAMS, GRADS[:2])
     assert_close(got, run(tx.inner_opt, PARAMS, [merged(GRADS[:2], 2)])[0])
 
 
-def test_without_jit_the_updates_between_are_nothing():
+def test_without_jit_the_updates_between_optimizer_steps_are_zero():
     tx = g.MultiSteps(g.sgd(1.0), 2, max_rows={"table": 4})
     updates, state = tx.update(GRADS[0], tx.init(PARAMS))
     assert (updates["table"].indices == -1).all()

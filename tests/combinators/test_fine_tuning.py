@@ -125,7 +125,7 @@ def test_master_weights_keeps_no_copy_of_frozen_leaves(name):
     assert_equal(got, jax.tree.map(lambda x: x.astype(jnp.bfloat16), want))
 
 
-def test_it_keeps_those_of_leaves_that_still_decay():
+def test_master_weights_keeps_a_copy_of_leaves_that_still_decay():
     tx = g.master_weights(g.chain(g.freeze("!head/*"), ADAMW))
     assert paths(tx.init(model(0, jnp.bfloat16))["master_weights"]["master"]) == paths(PARAMS)
 
@@ -148,14 +148,14 @@ def test_frozen_gradients_that_count_in_a_clip_give_a_warning(name):
     ],
     ids=["the advice", "freeze", "partition"],
 )
-def test_freezing_first_gives_none_and_the_step_of_the_trained_leaves_alone(tx):
+def test_freezing_before_a_clip_gives_no_warning_and_clips_only_the_trained_leaves(tx):
     alone = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1))
     head = run_optax(alone, PARAMS["head"], [x["head"] for x in GRADS])
     assert_close(run(tx, PARAMS, GRADS)[0], {**PARAMS, "head": head})
 
 
 @pytest.mark.slow
-def test_a_lone_masked_optimizer_gives_a_warning_and_one_whose_other_leaves_are_served_none():
+def test_a_masked_optimizer_warns_unless_another_stage_handles_the_other_leaves():
     lone = g.masked(ADAMW, "head/*")
     by_hand = g.masked(g.chain(g.scale_by_adam(), g.scale(-0.1)), "head/*")
     for tx in lone, g.chain(CLIP, lone, g.scale_by_group({"*": 2})), g.MultiSteps(by_hand, 2):

@@ -21,7 +21,7 @@ PARTS = {"tables": g.rowwise_adagrad(0.1), "rest": g.adam(0.01)}
         lambda params: jax.tree.map(lambda x: "tables" if x.ndim == 2 else "rest", params),
     ],
 )
-def test_each_leaf_gets_its_own_optimizer_and_only_that_ones_slots(labels):
+def test_each_leaf_gets_its_own_optimizer_and_only_the_slots_of_that_optimizer(labels):
     tx = g.partition(PARTS, labels)
     got, state = run(tx, PARAMS, GRADS)
     for key, label in ("embed", "tables"), ("head", "rest"):
@@ -34,7 +34,7 @@ def test_each_leaf_gets_its_own_optimizer_and_only_that_ones_slots(labels):
 
 
 @pytest.mark.slow
-def test_it_keeps_the_cost_of_the_rows():
+def test_a_partitioned_sparse_step_copies_no_table():
     def loss(p, ids):
         return jnp.sum(p["embed"]["embedding"][ids] @ p["head"]["bias"])
 

@@ -55,7 +55,7 @@ def test_extra_arguments_like_the_gradients_can_be_masked_too(wrap):
     assert_equal(updates, {"table": 2 * tree(1)["table"], "bias": tree(1)["bias"]})
 
 
-def test_the_guard_skips_and_counts_and_gives_up_in_the_end():
+def test_apply_if_finite_skips_and_counts_and_gives_up_in_the_end():
     tx = g.apply_if_finite(g.adam(g.linear_schedule(0.1, 0.0, 9)), 1)
     params, state = run(tx, tree(0), [GOOD[0], NAN, GOOD[1], NAN], jit=True)
     assert_close((params, state.inner_state), run(tx.inner, tree(0), GOOD[:2]), 1e-6)
@@ -70,7 +70,7 @@ def test_a_nan_never_enters_the_accumulator(outside, position):
     tx = (
         g.apply_if_finite(plain, 9) if outside else g.MultiSteps(g.apply_if_finite(plain.opt, 9), 2)
     )
-    # Outside, the batch is skipped. Inside, the update that it was part of is.
+    # apply_if_finite outside MultiSteps skips the batch. Inside, it skips the whole update.
     grads = [*GOOD[:position], NAN, *GOOD[position : 4 if outside else 3]]
     params, state = tree(0), tx.init(tree(0))
     for each in grads:
@@ -128,7 +128,7 @@ def test_a_rule_that_needs_the_whole_leaf_names_the_way_out(tx):
 
 
 @pytest.mark.slow
-def test_the_guard_copies_no_table_in_a_whole_step():
+def test_apply_if_finite_copies_no_table_in_a_whole_step():
     def loss(table, ids):
         return jnp.mean((table[ids] - 1) ** 2)
 
