@@ -1,4 +1,7 @@
-"""What optax keeps under the same name, with SOAP and Shampoo. It is as stable as the rest."""
+"""Optimizers that optax keeps in ``optax.contrib``, and SOAP and Shampoo.
+
+This module is as stable as the rest of gradtx.
+"""
 
 from typing import TYPE_CHECKING
 

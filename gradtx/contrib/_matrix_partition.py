@@ -1,15 +1,14 @@
-"""The stage of an optimizer that gives matrices a rule of their own, and the other leaves Adam."""
+"""The partition inside Muon, SOAP and Shampoo: one rule for matrices, and Adam for the rest."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from gradtx.combinators.partition import partition
+from gradtx.combinators.partition import Labels, partition
 from gradtx.core.transformation import Transform
 from gradtx.core.tree.stage import Stage
 
 
 class _Group(Transform):
-    """The stages for one kind of leaf."""
+    """The stages for one group of parameters: the matrices, or the others."""
 
     stages: tuple[Stage, ...]
 
@@ -26,7 +25,7 @@ class _MatricesAndOthers(partition):
 
 
 def matrices_and_others(
-    name: str, matrices: tuple[Stage, ...], others: tuple[Stage, ...], labels: Any
+    name: str, matrices: tuple[Stage, ...], others: tuple[Stage, ...], labels: Labels
 ) -> Stage:
-    """``labels`` gives each leaf ``name`` or ``"adam"``."""
+    """Builds the partition. ``labels`` labels each matrix ``name``, and the others ``"adam"``."""
     return _MatricesAndOthers({name: _Group(matrices), "adam": _Group(others)}, labels)

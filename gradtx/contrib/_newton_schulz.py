@@ -1,29 +1,33 @@
-"""Bringing a matrix's singular values near 1, by a few matrix products."""
+"""The Newton-Schulz iteration, which moves a matrix's singular values toward 1."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.aliases import Scalar
 from gradtx.core.leaf.arithmetic import divide, norm, normalized, polar, root
 
 
 def orthogonalized(
-    x: Array, coefficients: Sequence[Sequence[float]], preconditioning: str, eps: Any
+    x: Array, coefficients: Sequence[Sequence[float]], preconditioning: str, eps: Scalar
 ) -> Array:
-    """For a stack of matrices. Each ``(a, b, c)`` maps singular values to ``as + bs³ + cs⁵``."""
+    """Approximately orthogonalizes each matrix of a stack.
+
+    Each ``(a, b, c)`` is one iteration, and maps a singular value ``s`` to
+    ``a * s + b * s**3 + c * s**5``.
+    """
     if x.shape[-2] > x.shape[-1]:
         return orthogonalized(x.mT, coefficients, preconditioning, eps).mT
-    x = _within_one(x, preconditioning, eps)
+    x = _prescaled(x, preconditioning, eps)
     for a, b, c in coefficients:
         gram = _gram(x)
         x = a * x + (b * gram + c * gram @ gram) @ x
     return x
 
 
-def _within_one(x: Array, preconditioning: str, eps: Any) -> Array:
-    """Scaled so that no singular value is above 1."""
+def _prescaled(x: Array, preconditioning: str, eps: Scalar) -> Array:
+    """Scales each matrix so that no singular value is above 1, as the iteration requires."""
     if preconditioning == "frobenius":
         return normalized(x, (-2, -1), eps=eps)
     size, unit = polar(x, (-2, -1))
@@ -39,5 +43,5 @@ def _within_one(x: Array, preconditioning: str, eps: Any) -> Array:
 
 
 def _gram(x: Array) -> Array:
-    """``x @ x.mT.conj()``, as one contraction, with no transposed copy of ``x``."""
+    """Computes ``x @ x.mT.conj()`` as one contraction, with no transposed copy of ``x``."""
     return jnp.einsum("...ik,...jk->...ij", x, x.conj())

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.aliases import Scalar
+from gradtx.aliases import OptState, Scalar
 from gradtx.core.spec.fields import hyperparameter, momentum_rate, non_negative, whole_number
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import incremented
@@ -15,24 +15,44 @@ from gradtx.core.tree_rule import TreeRule
 
 
 class reduce_on_plateau(TreeRule):
-    """Multiplies the updates by a ``scale`` that falls whenever ``value`` stops falling.
+    """Lowers the learning rate whenever a metric, such as the loss, stops improving.
 
-    It goes last in the chain, and needs ``update(grads, state, params, value=loss)``.
-    ``train_step`` passes the training loss.
+    Use it in place of a schedule when you do not know how long training will take. Put it after the
+    optimizer in a chain, and call ``update(grads, state, params, value=loss)``. ``train_step``
+    passes the training loss.
+
+    The stage multiplies the updates by ``scale``, which starts at 1. Every ``accumulation_size``
+    steps it checks the mean of the values since the last check:
+
+        improved = mean < (1 - rtol) * best - atol
+
+    After ``patience`` checks in a row without improvement, ``scale`` is multiplied by ``factor``.
+
+    Sparse gradients: takes ``SparseRows``. It may follow an optimizer with ``catch_up``, and then
+    also scales the steps that skipped rows make up later.
 
     Args:
-        factor: What the scale is multiplied by, in (0, 1).
-        patience: How many checks without improvement it takes.
-        rtol: An improvement is below ``(1 - rtol) * best - atol``.
-        atol: See ``rtol``. One of the two must be positive.
-        cooldown: How many checks to let pass after a reduction.
-        accumulation_size: How many steps' values are averaged for each check.
-        min_scale: The least scale.
+        factor: The number by which each reduction multiplies the scale, in (0, 1).
+        patience: The number of checks without improvement that triggers a reduction. Use at least
+            1: as in optax, 0 reduces the scale after each check that does improve.
+        rtol: The relative improvement that a check needs, in [0, 1].
+        atol: The absolute improvement that a check needs. ``rtol`` or ``atol`` must be positive.
+        cooldown: The number of checks to ignore after a reduction.
+        accumulation_size: The number of steps whose values are averaged for each check.
+        min_scale: The lower bound of the scale.
 
-    >>> tx = reduce_on_plateau(factor=0.5, patience=1)
-    >>> _, state = tx.update(1.0, tx.init(0.0), value=3.0)
-    >>> print(tx.update(1.0, state, value=3.0)[0])
-    0.5
+    Examples:
+        The step is halved once the loss has stalled for two steps.
+
+        >>> import gradtx
+        >>> tx = gradtx.chain(gradtx.sgd(1.0), gradtx.contrib.reduce_on_plateau(0.5, patience=2))
+        >>> state = tx.init(0.0)
+        >>> for loss in (3.0, 3.0, 3.0):
+        ...     update, state = tx.update(1.0, state, value=loss)
+        ...     print(update)
+        -1.0
+        -1.0
+        -0.5
     """
 
     factor: Scalar = hyperparameter(0.1, above=0, below=1)
@@ -53,29 +73,34 @@ class reduce_on_plateau(TreeRule):
 
     def shared(self) -> dict[str, Any]:
         counts = dict.fromkeys(("plateau_count", "cooldown_count", "value_count"), np.int32(0))
-        # The largest float32 stands for no value yet, so that the state is finite.
+        # The largest float32 means that there is no best value yet. It keeps the state finite.
         return {"scale": 1.0, "best_value": np.finfo(np.float32).max, "avg_value": 0.0, **counts}
 
-    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: OptState, runner: Runner) -> dict[str, Any]:
         value, dtype = flow.loss("reduce_on_plateau"), state["scale"].dtype
         now, seen = runner.in_force(state, dtype), state["value_count"] + 1
         mean = (state["value_count"] * state["avg_value"] + jnp.asarray(value, dtype)) / seen
         better = mean < (1 - now.rtol) * state["best_value"] - now.atol
-        waited = jnp.where(better, 0, incremented(state["plateau_count"]))
-        resting = state["cooldown_count"] > 0
-        lowers = ~resting & (waited == self.patience)
-        scale = jnp.maximum(jnp.where(lowers, now.factor, 1) * state["scale"], now.min_scale)
-        checked: dict[str, Any] = {
+        plateau_count = jnp.where(better, 0, incremented(state["plateau_count"]))
+        in_cooldown = state["cooldown_count"] > 0
+        reduces = ~in_cooldown & (plateau_count == self.patience)
+        scale = jnp.maximum(jnp.where(reduces, now.factor, 1) * state["scale"], now.min_scale)
+        after_check: dict[str, Any] = {
             "scale": scale,
             "best_value": jnp.where(better, mean, state["best_value"]),
             "avg_value": 0,
-            "plateau_count": jnp.where(resting | lowers, 0, waited),
-            "cooldown_count": jnp.where(lowers, self.cooldown, state["cooldown_count"] - resting),
+            "plateau_count": jnp.where(in_cooldown | reduces, 0, plateau_count),
+            "cooldown_count": jnp.where(
+                reduces, self.cooldown, state["cooldown_count"] - in_cooldown
+            ),
             "value_count": 0,
         }
-        between = {**state, "avg_value": mean, "value_count": seen}
+        between_checks = {**state, "avg_value": mean, "value_count": seen}
         due = seen >= self.accumulation_size
-        new = {k: jnp.where(due, x, between[k]).astype(state[k].dtype) for k, x in checked.items()}
+        new = {
+            k: jnp.where(due, x, between_checks[k]).astype(state[k].dtype)
+            for k, x in after_check.items()
+        }
         for leaf in flow:
             leaf.scale(new["scale"])
         return new

@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from typing_extensions import TypeAliasType
 
 from gradtx import dtypes
-from gradtx.aliases import Scalar, ScalarOrSchedule
+from gradtx.aliases import ArrayLike, OptState, Scalar, ScalarOrSchedule
 from gradtx.core.spec.fields import checked, limit, momentum_rate, non_negative, rate
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.runner import Runner
@@ -22,33 +23,53 @@ from gradtx.transforms.noise import as_key, check_one_key, key_data
 from gradtx.transforms.per_example import per_example_global_norm_clip
 from gradtx.transforms.scale import scale_by_learning_rate
 
-_HOW = "Use jax.vmap(jax.grad(loss), in_axes=(None, 0))(params, batch), and then update."
+SeedOrKey = TypeAliasType("SeedOrKey", ArrayLike | Sequence[int])
+"""An integer seed, a PRNG key, or the raw data of a key."""
+
+_ADVICE = "Use jax.vmap(jax.grad(loss), in_axes=(None, 0))(params, batch), and then update."
 
 
 class differentially_private_aggregate(TreeRule):
-    """Turns a gradient for each example into one private gradient (Abadi et al., 2016).
+    """Turns per-example gradients into one differentially private gradient.
 
-    It clips each example's gradient, sums them, adds Gaussian noise and divides by their number. It
-    goes first in a chain, and each gradient has a leading axis for the example. It does no privacy
-    accounting.
+    Put it first in a chain to train privately with any optimizer. It clips each example's gradient,
+    and adds Gaussian noise to their sum:
+
+        clipped[i] = grad[i] * min(1, l2_norm_clip / norm(grad[i]))
+        update = (sum(clipped) + noise_multiplier * l2_norm_clip * normal()) / batch_size
+
+    Each gradient needs a leading axis for the example, as
+    ``jax.vmap(jax.grad(loss), in_axes=(None, 0))`` gives it. gradtx does no privacy accounting:
+    compute the privacy budget with another tool.
+
+    Sparse gradients: refuses ``SparseRows``, since every row needs noise. It is refused in a chain
+    with ``catch_up``.
+
+    Paper: Abadi et al., 2016, https://arxiv.org/abs/1607.00133
 
     Args:
-        l2_norm_clip: The largest L2 norm of an example's gradient, over the whole tree.
-        noise_multiplier: The noise's standard deviation, over ``l2_norm_clip``.
-        key: A seed or a PRNG key. Whoever knows it can remove the noise, and it is in the config
-            and in the state. ``reset`` does not start the noise again.
-        seed: Another name for ``key``.
+        l2_norm_clip: The largest L2 norm of one example's gradient, over all the parameters.
+        noise_multiplier: The standard deviation of the noise, as a multiple of ``l2_norm_clip``.
+        key: An integer seed or a PRNG key. Keep it secret: whoever knows it can remove the noise,
+            and it is saved in the config and in the state. Without one, the seed is 0 and there is
+            a warning. ``reset`` does not restart the noise.
+        seed: Another name for ``key``. Give only one of the two.
 
-    >>> tx = differentially_private_aggregate(1.0, 0.0, key=0)
-    >>> print(tx.update(jnp.array([0.5, 30.0]), tx.init(0.0), 0.0)[0])
-    0.75
+    Examples:
+        With the noise off, the outlier 30 is clipped to 1 before the mean is taken.
+
+        >>> import jax, jax.numpy as jnp, gradtx
+        >>> tx = gradtx.contrib.differentially_private_aggregate(1.0, noise_multiplier=0.0, key=0)
+        >>> update, state = jax.jit(tx.update)(jnp.array([0.5, 30.0]), tx.init(0.0), 0.0)
+        >>> print(f"{update:.2f}")
+        0.75
     """
 
     l2_norm_clip: Scalar = limit()
     noise_multiplier: Scalar = non_negative()
-    key: Any = checked(as_key, default=None)
+    key: SeedOrKey | None = checked(as_key, default=None)
     _: KW_ONLY
-    seed: Any = checked(as_key, default=None)
+    seed: SeedOrKey | None = checked(as_key, default=None)
 
     takes_examples = needs_examples = True
     _lasting = ("key_data",)  # Two steps with the same noise would reveal their difference.
@@ -66,7 +87,7 @@ class differentially_private_aggregate(TreeRule):
     def shared(self) -> dict[str, Any]:
         return {"key_data": key_data(self)}
 
-    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: OptState, runner: Runner) -> dict[str, Any]:
         leaves = list(flow)
         if not leaves or (flow.kernels and flow.kernels.is_dry_run):
             return {}
@@ -75,37 +96,82 @@ class differentially_private_aggregate(TreeRule):
             wanted = shape[1:] if leaf.param is None else dtypes.shape_of(leaf.param)
             if leaf.is_sparse or not shape or shape[1:] != wanted:
                 raise ValueError(
-                    f"{runner.user_facing_name} needs a dense gradient for each example, along a first "
-                    f"axis, but that of {quote(leaf.path)} has shape {shape}.\n  {_HOW}"
+                    f"{runner.user_facing_name} needs a dense gradient for each example, along "
+                    f"a first axis, but that of {quote(leaf.path)} has shape {shape}.\n"
+                    f"  {_ADVICE}"
                 )
         now, grads = runner.in_force(state, flow.real_dtype), [leaf.values for leaf in leaves]
         sums, _ = per_example_global_norm_clip(grads, now.l2_norm_clip)
         deviation = now.noise_multiplier * jnp.where(now.noise_multiplier > 0, now.l2_norm_clip, 0)
-        later, *keys = jax.random.split(jax.random.wrap_key_data(state["key_data"]), len(sums) + 1)
+        next_key, *keys = jax.random.split(
+            jax.random.wrap_key_data(state["key_data"]), len(sums) + 1
+        )
         for leaf, total, key in zip(leaves, sums, keys, strict=True):
             noise = deviation * jax.random.normal(key, total.shape, leaf.dtype)
             leaf.values = ((total + noise) / len(grads[0])).astype(leaf.dtype)
-        return {"key_data": jax.random.key_data(later)}
+        return {"key_data": jax.random.key_data(next_key)}
 
 
 class dpsgd(Optimizer):
-    """DP-SGD (Abadi et al., 2016): ``differentially_private_aggregate``, and then ``sgd``.
+    """DP-SGD: stochastic gradient descent with differential privacy.
 
-    >>> tx, x = dpsgd(0.1, l2_norm_clip=1.0, noise_multiplier=0.0, key=0), jnp.zeros(())
-    >>> loss, batch = lambda x, target: (x - target) ** 2, jnp.array([0.25, 30.0])
-    >>> grads = jax.vmap(jax.grad(loss), in_axes=(None, 0))(x, batch)
-    >>> print(f"{tx.update(grads, tx.init(x), x)[0]:.3f}")
-    0.075
+    Use it to limit what a model can reveal about any one training example. It clips each example's
+    gradient, adds Gaussian noise to their sum, and takes an SGD step:
+
+        clipped[i] = grad[i] * min(1, l2_norm_clip / norm(grad[i]))
+        private = (sum(clipped) + noise_multiplier * l2_norm_clip * normal()) / batch_size
+        trace = momentum * trace + private
+        param -= learning_rate * trace
+
+    Each gradient needs a leading axis for the example, as
+    ``jax.vmap(jax.grad(loss), in_axes=(None, 0))`` gives it. gradtx does no privacy accounting:
+    compute the privacy budget with another tool.
+
+    Sparse gradients: refuses ``SparseRows``, since every row needs noise. It is refused in a chain
+    with ``catch_up``.
+
+    Paper: Abadi et al., 2016, https://arxiv.org/abs/1607.00133
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        l2_norm_clip: The largest L2 norm of one example's gradient, over all the parameters.
+        noise_multiplier: The standard deviation of the noise, as a multiple of ``l2_norm_clip``.
+        key: An integer seed or a PRNG key. Keep it secret: whoever knows it can remove the noise,
+            and it is saved in the config and in the state. Without one, the seed is 0 and there is
+            a warning. ``reset`` does not restart the noise.
+        momentum: The decay rate of the momentum ``trace``, in [0, 1]. By default there is no
+            momentum.
+        nesterov: Whether to use Nesterov momentum.
+        state_dtype: How to store the momentum: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        seed: Another name for ``key``. Give only one of the two.
+
+    Examples:
+        Estimate a mean of about 2. Clipping keeps the one outlier from pulling it to 12.
+
+        >>> import jax, jax.numpy as jnp, gradtx
+        >>> data = jnp.array([2.0] * 99 + [1000.0])
+        >>> tx = gradtx.contrib.dpsgd(0.2, l2_norm_clip=1.0, noise_multiplier=1.0, key=42)
+        >>> @jax.jit
+        ... def step(w, state):
+        ...     grads = jax.vmap(jax.grad(lambda w, x: (w - x) ** 2), in_axes=(None, 0))(w, data)
+        ...     update, state = tx.update(grads, state, w)
+        ...     return w + update, state
+        >>> w, state = jnp.zeros(()), tx.init(jnp.zeros(()))
+        >>> for _ in range(50):
+        ...     w, state = step(w, state)
+        >>> print(f"{w:.1f}")
+        2.0
     """
 
     learning_rate: ScalarOrSchedule = rate()
     l2_norm_clip: Scalar = limit()
     noise_multiplier: Scalar = non_negative()
-    key: Any = checked(as_key, default=None)
+    key: SeedOrKey | None = checked(as_key, default=None)
     momentum: Scalar | None = momentum_rate(default=None)
     nesterov: bool = False
     _: KW_ONLY
-    seed: Any = checked(as_key, default=None)
+    seed: SeedOrKey | None = checked(as_key, default=None)
 
     def _stages(self) -> Sequence[Stage]:
         return [

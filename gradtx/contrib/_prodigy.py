@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.aliases import DType, Scalar, ScalarOrSchedule, Selector
+from gradtx.aliases import DType, OptState, Scalar, ScalarOrSchedule, Selector
 from gradtx.core.leaf.arithmetic import divide, root, square
 from gradtx.core.leaf.hyperparameters import blend, one_minus
 from gradtx.core.leaf.squares import squarable
@@ -28,35 +28,68 @@ from gradtx.core.tree.runner import Runner
 from gradtx.core.tree_rule import TreeRule
 
 
-def _as_betas(value: Any, what: str) -> tuple[Any, ...]:
+def _as_betas(value: object, what: str) -> tuple[Scalar, ...]:
     if not (isinstance(value, list | tuple) and len(value) == 2):
         raise TypeError(f"{what} must be a pair such as (0.9, 0.999), got {value!r}.")
     return tuple(check_of(decay_rate())(beta, what) for beta in value)
 
 
 class prodigy(TreeRule):
-    """Prodigy (Mishchenko and Defazio, 2024): AdamW that finds its own step size.
+    """Prodigy: AdamW that estimates its own learning rate.
 
-    The state's ``estim_lr`` grows with the gradients' correlation with the way come so far. It
-    needs ``params``, and dense gradients.
+    Use it when you do not want to tune the learning rate. The estimate ``d``, which is ``estim_lr``
+    in the state, starts tiny and never falls. It grows while the gradients keep pointing the way
+    that the parameters have moved from their initial values ``params0``. The state is four times
+    the size of the parameters. At step ``t``, counted from 1, with sums over all the parameters:
+
+        step = d * learning_rate * sqrt(1 - b2**t) / (1 - b1**t)
+        mu = b1 * mu + (1 - b1) * d * grad
+        nu = b2 * nu + (1 - b2) * (d * grad)**2
+        grad_sum = beta3 * grad_sum + (d / estim_lr0) * step * grad
+        numerator = beta3 * numerator + (d / estim_lr0) * step * sum(grad * (params0 - param))
+        d = max(d, estim_lr_coef * numerator / sum(abs(grad_sum)))
+        param -= step * (mu / (sqrt(nu) + d * eps) + weight_decay * param)
+
+    ``update`` needs ``params``.
+
+    Sparse gradients: refuses ``SparseRows``. Give an embedding table another optimizer with
+    ``partition``, or put ``densify()`` first. It is refused in a chain with ``catch_up``.
+
+    Paper: Mishchenko and Defazio, 2023, https://arxiv.org/abs/2306.06101
 
     Args:
-        learning_rate: Multiplies the estimate. Leave it at 1, or give a schedule that peaks there.
-        betas: Adam's ``b1`` and ``b2``, and known by those names to ``set_hyperparams``.
-        beta3: The decay of the estimate's sums. By default ``sqrt(b2)``.
-        eps: As in Adam.
-        estim_lr0: The first estimate.
-        estim_lr_coef: Multiplies each later one.
-        weight_decay: As in ``adamw``, for the leaves that ``weight_decay_mask`` selects.
-        safeguard_warmup: Keeps a warm-up from inflating the estimate.
+        learning_rate: A multiplier of the estimate, as a number or a schedule. Leave it at 1, or
+            give a schedule that peaks at 1.
+        betas: The decay rates ``(b1, b2)`` of the first and second moments, each in [0, 1).
+            ``set_hyperparams`` knows them as ``b1`` and ``b2``.
+        beta3: The decay rate of the two sums behind the estimate. By default ``sqrt(b2)``.
+        eps: Added to the denominator, times the estimate, to avoid dividing by zero.
+        estim_lr0: The initial estimate. It should be too small, since the estimate only grows.
+        estim_lr_coef: A multiplier of each new estimate. Raise it for larger steps.
+        weight_decay: The strength of the decay, as a number or a schedule.
+        safeguard_warmup: Whether ``grad_sum`` uses ``d`` in place of ``step``, which keeps a
+            learning rate warmup from inflating the estimate.
+        weight_decay_mask: The parameters to decay: a glob such as ``"*/kernel"``, a list of globs,
+            a pytree of booleans, or a function that returns one. By default, all of them.
+        state_dtype: How to store the moments, ``grad_sum`` and ``params0``: a float dtype such as
+            ``"bfloat16"``, or ``"int8"``. By default float32, or float64 for float64 parameters.
 
-    >>> tx = prodigy(estim_lr0=0.1)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.100
+    Examples:
+        Minimize a quadratic without choosing a learning rate.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> def loss(w):
+        ...     return jnp.sum((w - jnp.array([1.0, -2.0])) ** 2)
+        >>> tx, w = gradtx.contrib.prodigy(), jnp.zeros(2)
+        >>> step, state = gradtx.train_step(loss, tx), tx.init(w)
+        >>> for _ in range(300):
+        ...     w, state, value = step(w, state)
+        >>> print(jnp.array_str(w, precision=1))
+        [ 1. -2.]
     """
 
     learning_rate: ScalarOrSchedule = rate(default=1.0)
-    betas: tuple[Any, Any] = checked(_as_betas, default=(0.9, 0.999))
+    betas: tuple[Scalar, Scalar] = checked(_as_betas, default=(0.9, 0.999))
     beta3: Scalar | None = decay_rate(default=None)
     eps: Scalar = non_negative(default=1e-8)
     estim_lr0: Scalar = checked(check_of(hyperparameter(above=0)), default=1e-6, numeric=True)
@@ -86,20 +119,20 @@ class prodigy(TreeRule):
     def shared(self) -> dict[str, Any]:
         return {"estim_lr": self.estim_lr0, "numerator": np.float32(0)}
 
-    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: OptState, runner: Runner) -> dict[str, Any]:
         flow.refuse_rows("prodigy needs sums over every row")
         store, estimate = runner.store(flow, state), jnp.asarray(state["estim_lr"])
         now = runner.in_force(state, estimate.dtype)
         count = jnp.asarray(state[COUNT], estimate.dtype) + 1
         beta3 = jnp.sqrt(now.b2) if now.beta3 is None else now.beta3
-        debias = jnp.sqrt(one_minus(now, "b2", count)) / one_minus(now, "b1", count)
-        step_size = estimate * now.learning_rate * debias
+        bias_correction = jnp.sqrt(one_minus(now, "b2", count)) / one_minus(now, "b1", count)
+        step_size = estimate * now.learning_rate * bias_correction
         growth = estimate / self.estim_lr0
         numerator, denominator, moments = beta3 * state["numerator"], jnp.zeros_like(estimate), {}
         for leaf in filter(store.holds, flow):
             dtype = store.dtype(leaf)
             old, grad = store.read(leaf), squarable(leaf.values.astype(dtype))
-            way = old["params0"] - leaf.weights("prodigy")
+            displacement = old["params0"] - leaf.weights("prodigy")
             weight = growth * (estimate if self.safeguard_warmup else step_size)
             moments[leaf.path] = new = {
                 "mu": blend(now, "b1", old["mu"], estimate * grad),
@@ -107,10 +140,10 @@ class prodigy(TreeRule):
                 "grad_sum": beta3 * old["grad_sum"] + weight * grad,
                 "params0": old["params0"],
             }
-            numerator += growth * step_size * jnp.sum(grad.conj() * way).real
+            numerator += growth * step_size * jnp.sum(grad.conj() * displacement).real
             denominator += jnp.sum(jnp.abs(new["grad_sum"]))
-        found = now.estim_lr_coef * divide(numerator, denominator)
-        estimate = jnp.maximum(estimate, found).astype(estimate.dtype)
+        candidate = now.estim_lr_coef * divide(numerator, denominator)
+        estimate = jnp.maximum(estimate, candidate).astype(estimate.dtype)
         decayed = runner.selected(flow).leaves
         for leaf in filter(store.holds, flow):
             new = moments[leaf.path]

@@ -10,8 +10,8 @@ from jax import Array
 
 from gradtx.aliases import Scalar, ScalarOrSchedule, Selector
 from gradtx.contrib import _kronecker
-from gradtx.contrib._groups import matrices_and_others
 from gradtx.contrib._kronecker import SIDES, adjoint, gram, product, refreshed, with_unit_scale
+from gradtx.contrib._matrix_partition import matrices_and_others
 from gradtx.core.leaf.arithmetic import norm, normalized, square
 from gradtx.core.leaf.squares import squarable
 from gradtx.core.min_rank import min_rank
@@ -37,7 +37,7 @@ from gradtx.transforms.scale import scale_by_learning_rate
 
 
 class _TwoSided(LeafRule):
-    """Keeps Adam's moments, the statistic of each side, and a matrix that is computed from it."""
+    """Keeps Adam's moments and, for each side of a matrix, a statistic and its root or basis."""
 
     b1: Scalar = decay_rate()
     b2: Scalar = decay_rate()
@@ -46,6 +46,7 @@ class _TwoSided(LeafRule):
     max_precond_dim: int = whole_number(at_least=0)
 
     derived: ClassVar[str]
+    """The name of the matrix that is computed from each statistic: "root" or "basis"."""
 
     def slots(self) -> Slots:
         slots = {"mu": Slot(), "nu": Slot(real=True)}
@@ -57,8 +58,8 @@ class _TwoSided(LeafRule):
     def _before_run(self, flow: Flow, user_facing_name: str) -> dict[Path, dict[str, Any]]:
         for leaf in (x for x in flow if x.update.ndim < 2):
             raise ValueError(
-                f"{user_facing_name}: matrices selects {quote(leaf.path)}, of shape {leaf.update.shape}. "
-                "Select only leaves of rank 2 or more."
+                f"{user_facing_name}: matrices selects {quote(leaf.path)}, of shape "
+                f"{leaf.update.shape}. Select only leaves of rank 2 or more."
             )
         return {}
 
@@ -78,12 +79,13 @@ class scale_by_shampoo(_TwoSided):
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         mu, nu = self.blend("b1", slots["mu"], grad), self.blend("b2", slots["nu"], square(grad))
         statistics = self._statistics(grad, slots)
-        # The first statistics are of low rank, and a root of those goes stale in a single step.
+        # Early statistics have low rank, and their inverse roots go stale in a single step.
         period = self.precondition_frequency
         roots = refreshed(
             (step.count <= period) | (step.count % period == 0),
             lambda: {
-                f"{k}_root": self._root(x, 2 * len(statistics)) for k, x in statistics.items()
+                f"{k}_root": self._inverse_root(x, 2 * len(statistics))
+                for k, x in statistics.items()
             },
             {f"{side}_root": slots[f"{side}_root"] for side in statistics},
         )
@@ -93,11 +95,11 @@ class scale_by_shampoo(_TwoSided):
         update = normalized(direction, matrix) * norm(adam, matrix) if roots else adam
         return update, {"mu": mu, "nu": nu, **statistics, **roots}
 
-    def _root(self, statistic: Array, order: int) -> Array:
-        """``statistic ** (-1 / order)``, up to a factor."""
+    def _inverse_root(self, statistic: Array, order: int) -> Array:
+        """Computes the matrix power ``statistic ** (-1 / order)``, up to a constant factor."""
         values, vectors = jnp.linalg.eigh(with_unit_scale(statistic))
-        shares = jnp.maximum(values, 0) / jnp.maximum(values[..., -1:], 1)
-        powers = (shares + self.matrix_eps) ** (-1 / order)
+        relative = jnp.maximum(values, 0) / jnp.maximum(values[..., -1:], 1)
+        powers = (relative + self.matrix_eps) ** (-1 / order)
         return product(vectors * powers[..., None, :], adjoint(vectors))
 
 
@@ -105,15 +107,16 @@ class scale_by_soap(_TwoSided):
     derived = "basis"
 
     def slots(self) -> Slots:
-        # The rotation would carry its rounding from the steep directions into the flat ones.
+        # mu is never stored narrow: the rotation would carry its rounding error from the steep
+        # directions into the flat ones.
         return {**super().slots(), "mu": WideSlot()}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         bases = {side: slots[f"{side}_basis"] for side in SIDES if side in slots}
         mu = self.blend("b1", slots["mu"], grad)
         nu = self.blend("b2", slots["nu"], _rotated_square(grad, bases))
-        inside = self._adam(_rotated(mu, bases), nu, step)
-        update = product(bases.get("left"), inside, adjoint(bases.get("right")))
+        rotated_update = self._adam(_rotated(mu, bases), nu, step)
+        update = product(bases.get("left"), rotated_update, adjoint(bases.get("right")))
         statistics = self._statistics(grad, slots)
         for side, statistic in statistics.items():
             # A null space's basis is arbitrary, and would mix in rows that never had a gradient.
@@ -121,20 +124,20 @@ class scale_by_soap(_TwoSided):
             update = jnp.where(jnp.expand_dims(is_used, -3 - SIDES[side]), update, 0)
         if statistics:
             due = step.count % self.precondition_frequency == 0
-            bases, nu = refreshed(due, lambda: _iterated(statistics, bases, nu), (bases, nu))
+            bases, nu = refreshed(due, lambda: _power_iteration(statistics, bases, nu), (bases, nu))
             side = next(iter(statistics))
             is_first = _is_zero(slots[side]) & ~_is_zero(statistics[side])
             old = bases, nu
             bases, nu = refreshed(
-                jnp.any(is_first), lambda: self._started(is_first, statistics, grad, *old), old
+                jnp.any(is_first), lambda: self._first_bases(is_first, statistics, grad, *old), old
             )
         new = {f"{side}_basis": basis for side, basis in bases.items()}
         return update, {"mu": mu, "nu": nu, **statistics, **new}
 
-    def _started(
+    def _first_bases(
         self, is_first: Array, statistics: Arrays, grad: Array, bases: Arrays, nu: Array
     ) -> tuple[Arrays, Array]:
-        """For a matrix that has had its first gradient: its eigenvectors, and ``nu`` in them."""
+        """Computes exact eigenbases, and ``nu`` in them, where a matrix got its first gradient."""
         exact = {
             k: jnp.linalg.eigh(with_unit_scale(x))[1][..., ::-1] for k, x in statistics.items()
         }
@@ -155,8 +158,12 @@ def _rotated_square(grad: Array, bases: Arrays) -> Array:
     return square(squarable(_rotated(grad, bases)))
 
 
-def _iterated(statistics: Arrays, bases: Arrays, nu: Array) -> tuple[Arrays, Array]:
-    """One step of orthogonal iteration. That needs the largest first, and ``nu`` is sorted too."""
+def _power_iteration(statistics: Arrays, bases: Arrays, nu: Array) -> tuple[Arrays, Array]:
+    """Refines the bases by one step of orthogonal iteration.
+
+    The iteration needs the eigenvectors sorted by falling eigenvalue, so ``nu`` is reordered to
+    match.
+    """
     new = {}
     for side, basis in bases.items():
         image = product(with_unit_scale(statistics[side]), basis)
@@ -166,42 +173,77 @@ def _iterated(statistics: Arrays, bases: Arrays, nu: Array) -> tuple[Arrays, Arr
     return new, nu
 
 
-def _with_adam(optimizer: Any, rule: type[_TwoSided]) -> Sequence[Stage]:
-    name, whole = type(optimizer).__name__, {"catch_up": False}
+def _with_adam(optimizer: "shampoo | soap", rule: type[_TwoSided]) -> Sequence[Stage]:
+    name, no_catch_up = type(optimizer).__name__, {"catch_up": False}
     decay, descend = add_decayed_weights, scale_by_learning_rate
-    matrices = stage(optimizer, rule), *(stage(optimizer, x, whole) for x in (decay, descend))
+    matrices = stage(optimizer, rule), *(stage(optimizer, x, no_catch_up) for x in (decay, descend))
     others = tuple(stage(optimizer, kind) for kind in (scale_by_adam, decay, descend))
     selected = min_rank(2) if optimizer.matrices is None else optimizer.matrices
     return [matrices_and_others(name, matrices, others, FrozenMap({name: selected, "adam": "*"}))]
 
 
 class shampoo(Optimizer):
-    """Shampoo (Gupta et al., 2018) for matrices, and ``adamw`` for the other leaves.
+    """Shampoo: preconditions both sides of each weight matrix, and uses AdamW for the rest.
 
-    ``L`` and ``R`` are running means of ``G G^T`` and ``G^T G``. The direction is
-    ``L**(-1/4) mu R**(-1/4)``, and is given the length of Adam's step for that matrix (grafting;
-    Anil et al., 2020), so Adam's learning rate is a good start. A leaf's last two axes are the
-    matrix, and any before them are a stack of layers. Only Adam's leaves may have ``SparseRows``.
+    Use it when steps are costly or data is scarce, and memory is not. For a matrix with the
+    gradient ``G``:
+
+        mu = b1 * mu + (1 - b1) * G
+        L = b2 * L + (1 - b2) * G @ G.T
+        R = b2 * R + (1 - b2) * G.T @ G
+        shampoo = L**(-1/4) @ mu @ R**(-1/4)
+        direction = shampoo * norm(adam_direction) / norm(shampoo)
+        param -= learning_rate * (direction + weight_decay * param)
+
+    The original paper sums ``L`` and ``R`` and has no momentum. This version keeps running means,
+    and gives each matrix's step the length of Adam's step (grafting), so Adam's learning rate is a
+    good start. A parameter's last two axes are the matrix, and any axes before them are a stack of
+    layers. ``update`` needs ``params``.
+
+    Sparse gradients: takes ``SparseRows`` only for the parameters that Adam trains, so leave
+    embedding tables out of ``matrices``. Supports ``catch_up`` for those parameters. It is refused
+    in a chain beside another stage with ``catch_up``.
+
+    Papers: Gupta et al., 2018, https://arxiv.org/abs/1802.09568, and for grafting Anil et al.,
+    2020, https://arxiv.org/abs/2002.09018
 
     Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of ``mu``, the running mean of the gradient.
-        b2: The decay of ``L``, ``R`` and Adam's second moment.
-        eps: As in Adam.
-        weight_decay: As in ``adamw``, for the leaves that ``mask`` selects.
-        precondition_frequency: The roots are computed in each of this many first steps, and then
-            once in this many.
-        max_precond_dim: A longer side is not preconditioned, and the other gets the power -1/2. If
-            both are longer, the step is Adam's. A side of ``n`` keeps ``2 * n**2`` numbers.
-        matrix_eps: Added to the eigenvalues, as a share of the largest.
-        matrices: A selector of the leaves to precondition. By default those of rank 2 or more.
-        catch_up: Whether the rows of the other leaves make up for the steps that they missed.
+        learning_rate: The step size, as a number or a schedule.
+        b1: The decay rate of the first moment ``mu``, in [0, 1).
+        b2: The decay rate of ``L``, ``R`` and Adam's second moment, in [0, 1).
+        eps: Added to Adam's denominator, outside the square root, to avoid dividing by zero.
+        weight_decay: The strength of the decay, as a number or a schedule.
+        mask: The parameters to decay: a glob such as ``"*/kernel"``, a list of globs, a pytree of
+            booleans, or a function that returns one. By default, all of them.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        precondition_frequency: The number of steps between two computations of the inverse roots.
+            They are also computed in each of the first ``precondition_frequency`` steps.
+        max_precond_dim: The longest side to precondition. If one side of a matrix is longer, the
+            other gets the power -1/2. If both are longer, the step is Adam's. A side of length
+            ``n`` adds ``2 * n**2`` numbers to the state.
+        matrix_eps: Added to the eigenvalues of ``L`` and ``R``, as a fraction of the largest.
+        matrices: The parameters to precondition: a glob such as ``"*/kernel"``, a list of globs, a
+            pytree of booleans, or a function that returns one. By default, those of rank 2 or more.
+            AdamW trains the others.
+        catch_up: Whether a row of an Adam parameter that sparse gradients skipped makes up the
+            momentum and the weight decay that it missed, so that training matches the dense run.
+            Otherwise it is frozen.
 
-    >>> tx, weights = shampoo(0.1), jnp.zeros((2, 2))
-    >>> grad = jnp.array([[3.0, 4.0], [-0.4, 0.3]])
-    >>> print(tx.update(grad, tx.init(weights), weights)[0].round(2))
-    [[-0.08 -0.11]
-     [ 0.11 -0.08]]
+    Examples:
+        Solve a least-squares problem whose inputs are nearly collinear. The answer is the identity.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> inputs = jnp.array([[1.0, 1.0], [1.0, 1.1]])
+        >>> def loss(w):
+        ...     return jnp.sum((inputs @ w - inputs) ** 2)
+        >>> tx, w = gradtx.contrib.shampoo(gradtx.linear_schedule(0.1, 0.0, 200)), jnp.zeros((2, 2))
+        >>> step, state = gradtx.train_step(loss, tx), tx.init(w)
+        >>> for _ in range(200):
+        ...     w, state, value = step(w, state)
+        >>> print(abs(w).round(1))
+        [[1. 0.]
+         [0. 1.]]
     """
 
     learning_rate: ScalarOrSchedule = rate()
@@ -222,37 +264,66 @@ class shampoo(Optimizer):
 
 
 class soap(Optimizer):
-    """SOAP (Vyas et al., 2024) for matrices, and ``adamw`` for the other leaves.
+    """SOAP: runs Adam in the eigenbasis of Shampoo's preconditioner, and uses AdamW for the rest.
 
-    It runs Adam on each matrix in the eigenbases of ``L`` and ``R``, the running means of ``G G^T``
-    and ``G^T G``. The first step is plain Adam's, and finds the bases. A leaf's last two axes are
-    the matrix, and any before them are a stack of layers. Only Adam's leaves may have
-    ``SparseRows``. Until a matrix's gradients span both its sides, some of the basis is arbitrary,
-    so two runs that differ only in rounding soon take different steps.
+    Use it when steps are costly or data is scarce, and memory is not. For a matrix with the
+    gradient ``G``, where ``QL`` and ``QR`` hold the eigenvectors of ``L`` and ``R``, at step ``t``,
+    counted from 1:
+
+        mu = b1 * mu + (1 - b1) * G
+        nu = b2 * nu + (1 - b2) * (QL.T @ G @ QR)**2
+        rotated = (QL.T @ mu @ QR / (1 - b1**t)) / (sqrt(nu / (1 - b2**t)) + eps)
+        param -= learning_rate * (QL @ rotated @ QR.T + weight_decay * param)
+        L = b2 * L + (1 - b2) * G @ G.T
+        R = b2 * R + (1 - b2) * G.T @ G
+
+    The first step is a plain Adam step, and computes the eigenvectors. Until a matrix's gradients
+    span both of its sides, part of the basis is arbitrary, so two runs that differ only in rounding
+    soon take different steps. A parameter's last two axes are the matrix, and any axes before them
+    are a stack of layers. ``update`` needs ``params``.
+
+    Sparse gradients: takes ``SparseRows`` only for the parameters that Adam trains, so leave
+    embedding tables out of ``matrices``. Supports ``catch_up`` for those parameters. It is refused
+    in a chain beside another stage with ``catch_up``.
+
+    Paper: Vyas et al., 2024, https://arxiv.org/abs/2409.11321
 
     Args:
-        learning_rate: A number or a schedule. Adam's is a good start.
-        b1: The decay of the running mean of the gradient.
-        b2: The decay of ``L``, ``R`` and the second moment.
-        eps: As in Adam.
-        weight_decay: As in ``adamw``, for the leaves that ``mask`` selects.
-        precondition_frequency: Once in this many steps, a power iteration and a QR decomposition
-            refresh the bases.
-        max_precond_dim: A longer side is not rotated. If both are longer, the step is Adam's. A
-            side of ``n`` keeps ``2 * n**2`` numbers.
-        matrices: A selector of the leaves to precondition. By default those of rank 2 or more.
-        catch_up: Whether the rows of the other leaves make up for the steps that they missed.
+        learning_rate: The step size, as a number or a schedule. Adam's is a good start.
+        b1: The decay rate of the first moment ``mu``, in [0, 1).
+        b2: The decay rate of ``L``, ``R`` and the second moment ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        weight_decay: The strength of the decay, as a number or a schedule.
+        mask: The parameters to decay: a glob such as ``"*/kernel"``, a list of globs, a pytree of
+            booleans, or a function that returns one. By default, all of them.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters. The ``mu`` of a matrix always
+            keeps that default.
+        precondition_frequency: The number of steps between two refreshes of the eigenvectors, each
+            by one power iteration and a QR decomposition.
+        max_precond_dim: The longest side to rotate. If both sides of a matrix are longer, the step
+            is Adam's. A side of length ``n`` adds ``2 * n**2`` numbers to the state.
+        matrices: The parameters to precondition: a glob such as ``"*/kernel"``, a list of globs, a
+            pytree of booleans, or a function that returns one. By default, those of rank 2 or more.
+            AdamW trains the others.
+        catch_up: Whether a row of an Adam parameter that sparse gradients skipped makes up the
+            momentum and the weight decay that it missed, so that training matches the dense run.
+            Otherwise it is frozen.
 
-    >>> import gradtx
-    >>> tx, weights = soap(gradtx.linear_schedule(0.1, 0.0, 200)), jnp.zeros((2, 2))
-    >>> inputs = jnp.array([[1.0, 1.0], [1.0, 1.1]])  # Nearly collinear.
-    >>> step = gradtx.train_step(lambda w: jnp.sum((inputs @ w - inputs) ** 2), tx)
-    >>> state = tx.init(weights)
-    >>> for _ in range(200):
-    ...     weights, state, loss = step(weights, state)
-    >>> print(abs(weights).round(1))
-    [[1. 0.]
-     [0. 1.]]
+    Examples:
+        Solve a least-squares problem whose inputs are nearly collinear. The answer is the identity.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> inputs = jnp.array([[1.0, 1.0], [1.0, 1.1]])
+        >>> def loss(w):
+        ...     return jnp.sum((inputs @ w - inputs) ** 2)
+        >>> tx, w = gradtx.contrib.soap(gradtx.linear_schedule(0.1, 0.0, 200)), jnp.zeros((2, 2))
+        >>> step, state = gradtx.train_step(loss, tx), tx.init(w)
+        >>> for _ in range(200):
+        ...     w, state, value = step(w, state)
+        >>> print(abs(w).round(1))
+        [[1. 0.]
+         [0. 1.]]
     """
 
     learning_rate: ScalarOrSchedule = rate()
