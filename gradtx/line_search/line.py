@@ -3,37 +3,41 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
-from gradtx.aliases import PyTree
+from gradtx.aliases import ArrayLike, DType, Params, Updates
 from gradtx.core.tree import matching
 from gradtx.core.tree.flow import Flow
 from gradtx.paths import Leaves, Path
 from gradtx.sparse.rows import SparseRows
 
 Grads: TypeAlias = dict[Path, Array]
+T = TypeVar("T")
 
-_NEEDED = "value", "grad", "value_fn"
+_REQUIRED_KEYWORDS = "value", "grad", "value_fn"
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """A ``value_fn`` that has its own way to find the gradient, conjugated if it is complex."""
+    """A ``value_fn`` that computes its own gradient, as the one that ``train_step`` passes does.
 
-    value_and_grad: Callable[[PyTree], tuple[Array, PyTree]]
+    A complex gradient is the conjugate of what ``jax.grad`` returns.
+    """
 
-    def __call__(self, params: PyTree) -> Array:
+    value_and_grad: Callable[[Params], tuple[Array, Updates]]
+
+    def __call__(self, params: Params) -> Array:
         return self.value_and_grad(params)[0]
 
 
 class Point(NamedTuple):
-    """A step size, the loss there, and its derivative by the step size."""
+    """A step size, the loss there, and the derivative of the loss with respect to the step size."""
 
     size: Array
     value: Array
@@ -41,11 +45,14 @@ class Point(NamedTuple):
 
 
 class Line:
-    """The flow's leaves move along their updates. Any other parameters stay where they are."""
+    """Evaluates the loss at ``params + size * updates``.
 
-    def __init__(self, flow: Flow, name: str, dtype: Any) -> None:
+    Only the leaves that reach the line search move. Any other parameters stay where they are.
+    """
+
+    def __init__(self, flow: Flow, name: str, dtype: DType) -> None:
         flow.refuse_rows(f"{name} needs the whole array")
-        missing = [key for key in _NEEDED if key not in flow.extra_args]
+        missing = [key for key in _REQUIRED_KEYWORDS if key not in flow.extra_args]
         if missing or flow.params is None:
             raise TypeError(
                 f"{name} needs {', '.join(missing) or 'params'}. Call update(grads, state, params, "
@@ -54,41 +61,43 @@ class Line:
         self._params, self._dtype = flow.params, dtype
         self._starts = {leaf.path: leaf.weights(name) for leaf in flow}
         self._directions = {leaf.path: leaf.values.astype(leaf.dtype) for leaf in flow}
-        self._loss = _bound(flow.extra_args, name)
+        self._loss = _bind_keywords(flow.extra_args, name)
         given = Leaves(flow.extra_args["grad"])
-        words = f"{name}: grad does not match the gradients"
-        matching.check_paths(given, self._starts, flow.params, words)
-        self.grads = self._own(given)
+        problem = f"{name}: grad does not match the gradients"
+        matching.check_paths(given, self._starts, flow.params, problem)
+        self.grads = self._dense_grads(given)
         zero = jnp.zeros((), dtype)
-        # Programs pass either JAX's complex gradient or its conjugate, so that is found anew.
+        # Callers pass either JAX's complex gradient or its conjugate, so compute it again.
         if any(map(jnp.iscomplexobj, self.grads.values())):
             self.grads = self.at(zero)[1]
         self.start = Point(zero, flow.loss(name).astype(dtype), self._slope(self.grads))
 
     def value_at(self, size: Array) -> Array:
-        return jnp.asarray(self._loss(self._tree(self._moved(size))), self._dtype)
+        return jnp.asarray(self._loss(self._all_params(self._moved(size))), self._dtype)
 
     def at(self, size: Array) -> tuple[Point, Grads]:
-        """With the gradient there, as JAX gives it."""
+        """Evaluates the loss, its slope and its gradient, which is in ``jax.grad``'s convention."""
         moved = self._moved(size)
         if isinstance(self._loss, Objective):
-            value, tree = self._loss.value_and_grad(self._tree(moved))
-            grads = {path: x.conj() for path, x in self._own(Leaves(tree)).items()}
+            value, tree = self._loss.value_and_grad(self._all_params(moved))
+            grads = {path: x.conj() for path, x in self._dense_grads(Leaves(tree)).items()}
         else:
-            value, found = jax.value_and_grad(lambda own: self._loss(self._tree(own)))(moved)
-            grads = self._own(found)
+            value, found = jax.value_and_grad(
+                lambda searched: self._loss(self._all_params(searched))
+            )(moved)
+            grads = self._dense_grads(found)
         return Point(size, jnp.asarray(value, self._dtype), self._slope(grads)), grads
 
     def _moved(self, size: Array) -> Grads:
-        """Rounded as ``apply_updates`` would round them."""
+        """Moves the parameters by a step of this size, rounded as ``apply_updates`` would round."""
         moved = {path: x + size * self._directions[path] for path, x in self._starts.items()}
         return {path: x.astype(dtypes.dtype_of(self._params[path])) for path, x in moved.items()}
 
-    def _tree(self, own: Grads) -> PyTree:
-        return self._params.rebuild({**self._params, **own})
+    def _all_params(self, searched: Grads) -> Params:
+        return self._params.rebuild({**self._params, **searched})
 
-    def _own(self, grads: Any) -> Grads:
-        def dense(grad: Any) -> Any:
+    def _dense_grads(self, grads: Mapping[Path, Array | SparseRows]) -> Grads:
+        def dense(grad: Array | SparseRows) -> Array:
             return grad.to_dense() if isinstance(grad, SparseRows) else grad
 
         return {path: jnp.asarray(dense(grads[path]), x.dtype) for path, x in self._starts.items()}
@@ -98,10 +107,10 @@ class Line:
         return sum(products, jnp.zeros((), self._dtype)).astype(self._dtype)
 
 
-def _bound(extra_args: dict[str, Any], name: str) -> Callable[[PyTree], Any]:
-    """``value_fn`` with the other keyword arguments of ``update``."""
+def _bind_keywords(extra_args: dict[str, Any], name: str) -> Callable[[Params], ArrayLike]:
+    """Returns ``value_fn`` with the other keyword arguments of ``update`` bound to it."""
     value_fn = extra_args["value_fn"]
-    keywords = {k: x for k, x in extra_args.items() if k not in (*_NEEDED, "grad_fn")}
+    keywords = {k: x for k, x in extra_args.items() if k not in (*_REQUIRED_KEYWORDS, "grad_fn")}
     if not keywords:
         return value_fn
     try:
@@ -113,10 +122,10 @@ def _bound(extra_args: dict[str, Any], name: str) -> Callable[[PyTree], Any]:
     return functools.partial(value_fn, **keywords)
 
 
-def choose(condition: Array, if_true: Any, if_false: Any) -> Any:
+def choose(condition: Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
 
 
 def excess(error: Array) -> Array:
-    """By how much a condition is missed: 0 if it holds, and infinite where the loss is NaN."""
+    """Measures by how much a condition fails: 0 if it holds, and infinity if the loss is NaN."""
     return jnp.where(jnp.isnan(error), jnp.inf, jnp.maximum(error, 0))

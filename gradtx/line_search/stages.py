@@ -1,16 +1,17 @@
-"""The line searches as stages, and the reuse of their last evaluation."""
+"""The line search transformations, and ``value_and_grad_from_state``."""
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from typing_extensions import TypeAliasType
 
 from gradtx import dtypes
-from gradtx.aliases import PyTree, Scalar
+from gradtx.aliases import ArrayLike, OptState, Params, Scalar, Updates
 from gradtx.core.spec.fields import (
     hyperparameter,
     momentum_rate,
@@ -27,25 +28,45 @@ from gradtx.line_search import wolfe
 from gradtx.line_search.line import Grads, Line, excess
 from gradtx.paths import Leaves, quote
 
+LossFn = TypeAliasType("LossFn", Callable[..., ArrayLike])
+"""A function ``(params, *args, **kwargs) -> loss``."""
+
+ValueAndGradFn = TypeAliasType("ValueAndGradFn", Callable[..., tuple[Array, Updates]])
+"""A function ``(params, *args, state, **kwargs) -> (loss, grads)``."""
+
 _SAVED_GRADIENT = {"grad": Slot(), IS_SET: Slot(real=True, axes=())}
 
 
 class ZoomLinesearchInfo(NamedTuple):
-    """How the last zoom search went. An error is 0 where its condition was met."""
+    """Diagnostics of the last search, kept as ``info`` by ``scale_by_zoom_linesearch``.
 
-    num_linesearch_steps: Any
-    decrease_error: Any
-    curvature_error: Any
+    Both errors are those of the last step size that the search tried.
+
+    Attributes:
+        num_linesearch_steps: The number of step sizes that the search tried.
+        decrease_error: By how much the sufficient decrease condition failed, or 0 if it held.
+        curvature_error: By how much the curvature condition failed, or 0 if it held.
+    """
+
+    num_linesearch_steps: ArrayLike
+    decrease_error: ArrayLike
+    curvature_error: ArrayLike
 
 
 class BacktrackingLinesearchInfo(NamedTuple):
-    """How the last backtracking search went."""
+    """Diagnostics of the last search, kept as ``info`` by ``scale_by_backtracking_linesearch``.
 
-    num_linesearch_steps: Any
-    decrease_error: Any
+    Attributes:
+        num_linesearch_steps: The number of step sizes that the search tried.
+        decrease_error: By how much the last of them failed the sufficient decrease condition, not
+            counting ``atol``, or 0 if the condition held.
+    """
+
+    num_linesearch_steps: ArrayLike
+    decrease_error: ArrayLike
 
 
-class _Found(NamedTuple):
+class _SearchResult(NamedTuple):
     size: Array
     value: Array
     grads: Grads | None
@@ -55,13 +76,13 @@ class _Found(NamedTuple):
 class _LineSearch(TreeRule):
     reads_loss = reads_objective = True
 
-    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: OptState, runner: Runner) -> dict[str, Any]:
         if flow.kernels and flow.kernels.is_dry_run:
             return {}
         last = jnp.asarray(state["learning_rate"])
         store = runner.store(flow, state) if runner.codecs else None
         line = Line(flow, runner.user_facing_name, last.dtype)
-        # A search that met only NaN took no step, and nothing grows from a size of 0.
+        # A search that met only NaN ended at size 0, which cannot grow, so start again from 1.
         found = runner.in_force(state, last.dtype)._search(line, jnp.where(last > 0, last, 1))
         for leaf in flow:
             leaf.values = (found.size * leaf.values).astype(leaf.dtype)
@@ -75,31 +96,57 @@ class _LineSearch(TreeRule):
 class scale_by_zoom_linesearch(_LineSearch):
     """Scales the update by a step size that meets the strong Wolfe conditions.
 
-    It goes after an optimizer that gives a descent direction. With ``f(t)`` the loss after ``t``
-    times that update, it looks for ``f(t) <= f(0) + slope_rtol * t * f'(0)`` and
-    ``|f'(t)| <= curv_rtol * |f'(0)|`` (Nocedal and Wright, 2006, section 3.5). It needs dense
-    gradients, and ``update(grads, state, params, value=loss, grad=grads, value_fn=loss_fn)``. Other
-    keywords go to ``value_fn``. ``train_step`` passes all that.
+    This is the default line search of ``lbfgs``, and suits full-batch training. Put it after an
+    optimizer whose update is a descent direction. With ``f(t)`` the loss at
+    ``params + t * update``, it looks for a step size ``t`` such that:
+
+        f(t) <= f(0) + slope_rtol * t * f'(0)       # sufficient decrease
+        abs(f'(t)) <= curv_rtol * abs(f'(0))        # curvature
+
+    If the search fails, it takes a step that meets the first condition, or else the last step that
+    it tried, unless the loss there is NaN or infinite.
+
+    Call ``update(grads, state, params, value=loss, grad=grads, value_fn=loss_fn)``, where
+    ``loss_fn`` maps the parameters to the loss. Any other keywords are passed to ``value_fn``.
+    ``train_step`` passes what the search needs. The state holds the chosen step size as
+    ``learning_rate``, and diagnostics as ``info``.
+
+    Sparse gradients: refuses ``SparseRows``. Give an embedding table another optimizer with
+    ``partition``, or put ``densify()`` first. It is refused in a chain with ``catch_up``.
+
+    Papers: Nocedal and Wright, 1999, Numerical Optimization, algorithms 3.5 and 3.6,
+    https://doi.org/10.1007/978-0-387-40065-5, and for ``approx_dec_rtol`` Hager and Zhang, 2006,
+    https://doi.org/10.1145/1132973.1132979
 
     Args:
-        max_linesearch_steps: The most evaluations in one search. If none meets both conditions, it
-            takes one that meets the first, or else the last. The state's ``info`` tells.
-        max_learning_rate: The largest step size, if there is one.
-        tol: By how much a condition may be missed.
-        increase_factor: How fast the step size grows until it is too large.
-        slope_rtol: See above.
-        curv_rtol: See above.
-        approx_dec_rtol: Where the loss changes by less than this share, the slope decides whether
-            it has fallen (Hager and Zhang, 2005). ``None`` turns that off.
-        stepsize_precision: The search ends when the interval is this short.
-        initial_guess_strategy: Whether to try ``"one"`` first, or to ``"keep"`` the last size.
+        max_linesearch_steps: The most step sizes to try in one search. Each costs an evaluation of
+            the loss and its gradient.
+        max_learning_rate: The largest step size. By default there is no limit.
+        tol: By how much each condition may be missed.
+        increase_factor: The factor by which the step size grows until it overshoots.
+        slope_rtol: The fraction of the decrease predicted by the slope that a step must achieve.
+        curv_rtol: The fraction of the initial slope that may remain. Lower values give a more exact
+            search.
+        approx_dec_rtol: Where the loss rises by less than this fraction, as rounding may cause, a
+            test on the slope can stand in for the first condition. ``None`` turns that test off.
+        stepsize_precision: The search gives up when its interval is this short, provided that some
+            step has met the first condition.
+        initial_guess_strategy: The first step size to try: ``"one"``, or ``"keep"`` for the result
+            of the previous search.
         verbose: Whether to print a line when a search fails.
 
-    >>> import gradtx
-    >>> tx = gradtx.chain(gradtx.sgd(1.0), scale_by_zoom_linesearch(10))
-    >>> step, x = gradtx.train_step(lambda x: 4 * x**2, tx), jnp.ones(())
-    >>> print(step(x, tx.init(x))[0])
-    0.0
+    Examples:
+        The full step of -8 would overshoot. The search finds the minimum, an eighth of the way.
+
+        >>> import jax, jax.numpy as jnp, gradtx
+        >>> def loss(x):
+        ...     return 4 * x**2
+        >>> search = gradtx.scale_by_zoom_linesearch(max_linesearch_steps=10)
+        >>> tx, x = gradtx.chain(gradtx.sgd(1.0), search), jnp.ones(())
+        >>> value, grad = jax.value_and_grad(loss)(x)
+        >>> update, state = tx.update(grad, tx.init(x), x, value=value, grad=grad, value_fn=loss)
+        >>> print(f"{update:.2f} {state['scale_by_zoom_linesearch']['learning_rate']:.3f}")
+        -1.00 0.125
     """
 
     max_linesearch_steps: int = whole_number(at_least=1)
@@ -110,7 +157,7 @@ class scale_by_zoom_linesearch(_LineSearch):
     curv_rtol: Scalar = hyperparameter(0.9, at_least=0, at_most=math.inf)
     approx_dec_rtol: Scalar | None = hyperparameter(1e-6, at_least=0, optional=True)
     stepsize_precision: Scalar = non_negative(default=1e-5)
-    initial_guess_strategy: str = one_of("keep", "one", default="keep")
+    initial_guess_strategy: Literal["keep", "one"] = one_of("keep", "one", default="keep")
     verbose: bool = False
 
     def slots(self) -> Slots:
@@ -120,39 +167,63 @@ class scale_by_zoom_linesearch(_LineSearch):
         info = ZoomLinesearchInfo(np.int32(0), math.inf, math.inf)
         return {"learning_rate": 1.0, "value": math.inf, "info": info}
 
-    def _search(self, line: Line, last: Array) -> _Found:
+    def _search(self, line: Line, last: Array) -> _SearchResult:
         first = last if self.initial_guess_strategy == "keep" else jnp.ones_like(last)
         (point, grads), end = wolfe.search(line, first, self)
         info = ZoomLinesearchInfo(end.rounds, end.decrease_error, end.curvature_error)
         if self.verbose:
-            _report(end.gave_up, line, point.size, info)
-        return _Found(point.size, point.value, grads, info)
+            _print_if_failed(end.gave_up, line, point.size, info)
+        return _SearchResult(point.size, point.value, grads, info)
 
 
 class scale_by_backtracking_linesearch(_LineSearch):
-    """Shrinks the update until it lowers the loss enough (Armijo, 1966).
+    """Shrinks the update until it lowers the loss enough (Armijo's condition).
 
-    With ``f(t)`` the loss after ``t`` times the update, it looks for
-    ``f(t) <= (1 + rtol) * f(0) + slope_rtol * t * f'(0) + atol``. It takes the same place and the
-    same keywords as ``scale_by_zoom_linesearch``.
+    Each trial costs only a loss and no gradient, so a trial is cheaper than in
+    ``scale_by_zoom_linesearch``. Put it after an optimizer whose update is a descent direction.
+    With ``f(t)`` the loss at ``params + t * update``, it shrinks the step size ``t`` until:
+
+        f(t) <= (1 + rtol) * f(0) + slope_rtol * t * f'(0) + atol
+
+    If the search fails, it takes the last step that it tried, or no step if the loss there is NaN
+    or infinite.
+
+    Call ``update(grads, state, params, value=loss, grad=grads, value_fn=loss_fn)``, where
+    ``loss_fn`` maps the parameters to the loss. Any other keywords are passed to ``value_fn``.
+    ``train_step`` passes what the search needs. The state holds the chosen step size as
+    ``learning_rate``, and diagnostics as ``info``.
+
+    Sparse gradients: refuses ``SparseRows``. Give an embedding table another optimizer with
+    ``partition``, or put ``densify()`` first. It is refused in a chain with ``catch_up``.
+
+    Paper: Armijo, 1966. See also Nocedal and Wright, 1999, Numerical Optimization, chapter 3,
+    https://doi.org/10.1007/978-0-387-40065-5
 
     Args:
-        max_backtracking_steps: How often the step size may shrink in one search.
-        slope_rtol: See above.
-        decrease_factor: What it is multiplied by each time.
-        increase_factor: Each search starts from the last step size times this.
+        max_backtracking_steps: The most times that the step size may shrink in one search.
+        slope_rtol: The fraction of the decrease predicted by the slope that a step must achieve.
+        decrease_factor: The factor that multiplies the step size after each failed trial, in (0,
+            1].
+        increase_factor: Each search starts from the previous step size times this factor.
         max_learning_rate: The largest step size.
-        atol: See above.
-        rtol: See above.
-        store_grad: Whether to keep the gradient at the new parameters, for
-            ``value_and_grad_from_state``.
+        atol: The absolute amount by which the condition may be missed.
+        rtol: The amount by which the condition may be missed, as a fraction of the loss.
+        store_grad: Whether to compute the gradient at the new parameters and keep it in the state,
+            for ``value_and_grad_from_state``.
         verbose: Whether to print a line when a search fails.
 
-    >>> import gradtx
-    >>> tx = gradtx.chain(gradtx.sgd(1.0), scale_by_backtracking_linesearch(9, decrease_factor=0.5))
-    >>> step, x = gradtx.train_step(lambda x: 4 * x**2, tx), jnp.ones(())
-    >>> print(step(x, tx.init(x))[0])
-    0.0
+    Examples:
+        The steps -8, -4 and -2 do not lower the loss, so the search takes its fourth trial.
+
+        >>> import jax, jax.numpy as jnp, gradtx
+        >>> def loss(x):
+        ...     return 4 * x**2
+        >>> search = gradtx.scale_by_backtracking_linesearch(10, decrease_factor=0.5)
+        >>> tx, x = gradtx.chain(gradtx.sgd(1.0), search), jnp.ones(())
+        >>> value, grad = jax.value_and_grad(loss)(x)
+        >>> update, state = tx.update(grad, tx.init(x), x, value=value, grad=grad, value_fn=loss)
+        >>> print(f"{update:.2f}", gradtx.tree.get(state, "info").num_linesearch_steps)
+        -1.00 4
     """
 
     max_backtracking_steps: int = whole_number(at_least=0)
@@ -172,31 +243,38 @@ class scale_by_backtracking_linesearch(_LineSearch):
         info = BacktrackingLinesearchInfo(np.int32(0), math.inf)
         return {"learning_rate": 1.0, "value": math.inf, "info": info}
 
-    def _search(self, line: Line, last: Array) -> _Found:
+    def _search(self, line: Line, last: Array) -> _SearchResult:
         start = line.start
 
-        def goes_on(now: _Found) -> Array:
+        def should_continue(now: _SearchResult) -> Array:
             rounds, error = now.info
             return (error > self.atol) & (rounds <= self.max_backtracking_steps)
 
-        def one_round(now: _Found) -> _Found:
+        def one_round(now: _SearchResult) -> _SearchResult:
             rounds = now.info.num_linesearch_steps
             size = jnp.where(rounds > 0, self.decrease_factor, 1) * now.size
             value = line.value_at(size)
             error = value - (1 + self.rtol) * start.value - size * self.slope_rtol * start.slope
-            return _Found(size, value, None, BacktrackingLinesearchInfo(rounds + 1, excess(error)))
+            return _SearchResult(
+                size, value, None, BacktrackingLinesearchInfo(rounds + 1, excess(error))
+            )
 
         first = jnp.minimum(self.increase_factor * last, self.max_learning_rate)
         info = BacktrackingLinesearchInfo(jnp.int32(0), jnp.full_like(first, jnp.inf))
-        end = lax.while_loop(goes_on, one_round, _Found(first, start.value, None, info))
-        is_lost = jnp.isinf(end.info.decrease_error)
-        size, value = jnp.where(is_lost, 0, end.size), jnp.where(is_lost, start.value, end.value)
+        end = lax.while_loop(
+            should_continue, one_round, _SearchResult(first, start.value, None, info)
+        )
+        is_not_finite = jnp.isinf(end.info.decrease_error)
+        size, value = (
+            jnp.where(is_not_finite, 0, end.size),
+            jnp.where(is_not_finite, start.value, end.value),
+        )
         if self.verbose:
-            _report(end.info.decrease_error > self.atol, line, size, end.info)
-        return _Found(size, value, line.at(size)[1] if self.store_grad else None, end.info)
+            _print_if_failed(end.info.decrease_error > self.atol, line, size, end.info)
+        return _SearchResult(size, value, line.at(size)[1] if self.store_grad else None, end.info)
 
 
-def _report(failed: Array, line: Line, size: Array, info: Any) -> None:
+def _print_if_failed(failed: Array, line: Line, size: Array, info: object) -> None:
     text = (
         "The line search failed, and takes the step size {}: {}. The loss was {}, with a slope of "
         "{} along the update, which must be negative."
@@ -205,25 +283,42 @@ def _report(failed: Array, line: Line, size: Array, info: Any) -> None:
     lax.cond(failed, lambda: jax.debug.print(text, *numbers), lambda: None)
 
 
-def value_and_grad_from_state(value_fn: Callable[..., Any]) -> Callable[..., tuple[Any, PyTree]]:
-    """``jax.value_and_grad(value_fn)``, but with the last evaluation of a line search reused.
+def value_and_grad_from_state(value_fn: LossFn) -> ValueAndGradFn:
+    """Makes a ``jax.value_and_grad`` that reuses the last evaluation of a line search.
 
-    The result is called as ``f(params, *args, state=state, **kwargs)``. The saved evaluation is
-    right only if the loss and its data are the same in each step, and nothing but the line search
-    has moved the parameters.
+    A line search has already computed the loss and the gradient at the parameters that it chose, so
+    reading them from its state saves one evaluation in each step. They are computed only when the
+    state has none, as in the first step.
 
-    >>> import gradtx
-    >>> loss, tx, x = lambda x: (x - 3) ** 2, gradtx.lbfgs(), jnp.zeros(())
-    >>> state = tx.init(x)
-    >>> for _ in range(2):
-    ...     value, grad = value_and_grad_from_state(loss)(x, state=state)
-    ...     update, state = tx.update(grad, state, x, value=value, grad=grad, value_fn=loss)
-    ...     x = gradtx.apply_updates(x, update)
-    >>> print(x)
-    3.0
+    The saved values are right only if the loss and its data are the same in every step, and nothing
+    but the line search has moved the parameters.
+
+    Args:
+        value_fn: The loss, as a function ``value_fn(params, *args, **kwargs)``.
+
+    Returns:
+        A function ``f(params, *args, state, **kwargs) -> (loss, grads)``. The keyword ``state``
+        must hold exactly one line search that keeps its gradient: ``scale_by_zoom_linesearch``, as
+        in ``lbfgs``, or ``scale_by_backtracking_linesearch`` with ``store_grad=True``.
+
+    Examples:
+        Minimize a quadratic with L-BFGS. The second step reads its gradient from the state.
+
+        >>> import jax, jax.numpy as jnp, gradtx
+        >>> loss, tx, x = lambda x: (x - 3) ** 2, gradtx.lbfgs(), jnp.zeros(())
+        >>> @jax.jit
+        ... def step(x, state):
+        ...     value, grad = gradtx.value_and_grad_from_state(loss)(x, state=state)
+        ...     update, state = tx.update(grad, state, x, value=value, grad=grad, value_fn=loss)
+        ...     return gradtx.apply_updates(x, update), state
+        >>> x, state = step(*step(x, tx.init(x)))
+        >>> print(f"{x:.2f}")
+        3.00
     """
 
-    def value_and_grad(params: PyTree, *args: Any, state: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+    def value_and_grad(
+        params: Params, *args: Any, state: OptState, **kwargs: Any
+    ) -> tuple[Array, Updates]:
         found = list(nested.holding(state, {"value", "grad", "learning_rate", "info"}))
         if len(found) != 1 or nested.get(found[0], ("grad",)) is None:
             raise ValueError(
@@ -239,16 +334,16 @@ def value_and_grad_from_state(value_fn: Callable[..., Any]) -> Callable[..., tup
                 "no gradient for it. Use jax.value_and_grad."
             )
 
-        def computed() -> tuple[Any, PyTree]:
+        def computed() -> tuple[Array, Updates]:
             new, grads = jax.value_and_grad(value_fn)(params, *args, **kwargs)
             return jnp.asarray(new, value.dtype), grads
 
-        def saved() -> tuple[Any, PyTree]:
+        def saved() -> tuple[Array, Updates]:
             given = ((path, x) for path, x in leaves.items() if x is not None)
             grads = {path: jnp.asarray(stored[path], dtypes.dtype_of(x)) for path, x in given}
             return value, leaves.rebuild(grads)
 
-        is_whole = jnp.all(jnp.array(jax.tree.leaves(own[IS_SET])) > 0)
-        return lax.cond(jnp.isfinite(value) & is_whole, saved, computed)
+        has_every_gradient = jnp.all(jnp.array(jax.tree.leaves(own[IS_SET])) > 0)
+        return lax.cond(jnp.isfinite(value) & has_every_gradient, saved, computed)
 
     return value_and_grad

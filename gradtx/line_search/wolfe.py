@@ -1,8 +1,8 @@
-"""Finding a step that meets the strong Wolfe conditions.
+"""The search for a step size that meets the strong Wolfe conditions.
 
 These are algorithms 3.5 and 3.6 of Nocedal and Wright, Numerical Optimization, as one loop with one
-evaluation in each round. The step grows until an interval is known to hold a good one, and then the
-interval shrinks.
+evaluation of the loss in each round. The step size grows until an interval is known to bracket an
+acceptable step, and then the interval shrinks (the zoom phase).
 """
 
 from typing import Any, NamedTuple
@@ -14,19 +14,27 @@ from gradtx.line_search.line import Grads, Line, Point, choose, excess
 
 
 class Interval(NamedTuple):
-    """``low`` has the least loss so far. Once ``is_closed``, a good step lies towards ``high``.
+    """The range of step sizes that is still being searched.
 
-    ``dropped`` is the last end to be replaced, and serves as a third point to interpolate.
+    Attributes:
+        low: The end with the lowest loss so far. It may be the larger step size.
+        high: The other end.
+        dropped: The end that was replaced last, which is the third point of the cubic
+            interpolation.
+        is_bracketed: Whether an acceptable step is known to lie between ``low`` and ``high``.
     """
 
     low: Point
     high: Point
     dropped: Point
-    is_closed: Array
+    is_bracketed: Array
 
 
 class Search(NamedTuple):
-    """``fallback`` is a step that lowers the loss enough, in case none meets both conditions."""
+    """The state of the search loop.
+
+    ``fallback`` is a step that lowers the loss enough, in case no step meets both conditions.
+    """
 
     rounds: Array
     interval: Interval
@@ -39,25 +47,29 @@ class Search(NamedTuple):
 
 
 def search(line: Line, first_size: Array, settings: Any) -> tuple[tuple[Point, Grads], Search]:
-    """The step to take, and how the search ended. ``settings`` is the stage, as it is in force."""
+    """Returns the step to take, and the final state of the loop.
+
+    ``settings`` is the ``scale_by_zoom_linesearch``, with the current values of its
+    hyperparameters.
+    """
     largest = jnp.inf if settings.max_learning_rate is None else settings.max_learning_rate
 
     def one_round(now: Search) -> Search:
         old, is_first = now.interval, now.rounds == 0
         grown = jnp.where(is_first, first_size, settings.increase_factor * old.low.size)
-        size = jnp.where(old.is_closed, _interpolated(old), jnp.minimum(grown, largest))
+        size = jnp.where(old.is_bracketed, _interpolated(old), jnp.minimum(grown, largest))
         latest = point, _ = line.at(size)
         decrease = _decrease_error(line.start, point, settings)
         curvature = excess(jnp.abs(point.slope) - settings.curv_rtol * jnp.abs(line.start.slope))
         overshoots = (decrease > 0) | (~is_first & (point.value >= old.low.value))
         interval = _narrowed(old, point, overshoots)
-        is_best = ~old.is_closed | (point.value < now.fallback[0].value)
+        is_best = ~old.is_bracketed | (point.value < now.fallback[0].value)
         fallback = choose((decrease <= settings.tol) & is_best, latest, now.fallback)
-        at_limit = ~interval.is_closed & (grown >= largest)
+        at_limit = ~interval.is_bracketed & (grown >= largest)
         succeeded = (jnp.maximum(decrease, curvature) <= settings.tol) | at_limit
         is_tiny = jnp.abs(old.high.size - old.low.size) <= settings.stepsize_precision
-        settles = old.is_closed & is_tiny & (fallback[0].size > 0)
-        gave_up = ~succeeded & (settles | (now.rounds + 1 >= settings.max_linesearch_steps))
+        has_converged = old.is_bracketed & is_tiny & (fallback[0].size > 0)
+        gave_up = ~succeeded & (has_converged | (now.rounds + 1 >= settings.max_linesearch_steps))
         return Search(
             now.rounds + 1, interval, latest, fallback, decrease, curvature, succeeded, gave_up
         )
@@ -72,7 +84,11 @@ def search(line: Line, first_size: Array, settings: Any) -> tuple[tuple[Point, G
 
 
 def _decrease_error(start: Point, point: Point, settings: Any) -> Array:
-    """Armijo's condition or, where rounding hides the fall, Hager and Zhang's on the slope."""
+    """Measures by how much a step fails to lower the loss enough (Armijo's condition).
+
+    Where rounding hides the change in the loss, Hager and Zhang's condition on the slope counts
+    too.
+    """
     rise = point.value - start.value
     error = rise - settings.slope_rtol * point.size * start.slope
     if settings.approx_dec_rtol is not None:
@@ -83,25 +99,29 @@ def _decrease_error(start: Point, point: Point, settings: Any) -> Array:
 
 
 def _narrowed(old: Interval, point: Point, overshoots: Array) -> Interval:
-    towards_high = jnp.where(old.is_closed, old.high.size - old.low.size, 1)
-    turns_back = ~overshoots & (point.slope * towards_high >= 0)
+    toward_high = jnp.where(old.is_bracketed, old.high.size - old.low.size, 1)
+    turns_back = ~overshoots & (point.slope * toward_high >= 0)
     low = choose(overshoots, old.low, point)
     high = choose(overshoots, point, choose(turns_back, old.low, old.high))
-    dropped = choose(old.is_closed, choose(overshoots | turns_back, old.high, old.low), low)
-    return Interval(low, high, dropped, old.is_closed | overshoots | turns_back)
+    dropped = choose(old.is_bracketed, choose(overshoots | turns_back, old.high, old.low), low)
+    return Interval(low, high, dropped, old.is_bracketed | overshoots | turns_back)
 
 
 def _interpolated(interval: Interval) -> Array:
-    """The least point of a cubic or else of a parabola, if it is well inside. Or the middle."""
+    """Picks the next step size to try within the interval.
+
+    The choice is the minimum of a cubic fit, or else of a quadratic fit, if that minimum is well
+    inside the interval. Otherwise it is the midpoint.
+    """
     low, high, third, _ = interval
     width, reach = high.size - low.size, third.size - low.size
-    # The loss less its tangent at `low`, over the squared distance, is linear for a cubic.
-    bend_high = (high.value - low.value - low.slope * width) / width**2
-    bend_third = (third.value - low.value - low.slope * reach) / reach**2
-    cubic = (bend_high - bend_third) / (width - reach)
-    square = bend_high - cubic * width
+    # For a cubic, (loss - tangent at `low`) / distance**2 is linear in the distance.
+    curvature_high = (high.value - low.value - low.slope * width) / width**2
+    curvature_third = (third.value - low.value - low.slope * reach) / reach**2
+    cubic = (curvature_high - curvature_third) / (width - reach)
+    square = curvature_high - cubic * width
     by_cubic = (jnp.sqrt(square**2 - 3 * cubic * low.slope) - square) / (3 * cubic)
-    by_parabola = -low.slope / (2 * bend_high)
+    by_parabola = -low.slope / (2 * curvature_high)
 
     def is_inside(offset: Array, margin: float) -> Array:
         return (margin < offset / width) & (offset / width < 1 - margin)
