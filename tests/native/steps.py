@@ -1,4 +1,4 @@
-"""Steps on either back end, and reading which one a program has."""
+"""Running steps on either back end, and counting the native calls in a program."""
 
 import functools
 import re
@@ -20,10 +20,10 @@ def steps(tx, params, all_grads, fused, state=None, **options):
 
 
 def calls(jitted, *arguments, kind="kernel"):
-    """The number of native calls in the lowered program."""
+    """Counts the native calls in the lowered program."""
     return len(re.findall(rf"custom_call @gradtx_{kind}_", jitted.lower(*arguments).as_text()))
 
 
 def unchecked_rows(ids, values, num_rows):
-    """As a jitted step can make them, with ids that are outside the table."""
+    """Builds ``SparseRows`` under ``jit``, where ids outside the table are not an error."""
     return jax.jit(g.SparseRows, static_argnums=2)(ids, values, num_rows)

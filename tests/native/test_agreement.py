@@ -50,7 +50,7 @@ ON_XLA = {
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("tx", TRANSFORMS, ids=name)
 def test_every_rule_that_needs_no_whole_leaf_gets_a_kernel(tx):
-    """The contract then compares its numbers with XLA's."""
+    """``check_contract`` compares the kernel's results with XLA's, in other tests."""
     kind, params = name(tx), tree(0)
     if kind == "scale_by_muon":
         params = params["table"]
@@ -157,7 +157,7 @@ def test_every_16_bit_weight_is_read_and_rounded_as_numpy_does(dtype):
     weights = np.arange(2**16, dtype=np.uint16).view(dtype)
     with np.errstate(invalid="ignore", over="ignore"):
         wide = weights.astype(np.float32)
-        # XLA and the kernels both take float32's subnormals for zero.
+        # XLA and the kernels both flush float32's subnormals to zero.
         kept = (wide == 0) | ~(np.abs(wide) < 1e-30)
         for share in 0, 2.0**-8, 2.0**-11, -0.3:
             grads = np.float32(share) * wide
@@ -278,7 +278,7 @@ def test_rules_with_no_slots_join_the_next_kernel_across_wrappers():
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("chain", ["adamw", "bfloat16 state", "float16 state", "int8 state"])
-def test_gcc_vectorises_a_kernels_inner_loops(chain, tmp_path, monkeypatch):
+def test_gcc_vectorizes_a_kernels_inner_loops(chain, tmp_path, monkeypatch):
     if platform.machine() != "x86_64" or not shutil.which("g++"):
         pytest.skip("It reads GCC's report on x86.")
     monkeypatch.setenv("CXX", f"g++ -fopt-info-vec-optimized={tmp_path}/report")

@@ -1,4 +1,4 @@
-"""The cache of built kernels, as separate processes meet it."""
+"""The cache of built kernels, used by several processes."""
 
 import os
 import subprocess
@@ -22,7 +22,7 @@ def steps_at_once(count, cache, **variables):
 
 
 @pytest.mark.slow
-def test_builds_are_shared_reused_mended_and_kept_apart_by_compiler(tmp_path):
+def test_builds_are_shared_reused_repaired_and_kept_apart_by_compiler(tmp_path):
     cache = tmp_path / "a folder's name, é"
     built = steps_at_once(2, cache)
     assert len(built) == 2

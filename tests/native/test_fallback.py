@@ -1,4 +1,4 @@
-"""Wherever a kernel cannot go, the default runs on XLA, and ``fused=True`` says why."""
+"""Wherever a kernel cannot run, the default runs on XLA, and ``fused=True`` says why."""
 
 import functools
 import sys
@@ -87,7 +87,7 @@ USES = {
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Some donated buffers")  # JAX's, on either back end.
+@pytest.mark.filterwarnings("ignore:Some donated buffers")  # JAX warns on both back ends.
 @pytest.mark.filterwarnings("ignore:train_step is inside another jit")
 @pytest.mark.parametrize("use", USES)
 def test_a_step_works_under_every_transformation(use):

@@ -1,4 +1,4 @@
-"""Users' rules: each translated operation, and what has no translation."""
+"""Users' rules in native kernels: each operation that translates to C++, and those that do not."""
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ def rule_of(function):
 
 
 def results_of(functions, x, y):
-    """Each function's result on both back ends, as the slots of one rule."""
+    """Computes each function on both back ends, as the slots of one rule."""
 
     class All(g.Rule):
         def slots(self):
@@ -42,7 +42,7 @@ def unary(function, **options):
     return lambda x, y: function(x, **options)
 
 
-def whole(x):
+def as_int(x):
     return x.astype(jnp.int32)
 
 
@@ -69,7 +69,7 @@ FUNCTIONS = {
     "round_away": lambda x, y: lax.round(x),
     "powers": lambda x, y: x**5 + y**-2 + x**0,
     "clip": lambda x, y: jnp.clip(x, -1, y),
-    "select": lambda x, y: lax.select_n(jnp.clip(whole(x), 0, 2), x, y, x * y),
+    "select": lambda x, y: lax.select_n(jnp.clip(as_int(x), 0, 2), x, y, x * y),
     "not": lambda x, y: ~(x > y),
     "stop_gradient": lambda x, y: lax.stop_gradient(jnp.array(x)),
     "bfloat16": lambda x, y: (
@@ -77,14 +77,14 @@ FUNCTIONS = {
     ),
     "to_int8": lambda x, y: x.astype(jnp.int8),
     "to_uint32": lambda x, y: x.astype(jnp.uint32),
-    "quotient": lambda x, y: lax.div(whole(x), whole(y)),
-    "floor_divide": lambda x, y: whole(x) // whole(y),
-    "rem": lambda x, y: lax.rem(whole(x), whole(y)),
-    "wraps": lambda x, y: abs(whole(x)) * whole(y) - 1,
-    "bits": lambda x, y: (~whole(x) & whole(y)) ^ 5,
-    "shift_left": lambda x, y: whole(x) << whole(y),
-    "shift_right": lambda x, y: whole(x) >> whole(y),
-    "shift_logical": lambda x, y: lax.shift_right_logical(whole(x), whole(y)),
+    "quotient": lambda x, y: lax.div(as_int(x), as_int(y)),
+    "floor_divide": lambda x, y: as_int(x) // as_int(y),
+    "rem": lambda x, y: lax.rem(as_int(x), as_int(y)),
+    "wraps": lambda x, y: abs(as_int(x)) * as_int(y) - 1,
+    "bits": lambda x, y: (~as_int(x) & as_int(y)) ^ 5,
+    "shift_left": lambda x, y: as_int(x) << as_int(y),
+    "shift_right": lambda x, y: as_int(x) >> as_int(y),
+    "shift_logical": lambda x, y: lax.shift_right_logical(as_int(x), as_int(y)),
 }
 
 
@@ -123,13 +123,13 @@ def test_each_reduction_along_a_row_gives_xlas_result_and_shows_nan():
         (lambda x, y: x * jnp.arange(4.0)[None], "iota, which has no translation"),
         (lambda x, y: x * np.float32([[1, 2, 3, 4]]), "an array that is not the leaf's"),
         (lambda x, y: x.T, "transpose, which has no translation"),
-        (lambda x, y: x - x.mean(0, keepdims=True), "other axes than a row's last"),
-        (lambda x, y: x / jnp.linalg.norm(x), "other axes than a row's last"),
-        (lambda x, y: x * x.sum(1)[None], "other axes than a row's last"),
-        (lambda x, y: jnp.broadcast_to(x.sum(1), (4, 4)), "other axes than a row's last"),
+        (lambda x, y: x - x.mean(0, keepdims=True), "axes other than a row's trailing"),
+        (lambda x, y: x / jnp.linalg.norm(x), "axes other than a row's trailing"),
+        (lambda x, y: x * x.sum(1)[None], "axes other than a row's trailing"),
+        (lambda x, y: jnp.broadcast_to(x.sum(1), (4, 4)), "axes other than a row's trailing"),
         (
             lambda x, y: (x.reshape(2, 8) / x.reshape(2, 8).sum(1)[:, None]).reshape(4, 4),
-            "other axes",
+            "axes other than a row's trailing",
         ),
         (lambda x, y: (jax.debug.callback(lambda _: None, x), x)[1], "a side effect"),
         (lambda x, y: lax.complex(y, x).imag, "no complex64 numbers"),

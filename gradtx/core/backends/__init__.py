@@ -1,1 +1,1 @@
-"""The back ends, which run the step of a leaf on whole arrays or on the rows touched."""
+"""The back ends, which run a leaf's step on whole arrays, or on the rows that have a gradient."""

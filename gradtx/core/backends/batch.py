@@ -1,4 +1,4 @@
-"""What a back end is given and returns: leaves of one type, with their whole arrays."""
+"""The input and output of a back end: leaves of one type, with their whole arrays."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -15,12 +15,15 @@ from gradtx.sparse.rows import SparseRows, depth_of, leading_sizes
 
 
 class Member(NamedTuple):
-    """One leaf.
+    """One leaf of a batch.
 
     Attributes:
-        grad: An array, or ``SparseRows`` with a vector of clean ids, which may repeat.
-        drift: In the shape of the gradient, or of its coalesced values.
-        key: The PRNG key to round the new parameter with, if it is rounded stochastically.
+        grad: An array, or ``SparseRows`` with a vector of ids. The ids may repeat, and each is
+            either inside the table or padding.
+        drift: How far catch-up has moved the parameter so far, in the shape of the gradient or of
+            its coalesced values.
+        slots: The stored arrays of each stage.
+        key: The PRNG key for rounding the new parameter stochastically, if any.
     """
 
     grad: Any
@@ -31,10 +34,15 @@ class Member(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The operands of one ``LeafStep``. ``leaf_indices`` has a ``uint32`` for each stage and member."""
+    """The arguments of one ``LeafStep``, for all the leaves of one type.
+
+    Attributes:
+        leaf_indices: For each stage, a ``uint32`` vector with each member's position in that
+            stage's ``leaf_counts``.
+    """
 
     scalars: Scalars
-    leaf_indices: Mapping[str, Any]
+    leaf_indices: Mapping[str, Array | np.ndarray]
     members: list[Member]
 
     def only(self, start: int, stop: int) -> "Batch":
@@ -42,13 +50,14 @@ class Batch(NamedTuple):
         return Batch(self.scalars, leaf_indices, self.members[start:stop])
 
     def coalesced(self) -> "Batch":
+        """Sums the values of repeated ids in each sparse gradient."""
         if not isinstance(self.members[0].grad, SparseRows):
             return self
         return self._replace(members=[x._replace(grad=x.grad.coalesce()) for x in self.members])
 
 
 class Result(NamedTuple):
-    """A member's new slots, with its update and drift, or else with its new parameter."""
+    """A member's new slots, with either its update and drift or its new parameter."""
 
     slots: Mapping[str, Arrays]
     update: Any = None
@@ -57,24 +66,29 @@ class Result(NamedTuple):
 
 
 def has_rows(formats: tuple[Format, ...], key: str) -> bool:
-    """Whether the array under this key has the parameter's first axis as its own."""
+    """Tells whether the stored array under ``key`` keeps the parameter's first axis."""
     return any(key in each.keys and each.axes[:1] == (0,) for each in formats)
 
 
-def in_rows(key: str, array: Any, rows: SparseRows) -> Any:
-    """A slot with the rows' leading axes. Stacked tables keep their rows' scales side by side."""
+def split_by_row(key: str, array: Array, rows: SparseRows) -> Array:
+    """Gives a stored array the leading axes of ``rows``, so that it can be indexed by their ids.
+
+    Only the block scales of stacked tables need this: they are ``[fields, vocabulary * blocks]``.
+    """
     is_merged = depth_of(rows) == 2 and key.endswith(SCALES)
     return array.reshape(*leading_sizes(rows.num_rows), -1) if is_merged else array
 
 
-def inputs_of(step: LeafStep, member: Member) -> Inputs:
-    """The member's whole arrays, or for coalesced rows the same rows of each."""
+def inputs_of(step: LeafStep, member: Member) -> Inputs[Array]:
+    """Returns the member's whole arrays, or for a coalesced sparse gradient its rows of each."""
     ids = member.grad.indices if isinstance(member.grad, SparseRows) else None
     grad, formats = member.grad if ids is None else member.grad.values, step.formats
 
-    def read(array: Any, key: str = "", by_row: bool = True) -> Array:
+    def read(array: Array, key: str = "", by_row: bool = True) -> Array:
         if by_row and ids is not None:
-            return indexing.read_rows(in_rows(key, array, member.grad), ids, depth_of(member.grad))
+            return indexing.read_rows(
+                split_by_row(key, array, member.grad), ids, depth_of(member.grad)
+            )
         return jnp.asarray(array)
 
     slots = {
@@ -83,7 +97,7 @@ def inputs_of(step: LeafStep, member: Member) -> Inputs:
         }
         for stage, arrays in member.slots.items()
     }
-    coded = {each.axes for own in formats.values() for each in own if each.coded}
+    coded = {each.axes for of_stage in formats.values() for each in of_stage if each.coded}
     indices = {axes: element_index([grad.shape[x] for x in axes], ids) for axes in coded}
     param = None if member.param is None else read(member.param)
     real_rows = None if ids is None else ids != indexing.PADDING
@@ -91,7 +105,7 @@ def inputs_of(step: LeafStep, member: Member) -> Inputs:
 
 
 def element_index(shape: Shape | list[int], ids: Array | None) -> Array:
-    """Each element's index in the flattened table, whose rows ``ids`` the first axis stands for."""
+    """Returns each element's index in the flattened table. With ``ids``, row n is ``ids[n]``."""
     index = jnp.zeros((1,) * len(shape), jnp.uint32)
     for axis, size in enumerate(shape):
         along = jnp.arange(size, dtype=jnp.uint32) if axis or ids is None else ids

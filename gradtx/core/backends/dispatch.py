@@ -1,4 +1,4 @@
-"""Giving each batch of leaves to a back end."""
+"""Choosing a back end for each batch of leaves."""
 
 import dataclasses
 import functools
@@ -18,14 +18,15 @@ from gradtx.paths import Path, quote
 
 @dataclasses.dataclass
 class Kernels:
-    """Permission to use native kernels during one call, and the record of where they were used.
+    """Permission to use native kernels during one call, and a record of where they were used.
 
     Attributes:
-        required: Whether it is an error if something prevents one.
-        is_dry_run: Whether the step is only traced for this record, and skips foreign stages.
-        sources: The code of each leaf's kernels, in the order in which they run.
-        reasons: For each leaf that XLA runs some stage of, why it does.
-        staying: The leaves that stay with XLA for the rest of the step.
+        required: Whether it is an error if something prevents a kernel, as with ``fused=True``.
+        is_dry_run: Whether the step is traced only to fill in this record, for ``summary``. Stages
+            that are not gradtx's own are then skipped.
+        sources: The C++ of each leaf's kernels, in the order in which they run.
+        reasons: For each leaf that runs at least partly on XLA, the first reason why.
+        staying: The leaves that stay on XLA for the rest of the step.
     """
 
     required: bool = False
@@ -35,15 +36,18 @@ class Kernels:
     staying: set[Path] = dataclasses.field(default_factory=set)
 
     def prevented(self, paths: Sequence[Path], reason: str) -> None:
+        """Records why these leaves cannot have a kernel, or raises if kernels are required."""
         if self.required and paths:
             raise required_error(f"{quote(paths[0])} cannot have one: {reason}")
         self.leave_to_xla(paths, reason)
 
     def keep_on_xla(self, paths: Sequence[Path], reason: str) -> None:
+        """Keeps these leaves on XLA for the rest of the step."""
         self.leave_to_xla(paths, reason)
         self.staying.update(paths)
 
     def leave_to_xla(self, paths: Sequence[Path], reason: str) -> None:
+        """Records that XLA runs one stage of these leaves. Later stages may still get a kernel."""
         for path in paths:
             self.reasons.setdefault(path, reason)
 
@@ -56,10 +60,14 @@ def run(
     *,
     reusable: bool,
 ) -> list[Result]:
-    """Each member's result. A native kernel applies a final step's update to the parameter too.
+    """Runs the step on each member. A final step's native kernel also updates the parameter.
 
     Args:
-        reusable: Whether equal steps compute the same thing for good, as those of gradtx's own
+        step: The step of one leaf.
+        batch: The leaves, all of one type.
+        paths: Each member's path.
+        kernels: Permission to use native kernels, or ``None`` for XLA alone.
+        reusable: Whether equal steps always compute the same function, as those of gradtx's own
             rules do. Outside ``jit``, such a step is compiled once and not run op by op.
     """
     staging = jaxprs.is_staging()
@@ -68,7 +76,7 @@ def run(
         try:
             if not staging:
                 if reusable:
-                    return _fused(step, kernels.required, batch)
+                    return _jitted_native_step(step, kernels.required, batch)
                 return jax.jit(functools.partial(_out_of_place, step, True))(batch)
             results, source = fused.run(step, batch, kernels.required, in_place=True)
             for path in paths:
@@ -79,7 +87,7 @@ def run(
     batch = batch.coalesced()
     if staging and (from_one_trace := xla.run(step, batch)):
         return from_one_trace
-    directly = _compiled if compiles and not staging else xla.run_directly
+    directly = _jitted_xla_step if compiles and not staging else xla.run_directly
     return [
         directly(dataclasses.replace(step, path=path), batch.only(n, n + 1))
         for n, path in enumerate(paths)
@@ -90,5 +98,5 @@ def _out_of_place(step: LeafStep, required: bool, batch: Batch) -> list[Result]:
     return fused.run(step, batch, required, in_place=False)[0]
 
 
-_compiled = jax.jit(xla.run_directly, static_argnums=0)
-_fused = jax.jit(_out_of_place, static_argnums=(0, 1))
+_jitted_xla_step = jax.jit(xla.run_directly, static_argnums=0)
+_jitted_native_step = jax.jit(_out_of_place, static_argnums=(0, 1))

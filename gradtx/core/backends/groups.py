@@ -1,8 +1,8 @@
-"""Running one function over leaves of one type, a bounded group at a time.
+"""Running one function over many leaves of one type, in groups of bounded size.
 
-Compiling costs about the same for each operation, whatever its size. So on the CPU a group of small
-leaves is stacked and computed as one array, which leaves only a copy in and a copy out for each.
-Those copies would double the step's time for large leaves.
+An operation takes about as long to compile whatever the size of its arrays. So on the CPU a group
+of small leaves is stacked and computed as one array, and each leaf costs only a copy in and a copy
+out. Large leaves are not stacked, since those copies would double the step's time.
 """
 
 import math
@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from gradtx.aliases import PyTree
 from gradtx.sparse.fence import fence
 
 T = TypeVar("T")
@@ -23,43 +24,50 @@ _SMALL = 1024  # Elements.
 
 
 def in_groups(items: Sequence[T]) -> list[Sequence[T]]:
-    """In few groups of about one size, which can share their kernels."""
+    """Splits the items into few groups of about equal size, so that groups can share kernels."""
     size = math.ceil(len(items) / math.ceil(len(items) / _LARGEST_GROUP))
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def over_group(
-    fn: Callable[[Array, Any], Any], *, may_stack: bool, small: int = _SMALL
-) -> Callable[..., list[Any]]:
-    """From ``fn(leaf_index, arrays)``, a function of a list of leaf_indices and a list of such arrays."""
+    fn: Callable[[Array, PyTree], PyTree], *, may_stack: bool, small: int = _SMALL
+) -> Callable[..., list[PyTree]]:
+    """Maps ``fn(position, arrays)`` over a group of leaves.
 
-    def one_by_one(leaf_indices: list[Array], group: list[Any]) -> list[Any]:
-        return list(map(fn, opaque(leaf_indices), group))
+    The returned function takes a list of positions, and a list with each leaf's arrays. With
+    ``may_stack``, it stacks the leaves on the CPU if no array has more than ``small`` elements.
+    """
+
+    def one_by_one(positions: list[Array], group: list[PyTree]) -> list[PyTree]:
+        return list(map(fn, opaque(positions), group))
 
     @jax.jit(inline=True)
-    def stacked(leaf_indices: list[Array], group: list[Any]) -> list[Any]:
-        results = jax.vmap(fn)(_stack(*leaf_indices), jax.tree.map(_stack, *group))
+    def stacked(positions: list[Array], group: list[PyTree]) -> list[PyTree]:
+        results = jax.vmap(fn)(_stack(*positions), jax.tree.map(_stack, *group))
         stacks, structure = jax.tree.flatten(results)
         return [jax.tree.unflatten(structure, x) for x in zip(*_unstack(stacks), strict=True)]
 
     @jax.jit
-    def run(leaf_indices: list[Array], group: list[Any]) -> list[Any]:
+    def run(positions: list[Array], group: list[PyTree]) -> list[PyTree]:
         fit = all(_is_small_and_local(x, small) for x in jax.tree.leaves(group[0]))
         worthwhile = may_stack and fit and len(group) >= _FEWEST_TO_STACK
-        if worthwhile and _traces_purely(stacked, leaf_indices, group):
-            return lax.platform_dependent(leaf_indices, group, cpu=stacked, default=one_by_one)
-        return one_by_one(leaf_indices, group)
+        if worthwhile and _traces_purely(stacked, positions, group):
+            return lax.platform_dependent(positions, group, cpu=stacked, default=one_by_one)
+        return one_by_one(positions, group)
 
     return run
 
 
 def _is_small_and_local(x: Array, small: int) -> bool:
-    """On a mesh, joining leaves could move them between devices."""
+    """Tells whether ``x`` may be stacked. On a mesh, stacking could move data between devices."""
     return 0 < x.size <= small and jax.typeof(x).sharding.mesh.empty
 
 
-def _traces_purely(fn: Callable[..., Any], *args: Any) -> bool:
-    """A user's rule may print, call back to Python, or do something else that ``vmap`` cannot."""
+def _traces_purely(fn: Callable[..., PyTree], *args: PyTree) -> bool:
+    """Tells whether ``fn`` traces with no side effect.
+
+    A user's rule may print, call back to Python, or do something else that ``vmap`` cannot.
+    """
     try:
         return not jax.make_jaxpr(fn)(*args).effects
     except (NotImplementedError, ValueError):
@@ -67,7 +75,7 @@ def _traces_purely(fn: Callable[..., Any], *args: Any) -> bool:
 
 
 def _stack(*arrays: Array) -> Array:
-    # Along the leaves' own first axis, which spares each of them a reshape.
+    # Concatenating along the leaves' own first axis saves a reshape for each leaf.
     joined = lax.concatenate([x.reshape(x.shape or 1) for x in arrays], 0)
     return joined.reshape(len(arrays), *arrays[0].shape)
 
@@ -84,5 +92,5 @@ def _unstack(stacks: list[Array]) -> list[list[Array]]:
 
 @jax.jit(inline=True)
 def opaque(numbers: list[Any]) -> list[Array]:
-    """Each as an operand. XLA would fold a constant into a kernel that no other leaf could use."""
+    """Hides constants from XLA, which would fold each into a kernel that only one leaf can use."""
     return fence(numbers)

@@ -1,8 +1,8 @@
 """A ``LeafStep`` traced once, for all the leaves of one type.
 
-Each leaf has its own step count. What depends on that alone, such as a bias correction, is computed
-for all the leaves at once, as a vector. The rest is then the same work for each leaf, and a
-compiler can use one kernel for all.
+Each leaf has its own step count. Values that depend only on that count, such as a bias correction,
+are computed for all the leaves at once, as a vector. The remaining work is the same for each leaf,
+so a compiler can use one kernel for all of them.
 """
 
 import dataclasses
@@ -14,9 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
 
 from gradtx import jaxprs
 from gradtx.core.backends.batch import Batch
+from gradtx.core.leaf.link import LeafIndex
 from gradtx.core.leaf.step import Inputs, LeafStep, Outputs, Scalars
 from gradtx.core.spec.step import Step
 from gradtx.jaxprs import Node
@@ -27,26 +29,30 @@ class Trace:
     """The jaxpr of a step.
 
     Attributes:
-        obstacle: Why the jaxpr cannot stand for the step of every leaf of its type, if it cannot.
+        arguments: The tree structure of the step's arguments.
+        results: The tree structure of its ``Outputs``.
+        obstacle: Why the jaxpr is not valid for every leaf of its type, or ``None`` if it is.
     """
 
     step: LeafStep
     jaxpr: Any
-    arguments: Any
-    results: Any
+    arguments: PyTreeDef
+    results: PyTreeDef
     obstacle: str | None
 
 
-def traced(step: LeafStep, batch: Batch, like: Inputs) -> tuple[Trace, list[Any]]:
-    """The trace, and the arrays that the rules closed over, which may be tracers."""
+def traced(step: LeafStep, batch: Batch, like: Inputs[Array]) -> tuple[Trace, list[Array]]:
+    """Traces the step. Also returns the arrays that its rules closed over, which may be tracers."""
     read = set()
 
     class WatchedStep(Step):
-        def __getattribute__(self, name: str) -> Any:
+        def __getattribute__(self, name: str) -> object:
             read.add(name)
             return object.__getattribute__(self, name)
 
-    def run(scalars: Scalars, leaf_indices: Any, inputs: Inputs) -> Outputs:
+    def run(
+        scalars: Scalars, leaf_indices: Mapping[str, LeafIndex], inputs: Inputs[Array]
+    ) -> Outputs[Array]:
         return step(scalars, leaf_indices, inputs, WatchedStep)
 
     arguments = batch.scalars, dict.fromkeys(batch.leaf_indices, np.uint32(0)), like
@@ -59,7 +65,18 @@ def traced(step: LeafStep, batch: Batch, like: Inputs) -> tuple[Trace, list[Any]
 
 
 class Program:
-    """A trace as a graph. ``places``, ``inputs`` and ``outputs`` hold nodes in place of arrays."""
+    """A traced step as a graph of nodes.
+
+    Attributes:
+        shared: The input nodes that all leaves share: closed-over arrays, and then the ``Scalars``.
+        leaf_indices: The input node for the leaf's position in each stage's ``leaf_counts``.
+        inputs: The step's ``Inputs``, with nodes in place of arrays.
+        outputs: The step's ``Outputs``, with nodes in place of arrays.
+        nodes: All the nodes that the outputs need, operands first.
+        varies: The nodes that depend on ``leaf_indices``, and so differ between leaves.
+        numbers: The nodes that depend on none of the leaf's arrays: ``shared``, ``leaf_indices``,
+            and the scalars computed from them.
+    """
 
     def __init__(self, trace: Trace, calls: Mapping[str, str] = jaxprs.CALLS) -> None:
         constants = [Node(jax.typeof(x)) for x in trace.jaxpr.consts]
@@ -68,8 +85,8 @@ class Program:
         outputs = jaxprs.graph(trace.jaxpr, [*constants, *arguments], calls)
         self.shared: list[Node] = [*constants, *jax.tree.leaves(scalars)]
         self.leaf_indices: dict[str, Node] = leaf_indices
-        self.inputs: Inputs = inputs
-        self.outputs: Outputs = jax.tree.unflatten(trace.results, outputs)
+        self.inputs: Inputs[Node] = inputs
+        self.outputs: Outputs[Node] = jax.tree.unflatten(trace.results, outputs)
         self.nodes = jaxprs.needed(outputs)
         self.varies = jaxprs.downstream(self.nodes, leaf_indices.values())
         self.numbers = {*self.shared, *leaf_indices.values()}
@@ -79,24 +96,24 @@ class Program:
                 self.numbers.add(node)
 
     def numbers_for(self, targets: Sequence[Node]) -> list[Node]:
-        """The numbers that these are computed from, together with the leaf's arrays."""
+        """Returns the ``numbers`` needed, besides the leaf's arrays, to compute the targets."""
         return [node for node in jaxprs.needed(targets, self.numbers) if node in self.numbers]
 
-    def compute(self, numbers: Sequence[Node], constants: Any, batch: Batch) -> dict[Node, Array]:
-        """Their values. Those that vary between leaves are vectors over the members."""
+    def compute(
+        self, numbers: Sequence[Node], constants: list[Array], batch: Batch
+    ) -> dict[Node, Array]:
+        """Evaluates these nodes. One that differs between leaves gives a vector over members."""
         known = dict(zip(self.shared, jax.tree.leaves((constants, batch.scalars)), strict=True))
-        common, each = (
-            [x for x in numbers if (x in self.varies) is kind] for kind in (False, True)
-        )
+        common = [node for node in numbers if node not in self.varies]
+        per_leaf = [node for node in numbers if node in self.varies]
 
-        def own(leaf_indices: Mapping[str, Array]) -> list[Array]:
+        def of_one_leaf(leaf_indices: Mapping[str, Array | np.ndarray]) -> list[Array]:
             values = known | {node: leaf_indices[key] for key, node in self.leaf_indices.items()}
-            return [jnp.reshape(value, ()) for value in jaxprs.evaluate(each, values)]
+            return [jnp.reshape(value, ()) for value in jaxprs.evaluate(per_leaf, values)]
 
-        values = jaxprs.evaluate(common, known) + (
-            jax.vmap(own)(batch.leaf_indices) if each else []
-        )
-        return dict(zip([*common, *each], values, strict=True))
+        values = jaxprs.evaluate(common, known)
+        values += jax.vmap(of_one_leaf)(batch.leaf_indices) if per_leaf else []
+        return dict(zip([*common, *per_leaf], values, strict=True))
 
 
 def size_of(node: Node) -> int:

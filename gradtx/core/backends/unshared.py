@@ -1,16 +1,15 @@
 """Evaluating a dense step so that XLA's CPU compiler needs no temporary of the leaf's size.
 
-That compiler makes one loop for each output, and writes out any intermediate value that two loops
-share. So here no two outputs share one. Each recomputes what it needs from the inputs, or reads a
-slot that has already been written.
+That compiler makes one loop for each output, and writes to memory any intermediate value that two
+loops share. So here no two outputs share an intermediate value. Each output recomputes what it
+needs from the inputs, or reads a new slot that has already been written.
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from gradtx import jaxprs
 from gradtx.core.backends.program import Program, size_of
@@ -20,11 +19,12 @@ from gradtx.sparse.fence import never_repeated
 
 
 def elementwise_part(program: Program) -> set[Node] | None:
-    """All that is computed from the leaf's full-size arrays, if all of it is elementwise.
+    """Returns the nodes that depend on the leaf's full-size arrays, if all are elementwise.
 
-    XLA writes out the operand of a reduction anyway, and recomputing that would only cost time.
+    Returns ``None`` otherwise, or if the step writes no slot. XLA writes the operand of a reduction
+    to memory anyway, so recomputing that operand would only cost time.
     """
-    inputs, size = program.inputs, size_of(program.inputs.grad)  # type: ignore[arg-type]
+    inputs, size = program.inputs, size_of(program.inputs.grad)
     slots = {key: arrays for key, arrays in inputs.slots.items() if key not in (CLOCK, HISTORY)}
     arrays = jax.tree.leaves((inputs.grad, inputs.param, inputs.drift, slots))
     part = jaxprs.downstream(program.nodes, (node for node in arrays if size_of(node) == size))
@@ -33,17 +33,18 @@ def elementwise_part(program: Program) -> set[Node] | None:
 
 
 def evaluate(
-    program: Program, part: set[Node], values: dict[Node, Any], replace: jaxprs.Replace
-) -> list[Any]:
-    """The program's outputs, flattened."""
+    program: Program, part: set[Node], values: dict[Node, Array], replace: jaxprs.Replace
+) -> list[Array]:
+    """Returns the program's outputs, flattened. Each gets its own copy of the nodes in ``part``."""
     outputs, slots = jax.tree.leaves(program.outputs), program.outputs.slots
     olds = jax.tree.leaves({stage: program.inputs.slots[stage] for stage in slots})
     old_of = dict(zip(jax.tree.leaves(slots), olds, strict=True))
     loops = sorted({x for x in outputs if x in part and x.eqn}, key=lambda node: node.serial)
     jaxprs.evaluate([x for node in part for x in node.operands if x not in part], values, replace)
-    # XLA would merge equal copies again. It cannot tell that these flags are all true.
+    # XLA would merge the duplicated arithmetic again, so each output selects its inputs with a
+    # flag of its own. XLA cannot tell that the flags are all true.
     flags = lax.optimization_barrier([jnp.array(True)] * len(loops))
-    written: dict[Node, Any] = {}
+    written: dict[Node, Array] = {}
     computed: set[Node] = set()
     for output, flag in zip(loops, flags, strict=True):
         readable = _readable(output, written, old_of)
@@ -61,7 +62,7 @@ def evaluate(
 
 
 def _readable(output: Node, written: Iterable[Node], old_of: dict[Node, Node]) -> set[Node]:
-    """The new slots that an output can read: not those whose old value it needs too."""
+    """Returns the new slots that ``output`` can read: those whose old value it does not need."""
     readable = {node for node in written if node in old_of}
     while True:
         used = set(jaxprs.needed([output], readable))

@@ -1,26 +1,30 @@
-"""Operations that stay finite where the obvious ones do not."""
+"""Square roots, divisions and norms that stay finite where the plain ``jnp`` ones do not."""
 
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradtx.aliases import ArrayLike
+
+Axes: TypeAlias = int | tuple[int, ...] | None
+
 
 def square(x: Array) -> Array:
-    """The squared modulus."""
+    """Returns ``abs(x)**2``, which is real for complex ``x`` too."""
     return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
 
 
 def row_mean(x: Array) -> Array:
-    """The mean of each row, with the rank kept. Each element of a vector is a row."""
+    """Averages over all axes but the first, with ``keepdims``. A vector comes back unchanged."""
     width = max(1, x.size // max(1, x.shape[0])) if x.ndim else 1
     return jnp.sum(x * (1 / width), axis=tuple(range(1, x.ndim)), keepdims=True)
 
 
 @jax.custom_jvp
 def root(x: Array) -> Array:
-    """The square root, with a derivative of 0 at 0, where a zero gradient would give NaN."""
+    """Takes the square root. Its derivative at 0 is 0, so a zero gradient does not give NaN."""
     return jnp.sqrt(x)
 
 
@@ -31,13 +35,16 @@ def _root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
 
 
 @jax.jit(inline=True)
-def divide(x: Any, y: Array) -> Array:
-    """``x / y``, and 0 where ``y`` is 0, as it is for ``eps=0`` before any gradient."""
-    return x / jnp.where(y == 0, jnp.inf, y)
+def divide(x: ArrayLike, y: Array) -> Array:
+    """Returns ``x / y``, or 0 where ``y`` is 0, as happens with ``eps=0`` before any gradient."""
+    return jnp.divide(x, jnp.where(y == 0, jnp.inf, y))
 
 
-def polar(x: Array, axis: Any = None) -> tuple[Array, Array]:
-    """The L2 norm, with the rank kept, and ``x`` over it. The squares may overflow or vanish."""
+def polar(x: Array, axis: Axes = None) -> tuple[Array, Array]:
+    """Returns the L2 norm, with ``keepdims``, and the unit vector ``x / norm``.
+
+    Both are right even if the squares of ``x`` would overflow or underflow.
+    """
     largest = jnp.max(jnp.abs(lax.stop_gradient(x)), axis, keepdims=True, initial=0)
     tiny = float(jnp.finfo(largest.dtype).tiny)
     unit = jnp.clip(largest, tiny, 1 / tiny)
@@ -45,17 +52,19 @@ def polar(x: Array, axis: Any = None) -> tuple[Array, Array]:
     return unit * size, divide(x / unit, size)
 
 
-def norm(x: Array, axis: Any = None) -> Array:
+def norm(x: Array, axis: Axes = None) -> Array:
     return polar(x, axis)[0]
 
 
-def normalized(x: Array, axis: Any = None, at_least: Any = 0.0, eps: Any = 0.0) -> Array:
-    """``x / (max(norm, at_least) + eps)``, even where the norm is beyond the dtype's range."""
+def normalized(
+    x: Array, axis: Axes = None, at_least: ArrayLike = 0.0, eps: ArrayLike = 0.0
+) -> Array:
+    """Returns ``x / (max(norm, at_least) + eps)``, even if the norm overflows the dtype."""
     size, direction = polar(x, axis)
     return jnp.where(jnp.isinf(size), direction, divide(x, jnp.maximum(size, at_least) + eps))
 
 
-def shortened(x: Array, limit: Any, axis: Any = None) -> Array:
-    """``x`` scaled so that its norm is at most ``limit``."""
+def shortened(x: Array, limit: ArrayLike, axis: Axes = None) -> Array:
+    """Clips ``x`` by its L2 norm: scales it down so that the norm is at most ``limit``."""
     size, direction = polar(x, axis)
     return jnp.where(size > limit, direction * jnp.where(size > limit, limit, 0), x)

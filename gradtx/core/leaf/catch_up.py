@@ -1,4 +1,9 @@
-"""Making up for the steps that rows have missed, from their stamps and the leaf's history."""
+"""Catch-up: applying to a row the steps that it missed while it had no gradient.
+
+Each row has a timestamp, the leaf's count of sparse steps when the row was last updated. A row lags
+if its timestamp is behind the leaf's count. The timestamp selects a column of the leaf's history
+(see ``history.py``), whose coefficients turn the row's old values into current ones.
+"""
 
 import dataclasses
 import functools
@@ -6,40 +11,44 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from gradtx.aliases import ArrayLike
 from gradtx.core.leaf.codec import Format
 from gradtx.core.leaf.history import WEIGHTS, Ledger, Name
 from gradtx.core.leaf.hyperparameters import bound
-from gradtx.core.leaf.link import Link, Numbers, leaf_count
+from gradtx.core.leaf.link import LeafIndex, Link, Numbers, leaf_count
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.marks import COEFFICIENT, marked
 from gradtx.core.spec.slots import Arrays, incremented
 
 CLOCK = "catch_up"
+"""The state key of the clock, which holds the rows' timestamps and the leaves' histories."""
 LAST_STEP, HISTORY = "last_step", "history"
 
 
 class Time(NamedTuple):
-    """The clock's numbers for leaves of one type.
+    """The clock's traced values, for leaves of one type.
 
     Attributes:
-        leaf_counts: Each leaf's sparse steps so far.
-        span: The columns of the history, a power of two. One kernel serves every value.
+        leaf_counts: How many sparse steps each leaf has taken.
+        span: The number of columns in the history, a power of two. It is traced so that one kernel
+            serves every span.
     """
 
     leaf_counts: Array
-    span: Any
+    span: np.int32 | Array
 
 
 class CaughtUp(NamedTuple):
-    """Some rows after the steps that they missed.
+    """Some rows of a leaf, after the steps that they missed.
 
     Attributes:
-        lagging: Which of them missed any.
-        drift: How far that moved the weights, if a rule moves them.
-        slots: Each part's.
-        stamps: The clock's entries, as they are stored.
+        lagging: Which of the rows had missed a step.
+        drift: How far the missed steps moved the weights, or ``None`` if no rule moves them.
+        slots: The caught-up slots of each rule, decoded.
+        stamps: The rows' new timestamps, as they are stored.
     """
 
     lagging: Array
@@ -50,12 +59,15 @@ class CaughtUp(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CatchUp:
-    """The catch-up of one type of leaf.
+    """The catch-up of one type of leaf, as a pure function.
 
     Attributes:
+        ledger: The layout of the history.
         parts: The rules whose slots catch up, wherever in the chain they are.
+        stamp: How the timestamps are stored.
         moves: Whether any rule moves a row that has no gradient.
-        ticks: Whether the leaf's count of sparse steps goes up, and so the rows' stamps with it.
+        ticks: Whether this call is a sparse step, which adds 1 to the leaf's count and so to the
+            new timestamps.
     """
 
     ledger: Ledger
@@ -67,14 +79,14 @@ class CatchUp:
     def __call__(
         self,
         time: Time,
-        leaf_index: Any,
+        leaf_index: LeafIndex,
         stamps: Array,
         history: Array,
         numbers: Mapping[str, Numbers],
         slots: Mapping[str, Arrays],
         weights: Array | None,
     ) -> CaughtUp:
-        """``history`` is flat, and the stamps have the parameter's rank."""
+        """Catches up some rows. ``history`` is flat, and ``stamps`` has the parameter's rank."""
         count = leaf_count(time.leaf_counts, leaf_index)
         lagging, column = stamps < count, stamps & (time.span - 1)
 
@@ -85,22 +97,27 @@ class CatchUp:
                 at.get(mode="promise_in_bounds", wrap_negative_indices=False), COEFFICIENT
             )
 
-        def ended(link: Link, variable: Name) -> tuple[Any, Arrays]:
+        def idle_end(link: Link, variable: Name) -> tuple[ArrayLike, Arrays]:
             ledger, rule = self.ledger, bound(link.rule, numbers[link.key].in_force)
             factors = {x[1]: recorded(n) for x, n in ledger.factor_rows.items() if x[0] == link.key}
             terms = (x for x in ledger.terms if x[0] == link.key)
             sums = {x[1]: recorded(ledger.row_of(variable, x)) for x in terms}
             return rule.idle_end(slots[link.key], factors, sums)
 
-        drift = self._combined(WEIGHTS, recorded, ended, slots, weights) if self.moves else None
+        drift = (
+            self._linear_combination(WEIGHTS, recorded, idle_end, slots, weights)
+            if self.moves
+            else None
+        )
         caught_up = {}
         for link in self.parts:
             old = slots[link.key]
             if link.role in (Idle.FADES, Idle.COASTS):
-                _, new = ended(link, WEIGHTS)
+                _, new = idle_end(link, WEIGHTS)
             else:
                 new = {
-                    x: self._combined((link.key, x), recorded, ended, slots, weights) for x in old
+                    x: self._linear_combination((link.key, x), recorded, idle_end, slots, weights)
+                    for x in old
                 }
             caught_up[link.key] = {name: jnp.where(lagging, new[name], old[name]) for name in old}
         now = incremented(count) if self.ticks else jnp.maximum(stamps, count)
@@ -108,23 +125,24 @@ class CatchUp:
         drift = None if drift is None else jnp.where(lagging, drift, 0)
         return CaughtUp(lagging, drift, caught_up, stored)
 
-    def _combined(
+    def _linear_combination(
         self,
         variable: Name,
         recorded: Callable[[int], Array],
-        ended: Callable[[Link, Name], tuple[Any, Arrays]],
+        idle_end: Callable[[Link, Name], tuple[ArrayLike, Arrays]],
         slots: Mapping[str, Arrays],
         weights: Array | None,
     ) -> Any:
-        """A linear slot's new value, or the weights' change."""
+        """Returns the new value of a linear rule's slot, or for ``WEIGHTS`` the weights' change."""
         sources = {} if weights is None else {WEIGHTS: weights}
         parts = []
         for link in self.parts:
             if link.role is Idle.COASTS:
-                parts.append(ended(link, variable)[0])
+                parts.append(idle_end(link, variable)[0])
             elif link.role is Idle.LINEAR or link.key == variable[0]:
                 sources |= {(link.key, name): x for name, x in slots[link.key].items()}
         for source, value in sources.items():
-            share = recorded(self.ledger.row_of(variable, source))
-            parts.append(jnp.where(share == 0, 0, share * value))  # A weight may be infinite.
+            coefficient = recorded(self.ledger.row_of(variable, source))
+            # A weight may be infinite, and 0 * inf is NaN.
+            parts.append(jnp.where(coefficient == 0, 0, coefficient * value))
         return functools.reduce(jnp.add, parts) if parts else None

@@ -1,4 +1,7 @@
-"""Between a slot as a rule sees it, and the arrays that hold it in the state."""
+"""Converting between a slot as a rule sees it and the arrays that store it in the state.
+
+A ``Codec`` describes one slot of a stage, for any leaf. A ``Format`` describes it for one leaf.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,21 +13,24 @@ import numpy as np
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.aliases import DType
 from gradtx.core.leaf import narrow
 from gradtx.core.spec.slots import Arrays, HalfSlot, Shape, ShapedSlot, Slot, WideSlot
 
 SCALES = "_scales"
-"""Ends the key of a quantized slot's scales."""
+"""The suffix of the state key that holds a quantized slot's block scales."""
 
 
 class Format(NamedTuple):
-    """How one leaf's slot is stored.
+    """How one slot of one leaf is stored.
 
     Attributes:
-        axes: The parameter's axes that it keeps.
-        coded: Whether ``dtype`` stands for one of the narrow formats.
-        block: How many elements share a scale, if it is quantized.
-        is_shaped: Whether it has axes of its own, and so is stored just as the rule sees it.
+        axes: The parameter's axes that the slot keeps.
+        dtype: The dtype of the stored array.
+        real: Whether the slot holds magnitudes, such as a sum of squares.
+        coded: Whether the array is in one of the formats of ``narrow.py``, and needs decoding.
+        block: How many elements share a scale, or 0 if the slot is not quantized.
+        is_shaped: Whether it is a ``ShapedSlot``, which is stored in the shape that the rule sees.
     """
 
     name: str
@@ -41,14 +47,17 @@ class Format(NamedTuple):
         return (self.name, self.name + SCALES) if blocks else (self.name,)
 
     def for_stacked_rows(self, row_size: int) -> "Format | None":
-        """With the first two axes as one, unless rows of a stacked table share an entry."""
+        """Merges the first two axes of stacked tables, ``[fields, vocabulary]``, into one.
+
+        Returns ``None`` if several rows share an element of the slot, or a block's scale.
+        """
         apart = self.axes[:2] == (0, 1) or {0, 1}.isdisjoint(self.axes)
         if not apart or (self.block and row_size % self.block):
             return None
         return self._replace(axes=tuple(axis - 1 for axis in self.axes if axis))
 
-    def decode(self, stored: Arrays, rank: int, dtype: Any) -> Array:
-        """The slot with the parameter's rank, widened to ``dtype`` if it holds floats."""
+    def decode(self, stored: Arrays, rank: int, dtype: DType) -> Array:
+        """Returns the slot with the parameter's rank, widened to ``dtype`` if it holds floats."""
         array = stored[self.name]
         if self.coded:
             array = narrow.decode(array, stored.get(self.name + SCALES), self.real)
@@ -57,13 +66,13 @@ class Format(NamedTuple):
         return jnp.expand_dims(array, [axis for axis in range(rank) if axis not in self.axes])
 
     def encode(self, value: Array, noise: Callable[["Format"], Array] | None = None) -> Arrays:
-        """The entries that hold the slot. Narrow formats need ``noise``, to round with."""
+        """Returns the arrays to store, by key. A narrow format needs ``noise`` for rounding."""
         if not self.is_shaped:
             value = value.reshape([value.shape[axis] for axis in self.axes])
         if not self.coded or noise is None:
             return {self.name: value.astype(self.dtype)}
         arrays = narrow.encode(value, self.dtype, self.real, noise(self), self.block)
-        return dict(zip(self.keys, arrays, strict=False))  # type: ignore[arg-type]
+        return {key: x for key, x in zip(self.keys, arrays, strict=False) if x is not None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,25 +81,28 @@ class Codec:
 
     name: str
     slot: Slot
-    state_dtype: Any = None
+    state_dtype: np.dtype | None = None
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """Its entries in the stage's state, each a tree like the parameters."""
+        """The slot's keys in the stage's state. Each holds a tree like the parameters."""
         blocks = narrow.is_quantized(self.state_dtype)
         return self.any_keys if blocks and self._quantizable else (self.name,)
 
     @property
     def any_keys(self) -> tuple[str, ...]:
-        """The entries that it has with one ``state_dtype`` or another."""
+        """All the keys that the slot can have, under any ``state_dtype``."""
         return self.name, self.name + SCALES
 
     def axes_of(self, key: str, shape: Shape) -> Shape | None:
-        """The parameter's axis behind each axis of that entry."""
+        """Returns, for each axis of the array under ``key``, the matching axis of the parameter."""
         return self.slot.kept_axes(shape) if key == self.name else (0, 1)
 
-    def stored_axes(self, shape: Shape, array: Any) -> Shape | None:
-        """The slot's axes. In state format 1, a number for each row has only the first."""
+    def stored_axes(self, shape: Shape, array: object) -> Shape | None:
+        """Returns the parameter's axes that the array keeps, or ``None`` if the leaf has no slot.
+
+        In state format 1, a per-row slot of stacked tables keeps only the first axis.
+        """
         axes = self.slot.kept_axes(shape)
         is_old = axes and self.slot.per_row and len(dtypes.shape_of(array)) == 1
         return None if axes is None else tuple(axes[:1] if is_old else axes)
@@ -100,18 +112,19 @@ class Codec:
         if (axes := self.stored_axes(shape, array)) is None:
             return None
         dtype, block = dtypes.dtype_of(array), 0
-        if scales is not None:
+        if array is not None and scales is not None:
             block = narrow.block_size_of(array, scales)
         return Format(self.name, axes, dtype, self.slot.real, self.is_coded(dtype), block)
 
-    def dtype_for(self, param: Any) -> Any:
+    def dtype_for(self, param: object) -> np.dtype:
+        """Returns the dtype in which a new state stores this slot of ``param``."""
         slot, shape = self.slot, dtypes.shape_of(param)
         dtype = dtypes.wide(dtypes.dtype_of(param))
         if slot.real:
             dtype = dtypes.real(dtype)
         asked = slot.dtype
-        summarises = slot.axes is not None and len(slot.kept_axes(shape) or ()) < max(len(shape), 1)
-        stays_wide = summarises or isinstance(slot, WideSlot)
+        is_reduced = slot.axes is not None and len(slot.kept_axes(shape) or ()) < max(len(shape), 1)
+        stays_wide = is_reduced or isinstance(slot, WideSlot)
         if asked is None and self.state_dtype is not None and not stays_wide:
             quantizable = self._quantizable and not isinstance(slot, HalfSlot)
             asked = narrow.stored_dtype(self.state_dtype, shape, quantizable)
@@ -120,21 +133,25 @@ class Codec:
             return dtype
         return jax.dtypes.canonicalize_dtype(asked)
 
-    def was_stored_as(self, stored: Any) -> bool:
-        """Whether, with this ``state_dtype``, an earlier format or another decay keeps it so."""
+    def was_stored_as(self, stored: np.dtype) -> bool:
+        """Tells whether an older state with this ``state_dtype`` may hold the slot as ``stored``.
+
+        The stored dtype also depends on the state format's version, and on the momentum's decay
+        rate.
+        """
         if self.state_dtype is None or self.slot.dtype is not None:
             return False
         if len(self.keys) > 1:
             return stored in (*narrow.QUANTIZED, narrow.BITS)
-        own = narrow.stored_dtype(self.state_dtype, (), quantizable=False)
-        return isinstance(self.slot, WideSlot) and stored == own
+        narrow_dtype = narrow.stored_dtype(self.state_dtype, (), quantizable=False)
+        return isinstance(self.slot, WideSlot) and stored == narrow_dtype
 
-    def is_coded(self, stored: Any) -> bool:
-        """Whether an array of this dtype holds the slot in one of the narrow formats."""
+    def is_coded(self, stored: np.dtype) -> bool:
+        """Tells whether an array of this dtype holds the slot in one of the narrow formats."""
         return self.slot.dtype is None and stored in narrow.NARROW
 
-    def create(self, param: Any) -> Arrays:
-        """The entries for the slot's first value. There are none if this leaf needs no slot."""
+    def create(self, param: Array) -> Arrays:
+        """Returns the slot's initial arrays by key, or none if this leaf needs no slot."""
         initial, shape, stored = self.slot.initial, dtypes.shape_of(param), self.dtype_for(param)
         axes = self.slot.kept_axes(shape)
         if axes is None:
@@ -147,28 +164,28 @@ class Codec:
             array = jnp.full([shape[axis] for axis in axes], initial, dtype)
         else:
             array = jnp.full_like(param, initial, dtype)
-        return self._written(array, stored, narrow.block_size(array.shape))
+        return self._encoded(array, stored, narrow.block_size(array.shape))
 
     def read(self, stored: Arrays) -> Array:
-        """The numbers that these entries hold, whatever ``state_dtype`` they were made with."""
+        """Decodes the stored arrays, whichever ``state_dtype`` they were made with."""
         array = jnp.asarray(stored[self.name])
         if not self.is_coded(array.dtype):
             return array
         return narrow.decode(array, stored.get(self.name + SCALES), self.slot.real)
 
-    def convert(self, stored: Arrays, like: Any) -> Arrays:
-        """The same slot stored as the array ``like`` is, rounded to the nearest."""
+    def convert(self, stored: Arrays, like: Array | jax.ShapeDtypeStruct) -> Arrays:
+        """Converts the slot to the format of the array ``like``, rounding to the nearest value."""
         array, scales = stored[self.name], stored.get(self.name + SCALES)
         block = narrow.block_size(like.shape)
         if array.dtype != like.dtype or (
             scales is not None and narrow.block_size_of(array, scales) != block
         ):
-            stored = self._written(self.read(stored), like.dtype, block)
+            stored = self._encoded(self.read(stored), like.dtype, block)
         if array.ndim < like.ndim:  # From one number for each stacked table to one for each row.
             return {self.name: jnp.repeat(stored[self.name][:, None], like.shape[1], 1)}
         return stored
 
-    def _written(self, array: Array, dtype: Any, block: int) -> Arrays:
+    def _encoded(self, array: Array, dtype: np.dtype, block: int) -> Arrays:
         if not self.is_coded(dtype):
             return {self.name: array.astype(dtype)}
         array, scales = _to_nearest(array, dtype, self.slot.real, block)
@@ -176,7 +193,7 @@ class Codec:
 
     @property
     def _quantizable(self) -> bool:
-        """Copies of the weights are not: eight bits would be too few."""
+        """False for per-row slots, scalars and copies of the weights: 8 bits are too few."""
         slot = self.slot
         return slot.dtype is None and not (
             slot.per_row or slot.axes == () or callable(slot.initial)
@@ -185,11 +202,13 @@ class Codec:
 
 @dataclasses.dataclass(frozen=True)
 class ShapedCodec(Codec):
+    """The codec of a ``ShapedSlot``, which has a shape of its own and is never narrowed."""
+
     slot: ShapedSlot
 
     def axes_of(self, key: str, shape: Shape) -> Any:
-        own = self.slot.shape(shape) or ()
-        return self.slot.along(shape) if self.slot.along else (None,) * len(own)
+        own_shape = self.slot.shape(shape) or ()
+        return self.slot.along(shape) if self.slot.along else (None,) * len(own_shape)
 
     def format(self, shape: Shape, stored: Arrays) -> Format | None:
         if self.slot.shape(shape) is None:
@@ -197,7 +216,7 @@ class ShapedCodec(Codec):
         dtype, axes = dtypes.dtype_of(stored[self.name]), tuple(range(len(shape)))
         return Format(self.name, axes, dtype, self.slot.real, False, 0, is_shaped=True)
 
-    def create(self, param: Any) -> Arrays:
+    def create(self, param: Array) -> Arrays:
         shape, initial = self.slot.shape(dtypes.shape_of(param)), self.slot.initial
         if shape is None:
             return {}
@@ -205,12 +224,14 @@ class ShapedCodec(Codec):
         return {self.name: jnp.full(shape, value, self.dtype_for(param))}
 
 
-def codec_for(name: str, slot: Slot, state_dtype: Any) -> Codec:
+def codec_for(name: str, slot: Slot, state_dtype: np.dtype | None) -> Codec:
     return (
         ShapedCodec(name, slot) if isinstance(slot, ShapedSlot) else Codec(name, slot, state_dtype)
     )
 
 
 @jax.jit(static_argnums=(1, 2, 3))
-def _to_nearest(array: Array, stored: np.dtype, squares: bool, block: int) -> tuple[Array, Any]:
+def _to_nearest(
+    array: Array, stored: np.dtype, squares: bool, block: int
+) -> tuple[Array, Array | None]:
     return narrow.encode(array, stored, squares, jnp.full_like(array, 2**15, jnp.uint32), block)

@@ -1,10 +1,10 @@
-"""Recording what each step does to a row that has no gradient.
+"""The history of catch-up: a record of what each step does to a row that has no gradient.
 
-Rows that were last touched in the same step form a cohort. What has become of such a row since is a
-function of its old weights and slots, with a few coefficients that the whole cohort shares. A
-leaf's history holds those, in one column for each of its last steps. Every step sends the columns
-through the same rules as the gradient, with the hyperparameters that are then in force. So the
-record is right whatever changes them.
+A row's current weights and slots are a function of their values when the row was last updated. The
+function has a few coefficients, which are the same for all rows that were last updated in the same
+step. A leaf's history is a ring buffer of those coefficients, with one column for each recent step.
+Every step sends all the columns through the same rules as the gradient, with that step's
+hyperparameters. The record is therefore right however the hyperparameters change.
 """
 
 import dataclasses
@@ -19,8 +19,9 @@ import numpy as np
 from jax import Array, lax
 
 from gradtx import jax_internals
+from gradtx.aliases import ArrayLike, DType, PyTree
 from gradtx.core.leaf.hyperparameters import bound
-from gradtx.core.leaf.link import Link, Numbers
+from gradtx.core.leaf.link import LeafIndex, Link, Numbers
 from gradtx.core.spec.idle import INERT, Idle
 from gradtx.core.spec.slots import Arrays, Shape
 from gradtx.core.spec.step import Step
@@ -31,17 +32,21 @@ Name: TypeAlias = tuple[str, str]
 """A rule's key, and the name of one of its slots, terms or factors."""
 
 WEIGHTS: Name = ("", "")
+"""The name of the parameter itself, which belongs to no rule."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Ledger:
-    """The meaning of a history's rows: a matrix from sources to variables, and then the factors.
+    """The layout of a history: which coefficient each of its rows holds.
+
+    The first rows are a flattened matrix that maps the sources to the variables' current values.
+    The sources are the variables' old values and the terms. The factors come after the matrix.
 
     Attributes:
-        variables: The weights and the linear rules' slots. Of the weights it keeps the change,
-            which float32 would round away beside a 1.
-        terms: Those of a rule that coasts. They and the variables' old values are the sources.
-        factors: Those of the rules that fade or coast, each with its first value.
+        variables: The weights, and the slots of ``Idle.LINEAR`` rules. For the weights the matrix
+            gives the change and not the new value, since float32 would round ``1 + tiny`` to 1.
+        terms: The terms that ``idle_step`` returns, for an ``Idle.COASTS`` rule.
+        factors: The factors of ``Idle.FADES`` and ``Idle.COASTS`` rules, with their initial values.
     """
 
     variables: tuple[Name, ...]
@@ -61,32 +66,33 @@ class Ledger:
         return {name: row for row, (name, _) in enumerate(self.factors, first)}
 
     def start(self) -> np.ndarray:
-        """The column of rows that have missed nothing."""
+        """Returns the column for rows that have missed no step."""
         matrix = [float(x == y != WEIGHTS) for x in self.variables for y in self.sources]
         return np.array([*matrix, *(value for _, value in self.factors)])
 
-    def unit(self, source: Name, dtype: Any) -> np.ndarray:
+    def unit(self, source: Name, dtype: DType) -> np.ndarray:
+        """Returns the one-hot column vector that selects ``source``."""
         return np.array([[x == source] for x in self.sources], dtype)
 
 
 class Passage(NamedTuple):
-    """What one stage did to a leaf in this step, to be done to its cohorts too.
+    """A record of what one stage did to a leaf in this step, to be replayed on its history.
 
     Attributes:
-        kind: Equal for passages that differ at most in ``leaf_index``.
-        link: The rule, or ``None`` for a plain scaling.
-        numbers: The rule's, or the factor of that scaling.
+        kind: A key that is equal for passages that differ at most in ``leaf_index``.
+        link: The rule, or ``None`` if the stage only multiplied the update by a number.
+        numbers: The rule's ``Numbers``, or else that multiplier.
         leaf_index: The leaf's position in the rule's ``leaf_counts``.
     """
 
     kind: Hashable
     link: Link | None
     numbers: Any
-    leaf_index: Any = 0
+    leaf_index: LeafIndex = 0
 
 
 class Likeness(NamedTuple):
-    """What a user's rule can tell about a leaf, and so must find the same in its history."""
+    """What a user's rule can observe about a leaf, and so must also see when run on its history."""
 
     path: Path
     row_shape: Shape
@@ -97,25 +103,34 @@ def advanced(
     history: Array,
     count: Array,
     numbers: Sequence[Any],
-    leaf_indices: Sequence[Any],
+    leaf_indices: Sequence[LeafIndex],
 ) -> Array:
-    """The history after the step that follows ``count``. The sequences are its passages'."""
+    """Records one step in a leaf's history, and returns the new history.
+
+    Args:
+        plan: The static arguments: the history's layout, each passage's link, and the leaf's path
+            and row shape if a user's rule may depend on them.
+        history: The coefficients, of shape ``[coefficients, span]``.
+        count: How many sparse steps the leaf took before this one.
+        numbers: Each passage's ``numbers``.
+        leaf_indices: Each passage's ``leaf_index``.
+    """
     ledger, links, likeness = plan
-    cohorts = _Cohorts(ledger, history, count, likeness)
-    for link, own, leaf_index in zip(links, numbers, leaf_indices, strict=True):
+    recorder = _HistoryStep(ledger, history, count, likeness)
+    for link, values, leaf_index in zip(links, numbers, leaf_indices, strict=True):
         if link:
-            cohorts.send_through(link, own, leaf_index)
-        elif cohorts.update is not None:
-            cohorts.update *= own
-    return cohorts.history().astype(history.dtype)
+            recorder.apply_rule(link, values, leaf_index)
+        elif recorder.update is not None:
+            recorder.update *= values
+    return recorder.history().astype(history.dtype)
 
 
-class _Cohorts:
-    """A history on its way through the stages. The newest cohort takes the oldest one's column.
+class _HistoryStep:
+    """A history on its way through the stages of one step, which reuses the oldest column.
 
     Attributes:
-        variables: For each, an array of shape ``[sources, cohorts]``.
-        update: In that shape too, the update so far, or ``None`` while it is zero.
+        variables: Each variable's coefficients, of shape ``[sources, span]``.
+        update: The update so far, in the same shape, or ``None`` while it is zero.
     """
 
     def __init__(
@@ -129,7 +144,7 @@ class _Cohorts:
         self.factors = {name: rows[n] for name, n in ledger.factor_rows.items()}
         self.update: Array | None = None
 
-    def send_through(self, link: Link, numbers: Numbers, leaf_index: Any) -> None:
+    def apply_rule(self, link: Link, numbers: Numbers, leaf_index: LeafIndex) -> None:
         if link.role in INERT and self.update is None:
             return
         change, key = self.variables[WEIGHTS], link.key
@@ -137,22 +152,25 @@ class _Cohorts:
         rule = bound(link.rule, numbers.in_force)
         path = self.likeness.path if self.likeness else ()
         step = Step(
-            link.count(numbers, leaf_index), path, numbers.shared, lambda: self._wide(weights)
+            link.count(numbers, leaf_index),
+            path,
+            numbers.shared,
+            lambda: self._as_full_rows(weights),
         )
         if link.role in (Idle.FADES, Idle.COASTS):
-            terms, factors = self._on_rows(
-                rule.idle_step, step, (self.span,), _of(key, self.factors)
+            terms, factors = self._call_on_full_rows(
+                rule.idle_step, step, (self.span,), _entries_of(key, self.factors)
             )
-            own = (name for name in self.ledger.terms if name[0] == key)
-            parts = [self.ledger.unit(x, self.dtype) * self._as_row(terms[x[1]]) for x in own]
+            own_terms = (name for name in self.ledger.terms if name[0] == key)
+            parts = [self.ledger.unit(x, self.dtype) * self._as_row(terms[x[1]]) for x in own_terms]
             self.update = functools.reduce(jnp.add, parts) if parts else None
-            self.factors |= _as(key, factors)
+            self.factors |= _keyed_by(key, factors)
         else:
             grad = jnp.zeros_like(change) if self.update is None else self.update
-            self.update, slots = self._on_rows(
-                rule.apply, step, grad.shape, grad, _of(key, self.variables)
+            self.update, slots = self._call_on_full_rows(
+                rule.apply, step, grad.shape, grad, _entries_of(key, self.variables)
             )
-            self.variables |= _as(key, slots)
+            self.variables |= _keyed_by(key, slots)
 
     def history(self) -> Array:
         change, *slots = (self.variables[name] for name in self.ledger.variables)
@@ -160,33 +178,36 @@ class _Cohorts:
         change = change if self.update is None else change + self.update
         return jnp.concatenate([change, *slots, *factors])
 
-    def _on_rows(self, method: Callable[..., Any], step: Step, shape: Shape, *arrays: Any) -> Any:
-        """With each number as a whole row of the leaf. XLA computes only the kept element."""
+    def _call_on_full_rows(
+        self, method: Callable[..., PyTree], step: Step, shape: Shape, *arrays: PyTree
+    ) -> PyTree:
+        """Calls a rule's method, with each coefficient broadcast to a full row for a user's rule.
+
+        Only the first element of each row is kept, so XLA computes no others.
+        """
         if not self.likeness:
             return method(*arrays, step)
-        rows, first = (
-            (math.prod(shape), *self.likeness.row_shape),
-            [0] * len(self.likeness.row_shape),
-        )
-        results = method(*jax.tree.map(self._wide, arrays), step)
+        rows = math.prod(shape), *self.likeness.row_shape
+        first = [0] * len(self.likeness.row_shape)
+        results = method(*jax.tree.map(self._as_full_rows, arrays), step)
         return jax.tree.map(lambda x: jnp.broadcast_to(x, rows)[:, *first].reshape(shape), results)
 
-    def _wide(self, x: Array) -> Array:
+    def _as_full_rows(self, x: Array) -> Array:
         if not self.likeness:
             return x
         return lax.broadcast_in_dim(jnp.ravel(x), (x.size, *self.likeness.row_shape), [0])
 
-    def _as_row(self, value: Any) -> Array:
+    def _as_row(self, value: ArrayLike) -> Array:
         return jnp.broadcast_to(value, (1, self.span))
 
 
 def term_names(rule: Any, factors: Sequence[str], shared: Arrays) -> list[str]:
-    """What ``idle_step`` returns, found without computing it."""
+    """Returns the names of the terms that ``idle_step`` returns, found by tracing it."""
 
     def no_weights() -> Array:
         raise TypeError(f"{type(rule).__name__}.idle_step cannot read step.param.")
 
-    def run(number: Array) -> Any:
+    def run(number: Array) -> PyTree:
         live = (name for name, value in hyperparameters_of(rule).items() if value is not None)
         now = bound(rule, dict.fromkeys(live, (number, number)))
         return now.idle_step(
@@ -204,10 +225,10 @@ def term_names(rule: Any, factors: Sequence[str], shared: Arrays) -> list[str]:
 
 
 def read_at_the_end(rule: Any, factors: Sequence[str], terms: Sequence[str]) -> list[str]:
-    """The hyperparameters that ``idle_end`` reads. A history has no record of their old values."""
+    """Lists the hyperparameters that ``idle_end`` reads. The history lacks their past values."""
     live = [name for name, value in hyperparameters_of(rule).items() if value is not None]
 
-    def run(*values: Array) -> Any:
+    def run(*values: Array) -> PyTree:
         now = bound(rule, {name: (x, x) for name, x in zip(live, values, strict=True)})
         ones = jnp.ones((1, 1))
         return now.idle_end(*(dict.fromkeys(x, ones) for x in (rule.slots(), factors, terms)))
@@ -218,9 +239,9 @@ def read_at_the_end(rule: Any, factors: Sequence[str], terms: Sequence[str]) -> 
     return [name for name, x in zip(live, jaxpr.invars, strict=True) if id(x) in used]
 
 
-def _of(key: str, values: Mapping[Name, Array]) -> Arrays:
+def _entries_of(key: str, values: Mapping[Name, Array]) -> Arrays:
     return {name: value for (owner, name), value in values.items() if owner == key}
 
 
-def _as(key: str, values: Arrays) -> dict[Name, Array]:
+def _keyed_by(key: str, values: Arrays) -> dict[Name, Array]:
     return {(key, name): value for name, value in values.items()}

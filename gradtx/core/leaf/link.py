@@ -1,8 +1,8 @@
-"""One rule of a run, as it acts on one type of leaf."""
+"""Applying one rule to one type of leaf. A ``Link`` is one rule of a run of fused rules."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from gradtx import dtypes, jaxprs
+from gradtx.aliases import ArrayLike
 from gradtx.core.leaf import narrow
 from gradtx.core.leaf.codec import Format
 from gradtx.core.leaf.hyperparameters import InForce
@@ -20,13 +21,18 @@ from gradtx.core.spec.step import Arithmetic, Step
 from gradtx.paths import Path, join, quote
 from gradtx.sparse.indexing import is_stack
 
+LeafIndex: TypeAlias = int | np.integer | Array
+"""A leaf's position in a stage's ``leaf_counts``."""
+
 
 class Numbers(NamedTuple):
-    """What a rule reads that is the same for every leaf.
+    """The traced values that a rule reads, apart from the leaf's own arrays.
 
     Attributes:
-        tree_count: The whole tree's steps before this one.
-        leaf_counts: Each leaf's, if the rule has slots.
+        in_force: The current hyperparameters.
+        shared: The numbers that the rule keeps for the whole tree.
+        tree_count: How many steps the whole tree took before this one.
+        leaf_counts: How many steps each leaf took before this one, if the rule has slots.
     """
 
     in_force: InForce
@@ -37,15 +43,17 @@ class Numbers(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Link:
-    """What is known of a rule and a leaf before any number is.
+    """The static description of one rule on one type of leaf. ``Numbers`` has the traced part.
 
     Attributes:
-        key: Tells it from the run's other rules.
-        name: The stage's name, which seeds the rounding of its slots.
-        label: What errors call it.
-        dtype: The dtype that it computes in.
-        guards: Whether it squares the gradient, and so must get none that would overflow.
-        role: What it does to a row with no gradient.
+        key: Identifies the rule among the rules of its run.
+        name: The stage's name, which seeds the stochastic rounding of its slots.
+        label: The rule's name in error messages.
+        dtype: The dtype that the rule computes in.
+        formats: How each of its slots is stored.
+        guards: Whether the rule squares the gradient, which must first be clipped to a safe range.
+        global_step: Whether ``step.count`` counts the whole tree's steps, and not the leaf's.
+        role: What the rule does to a row with no gradient.
     """
 
     key: str
@@ -61,30 +69,37 @@ class Link:
     def decode(self, stored: Arrays, rank: int) -> Arrays:
         return {each.name: each.decode(stored, rank, self.dtype) for each in self.formats}
 
-    def count(self, numbers: Numbers, leaf_index: Any) -> Array:
-        """The number of this step."""
-        own = numbers.leaf_counts is not None and not self.global_step
-        before = leaf_count(numbers.leaf_counts, leaf_index) if own else numbers.tree_count
+    def count(self, numbers: Numbers, leaf_index: LeafIndex | None) -> Array:
+        """Returns the number of the current step, counted from 1, as a float."""
+        if numbers.leaf_counts is None or self.global_step:
+            before = numbers.tree_count
+        else:
+            before = leaf_count(numbers.leaf_counts, leaf_index)
         return incremented(jnp.asarray(before)).astype(dtypes.real(self.dtype))
 
 
-def leaf_count(counts: Any, leaf_index: Any) -> Array:
+def leaf_count(counts: ArrayLike, leaf_index: LeafIndex | None) -> Array:
     return jnp.asarray(counts)[leaf_index]
 
 
 def noise_for(
-    stage_name: str, counts: Any, leaf_index: Any, indices: Mapping[Shape, Array]
+    stage_name: str,
+    counts: Array | None,
+    leaf_index: LeafIndex | None,
+    indices: Mapping[Shape, Array],
 ) -> Callable[[Format], Array]:
-    """The noise that rounds a leaf's narrow slots in this step."""
+    """Returns a function that gives the noise for rounding each narrow slot in this step."""
 
     def noise(form: Format) -> Array:
+        assert counts is not None, "a rule with slots has leaf counts"
+        assert leaf_index is not None
         seed = seed_of(join((stage_name, form.name)), leaf_count(counts, leaf_index), leaf_index)
         return hashed_noise(seed, indices[form.axes])
 
     return noise
 
 
-def applied(
+def apply_rule(
     link: Link,
     rule: Arithmetic,
     grad: Array,
@@ -93,15 +108,17 @@ def applied(
     noise: Callable[[Format], Array],
     path: Path,
 ) -> tuple[Array, Arrays]:
-    """The rule's update, and its new slots as they are stored.
+    """Calls the rule's ``apply``, and returns the update and the new slots, encoded.
 
-    Whatever ``apply`` computes from a new bfloat16 slot, it computes from the rounded value. The
-    update then needs only what is stored, and not the old slot too.
+    Whatever ``apply`` computes from a new bfloat16 slot is computed from the rounded value. The
+    update then depends only on the stored slot and not on the old one, so XLA can overwrite the
+    slot in place.
     """
     formats, stored = {each.name: each for each in link.formats}, {}
 
     def apply() -> tuple[Array, Arrays]:
-        return _checked(rule.apply(grad, slots, step), type(rule).__name__, path, grad, slots)
+        result = rule.apply(grad, slots, step)
+        return _checked_result(result, type(rule).__name__, path, grad, slots)
 
     def as_stored(name: str, value: Array) -> Array:
         stored[name] = formats[name].encode(value, noise)
@@ -120,7 +137,7 @@ def _with_slots_replaced(
     names: list[str],
     replace: Callable[[str, Array], Array],
 ) -> tuple[Array, Arrays]:
-    """``apply()``, in which each use of those new slots sees ``replace(name, slot)``."""
+    """Runs ``apply()`` so that each use of a named new slot sees ``replace(name, slot)``."""
     try:
         closed, shapes = jax.make_jaxpr(apply, return_shape=True)()
     except jax.errors.JAXTypeError:  # Outside jit, a rule may branch on its arrays.
@@ -136,8 +153,8 @@ def _with_slots_replaced(
     return jax.tree.unflatten(structure, map(jnp.asarray, values))
 
 
-def _checked(
-    result: Any, name: str, path: Path, grad: Array, slots: Arrays
+def _checked_result(
+    result: object, name: str, path: Path, grad: Array, slots: Arrays
 ) -> tuple[Array, Arrays]:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise TypeError(f"{name}.apply must return (update, dict of new slots).")
@@ -146,7 +163,8 @@ def _checked(
         raise ValueError(
             f"{name}.apply returned the slots {sorted(new)}, but slots() declares {sorted(slots)}."
         )
-    # A dense gradient of stacked tables has one row for each table, and its slots one for each id.
+    # Given a dense gradient of stacked tables, a row-wise rule computes one number for each table.
+    # Its slot has one for each id, so that number is broadcast.
     by_table = grad.shape[:1] + (1,) * (grad.ndim - 1)
     for key in (x for x in slots if is_stack(grad.shape) and jnp.shape(new[x]) == by_table):
         if slots[key].shape == grad.shape[:2] + by_table[2:]:

@@ -1,37 +1,38 @@
-"""The narrow formats of ``state_dtype``, which the manual's page on state describes.
+"""The narrow storage formats of ``state_dtype``: bfloat16, float16 and block-quantized int8.
 
-Each is known by the dtype that it stores. The codes of a block are spaced by a power, so that small
-entries keep their precision.
+docs/state.md gives their layouts. The dtype of the stored array identifies the format. In a
+quantized block, the codes follow a power law, so that small entries keep their precision.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from gradtx.core.leaf.rounding import bfloat16_bits, round_stochastically, rounds_up
-from gradtx.sparse.indexing import usual_depth
+from gradtx.sparse.indexing import Shape, usual_depth
 
 BITS, HALF, BLOCKS = np.dtype(np.uint16), np.dtype(np.float16), np.dtype(np.uint8)
+"""The stored dtypes for bfloat16 (as raw bits), float16 and ``"int8"`` (as codes)."""
 COARSE_BLOCKS = np.dtype(np.int8)
-"""What ``"int8"`` stored in state formats 1 and 2."""
+"""The stored dtype for ``"int8"`` in state formats 1 and 2."""
 QUANTIZED = BLOCKS, COARSE_BLOCKS
 NARROW = BITS, HALF, *QUANTIZED
 
 MARKER = "needs_migrate_unless_"
 
-_BLOCK = 64
+_MIN_BLOCK_SIZE = 64
 _NARROWEST_ROW = 8  # Below this, a row's scale takes about as much room as its codes save.
 
 
-class _Codes(NamedTuple):
-    """The stored ``zero + code`` is the share ``(code / top)**power`` of its block's scale.
+class _Quantizer(NamedTuple):
+    """A stored ``zero + code`` stands for ``(code / top)**power`` times its block's scale.
 
     Attributes:
-        least: The least code of a value that is not zero.
-        rounds_down_below: Smaller codes are rounded towards zero, and not at random.
+        least: The smallest code that a nonzero value can get.
+        rounds_down_below: Codes below this are rounded toward zero, and not stochastically.
     """
 
     top: int
@@ -41,54 +42,56 @@ class _Codes(NamedTuple):
     rounds_down_below: int = 0
 
 
-# By the stored dtype, and whether the slot is a size. The lowest codes are so far apart that their
-# rounding noise would make some steps far too large. So there a size, which rules divide by, errs
-# upwards, and any other value towards zero.
-_CODES = {
-    (BLOCKS, False): _Codes(127, 4, zero=128, rounds_down_below=9),
-    (BLOCKS, True): _Codes(255, 8, least=28),
-    (COARSE_BLOCKS, False): _Codes(127, 2),
-    (COARSE_BLOCKS, True): _Codes(127, 4, least=1),
+# Keyed by the stored dtype, and by whether the slot holds squares. The lowest codes differ by such
+# large factors that stochastic rounding would make some steps far too large. In that range squares,
+# which rules divide by, are therefore rounded up, and all other values toward zero.
+_QUANTIZERS = {
+    (BLOCKS, False): _Quantizer(127, 4, zero=128, rounds_down_below=9),
+    (BLOCKS, True): _Quantizer(255, 8, least=28),
+    (COARSE_BLOCKS, False): _Quantizer(127, 2),
+    (COARSE_BLOCKS, True): _Quantizer(127, 4, least=1),
 }
 
 
-def is_quantized(state_dtype: Any) -> bool:
+def is_quantized(state_dtype: np.dtype | None) -> bool:
     return state_dtype is not None and state_dtype == np.int8
 
 
-def marker(state_dtype: Any) -> str | None:
-    """A key that only the state of a stage with this ``state_dtype`` has, if that is narrow.
+def marker(state_dtype: np.dtype | None) -> str | None:
+    """Returns the key that marks a stage's state as narrow, or ``None`` if the state is wide.
 
-    orbax casts what it restores to the template's dtypes, which would ruin codes, but it compares
-    keys. Its error shows this one, so the key says what to do.
+    orbax casts what it restores to the template's dtypes, which would ruin the codes, but it
+    refuses a template with other keys. Its error shows the key, so the key's name says what to do.
     """
-    is_narrow = state_dtype is not None and state_dtype.itemsize < 4
-    return MARKER + state_dtype.name if is_narrow else None
+    if state_dtype is None or state_dtype.itemsize >= 4:
+        return None
+    return MARKER + state_dtype.name
 
 
-def stored_dtype(state_dtype: np.dtype, shape: tuple[int, ...], quantizable: bool) -> np.dtype:
+def stored_dtype(state_dtype: np.dtype, shape: Shape, quantizable: bool) -> np.dtype:
     if is_quantized(state_dtype):
         return BLOCKS if quantizable and _row_size(shape) >= _NARROWEST_ROW else BITS
     return BITS if state_dtype == jnp.bfloat16 else state_dtype
 
 
-def block_size(shape: tuple[int, ...]) -> int:
-    """The least size of at least 64 that divides a row, or else the whole row."""
+def block_size(shape: Shape) -> int:
+    """Returns the smallest divisor of the row size that is at least 64, or else the row size."""
     width = _row_size(shape)
-    return next((size for size in range(_BLOCK, width) if width % size == 0), width)
+    return next((size for size in range(_MIN_BLOCK_SIZE, width) if width % size == 0), width)
 
 
-def block_size_of(codes: Any, scales: Any) -> int:
-    """The one that a slot is stored with."""
+def block_size_of(codes: Array, scales: Array) -> int:
+    """Returns the block size that an existing quantized slot was stored with."""
     return math.prod(codes.shape[1:]) // scales.shape[1]
 
 
 def encode(
     x: Array, stored: np.dtype, squares: bool, noise: Array, block: int
 ) -> tuple[Array, Array | None]:
-    """The stored array, and the scales of its blocks if it has any.
+    """Returns the array to store, and the scales of its blocks if the format is quantized.
 
-    A positive sum of squares never becomes zero, since rules divide by it.
+    ``squares`` says that ``x`` is a sum or mean of squares. A positive value is then not rounded to
+    zero in float16 or int8, since rules divide by it.
     """
     x = x.astype(jnp.float32)
     if stored == BITS:
@@ -100,41 +103,44 @@ def encode(
             size = jnp.maximum(jnp.sqrt(size), float(info.smallest_subnormal))
         size = jnp.where(jnp.isinf(size), size, jnp.minimum(size, float(info.max)))
         return round_stochastically(jnp.sign(x) * size, noise, HALF), None
-    codes, blocks = _CODES[stored, squares], _in_blocks(x, block)
+    codes, blocks = _QUANTIZERS[stored, squares], _in_blocks(x, block)
     if stored == BLOCKS and squares:  # These codes have no sign.
         blocks = jnp.maximum(blocks, 0)
     scales = jnp.max(jnp.abs(blocks), axis=-1, keepdims=True)
-    even = share = jnp.abs(blocks) / jnp.where(scales > 0, scales, 1)
+    root = fraction = jnp.abs(blocks) / jnp.where(scales > 0, scales, 1)
     for _ in range(codes.power.bit_length() - 1):
-        even = jnp.sqrt(even)
-    below = jnp.minimum(jnp.floor(even * codes.top), codes.top - 1)
-    low, high = _share(below, codes), _share(below + 1, codes)
-    up = rounds_up((share - low) / (high - low), _in_blocks(noise, block))
+        root = jnp.sqrt(root)
+    below = jnp.minimum(jnp.floor(root * codes.top), codes.top - 1)
+    low, high = _fraction_of_scale(below, codes), _fraction_of_scale(below + 1, codes)
+    up = rounds_up((fraction - low) / (high - low), _in_blocks(noise, block))
     code = below + up.astype(below.dtype)
     if codes.rounds_down_below:
         # Some slack, so that a stored value keeps its code when it is encoded again.
-        code = jnp.where(below < codes.rounds_down_below, jnp.floor(even * codes.top + 1e-3), code)
+        code = jnp.where(below < codes.rounds_down_below, jnp.floor(root * codes.top + 1e-3), code)
     signed = jnp.sign(blocks) * jnp.maximum(code, codes.least)
     return (signed + codes.zero).astype(stored).reshape(x.shape), scales[..., 0]
 
 
-def decode(array: Array, scales: Any, squares: bool) -> Array:
-    """As float32."""
+def decode(array: Array, scales: Array | None, squares: bool) -> Array:
+    """Converts a stored array back to float32."""
     if array.dtype == BITS:
         return lax.bitcast_convert_type(array.astype(jnp.uint32) << 16, jnp.float32)
     x = array.astype(jnp.float32)
     if array.dtype == HALF:
         return x * jnp.abs(x) if squares else x
-    codes = _CODES[array.dtype, squares]
+    assert scales is not None, "a quantized slot has no scales"
+    codes = _QUANTIZERS[array.dtype, squares]
     blocks = _in_blocks(x - codes.zero, block_size_of(array, scales))
-    return (jnp.sign(blocks) * _share(blocks, codes) * scales[..., None]).reshape(x.shape)
+    return (jnp.sign(blocks) * _fraction_of_scale(blocks, codes) * scales[..., None]).reshape(
+        x.shape
+    )
 
 
-def _share(code: Array, codes: _Codes) -> Array:
+def _fraction_of_scale(code: Array, codes: _Quantizer) -> Array:
     return (code * (1 / codes.top)) ** codes.power
 
 
-def _row_size(shape: tuple[int, ...]) -> int:
+def _row_size(shape: Shape) -> int:
     return math.prod(shape[usual_depth(shape) :])
 
 

@@ -1,21 +1,21 @@
-"""Keeping squares, and their sums, finite."""
-
-from typing import Any
+"""Keeping squared gradients, and their sums, from overflowing."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from gradtx.aliases import DType
 
-def square_limit(dtype: Any) -> float:
-    """The size of which a few squares still fit: 4.6e18 in float32."""
+
+def square_limit(dtype: DType) -> float:
+    """Returns the largest magnitude of which a few squares can be summed: 4.6e18 in float32."""
     return 2.0 ** (jnp.finfo(dtype).maxexp // 2 - 2)
 
 
 @jax.jit(inline=True)
 def squarable(x: Array) -> Array:
-    """Finite values are held to ``square_limit``. The others become NaN, so that they show."""
+    """Clips finite values to ``square_limit``. Infinities become NaN, so they are not hidden."""
     if jnp.iscomplexobj(x):
         return lax.complex(squarable(x.real), squarable(x.imag))
     limit = np.asarray(square_limit(x.dtype), x.dtype)
@@ -23,5 +23,5 @@ def squarable(x: Array) -> Array:
 
 
 def saturated(total: Array) -> Array:
-    """For a sum of squares that never decays."""
+    """Caps a sum of squares that never decays, such as Adagrad's, so that it stays finite."""
     return jnp.minimum(total, float(jnp.finfo(total.dtype).max) / 2)

@@ -1,35 +1,41 @@
-"""A run of rules on one leaf: decode the slots, catch up, fold the rules' ``apply``, and encode."""
+"""The step of one leaf: decode the slots, catch up, apply each rule in turn, and encode."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.aliases import DType
 from gradtx.core.leaf.catch_up import CLOCK, HISTORY, CatchUp, Time
 from gradtx.core.leaf.codec import Format
 from gradtx.core.leaf.hyperparameters import bound
-from gradtx.core.leaf.link import Link, Numbers, applied, noise_for
+from gradtx.core.leaf.link import LeafIndex, Link, Numbers, apply_rule, noise_for
 from gradtx.core.leaf.squares import squarable
 from gradtx.core.leaf.weights import added
 from gradtx.core.spec.marks import GUARDED, marked
 from gradtx.core.spec.slots import Arrays, Shape
-from gradtx.core.spec.step import Step
+from gradtx.core.spec.step import Arithmetic, Step
 from gradtx.paths import Path, quote
 from gradtx.sparse.indexing import per_row
 
+T = TypeVar("T")
+"""An array, or the node that stands for it in a traced step."""
+
 
 class Scalars(NamedTuple):
-    """The numbers that leaves of one type share.
+    """The traced values that all leaves of one type share.
 
     Attributes:
-        factors: What the gradient is multiplied by first, such as the result of a global clip.
-        enabled: Whether the leaf has a gradient, where that is only known at run time.
+        numbers: Each link's hyperparameters and step counts, by the link's key.
+        time: The clock's values, if the rows catch up.
+        factors: Multipliers to apply to the gradient first, such as the result of a global clip.
+        enabled: Whether the leaf has a gradient, if that is known only at run time.
     """
 
     numbers: Mapping[str, Numbers]
@@ -38,44 +44,52 @@ class Scalars(NamedTuple):
     enabled: Array | None
 
 
-class Inputs(NamedTuple):
-    """A whole leaf, or the same rows of each of its arrays.
+class Inputs(NamedTuple, Generic[T]):
+    """A leaf's whole arrays, or in a sparse step the same rows of each array.
 
     Attributes:
-        drift: How far an inner optimizer's catch-up has moved the parameter.
+        drift: How far the catch-up of an earlier run or inner optimizer has moved the parameter.
         slots: The stored arrays of each link, of the clock and of the history.
-        indices: For the axes of each narrow slot, each element's index in the whole slot.
-        real_rows: Which rows are not padding, where some may be.
+        indices: Each element's flat index in its whole slot, which seeds stochastic rounding. There
+            is one array for each set of axes that a narrow slot keeps.
+        real_rows: In a sparse step, which rows are not padding.
     """
 
-    grad: Array
-    param: Array | None
-    drift: Array | None
-    slots: Mapping[str, Arrays]
-    indices: Mapping[Shape, Array]
-    real_rows: Array | None
+    grad: T
+    param: T | None
+    drift: T | None
+    slots: Mapping[str, dict[str, T]]
+    indices: Mapping[Shape, T]
+    real_rows: T | None
 
 
-class Outputs(NamedTuple):
-    """The update, the catch-up's movement that is still to join it, and the slots that changed."""
+class Outputs(NamedTuple, Generic[T]):
+    """The result of a leaf's step.
 
-    update: Array
-    drift: Array | None
-    slots: Mapping[str, Arrays]
+    Attributes:
+        drift: How far catch-up moved the parameter, if that is still to be added to the update.
+        slots: The stored arrays that changed.
+    """
+
+    update: T
+    drift: T | None
+    slots: Mapping[str, dict[str, T]]
 
 
 @dataclasses.dataclass(frozen=True)
 class LeafStep:
     """The pure function ``step(scalars, leaf_indices, inputs) -> outputs``, for one type of leaf.
 
-    ``leaf_indices`` has the leaf's position in each stage's ``leaf_counts``.
+    ``leaf_indices`` gives the leaf's position in each stage's ``leaf_counts``.
 
     Attributes:
-        catch_up: What the rows make up for first.
-        is_flush: Whether that is all: it has no links, and reads no gradient.
-        only_reads: Whether it changes no slot, and its update is the caught-up parameter itself.
-        is_final: Whether no later stage reads its update, so that the drift can join that now.
-        path: A leaf of this type, for errors and for ``Step.path``.
+        links: The rules to apply, in order.
+        catch_up: The catch-up to do before the rules, if any.
+        is_flush: Whether the step only catches up. It then has no links, and reads no gradient.
+        only_reads: Whether the step stores nothing, and returns the caught-up parameter in place of
+            an update.
+        is_final: Whether no later stage reads the update, so that the drift can be added to it now.
+        path: The path of one leaf of this type, for error messages and for ``Step.path``.
     """
 
     links: tuple[Link, ...]
@@ -87,12 +101,12 @@ class LeafStep:
 
     @property
     def all_links(self) -> dict[str, Link]:
-        """With those of later runs, whose slots catch up here."""
+        """This run's links, and the links of later runs whose slots catch up here."""
         parts = self.catch_up.parts if self.catch_up else ()
         return {link.key: link for link in (*parts, *self.links)}
 
     @property
-    def rules(self) -> tuple[Any, ...]:
+    def rules(self) -> tuple[Arithmetic, ...]:
         return tuple(link.rule for link in self.all_links.values())
 
     @property
@@ -103,10 +117,10 @@ class LeafStep:
     def __call__(
         self,
         scalars: Scalars,
-        leaf_indices: Mapping[str, Any],
-        inputs: Inputs,
+        leaf_indices: Mapping[str, LeafIndex],
+        inputs: Inputs[Array],
         step_type: Callable[..., Step] = Step,
-    ) -> Outputs:
+    ) -> Outputs[Array]:
         rank, drift = inputs.grad.ndim, inputs.drift
         known = (x.dtype for x in (inputs.grad, inputs.param) if x is not None)
         dtype = dtypes.wide(*known)
@@ -117,7 +131,7 @@ class LeafStep:
         slots = {key: link.decode(inputs.slots.get(key, {}), rank) for key, link in links.items()}
         stored: dict[str, Arrays] = {}
 
-        def weights(reader: str, dtype: Any = dtype) -> Array:
+        def weights(reader: str, dtype: DType = dtype) -> Array:
             if inputs.param is None:
                 raise missing_params_error(reader, self.path)
             param = inputs.param.astype(dtype)
@@ -139,6 +153,7 @@ class LeafStep:
             slots, stored[CLOCK] = slots | rows.slots, rows.stamps
             drift = drift if rows.drift is None else rows.drift.astype(dtype)
             if self.only_reads:
+                assert inputs.param is not None
                 return Outputs(added(inputs.param, 0.0 if drift is None else drift, None), None, {})
             for key in sorted(links.keys() - {link.key for link in self.links}):
                 encoded = (
@@ -148,17 +163,15 @@ class LeafStep:
                 stored[key] = _where_lagging(rows.lagging, new, inputs.slots[key])
 
         for link in self.links:
-            numbers, leaf_index, own = (
-                scalars.numbers[link.key],
-                leaf_indices.get(link.key),
-                slots[link.key],
-            )
+            numbers, leaf_index = scalars.numbers[link.key], leaf_indices.get(link.key)
             param = functools.partial(weights, link.label, link.dtype)
             grad = update.astype(link.dtype)
             grad = marked(squarable(grad), GUARDED) if link.guards else grad
             step = step_type(link.count(numbers, leaf_index), self.path, numbers.shared, param)
             rule = bound(link.rule, numbers.in_force)
-            update, stored[link.key] = applied(link, rule, grad, own, step, noise(link), self.path)
+            update, stored[link.key] = apply_rule(
+                link, rule, grad, slots[link.key], step, noise(link), self.path
+            )
             update = without_padding(update)
 
         stored = {key: arrays for key, arrays in stored.items() if arrays}
@@ -172,8 +185,8 @@ class LeafStep:
         return Outputs(update, drift, stored)
 
 
-def rescaled(grad: Array, factors: tuple[Array, ...], dtype: Any) -> Array:
-    """The gradient times each factor in turn, since their product may be out of range."""
+def rescaled(grad: Array, factors: tuple[Array, ...], dtype: DType) -> Array:
+    """Multiplies the gradient by each factor in turn, since their product may be out of range."""
     if not factors:
         return grad
     return functools.reduce(jnp.multiply, factors, grad.astype(dtype)).astype(dtype)
@@ -187,13 +200,13 @@ def missing_params_error(reader: str, path: Path) -> ValueError:
 
 
 def _where_lagging(lagging: Array, new: Arrays, old: Arrays) -> Arrays:
-    """Rows that are up to date keep their bits."""
+    """Takes the new slots only for lagging rows, so that up-to-date rows keep their exact bits."""
     stacked = math.prod(lagging.shape[1:]) > 1
     rows = lagging.reshape(lagging.shape[: 1 + stacked])
 
-    def chosen(x: Array) -> Array:
+    def lags(x: Array) -> Array:
         # The scales of stacked tables have each row's blocks side by side.
-        own = jnp.repeat(rows, x.shape[1] // rows.shape[1], 1) if stacked else rows
-        return per_row(own, x.ndim)
+        mask = jnp.repeat(rows, x.shape[1] // rows.shape[1], 1) if stacked else rows
+        return per_row(mask, x.ndim)
 
-    return {key: jnp.where(chosen(x), x, old[key]) for key, x in new.items()}
+    return {key: jnp.where(lags(x), x, old[key]) for key, x in new.items()}

@@ -1,4 +1,4 @@
-"""Adding an update to a weight."""
+"""Adding an update to a parameter, with a single rounding."""
 
 from typing import Any
 
@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.aliases import ArrayLike, DType
 from gradtx.core.leaf.rounding import round_stochastically
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows, depth_of
 
 
-def moved(param: Any, update: Any, key: Array | None) -> Array:
-    """The parameter plus an array or coalesced rows. With ``key``, it is rounded stochastically."""
+def moved(param: Any, update: ArrayLike | SparseRows, key: Array | None) -> Array:
+    """Adds a dense update or coalesced rows to ``param``. ``key`` makes the rounding stochastic."""
     if not isinstance(update, SparseRows):
         return added(param, update, rounding_noise(key, dtypes.shape_of(param)))
     if key is None:
@@ -23,17 +24,21 @@ def moved(param: Any, update: Any, key: Array | None) -> Array:
     return indexing.write_rows(param, update.indices, new, depth_of(update))
 
 
-def added(param: Any, update: Any, noise: Array | None) -> Array:
-    """The sum, taken in float32 or wider and rounded once to the parameter's dtype."""
+def added(param: ArrayLike, update: ArrayLike, noise: Array | None) -> Array:
+    """Adds in float32 or wider, and rounds once to the parameter's dtype.
+
+    With ``noise`` the rounding is stochastic. Otherwise it is to the nearest value.
+    """
     stored = dtypes.dtype_of(param)
     total = _sum(param, update, dtypes.wide(stored, dtypes.dtype_of(update)))
     return total.astype(stored) if noise is None else round_stochastically(total, noise, stored)
 
 
 def rounding_noise(key: Array | None, shape: tuple[int, ...]) -> Array | None:
+    """Draws 16 random bits for each element, or returns ``None`` if there is no key."""
     return None if key is None else jax.random.bits(key, shape, jnp.uint32) >> 16
 
 
 @jax.jit(static_argnums=2, inline=True)
-def _sum(param: Any, update: Any, dtype: Any) -> Array:
+def _sum(param: ArrayLike, update: ArrayLike, dtype: DType) -> Array:
     return jnp.asarray(param, dtype) + jnp.asarray(update, dtype)

@@ -2,20 +2,20 @@
 
 import os
 import sys
-from typing import Any
 
 import jax
 
 from gradtx import meshes
+from gradtx.aliases import PyTree
 
 SWITCH = "GRADTX_FUSED"
 
 
 class Unavailable(Exception):
-    """Says what prevents a native kernel, as a clause that can follow a colon."""
+    """Something prevents a native kernel. The message is a clause that can follow a colon."""
 
 
-def check_environment(arrays: Any, *, required: bool) -> None:
+def check_environment(arrays: PyTree, *, required: bool) -> None:
     """Raises ``Unavailable`` unless kernels are allowed, on this system, for these arrays."""
     switch = os.environ.get(SWITCH, "").strip().lower()
     if switch in ("0", "false", "no", "off"):

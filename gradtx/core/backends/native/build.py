@@ -18,8 +18,8 @@ from gradtx.core.backends.native.availability import Unavailable
 CACHE = "GRADTX_CACHE_DIR"
 
 _HERE = Path(__file__).parent
-# They follow the user's own, and undo -ffast-math, which would drop the guards against NaN. Without
-# contraction, each product is rounded as it is written, so a vector loop and its remainder agree.
+# These come after the user's flags, and undo -ffast-math, which would remove the checks for NaN.
+# With no fused multiply-adds, a vectorized loop and its scalar remainder round alike.
 _FLAGS = (
     *("-fno-fast-math", "-fno-unsafe-math-optimizations", "-fno-finite-math-only"),
     *("-std=c++17", "-O3", "-march=native", "-fopenmp-simd", "-ffp-contract=off", "-fwrapv"),
@@ -28,11 +28,11 @@ _FLAGS = (
 )
 
 _registered: set[str] = set()
-_failed: dict[str, str] = {}  # By key, so that no later step waits for the same failure.
+_failed: dict[str, str] = {}  # Each failed build's message by key, so that it is not retried.
 
 
 def kernel_target(source: str) -> str:
-    """The name under which ``jax.ffi`` calls a generated kernel, once that is built and loaded."""
+    """Builds and loads a generated kernel, and returns its ``jax.ffi`` target name."""
     return _kernel_target(source, *_settings())
 
 
@@ -41,7 +41,7 @@ def lookup_target() -> str:
 
 
 def check_toolchain() -> None:
-    """Raises ``Unavailable`` unless what all kernels share can be built and loaded."""
+    """Raises ``Unavailable`` unless the runtime that all kernels share can be built and loaded."""
     _runtime(*_settings())
 
 
@@ -93,7 +93,10 @@ def _register(target: str, library: ctypes.CDLL, symbol: str) -> str:
 
 
 def _load(source: str, compiler: str, cache: Path) -> tuple[ctypes.CDLL, str]:
-    """The library, and its key. A file's name has its checksum, so a damaged one never loads."""
+    """Returns the loaded library for this source and its cache key, building it if needed.
+
+    A file's name includes its checksum, so a damaged file is never loaded.
+    """
     key = _digest(f"{_toolchain(compiler)}\n{source}".encode())
     if key in _failed:
         raise Unavailable(_failed[key])
@@ -109,7 +112,7 @@ def _load(source: str, compiler: str, cache: Path) -> tuple[ctypes.CDLL, str]:
 
 
 def _make_private(cache: Path) -> None:
-    """What is in the cache gets run, so nobody else may write there."""
+    """Creates the cache, and checks who can write to it, since its contents get executed."""
     cache.mkdir(0o700, parents=True, exist_ok=True)
     status = cache.stat()
     if status.st_uid != os.geteuid() or status.st_mode & 0o002:
@@ -117,7 +120,7 @@ def _make_private(cache: Path) -> None:
 
 
 def _build(source: str, compiler: str, cache: Path, key: str) -> Path:
-    # Built apart and then renamed, so that another process sees the whole file or none.
+    # Build in a temporary folder and then rename, so that no other process sees half a file.
     with tempfile.TemporaryDirectory(dir=cache) as folder:
         text, library = Path(folder, f"{key}.cc"), Path(folder, f"{key}.so")
         text.write_text(source)
@@ -131,7 +134,10 @@ def _build(source: str, compiler: str, cache: Path, key: str) -> Path:
 
 @functools.cache
 def _toolchain(compiler: str) -> str:
-    """What a build depends on besides its source. The macros name the compiler and processor."""
+    """Describes all that a build depends on besides its source.
+
+    The compiler's predefined macros identify its version and the processor.
+    """
     macros = _run(compiler, *_FLAGS, "-dM", "-E", "-x", "c++", os.devnull)
     headers = _HERE / "kernel.h", Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
     libc = ""

@@ -1,6 +1,6 @@
-"""An operation that is a native kernel where that is safe, and ordinary JAX everywhere else.
+"""A JAX primitive that is a native kernel where that is safe, and ordinary JAX everywhere else.
 
-While a step is traced, nothing tells whether it will be differentiated, vectorised, exported, or
+While a step is traced, nothing tells whether it will be differentiated, vectorized, exported, or
 compiled for several devices or an accelerator. This primitive holds both forms until that is known.
 """
 
@@ -9,25 +9,32 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import Array
 
 from gradtx import jax_internals
+from gradtx.aliases import PyTree
 
 
-def either(
-    native: Callable[..., Any], xla: Callable[..., Any], like: Any, *operands: Any, required: bool
-) -> Any:
-    """``native(*operands)`` or ``xla(*operands)``, whose results have the types of ``like``.
+def native_or_xla(
+    native: Callable[..., PyTree],
+    xla: Callable[..., PyTree],
+    like: PyTree,
+    *operands: PyTree,
+    required: bool,
+) -> PyTree:
+    """Computes ``native(*operands)`` or ``xla(*operands)``, whichever can run.
 
-    The two functions must not close over tracers. With ``required``, using ``xla`` is an error.
+    Both must return the shapes and dtypes of ``like``, and must not close over tracers. With
+    ``required``, falling back to ``xla`` is an error.
     """
     arrays, structure = jax.tree.flatten(operands)
     types, results = jax.tree.flatten(like)
     avals = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in types)
     x64 = jax.config.jax_enable_x64
 
-    def flat(fn: Callable[..., Any]) -> Callable[..., list[Any]]:
-        def run(*arrays: Any) -> list[Any]:
-            # This may run long after the trace, outside the contexts that held then.
+    def flat(fn: Callable[..., PyTree]) -> Callable[..., list[Array]]:
+        def run(*arrays: Array) -> list[Array]:
+            # This may run long after the trace, outside the configuration that held then.
             with jax.enable_x64(x64), jax.numpy_dtype_promotion("standard"):
                 got = jax.tree.leaves(fn(*jax.tree.unflatten(structure, arrays)))
                 return [x.astype(aval.dtype) for x, aval in zip(got, avals, strict=True)]
@@ -39,7 +46,7 @@ def either(
 
 
 def xla_form(eqn: jax_internals.JaxprEqn) -> list[Any]:
-    """For an equation that ``either`` made, the one jaxpr of its other form."""
+    """Returns ``[jaxpr]`` for the XLA form of a ``native_or_xla`` equation, or else ``[]``."""
     if not isinstance(forms := eqn.params.get("forms"), _Forms):
         return []
     return [jax.make_jaxpr(forms.xla)(*(x.aval for x in eqn.invars))]
@@ -54,15 +61,15 @@ def required_error(fact: str) -> ValueError:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Forms:
-    native: Callable[..., list[Any]]
-    xla: Callable[..., list[Any]]
-    avals: tuple[Any, ...]
+    native: Callable[..., list[Array]]
+    xla: Callable[..., list[Array]]
+    avals: tuple[jax.core.ShapedArray, ...]
     required: bool
 
     def __repr__(self) -> str:
         return "native" if self.required else "native or XLA"
 
-    def given(self, obstacle: str | None) -> Callable[..., list[Any]]:
+    def choose(self, obstacle: str | None) -> Callable[..., list[Array]]:
         if obstacle and self.required:
             raise required_error(obstacle)
         return self.xla if obstacle else self.native
@@ -72,7 +79,7 @@ def _obstacle(target: jax_internals.Target) -> str | None:
     if target.platforms != ("cpu",):
         return f"they are for the CPU, and the step is compiled for {target.platforms}"
     if target.is_export:
-        return "they live in this process, and jax.export cannot take them along"
+        return "they are loaded in this process only, so jax.export cannot serialize them"
     if not target.is_one_device:
         return "they are for one device, and the step is compiled for several"
     return None
@@ -82,9 +89,9 @@ _fused = jax_internals.new_operation(
     "gradtx_fused",
     types=lambda *avals, forms: forms.avals,
     eager=lambda forms: forms.native if forms.required else forms.xla,
-    compiled=lambda target, forms: forms.given(_obstacle(target)),
-    differentiated=lambda forms: forms.given(
+    compiled=lambda target, forms: forms.choose(_obstacle(target)),
+    differentiated=lambda forms: forms.choose(
         "they have no derivative, and the step is differentiated"
     ),
-    vectorised=lambda forms: forms.given("they do not run under vmap"),
+    vectorised=lambda forms: forms.choose("they do not run under vmap"),
 )

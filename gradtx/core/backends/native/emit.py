@@ -1,25 +1,26 @@
-"""Writing a kernel's loops.
+"""Generating the C++ loops of a kernel.
 
-Each value is taken as flat, in row-major order. A value with fewer elements than the leaf has one
-for each row, or for each block of a row, and is computed in the loop of that depth. So a reshape is
-nothing, a broadcast is a use in an inner loop, and a reduction is an inner loop of its own, which
-recomputes its operand from the row while that is in the cache. Whatever does not fit this pattern,
-as nothing that mixes rows does, is refused.
+Each value is treated as flat, in row-major order. A value that is smaller than the leaf has one
+element for each row, or for each block of a row, and is computed in the loop at that depth. So a
+reshape needs no code, and a broadcast is a use in an inner loop. A reduction is an inner loop of
+its own, which recomputes its operand from the row while the row is in the processor's cache.
+Anything that does not fit this pattern is refused, including every operation that mixes rows.
 """
 
 import dataclasses
 import itertools
 import math
 import textwrap
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx.aliases import ArrayLike
 from gradtx.core.backends.native import operations
 from gradtx.core.backends.native.availability import Unavailable
 from gradtx.core.backends.native.operations import literal, stored_type, value_type
-from gradtx.core.backends.native.split import SAME_VALUES, Kind, Split
+from gradtx.core.backends.native.split import LAYOUT_OPERATIONS, Kind, Split
 from gradtx.core.backends.program import size_of
 from gradtx.jaxprs import Node
 
@@ -38,14 +39,14 @@ _REDUCTIONS = {
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A kernel's source, and what a call passes to it.
+    """A kernel's source, and the operands that a call passes to it.
 
     Attributes:
         numbers: The operands that all leaves share.
         prepared: Each leaf's first operands, which XLA computes.
-        arrays: Its others: the gradient, the parameter and the slots.
-        rows: How many times the outermost loop runs over a dense leaf.
-        widths: How many values there are in each of those runs, at each depth.
+        arrays: Each leaf's other operands: the gradient, the parameter and the slots.
+        rows: The number of iterations of the outermost loop, for a dense leaf.
+        widths: For each loop depth, the number of values in one iteration of the outermost loop.
     """
 
     source: str
@@ -55,8 +56,8 @@ class Kernel:
     rows: int
     widths: list[int]
 
-    def place_of(self, array: Node) -> int:
-        """Among one leaf's operands."""
+    def operand_index(self, array: Node) -> int:
+        """Returns the position of ``array`` among one leaf's operands."""
         return len(self.prepared) + self.arrays.index(array)
 
 
@@ -69,7 +70,7 @@ def emit(split: Split, *, sparse: bool) -> Kernel:
 
 @dataclasses.dataclass
 class _Scope:
-    """The body of a loop. Depth 0 runs over rows, and -1 is the function's own."""
+    """The body of a loop. Depth 0 is the loop over rows, and depth -1 is the function's body."""
 
     depth: int
     parent: "_Scope | None" = None
@@ -97,21 +98,22 @@ class _Writer:
         sizes = {size_of(x) for x in (*varying, *(output.value for output in split.outputs))}
         self.sizes = sorted(sizes | ({split.rows} if sparse else set()))
         if any(large % small for small, large in itertools.pairwise([split.rows, *self.sizes])):
-            raise _out_of_order()
+            raise _unsupported_axes()
         self.top = _Scope(-1)
         self.serial = itertools.count()
 
     def kernel(self) -> Kernel:
         widths = [size // self.sizes[0] for size in self.sizes]
         for n, width in list(enumerate(widths))[1:]:
-            # A model has few tables' widths, and short loops gain much from knowing their length.
+            # A sparse kernel has its widths compiled in. A model has few distinct embedding widths,
+            # and a short loop is much faster if its length is a constant.
             known = width if self.sparse else f"leaf.widths[{n}]"
             self.top.lines.append(f"const int64_t width{n} = {known};")
             self.top.lines += [f"const int64_t size{n} = width{n} / width{n - 1};"] * (n > 1)
         self._declare_arrays()
         deepest = self.top.down_to(max(self._depth(x.value) for x in self.split.outputs))
         stores = [self._store(n, deepest) for n in range(len(self.split.outputs))]
-        # Each depth stores after its inner loops, so that in place every read comes before.
+        # Each depth stores after its inner loops, so an in-place write follows every read.
         scope = deepest
         while scope.parent:
             scope.lines += [line for depth, line in stores if depth == scope.depth]
@@ -124,13 +126,13 @@ class _Writer:
             '#include "kernel.h"\n\n'
             "static void run(const Leaf& leaf, int64_t begin, int64_t end) {\n"
             f"{_indented(self.top.lines)}\n}}\n\n"
-            "// The counts are of numbers, inputs, outputs and outputs that are no tables.\n"
+            "// The counts of shared numbers, inputs, outputs, and outputs that are new arrays.\n"
             f"HANDLER(run, {kind}, {', '.join(map(str, counts))})\n"
         )
         return Kernel(source, self.numbers, self.prepared, self.arrays, self.sizes[0], widths)
 
     def _uniform(self) -> set[Node]:
-        """The values that are the same for every element, whatever their shape."""
+        """Finds the nodes whose value is the same for every element, whatever their shape."""
         found = {x for x, kind in self.reads.items() if kind in (*_NUMBERS, Kind.SCALAR, Kind.TRUE)}
         for node in self.split.computed:
             found.update(x for x in node.operands if x.constant is not None)
@@ -142,8 +144,8 @@ class _Writer:
         return self.sizes.index(size_of(node))
 
     def _array(self, node: Node) -> str:
-        """Names come from roles alone: nothing that the user typed enters the source."""
-        inputs: Any = self.split.program.inputs
+        """Names an array by its role, so that no text from the user enters the source."""
+        inputs = self.split.program.inputs
         if node in (inputs.grad, inputs.param):
             return "grad" if node is inputs.grad else "param"
         return f"slot{self.arrays.index(node)}"
@@ -166,7 +168,7 @@ class _Writer:
             self.top.lines.append(f"{kind}* {self._target(n)} = ({kind}*)leaf.out[{n}];")
 
     def _element(self, kind: Kind, depth: int) -> str:
-        """The index, in an array of this kind, of the value that the loops have reached."""
+        """Returns C++ for the index of the current element, in an array of this kind."""
         if self.sparse and kind is Kind.GRAD:
             return f"j{depth}" if depth else "0"
         row = "position" if self.sparse and kind is Kind.COALESCED else "row"
@@ -185,7 +187,7 @@ class _Writer:
         return depth, f"{self._target(n)}[{at}] = {value};"
 
     def _value(self, node: Node, scope: _Scope) -> str:
-        """A name for the node's value, which is computed in the outermost loop that can."""
+        """Returns the C++ name of the node's value, defined in the outermost loop possible."""
         if node.constant is not None:
             return literal(node.constant, node.aval.dtype)
         scope = scope.at(-1 if node in self.uniform else self._depth(node))
@@ -200,11 +202,11 @@ class _Writer:
             )
         elif node.operation in _REDUCTIONS:
             name = self._reduced(node, scope)
-        elif node.operation in SAME_VALUES:
+        elif node.operation in LAYOUT_OPERATIONS:
             self._check_order(node)
             name = self._value(node.operands[0], scope)
         else:
-            operations.expression(node, ["x"] * len(node.operands))  # Refuses it, if it must be.
+            operations.expression(node, ["x"] * len(node.operands))  # Raises if it is unsupported.
             for operand in node.operands:
                 self._check_broadcast(operand, operand.aval.shape, node)
             operands = [self._value(operand, scope) for operand in node.operands]
@@ -240,7 +242,7 @@ class _Writer:
         shape = operand.aval.shape
         kept = [1 if axis in node.eqn.params["axes"] else n for axis, n in enumerate(shape)]
         if not _is_prefix(kept, shape) or size_of(operand) not in self.sizes:
-            raise _out_of_order()
+            raise _unsupported_axes()
         if size_of(operand) == size_of(node):
             return self._value(operand, scope)
         if dtype.name in ("bfloat16", "float16"):
@@ -264,7 +266,7 @@ class _Writer:
         return name
 
     def _close(self, scope: _Scope) -> _Scope:
-        """Adds the finished loop to the scope around it, and returns that."""
+        """Adds the finished loop to the enclosing scope, and returns that scope."""
         around, simd = scope.at(scope.depth - 1), not scope.has_loops
         if scope.depth:
             around.lines += _loop(f"j{scope.depth}", *self._bounds(scope.depth), scope.lines, simd)
@@ -276,12 +278,14 @@ class _Writer:
         return around
 
     def _bounds(self, depth: int) -> tuple[str, str]:
-        """Of ``j``, which counts the values of this depth from the start of the row."""
+        """Returns the range of ``j``, which counts this depth's values from the row's start."""
         if depth == 1:
             return "0", "width1"
         return f"j{depth - 1} * size{depth}", f"(j{depth - 1} + 1) * size{depth}"
 
     def _start_of_row(self) -> list[str]:
+        """Returns the start of the sparse loop's body, which prefetches and sums repeated ids."""
+
         def width(node: Node) -> str:
             return f"width{depth}" if (depth := self._depth(node)) else "1"
 
@@ -313,24 +317,25 @@ class _Writer:
             sizes = dict(zip(axes, operand.aval.shape, strict=True))
             self._check_broadcast(operand, [sizes.get(x, 1) for x in range(node.aval.ndim)], node)
             if list(axes) != sorted(axes) and operand not in self.uniform:
-                raise _out_of_order()
+                raise _unsupported_axes()
         if params.get("dimensions") is not None and node.operation == "reshape":
             raise operations.no_translation(node)
 
-    def _check_broadcast(self, operand: Node, shape: Any, user: Node) -> None:
+    def _check_broadcast(self, operand: Node, shape: Sequence[int], user: Node) -> None:
         if operand not in self.uniform and shape and not _is_prefix(shape, user.aval.shape):
-            raise _out_of_order()
+            raise _unsupported_axes()
 
 
-def _is_prefix(small: Any, large: Any) -> bool:
-    """Whether ``small`` is the first sizes of ``large``, and then ones."""
+def _is_prefix(small: Sequence[int], large: Sequence[int]) -> bool:
+    """Tells whether ``small`` is some leading sizes of ``large``, followed by ones."""
     same = next(
         (n for n, (a, b) in enumerate(zip(small, large, strict=False)) if a != b), len(small)
     )
     return len(small) == len(large) and all(size == 1 for size in small[same:])
 
 
-def _identity(combine: str, dtype: Any) -> Any:
+def _identity(combine: str, dtype: np.dtype) -> ArrayLike:
+    """Returns the value that a reduction starts from."""
     if combine not in ("maximum", "minimum"):
         return np.array({"product": 1, "all": -1}.get(combine, 0)).astype(dtype)
     if dtype == jnp.bool_:
@@ -347,8 +352,8 @@ def _loop(
     return [*["#pragma omp simd"] * simd, head, _indented(body), "}"]
 
 
-def _out_of_order() -> Unavailable:
-    return Unavailable("its rule reduces or broadcasts along other axes than a row's last ones")
+def _unsupported_axes() -> Unavailable:
+    return Unavailable("its rule reduces or broadcasts along axes other than a row's trailing axes")
 
 
 def _indented(lines: list[str]) -> str:

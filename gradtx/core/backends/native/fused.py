@@ -1,18 +1,19 @@
-"""From a step and a batch to one operation that runs them in a native kernel."""
+"""Turning a step and a batch into one operation that runs them in a native kernel."""
 
 import functools
 import math
 from typing import Any
 
 import jax
+from jax import Array
 
 from gradtx import dtypes
 from gradtx.core.backends import xla
-from gradtx.core.backends.batch import Batch, Member, Result, has_rows, in_rows, inputs_of
+from gradtx.core.backends.batch import Batch, Member, Result, has_rows, inputs_of, split_by_row
 from gradtx.core.backends.native import build
 from gradtx.core.backends.native.availability import Unavailable
 from gradtx.core.backends.native.call import Call
-from gradtx.core.backends.native.choice import either
+from gradtx.core.backends.native.choice import native_or_xla
 from gradtx.core.backends.native.emit import emit
 from gradtx.core.backends.native.operations import value_type
 from gradtx.core.backends.native.split import Split
@@ -21,13 +22,13 @@ from gradtx.core.leaf.step import LeafStep
 from gradtx.core.leaf.weights import moved
 from gradtx.sparse.rows import SparseRows, distinct_rows, leading_sizes, row_count, row_shape
 
-_MOST_IDS = 2**28  # The kernel counts them in 32 bits.
+_MOST_IDS = 2**28  # The runtime indexes the ids with 32-bit integers.
 
 
 def run(
     step: LeafStep, batch: Batch, required: bool, *, in_place: bool
 ) -> tuple[list[Result], str]:
-    """The results and the kernel's source, or ``Unavailable``."""
+    """Returns each member's result and the kernel's source, or raises ``Unavailable``."""
     first = batch.members[0]
     sparse = isinstance(first.grad, SparseRows)
     value_type(first.grad.dtype)  # Refuses complex leaves before they are traced.
@@ -42,20 +43,22 @@ def run(
     native = Call(split, kernel, build.kernel_target(kernel.source), in_place=in_place)
     types = [_result_type(split, member, step.is_final) for member in batch.members]
     with_xla = functools.partial(_with_xla, trace)
-    return either(native, with_xla, types, constants, batch, required=required), kernel.source
+    return native_or_xla(
+        native, with_xla, types, constants, batch, required=required
+    ), kernel.source
 
 
-def is_empty(grad: Any) -> bool:
-    """Whether the gradient has no elements, so that there is nothing for a kernel to do."""
+def is_empty(grad: Array | SparseRows) -> bool:
+    """Tells whether the gradient has no elements, which leaves a kernel nothing to do."""
     return 0 in _sizes(grad)
 
 
-def _sizes(grad: Any) -> tuple[Any, ...]:
+def _sizes(grad: Array | SparseRows) -> tuple[int, ...]:
     return (*grad.shape, *(grad.indices.shape if isinstance(grad, SparseRows) else ()))
 
 
 def _check_shapes(step: LeafStep, member: Member) -> None:
-    """A kernel's loops are only as safe as these."""
+    """Checks the shapes that the kernel's loops rely on to stay inside their arrays."""
     grad, formats = member.grad, step.formats
     if not all(isinstance(size, int) for size in _sizes(grad)):
         raise Unavailable("its shape is symbolic")
@@ -64,7 +67,7 @@ def _check_shapes(step: LeafStep, member: Member) -> None:
     if math.prod(grad.indices.shape) > _MOST_IDS:
         raise Unavailable(f"it has more than {_MOST_IDS:,} ids")
     tables = [member.param] + [
-        in_rows(key, array, grad)
+        split_by_row(key, array, grad)
         for stage, arrays in member.slots.items()
         for key, array in arrays.items()
         if has_rows(formats[stage], key)
@@ -75,6 +78,7 @@ def _check_shapes(step: LeafStep, member: Member) -> None:
 
 
 def _as_if_coalesced(member: Member) -> Member:
+    """Gives a sparse gradient the shapes and dtypes that coalescing would, for tracing."""
     if not isinstance(rows := member.grad, SparseRows):
         return member
     count = min(len(rows.indices), row_count(rows.num_rows))
@@ -84,17 +88,17 @@ def _as_if_coalesced(member: Member) -> Member:
 
 
 def _result_type(split: Split, member: Member, applies: bool) -> Result:
-    outputs: Any = split.program.outputs
+    outputs = split.program.outputs
     slots = {stage: member.slots[stage] for stage in outputs.slots}
     if applies:
         return Result(slots, param=member.param)
-    update, drift = outputs.update.aval, outputs.drift and outputs.drift.aval
+    update, drift = outputs.update.aval, outputs.drift.aval if outputs.drift else None
     if isinstance(member.grad, SparseRows):
         update = distinct_rows(_as_if_coalesced(member).grad.indices, update, member.grad.num_rows)
     return Result(slots, update, drift)
 
 
-def _with_xla(trace: Trace, constants: list[Any], batch: Batch) -> list[Result]:
+def _with_xla(trace: Trace, constants: list[Array], batch: Batch) -> list[Result]:
     results = xla.run_trace(trace, constants, batch.coalesced())
     if not trace.step.is_final:
         return results

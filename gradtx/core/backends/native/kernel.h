@@ -1,5 +1,5 @@
-// What a generated kernel is given, and the arithmetic that it calls. Each function here has the
-// meaning of the XLA operation of that name, also where C++ leaves the result undefined.
+// The arguments of a generated kernel, and the functions that it calls. Each arithmetic function
+// matches the corresponding XLA operation, even where C++ leaves the result undefined.
 #pragma once
 #include <stdint.h>
 
@@ -8,40 +8,40 @@
 
 // The distinct rows of a sparse gradient.
 struct Rows {
-  const int64_t* ids;       // Each is inside the table.
+  const int64_t* ids;       // The distinct ids, all inside the table.
   const int32_t* starts;    // Row r sums the values at positions[starts[r] .. starts[r + 1]).
   const int32_t* positions;
-  bool in_table_order;      // Whether arrays of coalesced rows have one for each row of the table.
-  void* sum;                // Room for one row, which is this thread's own.
+  bool in_table_order;      // Whether coalesced arrays are as long as the table, and indexed by id.
+  void* sum;                // This thread's scratch space for one row.
 };
 
 struct Leaf {
-  void* const* numbers;     // Scalars for all leaves, and vectors with an entry for each.
-  int64_t index;            // This leaf's entry.
+  void* const* numbers;     // Scalars that all leaves share, and vectors with an entry per leaf.
+  int64_t index;            // This leaf's position in those vectors.
   void* const* in;
   void* const* out;
   const int64_t* widths;    // How many values a row has, at each depth of the loops.
   Rows rows;
 };
 
-// A kernel that reads rows writes no table, and gives one row for each id, repeated or not.
+// A READS_ROWS kernel writes to no table, and returns one row for each id, repeated or not.
 enum Form { DENSE, SPARSE, READS_ROWS };
 
 struct Kernel {
   void (*run)(const Leaf& leaf, int64_t begin, int64_t end);
   Form form;
   int numbers, inputs, outputs;
-  int coalesced;            // The last outputs, which hold coalesced rows and are not tables.
+  int coalesced;            // How many of the last outputs hold coalesced rows, and not tables.
 };
 
-// Memory. Rows are requested this many ahead, so that their cache misses overlap.
+// Memory. Rows are prefetched this many iterations ahead, so that their cache misses overlap.
 
 constexpr int64_t AHEAD = 8;
 
 template <class T> INLINE void prefetch(const T* row, int64_t width) {
   const char* start = (const char*)row;
   const int64_t bytes = width * (int64_t)sizeof(T);
-  // The processor follows a long row by itself.
+  // The hardware prefetcher fetches the rest of a long row.
   for (int64_t at = 0; at < bytes && at < 1024; at += 64) __builtin_prefetch(start + at);
   if (bytes % 64) __builtin_prefetch(start + bytes - 1);
 }
@@ -50,8 +50,9 @@ INLINE int64_t position_of(const Rows& rows, int64_t r) {
   return rows.in_table_order ? rows.ids[r] : rows.positions[rows.starts[r]];
 }
 
-// The gradient of row r. Repeats are added in the order in which they were given.
-template <class T> INLINE const T* summed(const Rows& rows, const T* values, int64_t r, int64_t width) {
+// Returns the gradient of row r. The values of a repeated id are added in their original order.
+template <class T>
+INLINE const T* summed(const Rows& rows, const T* values, int64_t r, int64_t width) {
   const int32_t start = rows.starts[r], end = rows.starts[r + 1];
   const T* first = values + rows.positions[start] * width;
   if (end - start == 1) return first;
@@ -86,7 +87,7 @@ INLINE float from_float16(uint16_t bits) {
   return bitcast<float>(sign | (size < 0x400 ? subnormal : normal));
 }
 
-// With masks, since GCC does not vectorise a choice whose result is then narrowed.
+// Selects with masks, since GCC does not vectorize a ?: whose result is then narrowed.
 INLINE uint32_t if_below(uint32_t x, uint32_t bound, uint32_t below, uint32_t otherwise) {
   const uint32_t mask = (int32_t)(x - bound) >> 31;
   return (below & mask) | (otherwise & ~mask);
@@ -97,21 +98,28 @@ INLINE uint16_t to_float16(float x) {
   const uint32_t normal = (size - (112u << 23) + 0xFFF + ((size >> 13) & 1)) >> 13;
   // The floats from 0.5 up are as far apart as float16's subnormals, so the sum does the rounding.
   const uint32_t subnormal = bitcast<uint32_t>(bitcast<float>(size) + 0.5f) - (126u << 23);
-  const uint32_t finite = if_below(size, 113u << 23, subnormal, if_below(size, 143u << 23, normal, 0x7C00));
+  const uint32_t finite =
+      if_below(size, 113u << 23, subnormal, if_below(size, 143u << 23, normal, 0x7C00));
   return ((bits >> 16) & 0x8000) | if_below(size, 0x7F800001, finite, 0x7E00);
 }
 
-// A float as an integer: NaN is 0, and what does not fit is the nearest that does.
+// Converts a float to an integer. NaN becomes 0, and a value out of range is clamped.
 template <class To, class From> INLINE To saturated(From x, To least, To most) {
   const bool low = x <= (From)least, high = x >= (From)most;
   const To inside = (To)(low | high | (x != x) ? (From)0 : x);
   return low ? least : high ? most : inside;
 }
 
-// Arithmetic. NaN passes through maximum and minimum, which are cheapest with a constant first.
+// Arithmetic. maximum and minimum propagate NaN, and are cheapest if `a` is the constant.
 
-template <class T> INLINE T maximum(T a, T b) { const T most = a > b ? a : b; return a != a ? a : most; }
-template <class T> INLINE T minimum(T a, T b) { const T least = a < b ? a : b; return a != a ? a : least; }
+template <class T> INLINE T maximum(T a, T b) {
+  const T most = a > b ? a : b;
+  return a != a ? a : most;
+}
+template <class T> INLINE T minimum(T a, T b) {
+  const T least = a < b ? a : b;
+  return a != a ? a : least;
+}
 template <class T> INLINE T sign(T x) { return x > 0 ? (T)1 : x < 0 ? (T)-1 : x; }
 
 template <class T> INLINE T quotient(T a, T b) {
@@ -126,8 +134,8 @@ template <class T> INLINE T remainder_of(T a, T b) {
 template <class T> INLINE T shift_left(T x, T by) { return by < sizeof(T) * 8 ? x << by : 0; }
 template <class T> INLINE T shift_right(T x, T by) { return by < sizeof(T) * 8 ? x >> by : 0; }
 
-// Reductions. A loop fills a span of terms, and these combine it in a fixed order, whatever the
-// processor's vectors are.
+// Reductions. The kernel fills a buffer with up to SPAN terms, and `folded` combines them in a
+// fixed order, so that the result does not depend on the processor's vector width.
 
 constexpr int64_t SPAN = 256, LANES = 16;
 
@@ -163,21 +171,21 @@ template <class T, T combine(T, T)> INLINE T folded(T total, const T* terms, int
   return total;
 }
 
-// glibc has vector forms of these, but declares them only under -ffast-math.
+// glibc has vectorized forms of the functions below, but declares them only under -ffast-math.
 #if defined(__x86_64__) && !defined(__clang__) && defined(__GLIBC__) && __GLIBC_MINOR__ >= 35
-#define VECTORISED __attribute__((simd("notinbranch")))
+#define VECTORIZED __attribute__((simd("notinbranch")))
 #else
-#define VECTORISED
+#define VECTORIZED
 #endif
-#define UNARY(name) extern "C" VECTORISED float name##f(float) noexcept; \
-                    extern "C" VECTORISED double name(double) noexcept;
-#define BINARY(name) extern "C" VECTORISED float name##f(float, float) noexcept; \
-                     extern "C" VECTORISED double name(double, double) noexcept;
+#define UNARY(name) extern "C" VECTORIZED float name##f(float) noexcept; \
+                    extern "C" VECTORIZED double name(double) noexcept;
+#define BINARY(name) extern "C" VECTORIZED float name##f(float, float) noexcept; \
+                     extern "C" VECTORIZED double name(double, double) noexcept;
 UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log1p) UNARY(cbrt) UNARY(erf)
 UNARY(erfc) UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh)
 UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh) BINARY(pow) BINARY(atan2)
 
-// Defines the function that XLA calls. The loader points `runtime` to run_kernel in runtime.cc.
+// Defines the function that XLA calls. build.py points `runtime` to run_kernel in runtime.cc.
 #define HANDLER(...)                                                       \
   extern "C" {                                                             \
   __attribute__((visibility("default"))) void* (*runtime)(void*, const Kernel*); \

@@ -1,12 +1,12 @@
-"""JAX's elementwise operations and dtypes, as C++ over the functions of ``kernel.h``."""
+"""Translating JAX's elementwise operations and dtypes to C++ that calls ``kernel.h``."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx.aliases import ArrayLike
 from gradtx.core.backends.native.availability import Unavailable
 from gradtx.jaxprs import Node, source_line
 
@@ -43,7 +43,7 @@ _IN_LIBM = """
     cbrt exp exp2 expm1 log log2 log1p erf erfc sin cos tan asin acos atan sinh cosh tanh asinh
     acosh atanh
 """
-# {f} ends the name of the C function for this precision.
+# {f} is the suffix of the C function: "f" for float, and empty for double.
 _FOR_FLOATS = {
     **{name: f"{name}{{f}}({{0}})" for name in _IN_LIBM.split()},
     **{name: f"__builtin_{name}{{f}}({{0}})" for name in ("sqrt", "floor", "ceil")},
@@ -70,27 +70,29 @@ _FOR_INTEGERS = {
 _FOR_BOOLEANS = {"not": "!{0}"}
 
 
-def value_type(dtype: Any) -> str:
+def value_type(dtype: np.dtype) -> str:
+    """Returns the C++ type to compute in, which is ``float`` for 16-bit floats."""
     if dtype.name not in _TYPES:
         raise Unavailable(f"native kernels have no {dtype.name} numbers")
     return _TYPES[dtype.name]
 
 
-def stored_type(dtype: Any) -> str:
+def stored_type(dtype: np.dtype) -> str:
+    """Returns the C++ type of an array's elements in memory."""
     if dtype.name == "bool":
         return "uint8_t"
     return "uint16_t" if dtype.name in _NARROW else value_type(dtype)
 
 
-def loaded(element: str, dtype: Any) -> str:
+def loaded(element: str, dtype: np.dtype) -> str:
     return f"from_{dtype.name}({element})" if dtype.name in _NARROW else element
 
 
-def stored(value: str, dtype: Any) -> str:
+def stored(value: str, dtype: np.dtype) -> str:
     return f"to_{dtype.name}({value})" if dtype.name in _NARROW else value
 
 
-def literal(value: Any, dtype: Any) -> str:
+def literal(value: ArrayLike, dtype: np.dtype) -> str:
     kind, number = value_type(dtype), np.asarray(value).astype(dtype).item()
     if kind == "bool":
         return str(number).lower()
@@ -105,13 +107,13 @@ def literal(value: Any, dtype: Any) -> str:
 
 
 def expression(node: Node, operands: Sequence[str]) -> str:
-    """The node's value from those of its operands, or ``Unavailable``."""
+    """Returns C++ that computes the node from its operands, or raises ``Unavailable``."""
     assert node.eqn
     name, params = node.operation, node.eqn.params
     source, dtype = node.operands[0].aval.dtype, node.aval.dtype
     floats = jnp.issubdtype(source, jnp.floating)
     suffix = "f" * (value_type(source) == "float")
-    own = _FOR_FLOATS if floats else _FOR_BOOLEANS if source == np.bool_ else _FOR_INTEGERS
+    templates = _FOR_FLOATS if floats else _FOR_BOOLEANS if source == np.bool_ else _FOR_INTEGERS
     if name == "select_n":
         return _selected(*operands)
     if name == "bitcast_convert_type":
@@ -123,7 +125,7 @@ def expression(node: Node, operands: Sequence[str]) -> str:
     elif name == "round":
         to_even = params["rounding_method"] == 1
         text = f"__builtin_{'nearbyint' if to_even else 'round'}{suffix}({operands[0]})"
-    elif name and (form := own.get(name) or _FOR_ALL.get(name)):
+    elif name and (form := templates.get(name) or _FOR_ALL.get(name)):
         signed = f"int{8 * source.itemsize}_t"
         text = form.format(*operands, f=suffix, s=signed, u=f"u{signed}")
     else:
@@ -134,7 +136,7 @@ def expression(node: Node, operands: Sequence[str]) -> str:
 def no_translation(node: Node) -> Unavailable:
     line = source_line(node.site) if node.site else ""
     where = f" ({line})" * bool(line)
-    return Unavailable(f"its rule uses {node.operation}, which has no translation{where}")
+    return Unavailable(f"its rule uses {node.operation}, which has no translation to C++{where}")
 
 
 def _selected(which: str, *cases: str) -> str:
@@ -143,22 +145,22 @@ def _selected(which: str, *cases: str) -> str:
     return "".join(f"{which} == {n} ? {x} : " for n, x in enumerate(cases[:-1])) + cases[-1]
 
 
-def _converted(value: str, source: Any, dtype: Any) -> str:
+def _converted(value: str, source: np.dtype, dtype: np.dtype) -> str:
     if jnp.issubdtype(source, jnp.floating) and jnp.issubdtype(dtype, jnp.integer):
         least, most = (literal(x, dtype) for x in (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max))
         return f"saturated({value}, {least}, {most})"
-    if source == np.bool_:  # GCC does not vectorise the cast.
+    if source == np.bool_:  # GCC does not vectorize the cast.
         return f"{value} ? {literal(1, dtype)} : {literal(0, dtype)}"
     return f"{value_type(dtype)}({value})"
 
 
 def _power(base: str, exponent: int) -> str:
-    """By repeated squaring, which rounds as XLA's does."""
+    """Writes an integer power by repeated squaring, which rounds as XLA does."""
     if exponent < 0:
         return f"1 / ({_power(base, -exponent)})"
     if exponent < 2:
         return base if exponent else "1"
     if exponent > 64:
-        raise Unavailable(f"its rule takes a power of {exponent}, which has no translation")
+        raise Unavailable(f"its rule takes a power of {exponent}, which has no translation to C++")
     half = _power(f"({base} * {base})", exponent // 2)
     return f"{base} * ({half})" if exponent % 2 else half

@@ -1,4 +1,4 @@
-// What all kernels share: XLA's calling convention, threads, finding the distinct ids, and lookups.
+// The runtime that all kernels share: XLA's calling convention, threads, grouping ids, and lookups.
 // It is built against the header of the installed jaxlib, whose structs differ between releases.
 #include <fenv.h>
 #include <sched.h>
@@ -13,9 +13,10 @@ namespace {
 using Frame = XLA_FFI_CallFrame;
 using Buffer = XLA_FFI_Buffer;
 
-// The elements in one piece of work. Pieces do not depend on the number of threads, nor do results.
+// The number of elements in one piece of work. Work is cut into the same pieces whatever the number
+// of threads, so the results do not depend on that number.
 constexpr int64_t DENSE_PIECE = 32768, LONG_DENSE_PIECE = 8 * DENSE_PIECE;
-constexpr int64_t SPARSE_PIECE = 8192, MOST_ROWS_A_PIECE = 512;
+constexpr int64_t SPARSE_PIECE = 8192, MAX_ROWS_PER_PIECE = 512;
 
 // XLA's calling convention.
 
@@ -25,7 +26,8 @@ bool answered_metadata(Frame* frame) {
     return false;
   }
   XLA_FFI_Metadata* metadata = ((XLA_FFI_Metadata_Extension*)frame->extension_start)->metadata;
-  metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
+  metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR,
+                           XLA_FFI_API_MINOR};
   metadata->traits = 0;
   return true;
 }
@@ -73,15 +75,15 @@ template <class T> struct Scratch {
   T& operator[](int64_t n) const { return data[n]; }
 };
 
-// Threads. The caller takes pieces too, so it never waits for a helper that has not started. Such a
-// helper may start after the call has returned. It then finds no piece left, and touches only the
-// job, which the last to leave frees.
+// Threads. The caller takes pieces too, so it never waits for a worker that has not started.
+// A worker may even start after the call has returned. It then finds no piece left, and touches
+// only the Job, which is reference-counted by `holders`.
 
 struct Job {
   void (*work)(const void* context, int64_t piece, int64_t worker);
   const void* context;
   int64_t pieces, taken, finished, workers, holders;
-  fenv_t rounding;  // The caller's, so that all threads treat subnormals alike.
+  fenv_t rounding;  // The caller's floating-point mode, so all threads treat subnormals alike.
 };
 
 void take_pieces(Job* job, int64_t worker) {
@@ -97,7 +99,7 @@ void release(Job* job) {
   if (__atomic_sub_fetch(&job->holders, 1, __ATOMIC_ACQ_REL) == 0) free(job);
 }
 
-void help(void* data) {
+void run_worker(void* data) {
   Job* job = (Job*)data;
   fenv_t own;
   fegetenv(&own);
@@ -109,26 +111,31 @@ void help(void* data) {
 
 int64_t workers_for(Frame* frame, int64_t pieces) {
   int64_t threads = 1;
-  XLA_FFI_ThreadPool_NumThreads_Args args = {XLA_FFI_ThreadPool_NumThreads_Args_STRUCT_SIZE, nullptr,
-                                             frame->ctx, &threads};
+  XLA_FFI_ThreadPool_NumThreads_Args args = {XLA_FFI_ThreadPool_NumThreads_Args_STRUCT_SIZE,
+                                             nullptr, frame->ctx, &threads};
   if (pieces < 4) return 1;
-  if (XLA_FFI_Error* error = frame->api->XLA_FFI_ThreadPool_NumThreads(&args)) discard(frame, error);
+  if (XLA_FFI_Error* error = frame->api->XLA_FFI_ThreadPool_NumThreads(&args)) {
+    discard(frame, error);
+  }
   return maximum<int64_t>(1, minimum(threads, pieces / 2));
 }
 
 // Calls work(piece, worker) for each piece, with worker below `workers`.
-template <class Work> void in_parallel(Frame* frame, int64_t pieces, int64_t workers, const Work& work) {
+template <class Work>
+void in_parallel(Frame* frame, int64_t pieces, int64_t workers, const Work& work) {
   Job* job = workers > 1 ? (Job*)malloc(sizeof(Job)) : nullptr;
   if (!job) {
     for (int64_t piece = 0; piece < pieces; piece++) work(piece, 0);
     return;
   }
-  auto call = [](const void* context, int64_t piece, int64_t worker) { (*(const Work*)context)(piece, worker); };
+  auto call = [](const void* context, int64_t piece, int64_t worker) {
+    (*(const Work*)context)(piece, worker);
+  };
   *job = {call, &work, pieces, 0, 0, 1, workers, {}};
   fegetenv(&job->rounding);
   for (int64_t n = 1; n < workers; n++) {
     XLA_FFI_ThreadPool_Schedule_Args args = {XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, nullptr,
-                                             frame->ctx, help, job};
+                                             frame->ctx, run_worker, job};
     if (XLA_FFI_Error* error = frame->api->XLA_FFI_ThreadPool_Schedule(&args)) {
       discard(frame, error);
       __atomic_sub_fetch(&job->holders, 1, __ATOMIC_ACQ_REL);
@@ -143,14 +150,14 @@ template <class Work> void in_parallel(Frame* frame, int64_t pieces, int64_t wor
 
 int64_t pieces_of(int64_t count, int64_t each) { return (count + each - 1) / each; }
 
-int64_t rows_a_sparse_piece(int64_t width) {
-  return minimum(MOST_ROWS_A_PIECE, pieces_of(SPARSE_PIECE, maximum<int64_t>(width, 1)));
+int64_t rows_per_sparse_piece(int64_t width) {
+  return minimum(MAX_ROWS_PER_PIECE, pieces_of(SPARSE_PIECE, maximum<int64_t>(width, 1)));
 }
 
-// Kernels. The operands are the numbers and then each leaf's inputs, a sparse leaf's ids last. The
-// results are each leaf's outputs, and the coalesced ids if any output holds coalesced rows.
+// Kernels. The operands are the shared numbers, then each leaf's inputs, then a sparse leaf's ids.
+// The results are each leaf's outputs, then the coalesced ids if any output holds coalesced rows.
 
-// The call's one attribute.
+// The call's only FFI attribute: the `sizes` vector that call.py passes.
 struct Sizes {
   int64_t first_leaf, leaves, rows, width, widths[];
 };
@@ -168,21 +175,23 @@ struct Operands {
 };
 
 void run_dense(Frame* frame, const Kernel& kernel, const Sizes& sizes, const Operands& operands) {
-  // A piece is part of one large leaf, or several small ones. Memory streams faster in long ones.
+  // A piece is part of one large leaf, or several small ones. Long pieces stream faster.
   const bool is_long = sizes.rows * sizes.width >= 4 * LONG_DENSE_PIECE;
-  const int64_t rows_a_piece = pieces_of(is_long ? LONG_DENSE_PIECE : DENSE_PIECE, sizes.width);
-  const int64_t parts = pieces_of(sizes.rows, rows_a_piece);
-  const int64_t leaves_a_piece = maximum<int64_t>(1, rows_a_piece / sizes.rows);
-  const int64_t pieces = parts * pieces_of(sizes.leaves, leaves_a_piece);
+  const int64_t rows_per_piece = pieces_of(is_long ? LONG_DENSE_PIECE : DENSE_PIECE, sizes.width);
+  const int64_t parts = pieces_of(sizes.rows, rows_per_piece);
+  const int64_t leaves_per_piece = maximum<int64_t>(1, rows_per_piece / sizes.rows);
+  const int64_t pieces = parts * pieces_of(sizes.leaves, leaves_per_piece);
   in_parallel(frame, pieces, workers_for(frame, pieces), [&](int64_t piece, int64_t) {
-    const int64_t first = piece / parts * leaves_a_piece, begin = piece % parts * rows_a_piece;
-    for (int64_t n = first; n < minimum(first + leaves_a_piece, sizes.leaves); n++) {
-      kernel.run(operands.leaf(kernel, sizes, n), begin, minimum(begin + rows_a_piece, sizes.rows));
+    const int64_t first = piece / parts * leaves_per_piece;
+    const int64_t begin = piece % parts * rows_per_piece;
+    for (int64_t n = first; n < minimum(first + leaves_per_piece, sizes.leaves); n++) {
+      const int64_t end = minimum(begin + rows_per_piece, sizes.rows);
+      kernel.run(operands.leaf(kernel, sizes, n), begin, end);
     }
   });
 }
 
-// Groups the positions of equal ids. Every id outside the table is dropped here, so no kernel sees one.
+// Groups the positions of equal ids. An id outside the table is dropped, and reaches no kernel.
 struct Grouping {
   int64_t count, bits, distinct = 0;
   Scratch<int64_t> ids;
@@ -196,7 +205,7 @@ struct Grouping {
     return ids.data && starts.data && positions.data && group_at.data && buckets.data;
   }
 
-  // Each id is a group of its own. One outside the table reads the nearest row.
+  // Makes each id a group of its own. An id outside the table reads the nearest row.
   void keep_apart(const Buffer& given, int64_t table_rows) {
     for (distinct = 0; distinct < count; distinct++) {
       ids[distinct] = maximum<int64_t>(0, minimum(id_at(given, distinct), table_rows - 1));
@@ -205,6 +214,7 @@ struct Grouping {
     starts[count] = (int32_t)count;
   }
 
+  // Groups equal ids with a hash table, and then sorts their positions by group.
   void fill(const Buffer& given, int64_t table_rows) {
     const uint64_t mask = ((uint64_t)1 << bits) - 1;
     memset(buckets.data, -1, (mask + 1) * sizeof(int32_t));
@@ -218,7 +228,7 @@ struct Grouping {
       if (buckets[at] < 0) ids[buckets[at] = (int32_t)distinct++] = id;
       starts[(group_at[n] = buckets[at]) + 2]++;
     }
-    // starts[g + 1] first holds where group g begins, and has moved to its end once g is placed.
+    // A counting sort: starts[g + 1] begins at the start of group g, and advances to its end.
     for (int64_t g = 0; g < distinct; g++) starts[g + 2] += starts[g + 1];
     for (int64_t n = 0; n < count; n++) {
       if (group_at[n] >= 0) positions[starts[group_at[n] + 1]++] = (int32_t)n;
@@ -226,7 +236,7 @@ struct Grouping {
   }
 };
 
-// Writes the coalesced ids, and the zeros of their padding.
+// Writes the coalesced ids, and zeroes the output rows that are padding.
 void write_padding(Frame* frame, const Kernel& kernel, const Rows& rows, int64_t distinct) {
   const Buffer& ids = result(frame, kernel.outputs);
   for (int64_t n = 0; n < ids.dims[0]; n++) set_id(ids, n, -1);
@@ -246,11 +256,14 @@ bool run_sparse(Frame* frame, const Kernel& kernel, const Sizes& sizes, const Op
   if (kernel.form == READS_ROWS) groups.keep_apart(ids, sizes.rows);
   else groups.fill(ids, sizes.rows);
   Leaf leaf = operands.leaf(kernel, sizes, 0);
-  leaf.rows = {groups.ids.data, groups.starts.data, groups.positions.data, ids.dims[0] >= sizes.rows, nullptr};
+  leaf.rows = {groups.ids.data, groups.starts.data, groups.positions.data,
+               ids.dims[0] >= sizes.rows, nullptr};
   if (kernel.coalesced) write_padding(frame, kernel, leaf.rows, groups.distinct);
 
-  const int64_t each = rows_a_sparse_piece(sizes.width), pieces = pieces_of(groups.distinct, each);
-  const int64_t workers = workers_for(frame, pieces), stride = sizes.width + 16;  // No shared lines.
+  const int64_t each = rows_per_sparse_piece(sizes.width);
+  const int64_t pieces = pieces_of(groups.distinct, each);
+  const int64_t workers = workers_for(frame, pieces);
+  const int64_t stride = sizes.width + 16;  // No false sharing.
   Scratch<double> sums(workers * stride);
   if (!sums.data) return false;
   in_parallel(frame, pieces, workers, [&](int64_t piece, int64_t worker) {
@@ -268,18 +281,21 @@ EXPORT void* run_kernel(Frame* frame, const Kernel* kernel) {
   const Sizes& sizes = *(const Sizes*)((XLA_FFI_Array*)frame->attrs.attrs[0])->data;
   const Operands operands(frame);
   if (!operands.in.data || !operands.out.data) return out_of_memory(frame);
-  if (kernel->form != DENSE) return run_sparse(frame, *kernel, sizes, operands) ? nullptr : out_of_memory(frame);
+  if (kernel->form != DENSE) {
+    return run_sparse(frame, *kernel, sizes, operands) ? nullptr : out_of_memory(frame);
+  }
   run_dense(frame, *kernel, sizes, operands);
   return nullptr;
 }
 
-// Copies the rows of a table that has some. As in XLA's gather, an id outside it reads the nearest.
+// Gathers rows of a table, which must not be empty. As in XLA, an id outside the table reads the
+// nearest row.
 EXPORT void* lookup(Frame* frame) {
   if (answered_metadata(frame)) return nullptr;
   const Buffer &table = argument(frame, 0), &ids = argument(frame, 1);
   char* out = (char*)result(frame, 0).data;
   const int64_t bytes = row_bytes(table), count = ids.dims[0], last = table.dims[0] - 1;
-  const int64_t each = rows_a_sparse_piece(bytes / 8), pieces = pieces_of(count, each);
+  const int64_t each = rows_per_sparse_piece(bytes / 8), pieces = pieces_of(count, each);
   auto row = [&](int64_t n) {
     return (const char*)table.data + maximum<int64_t>(0, minimum(id_at(ids, n), last)) * bytes;
   };

@@ -1,13 +1,12 @@
 """Dividing a step between the kernel and XLA.
 
-The kernel computes whatever depends on the gradient, the parameter or a slot with rows. XLA
-computes the rest and passes it in: hyperparameters, schedules and bias corrections. So those may
-use any operation, and one kernel serves all values of them.
+The kernel computes whatever depends on the gradient, the parameter or a slot that has rows. XLA
+computes the rest and passes it in: hyperparameters, schedules and bias corrections. Those may
+therefore use any operation, and one kernel serves all their values.
 """
 
 import dataclasses
 import enum
-from typing import Any
 
 import jax
 
@@ -20,7 +19,9 @@ from gradtx.core.leaf.catch_up import HISTORY
 from gradtx.core.leaf.weights import added
 from gradtx.jaxprs import Node
 
-SAME_VALUES = frozenset({"reshape", "squeeze", "broadcast_in_dim", "name", "copy", "stop_gradient"})
+LAYOUT_OPERATIONS = frozenset(
+    {"reshape", "squeeze", "broadcast_in_dim", "name", "copy", "stop_gradient"}
+)
 """Operations that only rearrange or repeat their operand."""
 
 
@@ -33,14 +34,19 @@ class Kind(enum.Enum):
     GRAD = enum.auto()  # The gradient, with the values of repeated ids summed.
     TABLE = enum.auto()  # The parameter or a slot, at the row's id.
     COALESCED = enum.auto()  # An array with a row for each row of the coalesced gradient.
-    HISTORY = enum.auto()  # The leaf's history, which catch-up looks numbers up in.
+    HISTORY = enum.auto()  # The leaf's history, in which catch-up looks up coefficients.
     INDEX = enum.auto()  # No array: the element's index in its table.
-    TRUE = enum.auto()  # No array: a kernel visits no padding.
+    TRUE = enum.auto()  # No array: `real_rows` is always true, since a kernel skips padding.
 
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """What the kernel writes: to the table of the input ``over``, or else as coalesced rows."""
+    """A value that the kernel writes.
+
+    Attributes:
+        over: The input array that the value overwrites. With ``None``, the value goes to a new
+            array, which in a sparse step holds only the coalesced rows.
+    """
 
     value: Node
     over: Node | None = None
@@ -50,17 +56,18 @@ class Split:
     """What a kernel reads, computes and writes.
 
     Attributes:
-        rowless_slots: The new values of the other slots, which XLA computes.
-        noise: The input that rounds the new parameter stochastically, if one does.
         reads: The kernel's inputs, and where it finds each.
-        computed: The values that it computes from those, operands first.
-        outputs: The slots with rows, and then the new parameter, or the update and the drift.
+        computed: The nodes that the kernel computes from its inputs, operands first.
+        outputs: The slots that have rows, followed by the new parameter in a final step, and by the
+            update and the drift otherwise.
+        rowless_slots: The new values of the slots that have no rows, which XLA computes.
+        noise: The input for rounding the new parameter stochastically, if any.
     """
 
     def __init__(self, trace: Trace, *, rounds: bool) -> None:
         self.program = program = Program(trace, jaxprs.CALLS_WITH_DERIVATIVES)
-        inputs: Any = program.inputs
-        results: Any = program.outputs
+        inputs = program.inputs
+        results = program.outputs
         shape, formats = inputs.grad.aval.shape, trace.step.formats
         self.only_reads = trace.step.only_reads
         self.rows = shape[0] if shape else 1
@@ -83,20 +90,22 @@ class Split:
         else:
             self.outputs += [Output(x) for x in (results.update, results.drift) if x is not None]
 
-        self._own = {inputs.grad: Kind.GRAD, inputs.param: Kind.TABLE, inputs.real_rows: Kind.TRUE}
-        self._own |= dict.fromkeys(inputs.indices.values(), Kind.INDEX)
-        self._own |= dict.fromkeys(tables, Kind.TABLE)
-        self._own |= dict.fromkeys(inputs.slots.get(HISTORY, {}).values(), Kind.HISTORY)
-        self._own.pop(None, None)
+        fixed = (inputs.grad, Kind.GRAD), (inputs.param, Kind.TABLE), (inputs.real_rows, Kind.TRUE)
+        self._kinds = {node: kind for node, kind in fixed if node is not None}
+        self._kinds |= dict.fromkeys(inputs.indices.values(), Kind.INDEX)
+        self._kinds |= dict.fromkeys(tables, Kind.TABLE)
+        self._kinds |= dict.fromkeys(inputs.slots.get(HISTORY, {}).values(), Kind.HISTORY)
         nodes = jaxprs.needed([*jax.tree.leaves(results), *(x.value for x in self.outputs)])
-        self._streamed = jaxprs.downstream(nodes, self._own)
-        self._by_row = jaxprs.downstream(nodes, filter(None, [inputs.drift, self.noise]))
-        self._given = jaxprs.downstream(nodes, (x for x in nodes if x.is_input))
+        self._depends_on_leaf = jaxprs.downstream(nodes, self._kinds)
+        self._depends_on_coalesced = jaxprs.downstream(
+            nodes, filter(None, [inputs.drift, self.noise])
+        )
+        self._depends_on_input = jaxprs.downstream(nodes, (x for x in nodes if x.is_input))
         self.reads: dict[Node, Kind] = {}
         self.computed: list[Node] = []
         self._walk()
-        if not self._streamed.isdisjoint(self.rowless_slots):
-            raise Unavailable("its rule keeps a slot that sums up all the rows")
+        if not self._depends_on_leaf.isdisjoint(self.rowless_slots):
+            raise Unavailable("its rule keeps a slot that reduces over all the rows")
 
     def _new_param(self) -> Node:
         nodes = self.program.inputs.param, self.program.outputs.update, self.noise
@@ -120,16 +129,16 @@ class Split:
         self.computed.sort(key=lambda node: node.serial)
 
     def _kind_of(self, node: Node) -> Kind | None:
-        """``None`` for what the kernel computes itself, and for constants."""
-        if node in self._streamed:
-            return self._own.get(node)
-        if node.operation in SAME_VALUES and size_of(node.operands[0]) == 1:
+        """Returns where the kernel finds the node, or ``None`` if it is computed or constant."""
+        if node in self._depends_on_leaf:
+            return self._kinds.get(node)
+        if node.operation in LAYOUT_OPERATIONS and size_of(node.operands[0]) == 1:
             return None
-        if node in self._by_row and (node.is_input or size_of(node) == self.rows):
+        if node in self._depends_on_coalesced and (node.is_input or size_of(node) == self.rows):
             return Kind.COALESCED
         if node.eqn and not node.operands:
             raise no_translation(node)
-        if size_of(node) != 1 or node not in self._given:
+        if size_of(node) != 1 or node not in self._depends_on_input:
             return None
         if node not in self.program.numbers:
             return Kind.SCALAR
