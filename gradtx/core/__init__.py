@@ -1,1 +1,1 @@
-"""The engine, and the classes that optimizers and rules derive from."""
+"""The engine that runs optimizers, and the base classes of optimizers and rules."""

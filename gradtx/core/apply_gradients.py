@@ -1,4 +1,4 @@
-"""``apply_gradients``: the update and its application in one call."""
+"""``apply_gradients``: computing the updates and applying them in one call."""
 
 import dataclasses
 from collections.abc import Collection
@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from gradtx.aliases import PyTree
+from gradtx.aliases import OptState, Params, PyTree, TransformationLike, Updates
 from gradtx.core.backends.dispatch import Kernels
 from gradtx.core.backends.native.availability import Unavailable, check_environment
 from gradtx.core.backends.native.build import check_toolchain
@@ -23,46 +23,58 @@ from gradtx.sparse.rows import SparseRows
 
 
 def apply_gradients(
-    tx: Any,
-    params: PyTree,
-    grads: PyTree,
-    state: Any,
+    tx: TransformationLike,
+    params: Params,
+    grads: Updates,
+    state: OptState,
     *,
     fused: bool | None = None,
     key: Array | None = None,
-    **extra_args: Any,
-) -> tuple[PyTree, Any]:
-    """``tx.update`` and ``apply_updates`` in one call. Returns the new parameters and state.
+    **extra_args: object,
+) -> tuple[Params, OptState]:
+    """Takes one optimizer step, and returns the new parameters and state.
 
-    On the CPU, that lets the whole chain run as one native kernel for each leaf, which reads and
-    writes the parameter and its slots once. It works in place when the outermost ``jit`` donates
-    ``params`` and ``state``. ``summary`` says which leaves get a kernel.
+    It gives the result of these two calls, to rounding:
+
+        updates, state = tx.update(grads, state, params, **extra_args)
+        params = apply_updates(params, updates, key=key)
+
+    On the CPU, joining them lets the whole chain run as one native kernel for each leaf, which
+    reads and writes the parameter and its optimizer state once. The step is in place when the
+    outermost ``jit`` donates ``params`` and ``state``. ``summary`` says which leaves get a kernel.
 
     Args:
-        tx: The optimizer.
+        tx: The optimizer: gradtx's, optax's or your own. Only gradtx's gets native kernels.
         params: The parameters.
-        grads: Their gradients, each an array, ``SparseRows`` or ``None``.
-        state: The optimizer's state.
-        fused: ``None`` uses native kernels wherever they are safe, and XLA elsewhere. ``True``
-            raises an error that says what prevents one, except for leaves that a stage needs whole,
-            which stay with XLA. ``False`` uses XLA alone.
-        key: A new PRNG key for each step, to round 16-bit weights stochastically, as in
-            ``apply_updates``.
-        extra_args: Passed to ``tx.update``, such as the ``value`` of the loss.
+        grads: The gradients, in the structure of ``params``. Each leaf is an array, ``SparseRows``,
+            or ``None`` to skip that parameter.
+        state: The optimizer's state, from ``tx.init`` or from the previous step.
+        fused: Whether to use native kernels. ``None`` uses them wherever they are safe, and XLA
+            elsewhere. ``True`` raises an error that says what prevents a kernel, though a leaf
+            still runs on XLA if a stage needs the whole array. ``False`` uses only XLA.
+        key: A new PRNG key for each step, to round weights narrower than float32 stochastically. By
+            default they are rounded to the nearest value.
+        extra_args: Keyword arguments for ``tx.update``, such as the loss as ``value``.
 
-    >>> import gradtx, jax.numpy as jnp
-    >>> tx, table = gradtx.sgd(0.5, momentum=0.9), jnp.ones(4)
-    >>> grads = gradtx.SparseRows([1, 3, 1], [1.0, 1.0, 1.0], num_rows=4)
-    >>> table, state = apply_gradients(tx, table, grads, tx.init(table))
-    >>> print(table)
-    [1.  0.  1.  0.5]
+    Returns:
+        ``(params, state)`` after the step.
+
+    Examples:
+        Update rows 1 and 3 of a table. The two gradients of row 1 are summed.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, table = gradtx.sgd(0.5, momentum=0.9), jnp.ones(4)
+        >>> grads = gradtx.SparseRows([1, 3, 1], [1.0, 1.0, 1.0], num_rows=4)
+        >>> table, state = gradtx.apply_gradients(tx, table, grads, tx.init(table))
+        >>> print(table)
+        [1.  0.  1.  0.5]
     """
     transform = as_transform(tx, "apply_gradients: tx")
     call = "apply_gradients(tx, params, grads, state)"
     check_not_swapped(transform, state, grads, params, call)
     apply.check_key(key, "apply_gradients")
     fused = checked_fused(fused, "apply_gradients")
-    if slow_weights.come_with(pipeline_of(transform), params):
+    if slow_weights.are_in_params(pipeline_of(transform), params):
         return applied(tx, params, grads, state, False, key, extra_args, ())
     current: Collection[Path] = ()
     if params is not None and is_own_update(transform) and catches_up(transform):
@@ -72,22 +84,22 @@ def apply_gradients(
     return applied(tx, params, grads, state, fused, key, extra_args, current)
 
 
-def dense_leaves(grads: PyTree) -> set[Path]:
+def dense_leaves(grads: Updates) -> set[Path]:
     given = Leaves(grads).items()
     return {path for path, x in given if x is not None and not isinstance(x, SparseRows)}
 
 
 def applied(
-    tx: Any,
-    params: PyTree,
-    grads: PyTree,
-    state: Any,
+    tx: TransformationLike,
+    params: Params,
+    grads: Updates,
+    state: OptState,
     fused: bool | None,
     key: Array | None,
     extra_args: dict[str, Any],
     current: Collection[Path],
-) -> tuple[PyTree, Any]:
-    """``apply_gradients``, where the leaves in ``current`` are known to have no row that lags."""
+) -> tuple[Params, OptState]:
+    """Does the work of ``apply_gradients``. No row of the leaves in ``current`` needs catch-up."""
     transform = as_transform(tx, "apply_gradients: tx")
     kernels = kernels_for(transform, fused, (params, grads, state))
     if kernels and params is not None:
@@ -101,15 +113,15 @@ def applied(
 
 def stepped(
     tx: Transform,
-    params: PyTree,
-    grads: PyTree,
-    state: Any,
+    params: Params,
+    grads: Updates,
+    state: OptState,
     kernels: Kernels,
     key: Array | None,
     extra_args: dict[str, Any],
     current: Collection[Path],
-) -> tuple[PyTree, Any]:
-    """The parameters and the state after a step in which kernels may apply the updates."""
+) -> tuple[Params, OptState]:
+    """Takes a step in which native kernels may write the new parameters directly."""
     old, pipeline = Leaves(params), pipeline_of(tx)
     new = dict(old)
     with jax.numpy_dtype_promotion("standard"):
@@ -127,7 +139,7 @@ def stepped(
     return old.rebuild(new), state
 
 
-def checked_fused(fused: Any, caller: str) -> bool | None:
+def checked_fused(fused: object, caller: str) -> bool | None:
     try:
         return None if fused is None else as_flag(fused, "fused")
     except TypeError:
@@ -135,7 +147,7 @@ def checked_fused(fused: Any, caller: str) -> bool | None:
 
 
 def kernels_for(tx: Transform, fused: bool | None, arrays: PyTree) -> Kernels | None:
-    """Permission to use native kernels on these arrays, or ``None`` if XLA is to run everything."""
+    """Returns permission to use native kernels on these arrays, or ``None`` to use only XLA."""
     if fused is False:
         return None
     try:
@@ -148,10 +160,12 @@ def kernels_for(tx: Transform, fused: bool | None, arrays: PyTree) -> Kernels | 
 
 
 def is_own_update(tx: Transform) -> bool:
+    """Returns whether ``tx.update`` is the engine's, and not overridden or another library's."""
     return not isinstance(tx, Foreign) and type(tx).update is Transform.update
 
 
 def check_may_fuse(tx: Transform, arrays: PyTree, *, required: bool) -> None:
+    """Raises ``Unavailable``, with the reason, if this step cannot use native kernels."""
     check_environment(arrays, required=required)
     if not is_own_update(tx):
         raise Unavailable("the optimizer's update is not gradtx's own")

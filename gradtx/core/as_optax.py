@@ -1,48 +1,69 @@
-"""A gradtx optimizer as one of optax's own."""
+"""``as_optax``: a gradtx optimizer as an instance of optax's own class."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
+from typing_extensions import TypeAliasType
 
 from gradtx import dtypes
-from gradtx.aliases import PyTree
+from gradtx.aliases import OptState, Params, TransformationLike, Updates
 from gradtx.core.foreign import OptaxUpdate, as_transform
-from gradtx.paths import Leaves
+from gradtx.paths import Leaves, Path
 
 if TYPE_CHECKING:
-    import optax
+    from optax import GradientTransformationExtraArgs as OptaxTransformation
+else:  # optax is optional, and the annotation must resolve without it.
+    OptaxTransformation = TypeAliasType("OptaxTransformation", object)
 
 
 class _Update(OptaxUpdate):
+    """Calls ``tx.update``, and casts each dense update back to the dtype of its gradient."""
+
     def __call__(
-        self, updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, Any]:
+        self, updates: Updates, state: OptState, params: Params = None, **extra_args: object
+    ) -> tuple[Updates, OptState]:
         new, state = self.tx.update(updates, state, params, **extra_args)
         grads, weights, leaves = Leaves(updates), Leaves(params), Leaves(new)
 
-        def narrowed(path: Any, update: Any) -> Any:
+        def narrowed(path: Path, update: object) -> object:
             grad = grads.get(path)
             if not (isinstance(update, jax.Array) and dtypes.is_trainable(grad)):
                 return update
             dtype = dtypes.dtype_of(grad)
-            alike = params is None or dtypes.dtype_of(weights.get(path)) == dtype
-            return update.astype(dtype) if alike else update
+            same_dtype = params is None or dtypes.dtype_of(weights.get(path)) == dtype
+            return update.astype(dtype) if same_dtype else update
 
         return leaves.rebuild({path: narrowed(path, x) for path, x in leaves.items()}), state
 
 
-def as_optax(tx: Any) -> "optax.GradientTransformationExtraArgs":
-    """``tx`` as a real ``optax.GradientTransformationExtraArgs``. It needs optax.
+def as_optax(tx: TransformationLike) -> OptaxTransformation:
+    """Returns ``tx`` as a real ``optax.GradientTransformationExtraArgs``.
 
-    Use it for libraries that check the type, such as NumPyro, for type checkers, and inside optax's
-    own wrappers. As those expect, the updates of 16-bit parameters have their gradients' dtype. The
-    state is that of ``tx``, and ``flush``, ``hyperparams``, ``train_step`` and the like take the
-    result in its place.
+    Use it for libraries that check the type, such as NumPyro, for static type checkers, and inside
+    optax's own wrappers. gradtx returns float32 updates for 16-bit parameters. The result casts
+    them back to the gradients' dtype, as optax's wrappers expect.
 
-    >>> import gradtx, optax
-    >>> isinstance(as_optax(gradtx.adam(1e-3)), optax.GradientTransformation)
-    True
+    The state is the state of ``tx``. ``flush``, ``hyperparams``, ``train_step`` and gradtx's other
+    functions accept the result in place of ``tx``.
+
+    Args:
+        tx: The optimizer to convert.
+
+    Returns:
+        An optax transformation with the ``init`` and ``update`` of ``tx``.
+
+    Raises:
+        ModuleNotFoundError: If optax is not installed.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, gradtx
+        >>> tx, w = gradtx.as_optax(gradtx.sgd(0.5)), jnp.ones(2, jnp.bfloat16)
+        >>> isinstance(tx, optax.GradientTransformation)
+        True
+        >>> updates, state = tx.update(w, tx.init(w), w)
+        >>> print(updates, updates.dtype)
+        [-0.5 -0.5] bfloat16
     """
     transform = as_transform(tx, "as_optax: tx")
     try:

@@ -1,15 +1,17 @@
-"""Any ``(init, update)`` pair as a stage: optax's transformations, or the user's own."""
+"""Running code that works on whole pytrees as a stage: optax's transformations, or a user's."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
+from typing_extensions import TypeAliasType
 
 from gradtx import containers, dtypes
-from gradtx.aliases import PyTree
+from gradtx.aliases import OptState, Params, TransformationLike, Updates
 from gradtx.core.spec.fields import as_function, checked
+from gradtx.core.spec.slots import StageState
 from gradtx.core.transformation import GradientTransformationExtraArgs, Transform, pipeline_of
 from gradtx.core.tree import matching
 from gradtx.core.tree.flow import Flow
@@ -19,19 +21,26 @@ from gradtx.core.tree_rule import TreeRule
 from gradtx.masked_node import MaskedNode, is_masked
 from gradtx.paths import Leaves, Path, path_of, quote
 
-_FOREIGN = "it goes through a transformation that is not gradtx's own"
+_NO_KERNEL_REASON = "it goes through a transformation that is not gradtx's own"
+
+StatelessFn = TypeAliasType("StatelessFn", Callable[[Updates, Params], Updates])
+"""A function from the updates and the parameters to new updates."""
+
+Tx = TypeVar("Tx", bound=TransformationLike)
 
 
 class Foreign(Stage, Transform):
-    """It sees ``None`` for a leaf that is not trained, and ``MaskedNode`` for one not its own.
+    """Runs any ``(init, update)`` pair as a stage.
 
-    The state that is stored has ``None`` for both, so that it does not depend on optax.
+    The pair sees ``None`` for a leaf that is not trained, and ``MaskedNode`` for a leaf that
+    belongs to another optimizer. The stored state has ``None`` for both, so that it does not depend
+    on optax.
     """
 
-    pair: Any
+    pair: TransformationLike
 
     _keeps_bare_state = True
-    is_foreign = may_set_the_step = takes_examples = True
+    is_foreign = may_apply_a_rate = takes_examples = True
 
     @property
     def stage_name(self) -> str:
@@ -43,98 +52,152 @@ class Foreign(Stage, Transform):
     def _stages(self) -> Sequence[Stage]:
         return [self]
 
-    def init_stage(self, flow: Flow) -> Any:
-        masked = _masked(flow)
-        return _swapped(self.pair.init(_params(flow, masked)), masked, None)
+    def init_stage(self, flow: Flow) -> OptState:
+        masked = _masked_nodes(flow)
+        return _with_placeholder(self.pair.init(_params(flow, masked)), masked, None)
 
     @property
     def reads_loss(self) -> bool:
         return _takes_extra_args(self.pair)
 
-    def update_stage(self, flow: Flow, state: Any) -> Any:
+    def update_stage(self, flow: Flow, state: OptState) -> OptState:
         if flow.kernels:
-            flow.kernels.prevented([leaf.path for leaf in flow], _FOREIGN)
-            if flow.kernels.is_dry_run:  # It may need extra arguments that nobody has given.
+            flow.kernels.prevented([leaf.path for leaf in flow], _NO_KERNEL_REASON)
+            if flow.kernels.is_dry_run:  # A dry run lacks the extra arguments the pair may need.
                 return state
         extra_args = flow.extra_args if _takes_extra_args(self.pair) else {}
-        masked = _masked(flow)
-        grads, state = _gradients(flow, masked), _swapped(state, masked, MaskedNode())
+        masked = _masked_nodes(flow)
+        grads, state = _gradients(flow, masked), _with_placeholder(state, masked, MaskedNode())
         updates, state = self.pair.update(grads, state, _params(flow, masked), **extra_args)
-        _take(updates, flow)
-        return _swapped(state, masked, None)
+        _write_updates(updates, flow)
+        return _with_placeholder(state, masked, None)
 
 
 @dataclasses.dataclass(frozen=True)
 class OptaxUpdate:
-    """The ``update`` of what ``as_optax`` returns, by which gradtx knows its own optimizer."""
+    """The base of the ``update`` from ``as_optax``, from which gradtx recovers the optimizer."""
 
     tx: Transform
 
 
 class stateless(TreeRule):
-    """A stage from a function ``f(updates, params) -> updates`` of whole trees of arrays.
+    """Makes a stage with no state of its own from a function of the updates and the parameters.
 
-    >>> tx = stateless(lambda updates, params: updates + params)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    3.000
+    Use it for a quick change to the updates that needs the whole tree:
+
+        updates = f(updates, params)
+
+    To keep state or to take sparse gradients, write a ``Rule``.
+
+    Sparse gradients: refuses ``SparseRows``, so put ``densify()`` before it. A chain that holds it
+    cannot use ``catch_up``.
+
+    Args:
+        f: A function ``f(updates, params) -> updates`` of whole pytrees. ``params`` is ``None`` if
+            ``update`` was called without it.
+
+    Examples:
+        Add weight decay to one parameter.
+
+        >>> import gradtx
+        >>> def decay_w(updates, params):
+        ...     return {**updates, "w": updates["w"] + 0.5 * params["w"]}
+        >>> tx, params = gradtx.stateless(decay_w), {"w": 4.0, "b": 4.0}
+        >>> updates, state = tx.update({"w": 1.0, "b": 1.0}, tx.init(params), params)
+        >>> print(updates["w"], updates["b"])
+        3.0 1.0
     """
 
-    f: Callable[[PyTree, PyTree], PyTree] = checked(as_function)
+    f: StatelessFn = checked(as_function)
 
     takes_examples = True
 
-    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
-        masked = _masked(flow)
-        _take(self._of_trees(_gradients(flow, masked), _params(flow, masked)), flow)
+    def transform(self, flow: Flow, state: StageState, runner: Runner) -> dict[str, Any]:
+        masked = _masked_nodes(flow)
+        _write_updates(self._apply_to_trees(_gradients(flow, masked), _params(flow, masked)), flow)
         return {}
 
-    def _of_trees(self, updates: PyTree, params: PyTree) -> PyTree:
+    def _apply_to_trees(self, updates: Updates, params: Params) -> Updates:
         return self.f(updates, params)
 
 
 class stateless_with_tree_map(stateless):
-    """A stage from a function ``f(update, param) -> update`` of one leaf.
+    """Makes a stage with no state of its own from a function of one leaf.
 
-    ``param`` is ``None`` if ``update`` got no parameters.
+    For each leaf that has a gradient:
 
-    >>> tx, params = stateless_with_tree_map(lambda update, param: update * param), {"w": 3.0}
-    >>> print(tx.update({"w": 2.0}, tx.init(params), params)[0]["w"])
-    6.0
+        update = f(update, param)
+
+    To keep state or to take sparse gradients, write a ``Rule``.
+
+    Sparse gradients: refuses ``SparseRows``, so put ``densify()`` before it. A chain that holds it
+    cannot use ``catch_up``.
+
+    Args:
+        f: A function ``f(update, param) -> update`` of arrays. ``param`` is ``None`` if the stage's
+            ``update`` was called without the parameters.
+
+    Examples:
+        Give no update to weights that have been pruned to zero.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.stateless_with_tree_map(lambda u, w: jnp.where(w == 0, 0, u))
+        >>> params, grads = {"w": jnp.array([3.0, 0.0])}, {"w": jnp.array([2.0, 2.0])}
+        >>> updates, state = tx.update(grads, tx.init(params), params)
+        >>> print(updates["w"])
+        [2. 0.]
     """
 
-    def _of_trees(self, updates: PyTree, params: PyTree) -> PyTree:
+    def _apply_to_trees(self, updates: Updates, params: Params) -> Updates:
         grads, weights = Leaves(updates), Leaves(params)
         given = ((path, grad) for path, grad in grads.items() if grad is not None)
         return grads.rebuild({path: self.f(grad, weights.get(path)) for path, grad in given})
 
 
-def with_extra_args_support(tx: Any) -> Any:
-    """A pair whose ``update`` ignores keyword arguments, or ``tx`` itself if it takes them.
+def with_extra_args_support(tx: Tx) -> "Tx | GradientTransformationExtraArgs":
+    """Makes a transformation accept keyword arguments in ``update``, and ignore them.
 
-    >>> import gradtx
-    >>> plain = gradtx.GradientTransformation(lambda params: (), lambda g, s, params: (-g, s))
-    >>> with_extra_args_support(plain).update(2.0, (), value=0.5)
-    (-2.0, ())
+    Use it where your code passes arguments such as ``value=loss`` to any optimizer that it is
+    given. gradtx's own transformations already accept them.
+
+    Args:
+        tx: Any object with ``init`` and ``update``.
+
+    Returns:
+        ``tx`` itself if it is gradtx's or optax's ``GradientTransformationExtraArgs``. Otherwise a
+        new pair, whose ``update`` drops the keyword arguments.
+
+    Examples:
+        >>> import gradtx
+        >>> def negate(updates, state, params=None):
+        ...     return -updates, state
+        >>> plain = gradtx.GradientTransformation(gradtx.init_empty_state, negate)
+        >>> tx = gradtx.with_extra_args_support(plain)
+        >>> tx.update(2.0, tx.init(0.0), value=0.5)
+        (-2.0, EmptyState())
     """
     as_transform(tx, "with_extra_args_support: tx")
     if _takes_extra_args(tx):
         return tx
 
-    def update(updates: PyTree, state: Any, params: PyTree = None, **ignored: Any) -> Any:
+    def update(
+        updates: Updates, state: OptState, params: Params = None, **ignored: object
+    ) -> tuple[Updates, OptState]:
         return tx.update(updates, state, params)
 
     return GradientTransformationExtraArgs(tx.init, update)
 
 
-def as_transform(candidate: Any, what: str) -> Transform:
+def as_transform(candidate: object, what: str) -> Transform:
+    """Returns any ``(init, update)`` pair as a ``Transform``. ``what`` names it in errors."""
     if isinstance(candidate := containers.plain(candidate), Transform):
         return candidate
     update = getattr(candidate, "update", None)
-    if isinstance(update, OptaxUpdate) and candidate.init == update.tx.init:
+    if isinstance(update, OptaxUpdate) and getattr(candidate, "init", None) == update.tx.init:
         return update.tx
     if isinstance(candidate, type):
         advice = f" Call it: {candidate.__name__}(...)."
-    elif all(callable(getattr(candidate, name, None)) for name in ("init", "update")):
+    elif _has_init_and_update(candidate):
         return Foreign(candidate)
     elif isinstance(candidate, list | tuple):
         advice = " To join several, write chain(*transforms)."
@@ -145,8 +208,12 @@ def as_transform(candidate: Any, what: str) -> Transform:
     )
 
 
-def owner_of(tx: Any, state: Any, caller: str) -> Transform:
-    """``tx`` as a transform, once the state is known to be its own."""
+def _has_init_and_update(candidate: object) -> TypeGuard[TransformationLike]:
+    return all(callable(getattr(candidate, name, None)) for name in ("init", "update"))
+
+
+def owner_of(tx: TransformationLike, state: OptState, caller: str) -> Transform:
+    """Returns ``tx`` as a ``Transform``, after checking that ``state`` is its state."""
     transform = as_transform(tx, f"{caller}: tx")
     for _ in pipeline_of(transform).walk_with_state(state):
         pass
@@ -161,39 +228,43 @@ def sparse_rows_error(path: Path) -> TypeError:
     )
 
 
-def _masked(flow: Flow) -> dict[Path, Any]:
-    """A ``MaskedNode`` for each trained leaf that belongs to another optimizer."""
+def _masked_nodes(flow: Flow) -> dict[Path, object]:
+    """Returns a ``MaskedNode`` for each trained leaf that belongs to another optimizer."""
     trained = (path for path, leaf in flow.reference.items() if dtypes.is_trainable(leaf))
     return {path: MaskedNode() for path in trained if not _is_in(flow, path)}
 
 
-def _swapped(state: Any, masked: Collection[Path], placeholder: Any) -> Any:
-    """The state with this placeholder in each of its trees, for the leaves in ``masked``."""
+def _with_placeholder(state: OptState, masked: Collection[Path], placeholder: object) -> OptState:
+    """Puts ``placeholder`` at the ``masked`` leaves of each parameter-shaped tree of the state."""
 
-    def is_empty(node: Any) -> bool:
+    def is_empty(node: object) -> bool:
         return node is None or is_masked(node)
 
-    def swap(keys: Any, node: Any) -> Any:
+    def swap(keys: jax.tree_util.KeyPath, node: object) -> object:
         path = path_of(keys)
-        is_ours = is_empty(node) and any(path[start:] in masked for start in range(len(path)))
-        return placeholder if is_ours else node
+        is_masked_leaf = is_empty(node) and any(
+            path[start:] in masked for start in range(len(path))
+        )
+        return placeholder if is_masked_leaf else node
 
     return jax.tree.map_with_path(swap, state, is_leaf=is_empty) if masked else state
 
 
-def _gradients(flow: Flow, masked: Mapping[Path, Any]) -> PyTree:
+def _gradients(flow: Flow, masked: Mapping[Path, object]) -> Updates:
+    """Returns the flow's updates as a pytree of arrays, in the parameters' dtypes."""
     given = dict(masked)
     for leaf in flow:
         if leaf.is_sparse:
             raise sparse_rows_error(leaf.path)
-        # Earlier stages widen the update, which would change the dtype of this one's state.
+        # Earlier stages widen the update to float32, which would change the dtype of this state.
         like = flow.grads[leaf.path] if leaf.param is None else leaf.param
         dtype = dtypes.dtype_of(like) if dtypes.is_trainable(like) else leaf.update.dtype
         given[leaf.path] = leaf.update.astype(dtype)
     return flow.grads.rebuild(given)
 
 
-def _take(tree: PyTree, flow: Flow) -> None:
+def _write_updates(tree: Updates, flow: Flow) -> None:
+    """Checks the updates that a custom stage returned, and writes them into the flow."""
     updates = Leaves(tree)
     words = "the updates from a custom stage do not match its gradients"
     matching.check_paths(updates, [leaf.path for leaf in flow], flow.grads, words)
@@ -203,7 +274,7 @@ def _take(tree: PyTree, flow: Flow) -> None:
             leaf.update = None
         else:
             what = f"a custom stage's update of {quote(leaf.path)}"
-            # It may add or reduce leading axes. The stage that needs them gone checks that.
+            # A custom stage may add or reduce per-example axes. Later stages check for those.
             own, shape = leaf.update.shape, dtypes.shape_of(update)
             if leaf.param is None:
                 fits = matching.has_leading_axes(leaf.update, shape)
@@ -215,12 +286,12 @@ def _take(tree: PyTree, flow: Flow) -> None:
             leaf.values = jnp.asarray(update)
 
 
-def _params(flow: Flow, masked: Mapping[Path, Any]) -> PyTree:
+def _params(flow: Flow, masked: Mapping[Path, object]) -> Params:
     if flow.params is None:
         return None
     own = (path for path in flow.params if _is_in(flow, path))
     params = {path: flow.params[path] for path in own if dtypes.is_trainable(flow.params[path])}
-    # A wrapper may have put other weights in their place.
+    # A wrapper, such as master_weights, may have replaced the parameters.
     params.update({path: flow.leaves[path].param for path in params if path in flow.leaves})
     return flow.params.rebuild({**masked, **params})
 
@@ -229,6 +300,6 @@ def _is_in(flow: Flow, path: Path) -> bool:
     return flow.grads.covering(path) in flow.leaves
 
 
-def _takes_extra_args(pair: Any) -> bool:
-    # By name, since optax is never imported.
+def _takes_extra_args(pair: TransformationLike) -> bool:
+    # Compares class names, since optax is never imported.
     return any(base.__name__ == "GradientTransformationExtraArgs" for base in type(pair).__mro__)

@@ -1,4 +1,6 @@
-"""The ``(init, update)`` protocol, and the transforms that implement it as values."""
+"""The ``(init, update)`` protocol, and ``Transform``, the base of gradtx's transformations."""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
@@ -12,12 +14,12 @@ from gradtx.aliases import OptState, Params, PyTree, Updates
 from gradtx.core.spec.value import CACHES, Value
 from gradtx.core.tree import placement, slow_weights
 from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.freezing import warn_of_traps
+from gradtx.core.tree.freezing import warn_of_freezing_mistakes
 from gradtx.core.tree.pipeline import Pipeline
 from gradtx.core.tree.stage import Stage
 from gradtx.paths import Path
 
-# optax's names for trees, for annotations.
+# optax's names for these types, so that annotations written for optax keep working.
 ArrayTree: TypeAlias = PyTree
 MaskOrFn: TypeAlias = PyTree
 TransformInitFn: TypeAlias = Callable[[Params], OptState]
@@ -26,24 +28,32 @@ TransformUpdateExtraArgsFn: TypeAlias = Callable[..., tuple[Updates, OptState]]
 
 
 class GradientTransformation:
-    """A pair of pure functions. Every gradtx optimizer is one, and unpacks as ``init, update``.
+    """A pair of pure functions, ``init`` and ``update``, as in optax.
+
+    Every gradtx optimizer and stage is an instance, and unpacks as ``init, update = tx``. Build one
+    directly to use your own functions in ``chain`` or a wrapper. There they get only dense
+    gradients: to take ``SparseRows``, write a ``Rule``.
 
     Args:
-        init: ``init(params) -> state``.
-        update: ``update(updates, state, params=None) -> (updates, state)``.
+        init: A function ``init(params) -> state``.
+        update: A function ``update(updates, state, params=None) -> (updates, state)``.
 
-    >>> halve = GradientTransformation(
-    ...     lambda params: (), lambda updates, state, params=None: (updates / 2, state)
-    ... )
-    >>> halve.update(3.0, halve.init(0.0))
-    (1.5, ())
+    Examples:
+        Gradient descent whose learning rate halves at every step.
+
+        >>> import jax, gradtx
+        >>> def update(grads, rate, params=None):
+        ...     return jax.tree.map(lambda g: -rate * g, grads), rate / 2
+        >>> tx = gradtx.GradientTransformation(lambda params: 0.5, update)
+        >>> tx.update({"w": 3.0}, tx.init({"w": 0.0}))
+        ({'w': -1.5}, 0.25)
     """
 
-    init: Callable[..., Any]
-    update: Callable[..., tuple[Any, Any]]
+    init: Callable[..., OptState]
+    update: TransformUpdateFn
     _fields: ClassVar[tuple[str, str]] = "init", "update"
 
-    def __init__(self, init: Callable[..., Any], update: Callable[..., tuple[Any, Any]]) -> None:
+    def __init__(self, init: TransformInitFn, update: TransformUpdateFn) -> None:
         if not (callable(init) and callable(update)):
             raise TypeError(
                 f"GradientTransformation takes two functions, got {init!r} and {update!r}."
@@ -57,8 +67,8 @@ class GradientTransformation:
     def __getitem__(self, index: int) -> Callable[..., Any]:
         return (self.init, self.update)[index]
 
-    def _replace(self, **functions: Callable[..., Any]) -> "GradientTransformation":
-        """A plain pair with another ``init`` or ``update``, as for optax's NamedTuple."""
+    def _replace(self, **functions: Callable[..., Any]) -> GradientTransformation:
+        """Returns a plain pair with another ``init`` or ``update``, as optax's NamedTuple does."""
         takes_keywords = isinstance(self, GradientTransformationExtraArgs)
         kind = GradientTransformationExtraArgs if takes_keywords else GradientTransformation
         return kind(**{**self._asdict(), **functions})
@@ -66,10 +76,12 @@ class GradientTransformation:
     def _asdict(self) -> dict[str, Callable[..., Any]]:
         return dict(zip(self._fields, self, strict=True))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, GradientTransformation):
+            return False
         return type(other) is type(self) and tuple(self) == tuple(other)
 
     def __hash__(self) -> int:
@@ -80,41 +92,72 @@ class GradientTransformation:
 
 
 class GradientTransformationExtraArgs(GradientTransformation):
-    """A pair whose ``update`` also takes keyword arguments, and ignores those it does not need.
+    """A ``GradientTransformation`` whose ``update`` also takes keyword arguments.
 
-    Chains and wrappers pass them on to such pairs. Every built-in transformation is one.
+    Chains and wrappers pass their keyword arguments, such as the loss as ``value``, to every stage
+    of this class. So ``update`` must ignore the ones that it does not need. Every built-in
+    transformation is an instance.
+
+    Args:
+        init: A function ``init(params) -> state``.
+        update: A function
+            ``update(updates, state, params=None, **extra_args) -> (updates, state)``.
+
+    Examples:
+        Divide the gradient by the loss, which the chain passes on.
+
+        >>> import jax, gradtx
+        >>> def update(grads, state, params=None, *, value, **ignored):
+        ...     return jax.tree.map(lambda g: g / value, grads), state
+        >>> by_loss = gradtx.GradientTransformationExtraArgs(gradtx.init_empty_state, update)
+        >>> tx = gradtx.chain(by_loss, gradtx.scale(-1.0))
+        >>> print(tx.update(3.0, tx.init(0.0), value=2.0)[0])
+        -1.5
     """
 
 
 class EmptyState(NamedTuple):
-    """The state of a pair of your own that needs none."""
+    """The state of a ``GradientTransformation`` of your own that keeps nothing between steps."""
 
 
 def init_empty_state(params: Params) -> EmptyState:
-    """The ``init`` of a pair of your own that needs no state."""
+    """Returns ``EmptyState()``. Use it as the ``init`` of a transformation that needs no state.
+
+    Args:
+        params: The parameters, which are ignored.
+
+    Examples:
+        >>> import gradtx
+        >>> def negate(updates, state, params=None):
+        ...     return -updates, state
+        >>> tx = gradtx.GradientTransformation(gradtx.init_empty_state, negate)
+        >>> tx.update(2.0, tx.init(0.0))
+        (-2.0, EmptyState())
+    """
     return EmptyState()
 
 
 class _bound_once:
-    """A method that is the same object at each access, which is how ``jit`` finds its cache."""
+    """A method that is the same object at each access, so ``jit(tx.update)`` stays cached."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+        self.function, self.__doc__ = function, function.__doc__
 
-    def __get__(self, tx: "Transform | None", owner: type) -> Any:
+    def __get__(self, tx: Transform | None, owner: type) -> Callable[..., Any]:
         if tx is None:
             return self.function
         return tx._methods.setdefault(self.function, types.MethodType(self.function, tx))
 
 
 class Transform(Value, GradientTransformationExtraArgs):
-    """A transformation that is a frozen value, made of stages.
+    """A transformation that is a frozen dataclass, and runs as a sequence of stages.
 
-    ``Rule`` derives from it, so all but ``init`` and ``update`` keeps out of its users' way.
+    Users' rules inherit from it and choose their own field names, so every member except ``init``
+    and ``update`` starts with an underscore.
     """
 
     _keeps_bare_state: ClassVar[bool] = False
-    """Whether it is one stage whose state, outside a chain, has no dict around it."""
+    """Whether it is a single stage whose state, outside a chain, is not wrapped in a dict."""
 
     if TYPE_CHECKING:  # A subclass with no fields takes no arguments.
 
@@ -132,22 +175,71 @@ class Transform(Value, GradientTransformationExtraArgs):
         return Pipeline(self._stages(), bare=self._keeps_bare_state)
 
     @functools.cached_property
-    def _methods(self) -> dict[Any, Any]:
+    def _methods(self) -> dict[Callable[..., Any], types.MethodType]:
         return {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in CACHES}
 
-    def init(self, params: PyTree) -> Any:
-        """The state for these parameters, sharded as they are. Its form never changes."""
-        if slow_weights.come_with(self._pipeline, params):
-            return slow_weights.without(self._pipeline, self.init(params.fast))
-        return placement.placed_init(self._pipeline, params)
+    def init(self, params: Params) -> OptState:
+        """Returns the initial optimizer state for these parameters.
+
+        The state is a pytree of arrays. No step changes its structure, shapes or dtypes, so it can
+        be donated, carried through ``lax.scan`` and checkpointed. If the parameters are sharded,
+        the state is sharded to match.
+
+        Args:
+            params: A pytree of parameters. Integers, booleans and PRNG keys are not trained, and
+                get no optimizer state.
+
+        Returns:
+            The state to pass to ``update``. For most transformations it is a dict with an entry for
+            each stage.
+
+        Examples:
+            >>> import jax.numpy as jnp, gradtx
+            >>> state = gradtx.adam(0.1).init({"w": jnp.ones(3)})
+            >>> print(state["scale_by_adam"]["mu"]["w"])
+            [0. 0. 0.]
+        """
+        if slow_weights.are_in_params(self._pipeline, params):
+            return slow_weights.drop_from_state(self._pipeline, self.init(params.fast))
+        return placement.sharded_init(self._pipeline, params)
 
     def update(
-        self, updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, Any]:
-        """Turns gradients into updates for ``apply_updates``, and returns the next state too."""
+        self, updates: Updates, state: OptState, params: Params = None, **extra_args: object
+    ) -> tuple[Updates, OptState]:
+        """Turns gradients into updates, and returns them with the next state.
+
+        Add the updates to the parameters with ``apply_updates``, or do both in one call with
+        ``apply_gradients``. No argument is modified.
+
+        Args:
+            updates: The gradients, in the structure of the parameters. Each leaf is an array,
+                ``SparseRows``, or ``None`` to skip that parameter.
+            state: The state from ``init`` or from the previous ``update``.
+            params: The current parameters. Stages that read the weights, such as weight decay, need
+                them. If given, the gradients' shapes are checked against them.
+            extra_args: Keyword arguments for the stages that need them, such as the loss as
+                ``value``. Other stages ignore them.
+
+        Returns:
+            ``(updates, state)``. The updates have the structure of the gradients. A ``SparseRows``
+            gradient gives a ``SparseRows`` update unless a stage densifies it.
+
+        Raises:
+            ValueError: If the gradients, the parameters and the state do not match, or a stage
+                needs ``params`` and did not get them.
+            TypeError: If arguments are swapped, or a stage cannot take ``SparseRows``.
+
+        Examples:
+            >>> import jax.numpy as jnp, gradtx
+            >>> tx, params = gradtx.sgd(0.5), {"w": jnp.ones(2)}
+            >>> grads = {"w": jnp.array([1.0, -2.0])}
+            >>> updates, state = tx.update(grads, tx.init(params), params)
+            >>> print(gradtx.apply_updates(params, updates)["w"])
+            [0.5 2. ]
+        """
         check_not_swapped(self, state, updates, params, "update(grads, state, params)")
         return updated(self, updates, state, params, extra_args)
 
@@ -157,31 +249,36 @@ class Transform(Value, GradientTransformationExtraArgs):
 
 def updated(
     tx: Transform,
-    grads: PyTree,
-    state: Any,
-    params: PyTree,
+    grads: Updates,
+    state: OptState,
+    params: Params,
     extra_args: dict[str, Any],
     current: Collection[Path] = (),
-) -> tuple[PyTree, Any]:
-    """``tx.update``, where the leaves in ``current`` are known to have no row that lags."""
+) -> tuple[Updates, OptState]:
+    """Does the work of ``tx.update``. No row of the leaves in ``current`` needs catch-up."""
     pipeline = tx._pipeline
-    if slow_weights.come_with(pipeline, params):
+    if slow_weights.are_in_params(pipeline, params):
         inner = functools.partial(updated, tx, extra_args=extra_args)
-        return slow_weights.updated(inner, pipeline, grads, state, params)
+        return slow_weights.update_fast_and_slow(inner, pipeline, grads, state, params)
 
-    def step(grads: PyTree, state: Any, params: PyTree, extra_args: Any) -> tuple[PyTree, Any]:
+    def step(
+        grads: Updates, state: OptState, params: Params, extra_args: dict[str, Any]
+    ) -> tuple[Updates, OptState]:
         flow = Flow.of_grads(grads, params, extra_args, per_example=pipeline.takes_examples)
         state = run(pipeline, dataclasses.replace(flow, is_final=True, current=current), state)
         return flow.updates(), state
 
-    # Dtypes are fixed on the way in and out, so rules may mix real and complex numbers freely.
+    # The engine casts inputs and outputs itself, so rules may mix dtypes under strict promotion.
     with jax.numpy_dtype_promotion("standard"):
-        return placement.placed_update(step, grads, state, params, extra_args)
+        return placement.sharded_update(step, grads, state, params, extra_args)
 
 
-def run(pipeline: Pipeline, flow: Flow, state: Any) -> Any:
-    """A whole optimizer's step. As in optax, one that needs no state takes any empty one."""
-    warn_of_traps(pipeline, flow)
+def run(pipeline: Pipeline, flow: Flow, state: OptState) -> OptState:
+    """Runs one step of a whole optimizer on the flow, and returns the next state.
+
+    As in optax, an optimizer that needs no state accepts any empty state.
+    """
+    warn_of_freezing_mistakes(pipeline, flow)
     if not pipeline.needs_state and not jax.tree.leaves(state):
         pipeline.update(flow, pipeline.init(flow))
     else:
@@ -198,7 +295,10 @@ def stages_of(tx: Transform) -> list[Stage]:
     return list(tx._pipeline.stages.values())
 
 
-def check_not_swapped(tx: Transform, state: Any, grads: PyTree, params: PyTree, call: str) -> None:
+def check_not_swapped(
+    tx: Transform, state: OptState, grads: Updates, params: Params, call: str
+) -> None:
+    """Raises an error if the state was passed in place of the gradients or the parameters."""
     if not tx._pipeline.is_state(state):
         for name, argument in ("gradients", grads), ("parameters", params):
             if tx._pipeline.is_state(argument):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import Slots
+from gradtx.core.spec.slots import Slots, StageState
 from gradtx.core.transformation import Transform
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.runner import Runner, TreeRunner
@@ -12,9 +12,10 @@ from gradtx.core.tree.stage import Stage, snake_case
 
 
 class TreeRule(Transform):
-    """A stage that needs all the leaves together, for a global norm, say. It runs on XLA.
+    """The base of stages that need all the leaves together, such as clipping by a global norm.
 
-    It declares hyperparameters, ``slots`` and ``shared`` as a ``Rule`` does.
+    A subclass declares hyperparameters, ``slots`` and ``shared`` as a ``Rule`` does, and defines
+    ``transform``. It runs on XLA. ``Stage`` documents the class attributes.
     """
 
     when_idle: ClassVar[Idle] = Idle.UNKNOWN
@@ -33,8 +34,8 @@ class TreeRule(Transform):
     def shared(self) -> dict[str, Any]:
         return {}
 
-    def transform(self, flow: Flow, state: Any, runner: Runner) -> dict[str, Any]:
-        """Changes the flow's updates, and returns the entries of the state that change."""
+    def transform(self, flow: Flow, state: StageState, runner: Runner) -> dict[str, Any]:
+        """Changes the flow's updates in place, and returns the state entries that changed."""
         raise NotImplementedError
 
     def _stages(self) -> Sequence[Stage]:

@@ -1,19 +1,19 @@
-"""An array as the value of a field."""
-
-from typing import Any
+"""An array that can be the value of a frozen dataclass's field."""
 
 import numpy as np
 
+from gradtx.aliases import ArrayLike, DType
+
 
 class FrozenArray:
-    """A rate for each element, in a form that can be hashed and compared."""
+    """A read-only array that can be hashed and compared, such as a per-element learning rate."""
 
-    def __init__(self, values: Any) -> None:
+    def __init__(self, values: ArrayLike) -> None:
         self._values = np.array(values, np.float64)
         self._values.flags.writeable = False
         self.shape, self.dtype = self._values.shape, self._values.dtype
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self._values, dtype, copy=copy)
 
     def __eq__(self, other: object) -> bool:

@@ -1,20 +1,54 @@
-"""What a stage does to a row that gets no gradient."""
+"""What a stage does to an idle row: a row that gets no gradient in a step."""
 
 import enum
-from typing import Any
 
 
 class Idle(enum.Enum):
-    """What a ``Rule`` does to a row with a zero gradient. Set it as the class's ``when_idle``.
+    """What a ``Rule`` does to a row whose gradient is zero. Set it as the class's ``when_idle``.
+
+    Sparse gradients skip most rows of a table. With ``catch_up=True``, a row later makes up the
+    steps that it missed, in closed form, and this declaration tells gradtx which form applies.
+    ``gradtx.testing.check_contract`` tests it against dense training. A subclass that overrides
+    ``apply`` must set it again.
 
     Attributes:
         UNKNOWN: The default. A chain with such a rule cannot catch up.
-        RESTS: A zero gradient gives a zero update, and changes no slot.
-        SCALES: It has no slots, and multiplies the update by a number.
+        RESTS: A zero gradient gives a zero update, and changes no slot, as in Adagrad.
+        SCALES: The rule has no slots, and multiplies the update by a number, such as a learning
+            rate.
         LINEAR: The update and the new slots are linear in the gradient, the slots and the
             parameter, as in momentum and weight decay.
-        FADES: A zero gradient gives a zero update, and multiplies each slot by a number.
-        COASTS: A zero gradient still gives an update, as in Adam. The rule defines ``idle_end``.
+        FADES: A zero gradient gives a zero update, and multiplies each slot by a number, as in RMS
+            scaling.
+        COASTS: A zero gradient still gives an update, as in Adam. The rule must define
+            ``idle_end``.
+        _WAKES: Internal. The stage gives idle rows a zero gradient, as ``densify`` does, so no
+            later stage sees an idle row.
+        _WATCHES: Internal. Like ``LINEAR``, but the update passes through unchanged, as in
+            ``params_ema``.
+        _DELEGATES: Internal. A wrapper that does to each leaf only what the stages inside it do.
+
+    Examples:
+        Row 0 gets one gradient, and then makes up its momentum: 1 + 0.5 + 0.25.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> class Momentum(gradtx.Rule):
+        ...     catch_up: bool = True
+        ...     when_idle = gradtx.Idle.LINEAR
+        ...
+        ...     def slots(self):
+        ...         return {"trace": gradtx.Slot()}
+        ...
+        ...     def apply(self, grad, slots, step):
+        ...         trace = 0.5 * slots["trace"] + grad
+        ...         return trace, {"trace": trace}
+        >>> tx, table = Momentum(), jnp.zeros(2)
+        >>> state = tx.init(table)
+        >>> for row, grad in (0, 1.0), (1, 0.0), (0, 0.0):
+        ...     updates, state = tx.update(gradtx.SparseRows([row], [grad], 2), state, table)
+        ...     table = gradtx.apply_updates(table, updates)
+        >>> print(table[0])
+        1.75
     """
 
     UNKNOWN = enum.auto()
@@ -23,22 +57,21 @@ class Idle(enum.Enum):
     LINEAR = enum.auto()
     FADES = enum.auto()
     COASTS = enum.auto()
-    # For gradtx's own stages.
-    _WAKES = enum.auto()  # Gives the row a gradient of zero, so that no later stage sees it idle.
-    _WATCHES = enum.auto()  # LINEAR, and leaves the update alone.
-    _DELEGATES = enum.auto()  # Does to each leaf just what an inner pipeline does.
+    _WAKES = enum.auto()
+    _WATCHES = enum.auto()
+    _DELEGATES = enum.auto()
 
 
 INERT = frozenset({Idle.RESTS, Idle.SCALES})
-"""The roles of stages to which a row with a zero gradient is the same as no row."""
-MOVES = frozenset({Idle.LINEAR, Idle.COASTS})
-"""Those of rules that give such a row an update."""
-HAS_A_PART = MOVES | {Idle.FADES, Idle._WATCHES}
-"""Those of rules that miss something when a row is left out."""
+"""Roles for which skipping a row is the same as giving it a zero gradient."""
+MOVES_IDLE_ROWS = frozenset({Idle.LINEAR, Idle.COASTS})
+"""Roles that update a row even when its gradient is zero."""
+NEEDS_CATCH_UP = MOVES_IDLE_ROWS | {Idle.FADES, Idle._WATCHES}
+"""Roles for which a skipped row misses an update or a change to its slots."""
 
 
-def idle_role(rule: Any) -> Idle:
-    """Its ``when_idle``, unless that was declared for an ``apply`` which it overrides."""
+def idle_role(rule: object) -> Idle:
+    """Returns the rule's ``when_idle``, or ``UNKNOWN`` if ``apply`` was overridden after it."""
     for cls in type(rule).__mro__:
         if isinstance(role := vars(cls).get("when_idle"), Idle):
             return role

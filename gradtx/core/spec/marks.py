@@ -1,4 +1,4 @@
-"""Names for values inside a step. They change no number, and a back end may act on them."""
+"""Labels on values inside a traced step. They change no number, and a back end may act on them."""
 
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
@@ -6,9 +6,9 @@ from jax.ad_checkpoint import checkpoint_name
 from gradtx.jaxprs import Node
 
 GUARDED = "gradtx.guarded"
-"""The gradient, after the guard against squares that overflow."""
+"""The gradient, after it has been clamped so that its square cannot overflow."""
 COEFFICIENT = "gradtx.coefficient"
-"""A number for each row, looked up in the leaf's history."""
+"""A catch-up coefficient for each row, looked up in the leaf's history."""
 
 
 def marked(value: Array, mark: str) -> Array:
@@ -16,4 +16,5 @@ def marked(value: Array, mark: str) -> Array:
 
 
 def mark_of(node: Node) -> str | None:
+    """Returns the label that this node of a jaxpr applies, if it applies one."""
     return node.eqn.params["name"] if node.eqn and node.operation == "name" else None

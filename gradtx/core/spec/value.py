@@ -1,4 +1,4 @@
-"""The base of everything that is compared, hashed and printed by its fields."""
+"""``Value``: the base of transformations and schedules, which compare and print by their fields."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ from gradtx import containers
 from gradtx.core.spec import fields
 
 CACHES = "_pipeline", "_methods"
-"""Attributes that are worked out from the fields, and that a copy must not share."""
+"""Cached attributes that are computed from the fields. A copy must not share them."""
 
 
 @dataclass_transform(
@@ -37,23 +37,25 @@ CACHES = "_pipeline", "_methods"
     ),
 )
 class Value:
-    """Each subclass is a frozen dataclass that checks its fields as it is built."""
+    """Makes each subclass a frozen dataclass that checks its fields when it is built."""
 
     if TYPE_CHECKING:
         __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        # Each generated method adds to the time of importing, so the rest are written once, below.
+        # Generating methods for each class slows the import, so __eq__ and __repr__ are inherited.
         own_init = "__init__" in vars(cls)
         dataclasses.dataclass(frozen=True, eq=False, repr=False, init=not own_init)(cls)
         cls.__init__ = _with_plain_arguments(cls.__init__)  # type: ignore[method-assign]
-        # OmegaConf checks a dataclass against these, and refuses most of our types. The fields and
-        # the signature keep the real ones.
+        # OmegaConf validates a dataclass against its annotations, and refuses most of our types.
+        # So the annotations become Any. The fields and the signature keep the real types.
         own, names = inspect.get_annotations(cls), {x.name for x in dataclasses.fields(cls)}
         cls.__annotations__ = {name: Any if name in names else x for name, x in own.items()}
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Value):
+            return False
         return type(other) is type(self) and _values(self) == _values(other)
 
     def __hash__(self) -> int:
@@ -70,7 +72,7 @@ class Value:
         typed = (f"{field.name}={shown(x)}" for field, x in values if not is_default(field, x))
         return f"{shown(type(self))}({', '.join(typed)})"
 
-    # Users' subclasses choose their own field names, so these two keep out of the way.
+    # These two are private so that they cannot clash with the fields of a user's subclass.
 
     def _hyperparameters(self) -> dict[str, Any]:
         live = (field.name for field in dataclasses.fields(self) if field.metadata.get("live"))
@@ -81,8 +83,10 @@ class Value:
 
 
 def _with_plain_arguments(init: Callable[..., None]) -> Callable[..., None]:
+    """Wraps ``__init__`` to convert config libraries' containers to plain lists and dicts."""
+
     @functools.wraps(init)
-    def __init__(self: Value, /, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Value, /, *args: object, **kwargs: object) -> None:
         init(self, *containers.plain(args), **containers.plain(kwargs))
 
     return __init__
@@ -92,26 +96,26 @@ V = TypeVar("V", bound=Value)
 
 
 def hyperparameters_of(value: Value) -> dict[str, Any]:
-    """The numbers and schedules that can change while training runs, by name."""
+    """Returns the numbers and schedules that can change during training, by name."""
     return value._hyperparameters()
 
 
-def with_values(value: V, /, **values: Any) -> V:
-    """A copy with other fields or hyperparameters, which are checked."""
+def with_values(value: V, /, **values: object) -> V:
+    """Returns a copy with these fields or hyperparameters replaced, after checking them."""
     return value._with_values(values)
 
 
-def field_of(value: Value, name: str, default: Any = None) -> Any:
-    """The field of that name, for options that only some classes declare."""
+def field_of(value: Value, name: str, default: object = None) -> Any:
+    """Returns a field that only some classes declare, or ``default`` if this class does not."""
     return getattr(value, name) if name in value.__dataclass_fields__ else default
 
 
-def _values(value: Value) -> list[Any]:
+def _values(value: Value) -> list[object]:
     return [getattr(value, field.name) for field in dataclasses.fields(value)]
 
 
-def shown(value: Any) -> str:
-    """The code for a value, among the names of ``from gradtx import *``."""
+def shown(value: object) -> str:
+    """Returns Python source for a value, to be evaluated after ``from gradtx import *``."""
     if isinstance(value, np.dtype):
         return repr(value.name)
     if isinstance(value, float) and math.isinf(value):
@@ -122,11 +126,11 @@ def shown(value: Any) -> str:
 
 
 def arguments_of(value: Any) -> list[dataclasses.Field[Any]]:
-    """The fields of a value or of its class, in the order of the signature."""
+    """Returns the fields of a value or of its class, in the order of the signature."""
     return sorted(dataclasses.fields(value), key=lambda field: field.kw_only is True)
 
 
-def is_default(field: dataclasses.Field[Any], value: Any) -> bool:
+def is_default(field: dataclasses.Field[Any], value: object) -> bool:
     if field.default is dataclasses.MISSING:
         return False
     default = fields.check_of(field)(field.default, field.name)

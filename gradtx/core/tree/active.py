@@ -1,4 +1,4 @@
-"""A rule during one call: its slots, and what a leaf's step needs to know of it."""
+"""One rule during one call: its slots and its current hyperparameters."""
 
 import functools
 from collections.abc import Mapping
@@ -8,19 +8,30 @@ import jax
 import jax.numpy as jnp
 
 from gradtx import dtypes
+from gradtx.aliases import DType
 from gradtx.core.leaf.history import Passage
 from gradtx.core.leaf.hyperparameters import bound, resolve
 from gradtx.core.leaf.link import Link, Numbers
-from gradtx.core.spec.slots import COUNT
+from gradtx.core.spec.slots import COUNT, StageState
 from gradtx.core.tree.flow import Flow, Leaf
-from gradtx.core.tree.reuse import pattern_of
+from gradtx.core.tree.reuse import as_cache_key
 from gradtx.core.tree.runner import LeafRunner
 
 
 class Active:
-    """With ``steps`` the rule takes a step in this call. Otherwise its slots only catch up."""
+    """A rule bound to its state for one call. It prepares the inputs of each leaf's step.
 
-    def __init__(self, key: str, runner: LeafRunner, flow: Flow, state: Any, steps: bool) -> None:
+    Args:
+        key: The stage's key in the state.
+        runner: The stage that holds the rule.
+        flow: The leaves of this call.
+        state: The stage's state before the call.
+        steps: Whether the rule takes a step in this call. Otherwise its slots only catch up.
+    """
+
+    def __init__(
+        self, key: str, runner: LeafRunner, flow: Flow, state: StageState, steps: bool
+    ) -> None:
         self.key, self.runner, self.state = key, runner, state
         own = runner.acts_on(flow)
         self.paths = own.leaves.keys()
@@ -31,7 +42,8 @@ class Active:
             lambda dtype: resolve(runner.rule, runner.stage_name, state, dtype)
         )
 
-    def link(self, leaf: Leaf, dtype: Any) -> Link:
+    def link(self, leaf: Leaf, dtype: DType) -> Link:
+        """Returns the static part of the rule's step on this leaf, which holds no arrays."""
         runner, rule = self.runner, self.runner.rule
         formats = self.store.formats(leaf) if self.store else ()
         slots = (codec.slot for codec in runner.codecs)
@@ -40,7 +52,7 @@ class Active:
             key=self.key,
             name=runner.stage_name,
             label=runner.user_facing_name,
-            rule=bound(pattern_of(rule), {}, **fields),
+            rule=bound(as_cache_key(rule), {}, **fields),
             dtype=dtypes.wide(dtype, *(each.dtype for each in formats)),
             formats=formats,
             guards=any(x.real and x.dtype is None and x.axes != () for x in slots),
@@ -49,24 +61,30 @@ class Active:
         )
 
     def fields_of(self, leaf: Leaf) -> Mapping[str, Any]:
+        """Returns the field values that the rule has set for this leaf alone."""
         return self.fields.get(leaf.path, {})
 
-    def numbers(self, leaf: Leaf, dtype: Any) -> Numbers:
-        """With any float that the rule sets for this leaf alone, so that one kernel serves all."""
+    def numbers(self, leaf: Leaf, dtype: DType) -> Numbers:
+        """Returns the hyperparameters, counts and shared values for this leaf's step.
+
+        Floats that vary by leaf are passed here as arrays, so that one kernel serves all leaves.
+        """
         real = dtypes.real(dtype)
         floats = ((k, x) for k, x in self.fields_of(leaf).items() if isinstance(x, float))
         own = {k: (jnp.asarray(x, real), jnp.asarray(1 - x, real)) for k, x in floats}
         counts = self.store.counts if self.store else None
         count = jnp.asarray(self.state[COUNT])
-        for name in self.runner.array_rates:  # With the leaf's rank, whatever JAX's promotion is.
+        # Array rates get the leaf's rank, in case JAX's implicit rank promotion is turned off.
+        for name in self.runner.array_rates:
             rank, pair = leaf.update.ndim, self.in_force(real)[name]
             own[name] = jax.tree.map(lambda x, rank=rank: jax.lax.broadcast_to_rank(x, rank), pair)
         return Numbers({**self.in_force(real), **own}, self.shared, count, counts)
 
     def passage(self, leaf: Leaf, link: Link, numbers: Numbers) -> Passage:
+        """Returns a record of this step, to be applied to the leaf's catch-up history too."""
         kind = self, link.dtype, *self.fields_of(leaf).values()
         return Passage(kind, link, numbers, self.store.positions[leaf.path] if self.store else 0)
 
     def next_state(self) -> dict[str, Any]:
-        """But for its count."""
+        """Returns the stage's state after this call. The caller increments its step count."""
         return {**self.state, **self.shared, **(self.store.state() if self.store else {})}

@@ -1,13 +1,14 @@
-"""``apply_updates``."""
+"""``apply_updates``: adding the updates to the parameters."""
+
+from __future__ import annotations
 
 import zlib
-from typing import Any
 
 import jax
 from jax import Array
 
 from gradtx import dtypes
-from gradtx.aliases import PyTree
+from gradtx.aliases import ArrayLike, Params, Updates
 from gradtx.core.leaf.weights import moved
 from gradtx.core.tree import matching
 from gradtx.core.tree.flow import checked_rows
@@ -15,21 +16,39 @@ from gradtx.paths import Leaves, Path, join
 from gradtx.sparse.rows import SparseRows
 
 
-def apply_updates(params: PyTree, updates: PyTree, *, key: Array | None = None) -> PyTree:
+def apply_updates(params: Params, updates: Updates, *, key: Array | None = None) -> Params:
     """Adds each update to its parameter, which keeps its shape and dtype.
 
-    ``SparseRows`` change only their rows, and cost only those rows when the enclosing ``jit``
-    donates the parameters. A ``None`` update leaves its parameter alone, and so does any update of
-    an integer, a boolean or a PRNG key.
+    The sum is computed in float32 or wider, and rounded once:
 
-    With ``key``, a new PRNG key in each step, weights narrower than float32 are rounded
-    stochastically. Updates below their resolution then move them on average, and are not lost.
+        param = (param + update).astype(param.dtype)
 
-    >>> import jax.numpy as jnp
-    >>> params = {"table": jnp.zeros(3), "bias": jnp.ones(1)}
-    >>> new = apply_updates(params, {"table": SparseRows([2], [0.5], 3), "bias": None})
-    >>> print(new["table"], new["bias"])
-    [0.  0.  0.5] [1.]
+    A ``SparseRows`` update changes only its rows. If the enclosing ``jit`` donates the parameters,
+    the table is updated in place, and the step costs only those rows. Integers, booleans and PRNG
+    keys are never changed. Unlike in optax, an update must have exactly its parameter's shape, and
+    is not broadcast.
+
+    Args:
+        params: The parameters.
+        updates: The updates from ``tx.update``, in the structure of ``params``. Each leaf is an
+            array, ``SparseRows``, or ``None`` to leave that parameter unchanged.
+        key: A new PRNG key for each step, to round weights narrower than float32 stochastically. An
+            update below a weight's resolution then moves it on average, and is not lost. By
+            default, weights are rounded to the nearest value.
+
+    Returns:
+        The new parameters.
+
+    Raises:
+        ValueError: If the updates and the parameters differ in their keys or shapes.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> params = {"table": jnp.zeros(3), "bias": jnp.ones(1)}
+        >>> updates = {"table": gradtx.SparseRows([2], [0.5], num_rows=3), "bias": None}
+        >>> new = gradtx.apply_updates(params, updates)
+        >>> print(new["table"], new["bias"])
+        [0.  0.  0.5] [1.]
     """
     old, changes = Leaves(params), Leaves(updates)
     matching.check_against_params(changes, old, "update")
@@ -37,12 +56,15 @@ def apply_updates(params: PyTree, updates: PyTree, *, key: Array | None = None) 
     return old.rebuild({path: add(x, changes.get(path), path, key) for path, x in old.items()})
 
 
-def check_key(key: Any, caller: str) -> None:
+def check_key(key: object, caller: str) -> None:
     if key is not None and not (dtypes.is_kind(key, jax.dtypes.prng_key) or dtypes.shape_of(key)):
         raise TypeError(f"{caller}: key must come from jax.random.key(seed), got {key!r}.")
 
 
-def add(param: Any, update: Any, path: Path, key: Array | None) -> Any:
+def add(
+    param: ArrayLike, update: ArrayLike | SparseRows | None, path: Path, key: Array | None
+) -> ArrayLike:
+    """Adds one leaf's update, or returns the leaf unchanged if it is not trained."""
     if (
         update is None
         or not dtypes.is_trainable(param)
@@ -53,8 +75,8 @@ def add(param: Any, update: Any, path: Path, key: Array | None) -> Any:
     return moved(param, update, rounding_key(param, path, key))
 
 
-def rounding_key(param: Any, path: Path, key: Array | None) -> Array | None:
-    """The leaf's own key, if it is narrow enough to be rounded stochastically."""
+def rounding_key(param: ArrayLike | None, path: Path, key: Array | None) -> Array | None:
+    """Returns the leaf's own PRNG key for stochastic rounding, or ``None`` if it needs none."""
     stored = dtypes.dtype_of(param)
     if key is None or stored == dtypes.wide(stored):
         return None

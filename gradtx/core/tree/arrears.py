@@ -1,4 +1,8 @@
-"""What the rows under one clock have missed, during one call."""
+"""The catch-up state of one chain during one call.
+
+A row *lags* when sparse gradients have skipped it, and it has not yet made up those steps.
+``clock.py`` describes the timestamps and histories from which it does so.
+"""
 
 import dataclasses
 import functools
@@ -15,26 +19,33 @@ from gradtx.core.backends.batch import Batch
 from gradtx.core.leaf.catch_up import CLOCK, HISTORY, CatchUp, Time
 from gradtx.core.leaf.link import Numbers
 from gradtx.core.leaf.step import LeafStep, Scalars
-from gradtx.core.spec.slots import Arrays
+from gradtx.core.spec.slots import Arrays, StageState
 from gradtx.core.tree import matching
 from gradtx.core.tree.active import Active
 from gradtx.core.tree.clock import LAST_FLUSH, Clock
 from gradtx.core.tree.flow import Flow, Leaf
+from gradtx.core.tree.overdue_rows import add_overdue_rows, first_overdue_rows
 from gradtx.core.tree.store import SlotStore, leaf_indices
-from gradtx.core.tree.sweep import phases, sweep
 from gradtx.paths import Leaves, quote
-from gradtx.sparse.rows import is_from_stored_rows, row_shape
+from gradtx.sparse.rows import SparseRows, is_from_stored_rows, row_shape
 
 
 class Arrears:
-    """It has the clock's entries, and the slots of every rule that catches up with it.
+    """Holds what lagging rows need to catch up: timestamps, histories and the rules' slots.
 
     Args:
-        stepping: Those of the pipeline's rules that take a step in the same pass.
+        clock: The chain's clock.
+        flow: The leaves of this call.
+        states: The state of each stage of the chain, and of the clock.
+        stepping: The chain's rules that also take a step in this pass over the leaves.
     """
 
     def __init__(
-        self, clock: Clock, flow: Flow, states: Mapping[str, Any], stepping: Sequence[Active] = ()
+        self,
+        clock: Clock,
+        flow: Flow,
+        states: Mapping[str, StageState],
+        stepping: Sequence[Active] = (),
     ) -> None:
         self.clock, self.flow, self.states = clock, flow, states
         self._stepping = {each.key: each for each in stepping}
@@ -46,46 +57,56 @@ class Arrears:
         self.store = clock.store(flow, states[CLOCK])
         self.histories = dict(Leaves(states[CLOCK][HISTORY]))
         self.last_flush = jnp.asarray(states[CLOCK][LAST_FLUSH])
-        self._phases = functools.cache(
-            lambda span: phases(self.store.counts, self.last_flush, span)
+        self._first_overdue = functools.cache(
+            lambda span: first_overdue_rows(self.store.counts, self.last_flush, span)
         )
-        self._flushed: dict[int, Any] = {}
+        self._flushed: dict[int, bool | Array] = {}
 
     def tracks(self, leaf: Leaf) -> bool:
-        """Whether it has rows that can lag, as a scalar or an empty array has not."""
+        """Returns whether the leaf has rows that can lag. Scalars and empty arrays have none."""
         return self.store.holds(leaf) and self.histories.get(leaf.path) is not None
 
     def count(self, leaf: Leaf) -> Array:
+        """Returns the number of sparse steps that the leaf has taken."""
         return self.store.counts[self.store.positions[leaf.path]]
 
     def span(self, leaf: Leaf) -> int:
+        """Returns the number of steps that the leaf's history covers."""
         return self._history(leaf).shape[1]
 
     def any_lag(self, leaves: Sequence[Leaf]) -> Array:
-        """Whether one of them has had a sparse step since all its rows were last up to date."""
+        """Returns whether any of these leaves has had a sparse step since its last flush."""
         positions = np.array([self.store.positions[leaf.path] for leaf in leaves])
         return jnp.any((self.store.counts != self.last_flush)[positions])
 
     def stores(self, leaf: Leaf) -> dict[str, SlotStore]:
+        """Returns the stores that hold the leaf's slots and timestamps, by stage."""
         own = {x.key: x.store for x in self.parts if x.store and x.store.holds(leaf)}
         return {**own, CLOCK: self.store}
 
     def slots(self, leaf: Leaf) -> dict[str, Arrays]:
-        """All that the leaf's catch-up reads, as a back end takes it."""
+        """Returns every array that the leaf's catch-up reads, in the form that back ends take."""
         stored = {key: store.get(leaf) for key, store in self.stores(leaf).items()}
         return {**stored, HISTORY: {HISTORY: self._history(leaf).ravel()}}
 
     def plan(self, leaf: Leaf, *, ticks: bool) -> tuple[CatchUp, Time, dict[str, Numbers]]:
-        """For leaves of this one's type."""
+        """Returns the catch-up function and its scalar inputs, for all leaves of this leaf's type.
+
+        ``ticks`` says whether the call is a sparse step, which advances the timestamps.
+        """
         parts = [each for each in self.parts if each.key in self.stores(leaf)]
         links = tuple(each.link(leaf, leaf.dtype) for each in parts)
         numbers = {x.key: x.numbers(leaf, link.dtype) for x, link in zip(parts, links, strict=True)}
         (stamp,) = self.store.formats(leaf)
-        catch_up = CatchUp(self.clock.ledger, links, stamp, self.clock.moves, ticks)
+        catch_up = CatchUp(self.clock.ledger, links, stamp, self.clock.moves_idle_rows, ticks)
         return catch_up, Time(self.store.counts, np.int32(self.span(leaf))), numbers
 
     def alone(self, leaves: Sequence[Leaf], *, only_reads: bool) -> tuple[LeafStep, Batch]:
-        """A step that only catches up the rows of their updates, for leaves of one type."""
+        """Returns a step that only catches rows up, with its operands, for leaves of one type.
+
+        Each leaf's ``update`` selects the rows. With ``only_reads``, the step returns the caught-up
+        weights, and changes no slot.
+        """
         catch_up, time, numbers = self.plan(first := leaves[0], ticks=False)
         members = [leaf.member(self.slots(leaf)) for leaf in leaves]
         batch = Batch(
@@ -93,8 +114,11 @@ class Arrears:
         )
         return LeafStep((), catch_up, True, only_reads, not only_reads, first.path), batch
 
-    def in_rows(self, leaf: Leaf, rows: Any) -> Leaf | None:
-        """The leaf with this update, unless those rows share their slots with others."""
+    def in_rows(self, leaf: Leaf, rows: SparseRows) -> Leaf | None:
+        """Returns a copy of the leaf with ``rows`` as its update.
+
+        Returns ``None`` if those rows cannot catch up alone, since they share slots with others.
+        """
         leaf = dataclasses.replace(leaf, update=rows)
         return (
             leaf
@@ -103,32 +127,35 @@ class Arrears:
         )
 
     def begin_sparse_step(self, leaf: Leaf) -> None:
-        if self.clock.moves and is_from_stored_rows(self.flow.grads.get(leaf.path)):
+        """Adds overdue rows to the leaf's update, and starts recording the step for its history."""
+        if self.clock.moves_idle_rows and is_from_stored_rows(self.flow.grads.get(leaf.path)):
             warnings.warn(
                 f"the gradient of {quote(leaf.path)} was taken from rows that have yet to catch "
-                "up, so this run will stray from the dense one, and may diverge.\n"
+                "up, so training will differ from dense training, and may diverge.\n"
                 "  Differentiate gradtx.up_to_date(loss, tx, state), or use gradtx.train_step. "
                 "For NNX, that is gradtx.nnx.up_to_date(loss, optimizer).",
                 stacklevel=2,
             )
         (stamps,), leaf_index = self.store.get(leaf).values(), self.store.positions[leaf.path]
-        sweep(
+        add_overdue_rows(
             leaf,
             dtypes.shape_of(stamps),
-            self._phases(self.span(leaf)),
+            self._first_overdue(self.span(leaf)),
             leaf_index,
             self.span(leaf),
         )
         leaf.passages, leaf.row_shape = (), row_shape(leaf.update)
-        self.store.tick(leaf)
+        self.store.count_step(leaf)
 
     def mark_flushed(self, leaf: Leaf) -> None:
         self._flushed[self.store.positions[leaf.path]] = leaf.if_enabled(True, False)
 
     def next_states(self) -> dict[str, Any]:
-        """Those of the clock, and of its rules that take no step."""
+        """Returns the new states of the clock, and of its rules that took no step in this pass."""
         flushed = [self._flushed.get(n, False) for n in range(len(self.last_flush))]
-        convert: Any = np.array if all(isinstance(x, bool) for x in flushed) else jnp.array
+        convert: Callable[..., Any] = (
+            np.array if all(isinstance(x, bool) for x in flushed) else jnp.array
+        )
         old = self.states[CLOCK]
         clock = {
             **self.store.state(),
@@ -143,10 +170,10 @@ class Arrears:
         if len(shape) != 2 or shape[0] != rows or shape[1].bit_count() != 1 or shape[1] == 1:
             raise matching.foreign_state_error(
                 f"the history of {quote(leaf.path)} in {CLOCK} has shape {shape}, but this chain "
-                f"keeps {rows} numbers for each of a power of two of steps"
+                f"needs shape ({rows}, n), where n is a power of two"
             )
         return jnp.asarray(self.histories[leaf.path])
 
 
 Action: TypeAlias = Callable[[Arrears], None]
-"""Does something about the rows that lag, outside a step."""
+"""Acts on one chain's lagging rows outside a step, for example by flushing them."""

@@ -1,4 +1,4 @@
-"""Leaves on which an imported optimizer does not give its framework's numbers."""
+"""Warnings for leaves on which an imported optimizer differs from its original framework."""
 
 import warnings
 from typing import NamedTuple
@@ -8,7 +8,12 @@ from gradtx.paths import quote
 
 
 class Caveats(NamedTuple):
-    """Warnings for a leaf with ``SparseRows``, and for a complex one. ``{}`` is its path."""
+    """The texts of those warnings, in which ``{}`` stands for the leaf's path. Empty means none.
+
+    Attributes:
+        rows: The warning for a leaf with a ``SparseRows`` gradient.
+        complex: The warning for a complex leaf.
+    """
 
     rows: str = ""
     complex: str = ""

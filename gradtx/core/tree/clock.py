@@ -1,4 +1,9 @@
-"""The state of catch-up: when each row was last touched, and what the steps since have done."""
+"""The part of the state that catch-up adds to a chain.
+
+Each row has a *timestamp*: the leaf's count of sparse steps when the row was last updated. Each
+leaf has a *history*: for each recent timestamp, the coefficients that bring a row with that
+timestamp up to date.
+"""
 
 import functools
 import math
@@ -9,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx import dtypes
+from gradtx.aliases import OptState
 from gradtx.core.leaf import history
 from gradtx.core.leaf.catch_up import CLOCK, HISTORY, LAST_STEP
 from gradtx.core.leaf.codec import Codec
 from gradtx.core.leaf.history import WEIGHTS, Ledger
-from gradtx.core.spec.idle import HAS_A_PART, MOVES, Idle
-from gradtx.core.spec.slots import LEAF_COUNTS, Shape, Slot
+from gradtx.core.spec.idle import MOVES_IDLE_ROWS, NEEDS_CATCH_UP, Idle
+from gradtx.core.spec.slots import LEAF_COUNTS, Shape, Slot, StageState
 from gradtx.core.tree import matching, recording
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.layout import Entry, Layout, Role, codecs_of, keys_of
@@ -26,33 +32,41 @@ from gradtx.sparse.indexing import is_tall_stack
 
 LAST_FLUSH = "last_flush"
 IN_FORMAT_1 = "last_tree_step"
-"""A key that only a clock of state format 1 has."""
+"""A key that identifies a clock's state as being in the old format 1."""
 
-_SHORTEST, _LONGEST = 2**8, 2**16
+_MIN_SPAN, _MAX_SPAN = 2**8, 2**16
 
 
 def _stamped_axes(shape: Shape) -> Shape:
-    """Other weights of rank 3 catch up just as exactly with one stamp for each whole slice."""
+    """Returns the axes that have timestamps: the first, or the first two for stacked tables.
+
+    Other weights of rank 3 catch up exactly with one timestamp for each slice of the first axis.
+    """
     return tuple(range(len(shape)))[: 2 if is_tall_stack(shape) else 1]
 
 
 def _span(shape: Shape) -> int:
-    """How many steps a leaf's history covers.
+    """Returns the number of steps that a leaf's history covers.
 
-    A step works on all of them, and sweeps a share of the leaf that is inverse to their number. The
-    root of the leaf's size balances the two.
+    Each step updates the whole history, and also a number of overdue rows that is inversely
+    proportional to the history's length. The square root of the leaf's size balances the two costs.
     """
     size = math.prod(shape)
     if not isinstance(size, int):  # The symbolic sizes of jax.export.
-        return _LONGEST
-    return min(max(1 << math.isqrt(size - 1).bit_length(), _SHORTEST), _LONGEST)
+        return _MAX_SPAN
+    return min(max(1 << math.isqrt(size - 1).bit_length(), _MIN_SPAN), _MAX_SPAN)
 
 
 class Clock(Stage):
-    """The catch-up of one pipeline, whose ``rules`` take part in it.
+    """The stage that owns a chain's timestamps and histories.
 
     It counts only a leaf's sparse steps. A dense step moves all the rows together, so it leaves
-    their stamps and the history alone.
+    their timestamps and the history alone.
+
+    Attributes:
+        rules: The chain's rules that take part in catch-up, by their key in the state.
+        first: The key of the first of those rules. Rows catch up in the run that holds it.
+        moves_idle_rows: Whether the weights of an idle row lag, and not only its slots.
     """
 
     is_clock = True
@@ -60,16 +74,17 @@ class Clock(Stage):
     def __init__(self, rules: Mapping[str, LeafRunner]) -> None:
         self.rules = rules
         self.first = next(iter(rules))
-        self.moves = any(runner.when_idle in MOVES for runner in rules.values())
+        self.moves_idle_rows = any(runner.when_idle in MOVES_IDLE_ROWS for runner in rules.values())
 
     @classmethod
     def for_stages(cls, stages: Mapping[str, Stage]) -> "Clock | None":
+        """Returns the clock that these stages need, or ``None`` if none of them catches up."""
         rules: dict[str, LeafRunner] = {}
         moves_late = any(stage.moves_late for stage in stages.values())
         for name, stage in stages.items():
-            has_a_part = stage.when_idle in HAS_A_PART and (stage.catches_up or moves_late)
+            takes_part = stage.when_idle in NEEDS_CATCH_UP and (stage.catches_up or moves_late)
             if isinstance(stage, LeafRunner) and (
-                has_a_part or (rules and stage.when_idle is Idle.SCALES)
+                takes_part or (rules and stage.when_idle is Idle.SCALES)
             ):
                 rules[name] = stage
         return cls(rules) if rules else None
@@ -80,6 +95,7 @@ class Clock(Stage):
 
     @functools.cached_property
     def ledger(self) -> Ledger:
+        """What each row of a history holds."""
         variables, terms, factors = [WEIGHTS], [], []
         for key, runner in self.rules.items():
             rule, role = runner.rule, runner.when_idle
@@ -93,7 +109,10 @@ class Clock(Stage):
         return Ledger(tuple(variables), tuple(terms), tuple(factors))
 
     def unrecorded(self, key: str) -> list[str]:
-        """A rule's hyperparameters of which a new value would apply to the missed steps too."""
+        """Returns the rule's hyperparameters whose past values the history does not record.
+
+        A new value for one of them would wrongly apply to the steps that lagging rows missed.
+        """
         if self.rules[key].when_idle not in (Idle.FADES, Idle.COASTS):
             return []
         factors = [name for (owner, name), _ in self.ledger.factors if owner == key]
@@ -119,7 +138,7 @@ class Clock(Stage):
         state[HISTORY] = flow.reference.rebuild(histories, unboxed=histories)
         return {**state, LAST_FLUSH: jnp.zeros_like(state[LEAF_COUNTS])}
 
-    def check_stage_state(self, state: Any) -> None:
+    def check_stage_state(self, state: OptState) -> None:
         if isinstance(state, Mapping) and IN_FORMAT_1 in state:
             raise ValueError(
                 "this state's catch_up entry is in format 1. Convert it once, with "
@@ -127,11 +146,14 @@ class Clock(Stage):
             )
         matching.check_keys(state, keys_of(self.layout()), repr(CLOCK))
 
-    def store(self, flow: Flow, state: Any) -> SlotStore:
+    def store(self, flow: Flow, state: StageState) -> SlotStore:
         return SlotStore(codecs_of(self.layout()), state, flow, CLOCK)
 
-    def recorded(self, flow: Flow, before: Any, state: Any) -> dict[str, Any]:
-        """The state with this step in the histories, once the flow has been through every stage."""
+    def recorded(self, flow: Flow, before: StageState, state: StageState) -> StageState:
+        """Returns the clock's state with this step added to the histories.
+
+        Call it once the flow has been through every stage. ``before`` is the state before the step.
+        """
         if not (leaves := [leaf for leaf in flow.leaves.values() if leaf.passages is not None]):
             return state
         old, paths = Leaves(state[HISTORY]), counted_paths([Leaves(state[LAST_STEP])])

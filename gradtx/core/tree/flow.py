@@ -1,4 +1,4 @@
-"""What passes from stage to stage during one call."""
+"""The flow: the parameters and their updates so far, as they pass from stage to stage."""
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gradtx import dtypes
-from gradtx.aliases import PyTree, Selector
+from gradtx.aliases import ArrayLike, Params, PyTree, Selector, Updates
 from gradtx.core.backends import xla
 from gradtx.core.backends.batch import Batch, Member
 from gradtx.core.backends.dispatch import Kernels
@@ -33,7 +34,10 @@ from gradtx.sparse.rows import (
 
 
 class Pending(NamedTuple):
-    """Work that needs no slot, and so no pass of its own: a scaling, and then some rules."""
+    """Deferred work on an update: a scaling by ``factors``, and then rules that have no slots.
+
+    It needs no pass over the leaf of its own, so it waits for the kernel of the next run.
+    """
 
     factors: tuple[Array, ...] = ()
     links: tuple[Link, ...] = ()
@@ -44,19 +48,25 @@ class Pending(NamedTuple):
 class Leaf:
     """One parameter and its update so far.
 
-    ``values``, ``read`` and ``write`` deal in the rows of a sparse update and in the whole array
-    otherwise, so stages need not tell the two apart. They are for a leaf that has been resolved.
+    ``values``, ``read`` and ``write`` work on the rows of a sparse update, and on the whole array
+    otherwise, so stages need not tell the two apart. They need a leaf that ``resolve`` has been
+    called on.
 
     Attributes:
-        update: An array, rows, or ``None`` to skip the leaf. Resolved rows are coalesced, and their
-            padding is zero. Until then a native kernel may take them as they came.
-        pending: What is still to be done to the update, in the next run's kernel.
+        path: The leaf's keys in the pytree.
+        param: The parameter, or ``None`` if ``update`` was called without parameters.
+        update: An array, ``SparseRows``, or ``None`` to skip the leaf. After ``resolve``, rows are
+            coalesced and their padding is zero. Before it, ids may repeat, which native kernels
+            allow.
         enabled: Whether the leaf has a gradient, where that is only known at run time.
-        drift: Under catch-up, how far the missed steps move it. It joins the finished update.
-        passages: In a sparse step under catch-up, what the stages so far have done to it.
-        row_shape: In such a step, the shape of the rows that the rules see.
-        rounded: Where ``param`` is a master copy, the parameter itself, for a flush to update.
+        drift: Under catch-up, how far the missed steps move the weights. It is added to the
+            finished update.
+        pending: Work on the update that is deferred to the next run's kernel.
         stepped: The new parameter, once a kernel has applied the update.
+        passages: In a sparse step under catch-up, a record of each stage so far, for the history.
+        row_shape: In such a step, the shape of one row as the rules see it.
+        rounded: If ``param`` is a master copy, the model's low-precision parameter, which a flush
+            must update too.
     """
 
     path: Path
@@ -90,43 +100,46 @@ class Leaf:
             self.update = values
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         """The dtype to compute in."""
         known = (x for x in (self.update, self.param) if x is not None)
         return dtypes.wide(*map(dtypes.dtype_of, known))
 
-    def read(self, table: Any) -> Array:
+    def read(self, table: ArrayLike) -> Array:
+        """Returns the rows of ``table`` that the update has, or all of it for a dense update."""
         if self.is_sparse:
             return indexing.read_rows(table, self.update.indices, depth_of(self.update))
         return jnp.asarray(table)
 
-    def write(self, table: Any, new: Array) -> Array:
+    def write(self, table: ArrayLike, new: Array) -> Array:
+        """Returns ``table`` with the part that ``read`` returns replaced by ``new``."""
         if self.is_sparse:
             ids = self.if_enabled(self.update.indices, indexing.PADDING)
             return indexing.write_rows(table, ids, new, depth_of(self.update))
         return self.if_enabled(new.astype(dtypes.dtype_of(table)), table)
 
     def scale(self, factor: Array) -> None:
-        """Multiplies the update of every row, of those that catch up later too."""
+        """Multiplies the update by ``factor``, including that of idle rows that catch up later."""
         self.values = (factor * self.values).astype(self.dtype)
         self.note(Passage(id(factor), None, factor))
 
     def note(self, passage: Passage) -> None:
+        """Records what a stage did, if this step is being added to a catch-up history."""
         if self.passages is not None:
             self.passages += (passage,)
 
-    def if_enabled(self, value: Any, otherwise: Any) -> Any:
+    def if_enabled(self, value: ArrayLike, otherwise: ArrayLike) -> Any:
         return value if self.enabled is None else jnp.where(self.enabled, value, otherwise)
 
     def weights(self, reader: str) -> Array:
-        """The parameter as this step finds it, caught up if it lags."""
+        """Returns the caught-up weights that the update is for. ``reader`` is named in errors."""
         if self.param is None:
             raise missing_params_error(reader, self.path)
         weights = self.read(self.param).astype(self.dtype)
         return weights if self.drift is None else weights + self.drift
 
     def resolve(self) -> None:
-        """Does to the update what was left for the next run, for a stage that reads it."""
+        """Coalesces the rows and does the pending work, so that a stage can read the update."""
         if self.is_sparse and not is_coalesced(self.update):
             self.update = self.update.coalesce()
         (factors, links, numbers), self.pending = self.pending, Pending()
@@ -138,12 +151,12 @@ class Leaf:
             self.values = rescaled(self.values, factors, self.dtype)
 
     def member(self, slots: Mapping[str, Arrays], key: Array | None = None) -> Member:
-        """As a back end takes it."""
+        """Returns the leaf and its slots in the form that back ends take."""
         param = None if self.param is None else jnp.asarray(self.param)
         return Member(self.update, param, self.drift, slots, key)
 
     def settle(self) -> None:
-        """Makes the update whole, with the drift in it."""
+        """Finishes the update: resolves it, and adds the drift from catch-up."""
         self.resolve()
         if self.drift is not None and self.update is not None:
             self.values, self.drift = self.values + self.drift, None
@@ -154,13 +167,15 @@ class Flow:
     """The leaves that a stage acts on. Stages change the leaves in place.
 
     Attributes:
+        leaves: Each leaf by its path.
         grads: The gradients as they were given. For ``init`` and ``flush``, the parameters.
         params: All the parameters, if they were given.
-        kernels: Unless it is ``None``, native kernels may run.
+        extra_args: The keyword arguments of ``update``.
+        kernels: Permission to use native kernels, or ``None`` to use only XLA.
         is_final: Whether no later stage changes these updates, so that a kernel may apply them.
-        key: The PRNG key that narrow parameters are then rounded with.
-        current: The leaves that are known to have no row that lags.
-        per_example: Whether updates may have leading axes, for a stage that reduces them.
+        key: The PRNG key with which such a kernel rounds low-precision parameters.
+        current: The leaves that are known to have no lagging row.
+        per_example: Whether updates may have leading batch axes, for a stage that reduces them.
     """
 
     leaves: dict[Path, Leaf]
@@ -174,8 +189,8 @@ class Flow:
     per_example: bool = False
 
     @classmethod
-    def of_params(cls, tree: PyTree) -> "Flow":
-        """Each trainable leaf, with a dense update of which only the shape and dtype count."""
+    def of_params(cls, tree: Params) -> "Flow":
+        """Makes a flow for ``init``. Each parameter stands in for its own dense update."""
         params = Leaves(tree)
         matching.check_against_params(params, params, "gradient")
         trained = (path for path, param in params.items() if dtypes.is_trainable(param))
@@ -186,15 +201,18 @@ class Flow:
     @classmethod
     def of_grads(
         cls,
-        tree: PyTree,
-        params_tree: PyTree,
+        tree: Updates,
+        params_tree: Params,
         extra_args: dict[str, Any],
         kernels: Kernels | None = None,
         *,
         coalesce: bool = True,
         per_example: bool = False,
     ) -> "Flow":
-        """Without ``coalesce``, rows are left for the first stage that needs them so."""
+        """Checks the gradients against the parameters, and makes the flow for a step.
+
+        Without ``coalesce``, repeated row ids are kept until a stage needs them summed.
+        """
         grads = Leaves(tree)
         params = None if params_tree is None else Leaves(params_tree)
         if params is not None:
@@ -208,15 +226,16 @@ class Flow:
         return cls(leaves, grads, params, extra_args, kernels, per_example=per_example)
 
     def __iter__(self) -> Iterator[Leaf]:
-        """The leaves that have an update."""
+        """Yields the leaves that have an update."""
         return (leaf for leaf in self.leaves.values() if leaf.update is not None)
 
     @property
-    def real_dtype(self) -> Any:
+    def real_dtype(self) -> np.dtype:
         """The dtype for numbers that all the leaves share."""
         return dtypes.real(dtypes.wide(*(leaf.dtype for leaf in self)))
 
     def refuse_rows(self, reason: str) -> None:
+        """Raises an error that starts with ``reason`` if any update is ``SparseRows``."""
         for leaf in self:
             if leaf.is_sparse:
                 raise TypeError(
@@ -226,6 +245,7 @@ class Flow:
                 )
 
     def loss(self, reader: str) -> Array:
+        """Returns the ``value`` argument of ``update``. ``reader`` is named in errors."""
         value = self.extra_args.get("value")
         if dtypes.dtype_of(value) is None or dtypes.shape_of(value):
             raise TypeError(
@@ -235,21 +255,21 @@ class Flow:
         return jnp.asarray(value)
 
     def check_reduced(self) -> None:
-        """Refuses the leading axes of per-example gradients, where no stage has reduced them."""
+        """Raises an error if per-example gradients still have their batch axes."""
         for leaf in (x for x in self if x.param is not None) if self.per_example else ():
             what = f"the gradient of {quote(leaf.path)}"
             matching.check_shape(leaf.update, dtypes.shape_of(leaf.param), what, "the parameter")
 
     def for_init(self) -> "Flow":
-        """The same leaves as ``init`` would see them. It needs the parameters."""
+        """Returns the same leaves as ``init`` would see them. The flow must have parameters."""
         whole = Flow.of_params(None if self.params is None else self.params.tree)
         own = whole.only({x for x in whole.leaves if self.grads.covering(x) in self.leaves})
-        for path in own.leaves.keys() & self.leaves.keys():  # A wrapper may have swapped them.
+        for path in own.leaves.keys() & self.leaves.keys():  # A wrapper may have replaced these.
             own.leaves[path].param = own.leaves[path].update = self.leaves[path].param
         return own
 
     def copy(self) -> "Flow":
-        """With leaves of its own, to be changed inside a branch."""
+        """Returns a flow with copies of the leaves, which a ``lax.cond`` branch may change."""
         leaves = {path: dataclasses.replace(leaf) for path, leaf in self.leaves.items()}
         return dataclasses.replace(self, leaves=leaves)
 
@@ -273,14 +293,14 @@ class Flow:
         return dataclasses.replace(self, leaves=leaves)
 
     def part(self, paths: Collection[Path]) -> "Flow":
-        """Like ``only``, with each ``None`` that may stand for a subtree of those leaves."""
+        """Returns these leaves, as ``only`` does, and any ``None`` gradient that covers them."""
         above = {path[:length] for path in paths for length in range(len(path))}
         return self.only(above.union(paths))
 
     def own_extra_args(self) -> dict[str, Any]:
-        """The extra arguments, with those shaped like the gradients cut down to these leaves."""
+        """Returns the extra arguments. In any gradient-shaped one, other leaves are masked out."""
 
-        def own(argument: Any) -> Any:
+        def own(argument: PyTree) -> PyTree:
             leaves = Leaves(argument)
             if leaves.keys() != self.grads.keys():
                 return argument
@@ -289,8 +309,8 @@ class Flow:
 
         return {name: own(argument) for name, argument in self.extra_args.items()}
 
-    def updates(self) -> PyTree:
-        """The finished updates, in the gradients' structure."""
+    def updates(self) -> Updates:
+        """Returns the finished updates, in the structure of the gradients."""
         updates = {}
         for path, leaf in self.leaves.items():
             leaf.settle()
@@ -306,7 +326,9 @@ class Flow:
         return self.grads.rebuild(updates)
 
 
-def _as_update(grad: Any, path: Path, *, coalesce: bool) -> Any:
+def _as_update(
+    grad: ArrayLike | SparseRows | None, path: Path, *, coalesce: bool
+) -> Array | SparseRows | None:
     if grad is None:
         return None
     matching.check_is_array(grad, path, "gradient")
@@ -318,7 +340,7 @@ def _as_update(grad: Any, path: Path, *, coalesce: bool) -> Any:
 
 
 def checked_rows(rows: SparseRows, path: Path, *, coalesce: bool = True) -> SparseRows:
-    """Coalesced, or at least with a vector of clean ids. Errors have the leaf's path."""
+    """Checks the rows and flattens their ids, coalescing if asked. Errors name the leaf's path."""
     try:
         rows = without_checksum(rows)
         return rows.coalesce() if coalesce else rows

@@ -1,9 +1,9 @@
-"""Catching every row up."""
+"""Flushing: catching up every row of a leaf, and storing the new weights and slots."""
 
 import dataclasses
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,17 +19,25 @@ from gradtx.core.leaf.weights import moved
 from gradtx.core.spec.slots import Arrays
 from gradtx.core.tree.arrears import Arrears
 from gradtx.core.tree.flow import Leaf
-from gradtx.core.tree.reuse import is_plain_data
+from gradtx.core.tree.reuse import is_safe_to_cache
 from gradtx.jax_internals import CPU_KEEPS_BARRIERS
 from gradtx.paths import Path
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows, blank_rows, distinct_rows, row_count
 
-_ELEMENTS, _ROWS = 2**20, 2**17  # In a chunk.
+_CHUNK_ELEMENTS, _CHUNK_ROWS = 2**20, 2**17
+
+_ParamAndSlots: TypeAlias = tuple[Array, dict[str, Arrays]]
 
 
 class Tables(NamedTuple):
-    """What a flush changes of one leaf."""
+    """The arrays of one leaf that a flush changes.
+
+    Attributes:
+        param: The weights.
+        rounded: The model's low-precision weights, if ``param`` is a master copy.
+        slots: The slots and timestamps, by stage.
+    """
 
     param: Array
     rounded: Array | None
@@ -37,30 +45,30 @@ class Tables(NamedTuple):
 
 
 def flush_tables(arrears: Arrears) -> None:
-    """Brings the flow's leaves up to date, large ones in chunks, so that scratch stays small."""
+    """Flushes the flow's leaves. Large ones go in chunks, to keep temporary memory small."""
     leaves = filter(arrears.tracks, arrears.flow)
     _flush(arrears, [in_chunks(arrears, leaf) for leaf in leaves], None)
 
 
 def flush_dense_leaves(arrears: Arrears, *, may_fuse: bool) -> None:
-    """The same within a step, where it seldom runs and must be quick to compile."""
-    leaves = [_whole(leaf) for leaf in arrears.flow if arrears.tracks(leaf)]
+    """Flushes without chunks, for use inside a step, where it seldom runs and must compile fast."""
+    leaves = [_with_dense_update(leaf) for leaf in arrears.flow if arrears.tracks(leaf)]
     _flush(arrears, leaves, Kernels() if may_fuse else None)
 
 
 def _flush(arrears: Arrears, leaves: Sequence[Leaf], kernels: Kernels | None) -> None:
-    """Where none of the leaves lags, it runs nothing."""
+    """Flushes the leaves if any of them lags, and otherwise runs nothing."""
     if not leaves:
         return
     lagging, tables = arrears.any_lag(leaves), {x.path: tables_of(arrears, x) for x in leaves}
-    alike: dict[Hashable, list[Leaf]] = {}
+    by_type: dict[Hashable, list[Leaf]] = {}
     for leaf in leaves:
         arrays, structure = jax.tree.flatten(leaf.member(arrears.slots(leaf)))
-        alike.setdefault((structure, *map(jax.typeof, arrays)), []).append(leaf)
+        by_type.setdefault((structure, *map(jax.typeof, arrays)), []).append(leaf)
 
     def run(old: dict[Path, Tables]) -> dict[Path, Tables]:
         new: dict[Path, Tables] = {}
-        for group in alike.values():
+        for group in by_type.values():
             step, batch = arrears.alone(group, only_reads=False)
             new |= caught_up(step, batch, {leaf.path: old[leaf.path] for leaf in group}, kernels)
         return new
@@ -79,6 +87,7 @@ def tables_of(arrears: Arrears, leaf: Leaf) -> Tables:
 
 
 def take(arrears: Arrears, leaf: Leaf, flushed: Tables) -> None:
+    """Writes a flush's result into the leaf and the stores."""
     leaf.param, leaf.rounded = flushed.param, flushed.rounded
     for key, store in arrears.stores(leaf).items():
         store.put(leaf, flushed.slots[key])
@@ -86,29 +95,34 @@ def take(arrears: Arrears, leaf: Leaf, flushed: Tables) -> None:
 
 
 def in_chunks(arrears: Arrears, leaf: Leaf) -> Leaf:
-    """With an update of as many rows as a chunk has, or a dense one if that is all of them."""
+    """Returns the leaf with a blank update of one chunk's rows, or a dense one if it is small."""
     shape, dtype = dtypes.shape_of(leaf.param), dtypes.dtype_of(leaf.param)
     for depth in range(indexing.usual_depth(shape), 0, -1):
         row_size = math.prod(shape[depth:])
-        size = min(max(_ELEMENTS // row_size, 1), _ROWS) if isinstance(row_size, int) else 1
-        # Where XLA keeps barriers, a pass over the whole leaf is in place, and beats one huge row.
-        is_huge = CPU_KEEPS_BARRIERS and indexing.is_more(row_size, _ELEMENTS)
+        size = (
+            min(max(_CHUNK_ELEMENTS // row_size, 1), _CHUNK_ROWS)
+            if isinstance(row_size, int)
+            else 1
+        )
+        # If XLA keeps optimization barriers, a dense pass is in place, and so needs less memory
+        # than a chunk of one huge row.
+        is_huge = CPU_KEEPS_BARRIERS and indexing.is_more(row_size, _CHUNK_ELEMENTS)
         if is_huge or not indexing.is_more(math.prod(shape[:depth]), size):
             break
         rows = blank_rows(jnp.zeros(size, jnp.int32), shape, depth, dtype)
         if found := arrears.in_rows(leaf, rows):
             return found
-    return _whole(leaf)
+    return _with_dense_update(leaf)
 
 
-def _whole(leaf: Leaf) -> Leaf:
+def _with_dense_update(leaf: Leaf) -> Leaf:
     return dataclasses.replace(leaf, update=jnp.asarray(leaf.param))
 
 
 def caught_up(
     step: LeafStep, batch: Batch, tables: Mapping[Path, Tables], kernels: Kernels | None
 ) -> dict[Path, Tables]:
-    """Runs a step from ``Arrears.alone`` on these arrays, in place of its members' own."""
+    """Runs a step from ``Arrears.alone`` on ``tables``, in place of the arrays in ``batch``."""
     members = [
         member._replace(param=old.param, slots={**member.slots, **old.slots})
         for member, old in zip(batch.members, tables.values(), strict=True)
@@ -117,7 +131,7 @@ def caught_up(
     if isinstance(members[0].grad, SparseRows):
         results = [_chunk_by_chunk(step, batch.only(n, n + 1)) for n in range(len(members))]
     else:
-        reusable = is_plain_data(step.rules)
+        reusable = is_safe_to_cache(step.rules)
         done = dispatch.run(step, batch, list(tables), kernels, reusable=reusable)
         results = list(map(_applied, members, done))
     return {
@@ -128,16 +142,16 @@ def caught_up(
     }
 
 
-def _applied(member: Member, result: Result) -> tuple[Array, dict[str, Arrays]]:
+def _applied(member: Member, result: Result) -> _ParamAndSlots:
     param = moved(member.param, result.update, None) if result.param is None else result.param
     return param, dict(result.slots)
 
 
-def _chunk_by_chunk(step: LeafStep, batch: Batch) -> tuple[Array, dict[str, Arrays]]:
+def _chunk_by_chunk(step: LeafStep, batch: Batch) -> _ParamAndSlots:
     (member,) = batch.members
     size, total = len(member.grad.indices), row_count(member.grad.num_rows)
 
-    def chunk(number: Array, tables: Any) -> Any:
+    def chunk(number: Array, tables: _ParamAndSlots) -> _ParamAndSlots:
         dtype, (param, slots) = indexing.id_dtype(total), tables
         ids = indexing.clean_ids(number.astype(dtype) * size + jnp.arange(size, dtype=dtype), total)
         rows = distinct_rows(ids, member.grad.values, member.grad.num_rows)

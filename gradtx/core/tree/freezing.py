@@ -1,4 +1,4 @@
-"""Which leaves a chain freezes, and warnings for two common ways of getting that wrong."""
+"""Finding the leaves that a chain freezes, and warning of two common mistakes in freezing."""
 
 import warnings
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from gradtx.paths import Path, quote_all
 
 
 def frozen_leaves(stages: Stages, flow: Flow) -> set[Path]:
-    """Those whose update is certain to be zero."""
+    """Returns the leaves whose update is certain to be zero."""
     frozen: set[Path] = set()
     for stage, own in _in_order(stages, flow):
         if stage.freezes:
@@ -20,7 +20,7 @@ def frozen_leaves(stages: Stages, flow: Flow) -> set[Path]:
     return frozen
 
 
-def warn_of_traps(stages: Stages, flow: Flow) -> None:
+def warn_of_freezing_mistakes(stages: Stages, flow: Flow) -> None:
     every = list(stages.walk())
     if any(x.clips_jointly for x in every) and any(x.freezes for x in every):
         _warn_of_clipping(stages, flow)
@@ -30,6 +30,7 @@ def warn_of_traps(stages: Stages, flow: Flow) -> None:
 
 
 def _warn_of_clipping(stages: Stages, flow: Flow) -> None:
+    """Warns if frozen leaves count in a global norm that clips the trained leaves."""
     zeroed: set[Path] = set()
     norms: list[set[Path]] = []
     for stage, own in _in_order(stages, flow):
@@ -50,11 +51,12 @@ def _warn_of_clipping(stages: Stages, flow: Flow) -> None:
 
 
 def _warn_of_raw_gradients(stages: Stages, flow: Flow) -> None:
+    """Warns if ``masked`` lets gradients through that no optimizer turns into a step."""
     raw = {leaf.path for leaf in flow}
     for stage, own in _in_order(stages, flow):
         if stage.freezes:
             raw -= stage.frozen_by(own)
-        elif not stage.inners() and (stage.applies_a_rate or stage.may_set_the_step):
+        elif not stage.inners() and (stage.applies_a_rate or stage.may_apply_a_rate):
             raw -= stage.acts_on(own).leaves.keys()
     if raw:
         warnings.warn(
@@ -67,7 +69,7 @@ def _warn_of_raw_gradients(stages: Stages, flow: Flow) -> None:
 
 
 def _in_order(stages: Stages, flow: Flow) -> Iterator[tuple[Stage, Flow]]:
-    """Every stage with the leaves that reach it. A wrapper comes before what it wraps."""
+    """Yields every stage with the leaves that reach it. A wrapper comes before what it wraps."""
     for stage in stages.stages.values():
         yield stage, flow
         for keys, own in stage.inner_flows(flow).items():

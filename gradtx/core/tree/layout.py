@@ -1,4 +1,7 @@
-"""What each entry of a stage's state is for. Code that edits or places a state reads only this."""
+"""The role of each entry in a stage's state.
+
+Code that edits or shards a state, such as ``reset`` and ``migrate``, works from these roles alone.
+"""
 
 import dataclasses
 import enum
@@ -10,37 +13,38 @@ from gradtx.core.spec.slots import LEAF_COUNTS, Shape
 from gradtx.paths import Path
 
 Axes: TypeAlias = tuple[int | None, ...]
-"""For each axis of an array, the parameter's axis that it runs along, if any."""
+"""For each axis of a state array, the parameter's axis that it corresponds to, or ``None``."""
 
 
 class Role(enum.Enum):
     SLOT = enum.auto()
-    """A tree like the parameters, of what the stage has seen of each leaf."""
+    """A parameter-shaped tree of each leaf's statistics, such as a momentum."""
     STAMP = enum.auto()
-    """A tree like the parameters, with the value of another entry at each row's last touch."""
+    """A parameter-shaped tree of timestamps: a step count as it was at each row's last update."""
     HISTORY = enum.auto()
-    """A tree like the parameters, of what each leaf's last steps did to its idle rows."""
+    """A parameter-shaped tree that records what each leaf's recent steps did to its idle rows."""
     SHARED = enum.auto()
-    """What the stage has seen of the whole tree."""
+    """A statistic of the whole tree."""
     COUNT = enum.auto()
-    """The whole tree's steps."""
+    """The step count of the whole tree."""
     LEAF_COUNT = enum.auto()
-    """An array that sums over each leaf's steps, with one row for each leaf that has slots."""
+    """A count or a sum over steps, in an array with one row for each leaf that has slots."""
     SETTING = enum.auto()
-    """What the user has set."""
+    """Hyperparameter values that the user has set."""
     LASTING = enum.auto()
-    """Like ``SHARED``, but it never starts again, since its values must not repeat."""
+    """Like ``SHARED``, but never reset, since its values must not repeat, as for a PRNG key."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One key of a stage's state. Keys that have no entry are kept as they are.
+    """Describes one key of a stage's state. Keys with no ``Entry`` are kept as they are.
 
     Attributes:
-        codec: For a tree like the parameters, how it is stored. That may take further keys.
-        source: For a stamp, the entry that it copies.
-        buffers: Where a leaf may have a dict of arrays in place of one: for each of its keys, a
-            function from the parameter's shape to that array's axes.
+        role: What the key holds.
+        codec: How a parameter-shaped tree is stored. Quantized storage adds a key for the scales.
+        source: For timestamps, the key of the count that they are copied from.
+        buffers: For an entry in which a leaf may hold a dict of arrays. Maps each key of that dict
+            to a function from the parameter's shape to the array's ``Axes``.
     """
 
     role: Role
@@ -49,11 +53,11 @@ class Entry:
     buffers: Mapping[str, Callable[[Shape], Axes]] = dataclasses.field(default_factory=dict)
 
     def leaf_of(self, path: Path, leaves: Container[Path]) -> Path:
-        """The parameter, among ``leaves``, of the array at this path within the entry."""
+        """Returns the path of the parameter that owns the array at ``path`` in this entry."""
         return path[:-1] if path not in leaves and path[-1:] and path[-1] in self.buffers else path
 
     def arrays_of(self, leaf: Path, shape: Shape) -> dict[Path, Axes | None]:
-        """Where in the stage's state this entry may have arrays for a leaf, and their axes."""
+        """Returns the paths in the stage's state that may hold a leaf's arrays, and their axes."""
         if not (codec := self.codec):
             return {}
         buffers = {(codec.name, *leaf, key): axes(shape) for key, axes in self.buffers.items()}
@@ -64,7 +68,7 @@ Layout: TypeAlias = Mapping[str, Entry]
 
 
 def slot_entries(codecs: Sequence[Codec]) -> dict[str, Entry]:
-    """Slots, with the step counts that go with them."""
+    """Returns the entries for these slots, and for the per-leaf step counts that go with them."""
     entries = {codec.name: Entry(Role.SLOT, codec) for codec in codecs}
     return {LEAF_COUNTS: Entry(Role.LEAF_COUNT), **entries} if entries else {}
 
@@ -78,5 +82,5 @@ def with_role(layout: Layout, *roles: Role) -> dict[str, Entry]:
 
 
 def codecs_of(layout: Layout) -> list[Codec]:
-    """Of the entries that are trees like the parameters."""
+    """Returns the codecs of the entries that are parameter-shaped trees."""
     return [entry.codec for entry in layout.values() if entry.codec]

@@ -1,7 +1,6 @@
 """Checks that gradients, updates, parameters and state belong together."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 
@@ -11,11 +10,12 @@ from gradtx.sparse.rows import SparseRows
 
 
 def check_paths(
-    given: Mapping[Path, Any], required: Collection[Path], known: Collection[Path], words: str
+    given: Mapping[Path, object], required: Collection[Path], known: Collection[Path], words: str
 ) -> None:
-    """Every required path has an entry, or a ``None`` above it, and no entry is unknown.
+    """Checks that every required path is given, and that no given path is unknown.
 
-    ``words`` compares the two sides, as in ``"the gradients do not match the parameters"``.
+    A ``None`` stands for all the paths below it. ``words`` starts the error message, as in
+    ``"the gradients do not match the parameters"``.
     """
 
     def is_given(path: Path) -> bool:
@@ -34,9 +34,10 @@ def check_paths(
 def check_against_params(
     changes: Leaves, params: Leaves, noun: str, *, per_example: bool = False
 ) -> None:
-    """``changes`` are gradients or updates, as ``noun`` says.
+    """Checks the paths, shapes and dtypes of gradients or updates against the parameters.
 
-    With ``per_example``, they may have leading axes.
+    ``noun`` is ``"gradient"`` or ``"update"``, for errors. With ``per_example``, the arrays may
+    have leading batch axes.
     """
     for path, param in params.items():
         if isinstance(param, SparseRows):
@@ -58,8 +59,8 @@ def check_against_params(
         check_not_complex(change, param, path, noun)
 
 
-def has_leading_axes(change: Any, shape: tuple[int, ...]) -> bool:
-    """Whether it is a stack of arrays of this shape."""
+def has_leading_axes(change: object, shape: tuple[int, ...]) -> bool:
+    """Returns whether ``change`` is a dense stack of arrays of this shape."""
     own = dtypes.shape_of(change)
     is_rows = isinstance(change, SparseRows)
     return not is_rows and len(own) > len(shape) and own[len(own) - len(shape) :] == shape
@@ -74,14 +75,14 @@ def check_broadcasts(rates: tuple[int, ...], shape: tuple[int, ...], path: Path,
         )
 
 
-def check_is_array(change: Any, path: Path, noun: str) -> None:
+def check_is_array(change: object, path: Path, noun: str) -> None:
     if dtypes.dtype_of(change) is None:
         raise TypeError(
             f"the {noun} of {quote(path)} must be an array, SparseRows or None, got {change!r}."
         )
 
 
-def check_not_complex(change: Any, target: Any, path: Path, noun: str) -> None:
+def check_not_complex(change: object, target: object, path: Path, noun: str) -> None:
     if dtypes.is_kind(change, jnp.complexfloating) and dtypes.is_kind(target, jnp.floating):
         raise TypeError(
             f"the {noun} of {quote(path)} is complex, but the parameter is real. "
@@ -89,7 +90,7 @@ def check_not_complex(change: Any, target: Any, path: Path, noun: str) -> None:
         )
 
 
-def check_shape(change: Any, shape: tuple[int, ...], what: str, against: str) -> None:
+def check_shape(change: object, shape: tuple[int, ...], what: str, against: str) -> None:
     if dtypes.shape_of(change) == shape:
         return
     if isinstance(change, SparseRows):
@@ -103,8 +104,8 @@ def check_shape(change: Any, shape: tuple[int, ...], what: str, against: str) ->
     )
 
 
-def check_keys(state: Any, expected: Collection[str], what: str) -> None:
-    """``state`` is a dict with exactly the keys that ``init`` gives it."""
+def check_keys(state: object, expected: Collection[str], what: str) -> None:
+    """Checks that ``state`` is a dict with exactly the expected keys."""
     if isinstance(state, Mapping) and set(state) == set(expected):
         return
     got = sorted(map(str, state)) if isinstance(state, Mapping) else type(state).__name__

@@ -1,7 +1,6 @@
-"""The norm of all the leaves together."""
+"""The global norm of a list of arrays, safe from overflow and underflow."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +12,13 @@ from gradtx.core.leaf.arithmetic import root, square
 
 @jax.jit
 def scaled_norm(arrays: list[Array], zero: Array) -> tuple[Array, Array]:
-    """A power of two, and the norm of the arrays times it, in the dtype of ``zero``.
+    """Returns ``(unit, norm(arrays * unit))`` in the dtype of ``zero``.
 
-    The power is 1 unless the squares overflow or vanish, so the usual step takes a single pass.
+    ``unit`` is a power of two. It is 1 unless the squares overflow or underflow, so the usual step
+    takes a single pass over the arrays.
     """
 
-    def squares(units: Iterable[Any]) -> Array:
+    def squares(units: Iterable[int | Array]) -> Array:
         wide = (x.astype(dtypes.wide(x.dtype, zero.dtype)) for x in arrays)
         return sum((jnp.sum(square(x * unit)) for x, unit in zip(wide, units, strict=True)), zero)
 
@@ -27,7 +27,8 @@ def scaled_norm(arrays: list[Array], zero: Array) -> tuple[Array, Array]:
     unit = jnp.where(jnp.isinf(total), 1 / far, jnp.where(total < 1 / far, far, 1 + zero))
 
     def rescaled() -> Array:
-        # Each leaf gets the unit in a way of its own, or XLA would broadcast it into a temporary.
+        # Each maximum equals unit. If the arrays shared one expression for it, XLA would
+        # broadcast that into a temporary of their size.
         return squares(jnp.maximum(unit, -n) for n in range(len(arrays)))
 
     return unit, root(lax.cond(unit == 1, lambda: total, rescaled))

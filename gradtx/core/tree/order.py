@@ -1,28 +1,31 @@
-"""Which orders of stages can be caught up."""
+"""Checking the order of a chain's stages.
+
+Catch-up applies the steps that a row missed in closed form, which exists only for some orders.
+"""
 
 import warnings
 from collections.abc import Mapping
 
-from gradtx.core.spec.idle import HAS_A_PART, INERT, MOVES, Idle
+from gradtx.core.spec.idle import INERT, MOVES_IDLE_ROWS, NEEDS_CATCH_UP, Idle
 from gradtx.core.tree.stage import Stage
 
-_DENSE = "For the dense result at dense cost, put densify() first and do without catch_up"
+_DENSIFY_ADVICE = "For the dense result at dense cost, put densify() first and do without catch_up"
 
 
 def check_order(stages: Mapping[str, Stage]) -> None:
-    """Refuses a sequence whose average of the weights, or whose catch-up, would be wrong."""
+    """Raises an error for an order that makes catch-up or an average of the weights wrong."""
     for (name, stage), later in zip(stages.items(), list(stages)[1:], strict=False):
         if any(each.when_idle is Idle._WATCHES for each in _with_inner(stage)):
             raise ValueError(
                 f"params_ema averages the weights after the whole update, but {later} comes after "
-                f"{name} and would change it. Put params_ema last in the chain."
+                f"{name} and would change that update. Put params_ema last in the chain."
             )
         watches = stages[later].when_idle is Idle._WATCHES
         for last in (each for each in _with_inner(stage) if each.comes_last and not watches):
             if not (stage.lets_the_rest_pass and stages[later].lets_the_rest_pass):
                 raise ValueError(
-                    f"{last.user_facing_name} keeps track of the weights after its update, but {later} "
-                    f"comes after {name} and would change it. "
+                    f"{last.user_facing_name} keeps track of the weights after its update, but "
+                    f"{later} comes after {name} and would change that update. "
                     f"Move {later} inside {last.user_facing_name}."
                 )
     if any(each.moves_late for stage in stages.values() for each in _with_inner(stage)):
@@ -30,12 +33,17 @@ def check_order(stages: Mapping[str, Stage]) -> None:
 
 
 def _check_catch_up(stages: Mapping[str, Stage]) -> None:
+    """Raises an error unless the chain's effect on an idle row has a closed form."""
+    # So far: the first stage that needs catch-up, the first that moves idle rows, and a wrapper
+    # whose inner chain catches up.
     first = mover = wrapper = None
     moves_late = any(stage.moves_late for stage in stages.values())
     for name, stage in stages.items():
         role = _role(stage)
-        if role in HAS_A_PART and (stage.stays_frozen or not (moves_late or stage.catches_up)):
-            raise _refusal(
+        if role in NEEDS_CATCH_UP and (
+            stage.has_catch_up_off or not (moves_late or stage.catches_up)
+        ):
+            raise _cannot_catch_up(
                 f"{name} would leave untouched rows frozen while the rest catches up",
                 "Give it catch_up=True too, where it has that option, or else remove it",
             )
@@ -43,50 +51,52 @@ def _check_catch_up(stages: Mapping[str, Stage]) -> None:
             if wrapper and any(_moves_idle_rows(each) for each in _with_inner(stages[wrapper])):
                 warnings.warn(
                     f"params_ema comes after {wrapper}, and cannot follow the rows that catch up "
-                    "in there, so its average will be off.\n"
-                    f"  Move it inside {wrapper}, to the end of each chain in there.",
+                    "inside that wrapper, so its average will be inexact.\n"
+                    f"  Move it inside {wrapper}, to the end of each inner chain.",
                     stacklevel=2,
                 )
             continue
         if role is Idle._WAKES and first:
-            raise _refusal(
+            raise _cannot_catch_up(
                 f"{first} comes before {name}, and sees only some rows", f"Put {name} first"
             )
         if wrapper:
-            raise _refusal(
+            raise _cannot_catch_up(
                 f"{name} comes after {wrapper}, which has already caught its rows up",
-                f"Move it inside {wrapper}, to the end of each chain in there. In a named_chain, "
+                f"Move it inside {wrapper}, to the end of each inner chain. In a named_chain, "
                 "join the two with chain(), under one name",
             )
         if any(each.moves_late for each in _with_inner(stage)[1:]) and not moves_late:
             wrapper = name
         elif role is Idle.UNKNOWN:
-            raise _refusal(
+            raise _cannot_catch_up(
                 f"there is no closed form for what {name} does to a row with no gradient",
-                f"A rule of your own, or one that overrides apply, can declare when_idle. {_DENSE}",
+                "A rule of your own, or one that overrides apply, can declare when_idle. "
+                + _DENSIFY_ADVICE,
             )
         elif role is Idle._DELEGATES:
-            raise _refusal(
-                f"{name} stands beside a rule that catches up, and does more than scale the update",
+            raise _cannot_catch_up(
+                f"{name} is in a chain with a rule that catches up, and does more than scale the "
+                "update",
                 "Give each group of leaves a whole chain of its own, with partition(). To decay "
                 "only some leaves, use add_decayed_weights(weight_decay, mask, catch_up=True)",
             )
         elif mover and role not in (Idle.SCALES, Idle.LINEAR):
-            raise _refusal(
+            raise _cannot_catch_up(
                 f"{mover} moves rows that have no gradient, and there is no closed form for what "
                 f"{name} then does to that movement",
-                f"Only scaling, weight decay and momentum may follow it. {_DENSE}",
+                f"Only scaling, weight decay and momentum may follow it. {_DENSIFY_ADVICE}",
             )
-        first = first or (name if role in HAS_A_PART else None)
-        mover = mover or (name if role in MOVES else None)
+        first = first or (name if role in NEEDS_CATCH_UP else None)
+        mover = mover or (name if role in MOVES_IDLE_ROWS else None)
 
 
 def _moves_idle_rows(stage: Stage) -> bool:
-    return stage.moves_late and stage.when_idle in MOVES
+    return stage.moves_late and stage.when_idle in MOVES_IDLE_ROWS
 
 
 def _role(stage: Stage) -> Idle:
-    """A wrapper that only hands its leaves on has the role of what it wraps, if that is inert."""
+    """Returns ``when_idle``. A delegating wrapper of only inert stages gets the role of those."""
     if stage.when_idle is not Idle._DELEGATES:
         return stage.when_idle
     roles = {each.when_idle for each in _with_inner(stage)} - {Idle._DELEGATES}
@@ -96,8 +106,9 @@ def _role(stage: Stage) -> Idle:
 
 
 def _with_inner(stage: Stage) -> list[Stage]:
+    """Returns the stage, followed by every stage inside it."""
     return [stage, *(each for inner in stage.inners().values() for each in inner.walk())]
 
 
-def _refusal(reason: str, way_out: str) -> ValueError:
+def _cannot_catch_up(reason: str, way_out: str) -> ValueError:
     return ValueError(f"this chain cannot catch up: {reason}.\n  {way_out}.")

@@ -1,4 +1,4 @@
-"""Running stages in order, with neighbouring rules joined in runs."""
+"""Running a chain's stages in order, with adjacent rules joined into runs."""
 
 import dataclasses
 import functools
@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from gradtx.aliases import OptState
 from gradtx.core.leaf.catch_up import CLOCK
 from gradtx.core.spec.idle import INERT
 from gradtx.core.tree.arrears import Action, Arrears
@@ -18,7 +19,11 @@ from gradtx.core.tree.stage import Stage, Stages
 
 
 class Pipeline(Stages):
-    """A chain, cut into runs of rules. Wrappers and stages of the whole tree stand between them."""
+    """A chain that is ready to execute.
+
+    It is cut into *segments*. A segment is a ``Run`` of adjacent rules, which share one pass over
+    each leaf, or else the name of a wrapper or a whole-tree stage.
+    """
 
     def __init__(self, stages: Sequence[Stage], *, bare: bool = False) -> None:
         super().__init__(stages, bare=bare)
@@ -31,12 +36,12 @@ class Pipeline(Stages):
                 )
         if clock := Clock.for_stages(self.stages):
             self.owners = {CLOCK: clock, **self.stages}
-        self._clock, self._plan = clock, list(self._planned(clock))
+        self._clock, self._plan = clock, list(self._plan_segments(clock))
 
-    def init(self, flow: Flow) -> Any:
+    def init(self, flow: Flow) -> OptState:
         return self.pack({name: stage.init_stage(flow) for name, stage in self.owners.items()})
 
-    def update(self, flow: Flow, state: Any) -> Any:
+    def update(self, flow: Flow, state: OptState) -> OptState:
         """Changes the flow's updates in place, and returns the next state."""
         states = dict(self.unpack(state))
         for segment, own in self.segments(flow):
@@ -52,8 +57,8 @@ class Pipeline(Stages):
             states[CLOCK] = self._clock.recorded(flow, self.unpack(state)[CLOCK], states[CLOCK])
         return self.pack(states)
 
-    def with_arrears(self, flow: Flow, state: Any, action: Action) -> Any:
-        """The state after ``action`` for each clock, inner ones first. It takes no step."""
+    def with_arrears(self, flow: Flow, state: OptState, action: Action) -> OptState:
+        """Calls ``action`` for each clock, inner chains first, and returns the new state."""
         states = dict(self.unpack(state))
         for name, stage in self.stages.items():
             states[name] = stage.with_inner_arrears(flow, states[name], action)
@@ -63,7 +68,7 @@ class Pipeline(Stages):
         return self.pack(states)
 
     def segments(self, flow: Flow) -> Iterator[tuple[Run | str, Flow]]:
-        """Each run, or name of a stage, with the flow as it gets it: only the last may apply."""
+        """Yields each segment with its flow. Only the last may apply updates to the parameters."""
         for segment in self._plan:
             hands_on = isinstance(segment, Run) or not self.stages[segment].reads_updates
             is_final = flow.is_final and hands_on and segment is self._plan[-1]
@@ -78,7 +83,7 @@ class Pipeline(Stages):
         return self._clock is not None or any(stage.needs_state for stage in self.walk())
 
     def _takes_examples(self, segment: Run | str) -> bool:
-        """Whether it, or a stage that it wraps, may reduce per-example gradients."""
+        """Returns whether the segment, or a stage inside it, may reduce per-example gradients."""
         if isinstance(segment, Run):
             return False
         stage = self.stages[segment]
@@ -86,14 +91,15 @@ class Pipeline(Stages):
         hands_on = stage.hands_examples_on and any(each.takes_examples for each in inside)
         return stage.takes_examples or hands_on
 
-    def _planned(self, clock: Clock | None) -> Iterator[Run | str]:
+    def _plan_segments(self, clock: Clock | None) -> Iterator[Run | str]:
         def joins(item: tuple[str, Stage]) -> bool:
             return isinstance(item[1], LeafRunner) and not item[1].runs_alone
 
-        def runs(runners: Any) -> Iterator[Run]:
+        def runs(runners: list[tuple[str, Any]]) -> Iterator[Run]:
             names = [name for name, _ in runners]
             at = names.index(clock.first) if clock and clock.first in names else None
-            # A frozen optimizer must not see the rows that are swept for a later average.
+            # An optimizer without catch_up must not see the overdue rows that are added for a later
+            # params_ema, so the run is split there.
             if at and any(runner.when_idle not in INERT for _, runner in runners[:at]):
                 yield Run(dict(runners[:at]))
                 runners = runners[at:]

@@ -1,29 +1,34 @@
-"""Where each array of a state belongs on a mesh."""
+"""Sharding the optimizer state on a device mesh, to match the parameters."""
 
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from gradtx import dtypes, meshes
-from gradtx.aliases import PyTree
+from gradtx.aliases import OptState, Params, PyTree, Updates
 from gradtx.core.spec.slots import Shape
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.pipeline import Pipeline
 from gradtx.paths import Leaves, Path
 from gradtx.sparse.rows import SparseRows
 
+_SpecEntry: TypeAlias = str | tuple[str, ...] | None
+"""An entry of a ``PartitionSpec``: the mesh axes that one axis of an array is sharded over."""
 
-def mesh_of(params: Leaves) -> Any:
-    """The mesh that the parameters are on, or ``None``."""
+
+def mesh_of(params: Leaves) -> Mesh | AbstractMesh | None:
+    """Returns the mesh that the parameters are on, or ``None``."""
     return next((found.mesh for x in params.values() if (found := meshes.known_sharding(x))), None)
 
 
-def placed_init(pipeline: Pipeline, params: PyTree) -> Any:
-    def init(params: PyTree) -> Any:
+def sharded_init(pipeline: Pipeline, params: Params) -> OptState:
+    """Returns the initial state, sharded to match the parameters."""
+
+    def init(params: Params) -> OptState:
         return pipeline.init(Flow.of_params(params))
 
     leaves = Leaves(params)
@@ -39,77 +44,87 @@ def placed_init(pipeline: Pipeline, params: PyTree) -> Any:
     return placed(arrays)
 
 
-def placed_update(
-    step: Callable[..., Any], grads: PyTree, state: Any, params: PyTree, *rest: Any
-) -> Any:
-    """``step(grads, state, params, *rest) -> (updates, state)``, typed as it came.
+def sharded_update(
+    step: Callable[..., tuple[Updates, OptState]],
+    grads: Updates,
+    state: OptState,
+    params: Params,
+    *rest: PyTree,
+) -> tuple[Updates, OptState]:
+    """Calls ``step(grads, state, params, *rest) -> (updates, state)``, and keeps the shardings.
 
     On a mesh with Explicit axes, each update gets its parameter's sharding and the state keeps its
-    own, whatever the two are.
+    own, even where the two differ.
     """
     whole = meshes.explicit_mesh((grads, state, params))
     if whole is None:
         return step(grads, state, params, *rest)
     given, like = Leaves(grads), Leaves(grads if params is None else params)
 
-    def by_kind(*arguments: Any) -> Any:
+    def dense_and_sparse_apart(
+        *arguments: PyTree,
+    ) -> tuple[dict[Path, Any], dict[Path, SparseRows], OptState]:
         updates, state = step(*arguments)
         leaves = Leaves(updates)
         rows = {path: x for path, x in leaves.items() if isinstance(x, SparseRows)}
         return {path: None if path in rows else leaves.get(path) for path in given}, rows, state
 
-    def kept(x: Any) -> NamedSharding:
+    def kept(x: object) -> NamedSharding:
         return (
             NamedSharding(whole.mesh, found.spec) if (found := meshes.typed_sharding(x)) else whole
         )
 
     shardings = {path: kept(like.get(path)) for path in given}, whole, jax.tree.map(kept, state)
     dense, rows, state = meshes.left_to_the_compiler(
-        by_kind, (grads, state, params, *rest), shardings
+        dense_and_sparse_apart, (grads, state, params, *rest), shardings
     )
     return given.rebuild({**dense, **rows}), state
 
 
 def shardings_for(
-    pipeline: Pipeline, params: Leaves, mesh: Any, split: tuple[str, ...] = ()
+    pipeline: Pipeline, params: Leaves, mesh: Mesh | AbstractMesh, split: tuple[str, ...] = ()
 ) -> PyTree:
-    """A slot is split as its parameter is along the axes that it keeps, and then over ``split``."""
+    """Returns a sharding for each array of the state.
+
+    A slot is sharded like its parameter, along the axes that they share. It is then sharded further
+    over the mesh axes in ``split``.
+    """
     plain = {
         path: jax.ShapeDtypeStruct(dtypes.shape_of(x), dtypes.dtype_of(x))
         for path, x in params.items()
         if dtypes.is_trainable(x)
     }
 
-    def init(arrays: Any) -> Any:
-        with warnings.catch_warnings(action="ignore"):  # init itself gives them.
+    def init(arrays: dict[Path, jax.Array]) -> OptState:
+        with warnings.catch_warnings(action="ignore"):  # The real init gives these warnings.
             return pipeline.init(Flow.of_params(params.rebuild({**params, **arrays})))
 
     state = Leaves(jax.eval_shape(init, plain))
-    origins, shardings = _origins(pipeline, state, plain), {}
+    origins, shardings = _param_axes(pipeline, state, plain), {}
     for path, array in state.items():
         if array is None:
             continue
-        spec: list[Any] = [None] * array.ndim
+        spec: list[_SpecEntry] = [None] * array.ndim
         if path in origins:
             leaf, axes = origins[path]
             own = meshes.known_sharding(params[leaf])
             whole = [*(own.spec if own else ()), *[None] * plain[leaf].ndim]
             pairs = zip(axes, array.shape, strict=True)
             spec = [
-                whole[x] if x is not None and size % _ways(whole[x], mesh) == 0 else None
+                whole[x] if x is not None and size % _shard_count(whole[x], mesh) == 0 else None
                 for x, size in pairs
             ]
-            spec = _split(spec, array.shape, mesh, split)
+            spec = _shard_further(spec, array.shape, mesh, split)
         while spec and spec[-1] is None:
             spec.pop()
         shardings[path] = NamedSharding(mesh, PartitionSpec(*spec))
     return state.rebuild(shardings)
 
 
-def _origins(
-    pipeline: Pipeline, state: Leaves, params: Mapping[Path, Any]
+def _param_axes(
+    pipeline: Pipeline, state: Leaves, params: Mapping[Path, jax.ShapeDtypeStruct]
 ) -> dict[Path, tuple[Path, tuple[int | None, ...]]]:
-    """For each array of the state, its parameter and that one's axis behind each of its own."""
+    """Maps each state array to its parameter, and to the parameter axis for each of its axes."""
     origins: dict[Path, tuple[Path, Any]] = {}
     for part in pipeline.parts():
         for entry in part.entries.values():
@@ -117,7 +132,7 @@ def _origins(
                 for keys, axes in entry.arrays_of(leaf, param.shape).items():
                     origins[*part.keys, *keys] = leaf, axes
         if part.stage.is_foreign:
-            # Another library's slots are known by their paths and shapes.
+            # Another library's slots are recognized by their paths and shapes.
             for path in (x for x in state if x[: len(part.keys)] == part.keys):
                 ends = (path[start:] for start in range(len(part.keys), len(path) + 1))
                 for leaf in (end for end in ends if end in params):
@@ -126,22 +141,27 @@ def _origins(
     return origins
 
 
-def _names(entry: Any) -> tuple[str, ...]:
+def _mesh_axes(entry: _SpecEntry) -> tuple[str, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
-def _ways(entry: Any, mesh: Any) -> int:
-    return math.prod(mesh.shape[name] for name in _names(entry))
+def _shard_count(entry: _SpecEntry, mesh: Mesh | AbstractMesh) -> int:
+    return math.prod(mesh.shape[name] for name in _mesh_axes(entry))
 
 
-def _split(spec: list[Any], shape: Shape, mesh: Any, over: tuple[str, ...]) -> list[Any]:
-    """Each mesh axis goes to the first of the array's that it divides. Else it stays whole."""
+def _shard_further(
+    spec: list[_SpecEntry], shape: Shape, mesh: Mesh | AbstractMesh, over: tuple[str, ...]
+) -> list[_SpecEntry]:
+    """Shards the array over each mesh axis in ``over``, along the first axis that divides evenly.
+
+    If no axis does, the array stays replicated over that mesh axis.
+    """
     for name in over:
-        if any(name in _names(entry) for entry in spec):
+        if any(name in _mesh_axes(entry) for entry in spec):
             continue
         for axis, size in enumerate(shape):
-            names = (*_names(spec[axis]), name)
-            if size % _ways(names, mesh) == 0:
+            names = (*_mesh_axes(spec[axis]), name)
+            if size % _shard_count(names, mesh) == 0:
                 spec[axis] = names if len(names) > 1 else name
                 break
     return spec

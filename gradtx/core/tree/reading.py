@@ -1,22 +1,23 @@
-"""Reading a table as if it had been flushed, and changing nothing."""
+"""Reading a table's weights as if it had been flushed, without changing the state."""
 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import NamedSharding
 
 from gradtx import dtypes, meshes
+from gradtx.aliases import PyTree
 from gradtx.core.backends import dispatch, xla
 from gradtx.core.backends.batch import Batch
 from gradtx.core.backends.dispatch import Kernels
 from gradtx.core.leaf.step import LeafStep
 from gradtx.core.tree.arrears import Arrears
 from gradtx.core.tree.flow import Leaf
-from gradtx.core.tree.reuse import is_plain_data, once_for_each_type
+from gradtx.core.tree.reuse import is_safe_to_cache, jit_if_safe
 from gradtx.sparse import indexing
 from gradtx.sparse.fence import computed_apart
 from gradtx.sparse.rows import blank_rows
@@ -24,39 +25,52 @@ from gradtx.sparse.rows import blank_rows
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """One leaf, caught up. No derivative passes through what it returns.
+    """Computes the caught-up weights of one leaf on demand. No derivative passes through them.
 
     Attributes:
-        stored: The parameter itself, where ``leaf`` may have a master copy.
+        arrears: The catch-up state of the chain that trains the leaf.
+        leaf: The leaf, whose ``param`` may be a master copy.
+        stored: The model's own parameter.
+        may_fuse: Whether native kernels may be used.
     """
 
     arrears: Arrears
     leaf: Leaf
-    stored: Any
+    stored: Array
     may_fuse: bool
 
     def rows(self, ids: Array, depth: int) -> Array | None:
-        """At a vector of clean ids, which may repeat. ``None`` if the whole leaf must be read."""
+        """Returns the caught-up rows at ``ids``, or ``None`` if the whole leaf must be read.
+
+        ``ids`` is a vector of valid ids or padding, and may have repeats. ``depth`` is the number
+        of leading axes that an id indexes.
+        """
         shape, dtype = dtypes.shape_of(self.stored), dtypes.dtype_of(self.stored)
         if depth > 2 or not indexing.is_more(math.prod(shape[:depth]), ids.shape[0]):
             return None
-        ids = computed_apart(ids)  # Without how they were made, all tables' kernels are alike.
+        # Keeps the computation of the ids out of the kernel, so that all tables can share one.
+        ids = computed_apart(ids)
         if not (leaf := self.arrears.in_rows(self.leaf, blank_rows(ids, shape, depth, dtype))):
             return None
         step, batch = self.arrears.alone([leaf], only_reads=True)
-        read, plan = once_for_each_type(_rows, step.rules), (step, self.may_fuse)
-        return _run(lambda x: read(plan, x), batch, meshes.explicit_mesh(batch)).astype(dtype)
+        read, plan = jit_if_safe(_read_rows, step.rules), (step, self.may_fuse)
+        return _run_without_gradient(
+            lambda x: read(plan, x), batch, meshes.explicit_mesh(batch)
+        ).astype(dtype)
 
     def whole(self) -> Array:
+        """Returns the whole caught-up leaf."""
         leaf = dataclasses.replace(self.leaf, update=jnp.asarray(self.leaf.param))
         step, batch = self.arrears.alone([leaf], only_reads=True)
-        read, lagging = once_for_each_type(_whole, step.rules), self.arrears.any_lag([leaf])
+        read, lagging = jit_if_safe(_read_whole, step.rules), self.arrears.any_lag([leaf])
         operands = batch, lagging, jnp.asarray(self.stored)
         sharding = meshes.explicit_sharding(self.stored) or meshes.explicit_mesh(batch)
-        return _run(lambda x: read(step, *x), operands, sharding)
+        return _run_without_gradient(lambda x: read(step, *x), operands, sharding)
 
 
-def _run(read: Callable[[Any], Array], operands: Any, sharding: Any) -> Array:
+def _run_without_gradient(
+    read: Callable[[PyTree], Array], operands: PyTree, sharding: NamedSharding | None
+) -> Array:
     operands = jax.tree.map(
         lambda x: lax.stop_gradient(x) if dtypes.is_trainable(x) else x, operands
     )
@@ -66,14 +80,14 @@ def _run(read: Callable[[Any], Array], operands: Any, sharding: Any) -> Array:
         )
 
 
-def _rows(plan: tuple[LeafStep, bool], batch: Batch) -> Array:
+def _read_rows(plan: tuple[LeafStep, bool], batch: Batch) -> Array:
     step, may_fuse = plan
-    kernels, reusable = Kernels() if may_fuse else None, is_plain_data(step.rules)
+    kernels, reusable = Kernels() if may_fuse else None, is_safe_to_cache(step.rules)
     (result,) = dispatch.run(step, batch, [step.path], kernels, reusable=reusable)
     return result.update.values
 
 
-def _whole(step: LeafStep, batch: Batch, lagging: Array, stored: Array) -> Array:
+def _read_whole(step: LeafStep, batch: Batch, lagging: Array, stored: Array) -> Array:
     def caught_up() -> Array:
         return meshes.varying_alike(
             xla.run_directly(step, batch).update.astype(stored.dtype), stored

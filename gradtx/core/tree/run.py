@@ -1,4 +1,4 @@
-"""A run: rules in a row that each work on one leaf at a time, and so can share one pass over it."""
+"""A run: adjacent rules that each work on one leaf at a time, and so share one pass over it."""
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -12,12 +12,13 @@ from gradtx.core.backends.dispatch import Kernels
 from gradtx.core.backends.native.fused import is_empty
 from gradtx.core.leaf.step import LeafStep, Scalars
 from gradtx.core.spec.idle import INERT
+from gradtx.core.spec.slots import StageState
 from gradtx.core.tree.active import Active
 from gradtx.core.tree.apply import rounding_key
 from gradtx.core.tree.arrears import Arrears
 from gradtx.core.tree.clock import Clock
 from gradtx.core.tree.flow import Flow, Leaf, Pending
-from gradtx.core.tree.reuse import is_plain_data
+from gradtx.core.tree.reuse import is_safe_to_cache
 from gradtx.core.tree.runner import LeafRunner, counted
 from gradtx.core.tree.store import SlotStore, leaf_indices
 from gradtx.sparse.rows import at_depth, depth_of, is_coalesced
@@ -25,21 +26,26 @@ from gradtx.sparse.rows import at_depth, depth_of, is_coalesced
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """Its rules by name, and the pipeline's clock if the rows catch up in this run."""
+    """Adjacent rules of a chain.
+
+    Attributes:
+        runners: The rules, by their key in the state.
+        clock: The chain's clock, if rows catch up in this run.
+    """
 
     runners: Mapping[str, LeafRunner]
     clock: Clock | None = None
 
-    def update(self, flow: Flow, states: Mapping[str, Any]) -> dict[str, Any]:
-        """Changes the flow's updates, and returns the next state of each stage that it changes."""
-        return _Pass(self, flow, states).run()
+    def update(self, flow: Flow, states: Mapping[str, StageState]) -> dict[str, Any]:
+        """Changes the flow's updates in place, and returns the stage states that changed."""
+        return _RunCall(self, flow, states).run()
 
 
 def resolve_leaves(flow: Flow) -> None:
-    """Makes the updates ready for a stage that reads them."""
+    """Coalesces rows and does any pending work, for a stage that reads the updates."""
     for leaf in flow:
         raw = leaf.is_sparse and not is_coalesced(leaf.update) and not is_empty(leaf.update)
-        if raw and flow.kernels:  # A run of no rules sums the repeats, and does no more.
+        if raw and flow.kernels:  # A kernel with no rules only sums the repeated ids.
             batch = Batch(Scalars({}, None, (), None), {}, [Member(leaf.update, None, None, {})])
             kernels = Kernels(flow.kernels.required)
             (result,) = dispatch.run(LeafStep(()), batch, [leaf.path], kernels, reusable=True)
@@ -48,22 +54,22 @@ def resolve_leaves(flow: Flow) -> None:
 
 
 def _fit_rows_to_slots(leaf: Leaf, stores: Iterable[SlotStore]) -> None:
-    """Where the rows of a stacked table share their slots, it is updated as one row."""
+    """Treats each table of a stack as a single row, if its rows share their slots."""
     if depth_of(leaf.update) == 2 and not all(x.keeps_stacked_rows_apart(leaf) for x in stores):
         leaf.settle()
         leaf.update = at_depth(leaf.update, 1)
 
 
-class _Pass:
-    """One call of a run: it sorts the leaves by type, and gives each type to a back end."""
+class _RunCall:
+    """One call of a run. It groups the leaves by type, and gives each group to a back end."""
 
-    def __init__(self, run: Run, flow: Flow, states: Mapping[str, Any]) -> None:
+    def __init__(self, run: Run, flow: Flow, states: Mapping[str, StageState]) -> None:
         self.flow = flow
         self.rules = [Active(k, x, flow, states[k], steps=True) for k, x in run.runners.items()]
         self.arrears = run.clock and Arrears(run.clock, flow, states, self.rules)
 
     def run(self) -> dict[str, Any]:
-        alike: dict[Hashable, list[tuple[Leaf, Member]]] = {}
+        by_type: dict[Hashable, list[tuple[Leaf, Member]]] = {}
         key = self.flow.key if self.flow.is_final else None
         for leaf in self.flow:
             rules, arrears = self._rules_of(leaf), self._arrears_of(leaf)
@@ -77,8 +83,8 @@ class _Pass:
                     _begin_step(arrears, leaf)
                     slots |= arrears.slots(leaf)
                 member = leaf.member(slots, rounding_key(leaf.param, leaf.path, key))
-                alike.setdefault(self._type_of(leaf, member, rules), []).append((leaf, member))
-        for group in alike.values():
+                by_type.setdefault(self._type_of(leaf, member, rules), []).append((leaf, member))
+        for group in by_type.values():
             self._step(*map(list, zip(*group, strict=True)))
         states = {each.key: counted(each.next_state()) for each in self.rules}
         return states | (self.arrears.next_states() if self.arrears else {})
@@ -87,7 +93,7 @@ class _Pass:
         return [each for each in self.rules if leaf.path in each.paths]
 
     def _arrears_of(self, leaf: Leaf) -> Arrears | None:
-        """``None`` for a leaf that has nothing to catch up, and so takes the plain step."""
+        """Returns ``None`` for a leaf that has nothing to catch up, and so takes the plain step."""
         may_lag = leaf.is_sparse or leaf.path not in self.flow.current
         return self.arrears if self.arrears and may_lag and self.arrears.tracks(leaf) else None
 
@@ -96,7 +102,7 @@ class _Pass:
         return own | (arrears.stores(leaf) if arrears else {})
 
     def _type_of(self, leaf: Leaf, member: Member, rules: Sequence[Active]) -> Hashable:
-        """Equal for leaves that can share a step and its scalars."""
+        """Returns a key that is equal for leaves that can share a traced step and its scalars."""
         arrays, structure = jax.tree.flatten(member)
         fields = ((each.key, *each.fields_of(leaf).values()) for each in rules)
         numbers = map(id, (leaf.enabled, *leaf.pending.factors, *leaf.pending.links))
@@ -113,7 +119,7 @@ class _Pass:
             for leaf in leaves:
                 leaf.note(each.passage(leaf, link, numbers[link.key]))
         if not stores and self._can_wait(rules):
-            # Numbered, since a later run may have rules of the same names.
+            # The links get numbers as keys, since a later run may have rules of the same names.
             links = tuple(dataclasses.replace(x, key=f"#{n}") for n, x in enumerate(links))
             numbers = dict(zip((x.key for x in links), numbers.values(), strict=True))
             for leaf in leaves:
@@ -133,17 +139,18 @@ class _Pass:
             ),
             [leaf.path for leaf in leaves],
             self._kernels_for(leaves, rules),
-            reusable=is_plain_data(step.rules),
+            reusable=is_safe_to_cache(step.rules),
         )
         for leaf, result in zip(leaves, results, strict=True):
-            _take(leaf, result, stores, rules)
+            _store_result(leaf, result, stores, rules)
 
     def _can_wait(self, rules: Sequence[Active]) -> bool:
-        """Whether these rules, which have no slots, are better left to the next run's kernel."""
+        """Returns whether to defer these rules, which have no slots, to the next run's kernel."""
         apart = any(each.runner.stays_whole or each.runner.runs_alone for each in rules)
         return self.flow.kernels is not None and not (self.flow.is_final or apart)
 
     def _kernels_for(self, leaves: list[Leaf], rules: list[Active]) -> Kernels | None:
+        """Returns permission to use a native kernel, or records why not and returns ``None``."""
         if not (kernels := self.flow.kernels):
             return None
         paths, runners = [leaf.path for leaf in leaves], [each.runner for each in rules]
@@ -154,7 +161,7 @@ class _Pass:
         if alone := [x.stage_name for x in runners if x.runs_alone]:
             kernels.leave_to_xla(paths, f"{alone[0]} runs on its own")
         elif not (self.flow.is_final or leaves[0].is_sparse or kernels.required):
-            # A kernel would write the whole update out, where XLA passes it on in registers.
+            # A kernel would write the whole update to memory, which XLA avoids by fusing.
             kernels.keep_on_xla(paths, "a later stage reads its dense update")
         return None if alone or paths[0] in kernels.staying else kernels
 
@@ -164,15 +171,17 @@ def _begin_step(arrears: Arrears, leaf: Leaf) -> None:
         arrears.mark_flushed(leaf)
         return
     if any(link.role not in INERT for link in leaf.pending.links):
-        leaf.resolve()  # Frozen rules, which must not see the rows that are swept.
+        leaf.resolve()  # Pending rules without catch_up must not see the overdue rows.
     arrears.begin_sparse_step(leaf)
 
 
-def _take(leaf: Leaf, result: Result, stores: Mapping[str, SlotStore], rules: list[Active]) -> None:
+def _store_result(
+    leaf: Leaf, result: Result, stores: Mapping[str, SlotStore], rules: list[Active]
+) -> None:
     for key, arrays in result.slots.items():
         stores[key].put(leaf, arrays)
     leaf.drift, leaf.pending = result.drift, Pending()
     leaf.update, leaf.stepped = result.update, result.param
     for each in rules:
         if each.store:
-            each.store.tick(leaf)
+            each.store.count_step(leaf)

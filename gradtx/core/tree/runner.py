@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.aliases import DType, OptState
 from gradtx.core.leaf import narrow
 from gradtx.core.leaf.codec import SCALES, Codec, codec_for
 from gradtx.core.leaf.hyperparameters import bound, resolve
 from gradtx.core.spec.idle import Idle, idle_role
-from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, OVERRIDES, Slot, incremented
+from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, OVERRIDES, Slot, StageState, incremented
 from gradtx.core.spec.value import field_of, hyperparameters_of
 from gradtx.core.tree import matching, nested
 from gradtx.core.tree.caveats import Caveats
@@ -27,12 +28,12 @@ from gradtx.paths import Path
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Runner(Stage):
-    """A stage that counts the whole tree's steps, and reads its rule's schedules at that count.
+    """A stage that holds one rule, counts the steps, and reads the rule's schedules.
 
     Attributes:
         rule: A ``Rule`` or a ``TreeRule``.
-        recipe: The name of the optimizer that it is a stage of, if any.
-        sources: Maps a field of the rule to that optimizer's argument that supplies it.
+        recipe: The name of the optimizer that the rule is part of, such as ``"adam"``, if any.
+        sources: Maps a field of the rule to the optimizer's argument that supplies it.
     """
 
     rule: Any
@@ -45,11 +46,11 @@ class Runner(Stage):
             if not isinstance(slot, Slot):
                 raise TypeError(f"{what} must be a Slot, got {slot!r}.")
             if name in (COUNT, LEAF_COUNTS, OVERRIDES) or name.endswith(SCALES):
-                raise ValueError(f"{what} is taken. Rename that slot.")
+                raise ValueError(f"{what} is taken by gradtx's own state. Rename that slot.")
         for name in self.array_rates if not self.takes_array_rates else ():
             raise ValueError(
-                f"{self.user_facing_name}: {name} must be a number or a schedule, got an array. For a "
-                "rate for each element, put scale(array) after the optimizer."
+                f"{self.user_facing_name}: {name} must be a number or a schedule, got an array. "
+                "For a rate for each element, put scale(array) after the optimizer."
             )
 
     @property
@@ -82,7 +83,7 @@ class Runner(Stage):
         return field_of(self.rule, "catch_up", False)
 
     @property
-    def stays_frozen(self) -> bool:
+    def has_catch_up_off(self) -> bool:
         return not field_of(self.rule, "catch_up", True)
 
     @property
@@ -105,7 +106,7 @@ class Runner(Stage):
         return self.recipe is not None or getattr(self.rule, "_applies_a_rate", False)
 
     @property
-    def may_set_the_step(self) -> bool:
+    def may_apply_a_rate(self) -> bool:
         is_users = not type(self.rule).__module__.startswith("gradtx.")
         return is_users or self.when_idle is Idle.UNKNOWN
 
@@ -119,6 +120,7 @@ class Runner(Stage):
 
     @property
     def _marker(self) -> str | None:
+        """The key that records a narrow ``state_dtype`` in the state, if there is one."""
         return narrow.marker(field_of(self.rule, "state_dtype")) if self.codecs else None
 
     def hyperparameters(self) -> dict[str, Any]:
@@ -134,7 +136,7 @@ class Runner(Stage):
         }
 
     def init_stage(self, flow: Flow) -> dict[str, Any]:
-        def stored(value: Any) -> Array:
+        def stored(value: Array) -> Array:
             return jnp.array(value, flow.real_dtype if dtypes.is_trainable(value) else value.dtype)
 
         state: dict[str, Any] = {COUNT: jnp.zeros((), jnp.int32)}
@@ -146,9 +148,9 @@ class Runner(Stage):
             state[self._marker] = jnp.zeros((), jnp.int32)
         return {**state, **init_slots(self.codecs, self.acts_on(flow))}
 
-    def check_stage_state(self, state: Any) -> None:
+    def check_stage_state(self, state: OptState) -> None:
         name = self.stage_name
-        # Narrow state of formats 1 and 2 has no marker. Its dtypes are checked slot by slot.
+        # States in formats 1 and 2 have no marker, so their dtypes are checked slot by slot.
         markers = [x for x in nested.entries(state) if str(x).startswith(narrow.MARKER)]
         for other in (x for x in markers if x != self._marker):
             raise ValueError(
@@ -160,15 +162,15 @@ class Runner(Stage):
         overrides = state.get(OVERRIDES, {})
         matching.check_keys(overrides, self.hyperparameters(), f"'{name}/{OVERRIDES}'")
 
-    def store(self, flow: Flow, state: Any) -> SlotStore:
+    def store(self, flow: Flow, state: StageState) -> SlotStore:
         return SlotStore(self.codecs, state, flow, self.stage_name)
 
-    def in_force(self, state: Any, dtype: Any, count: Array | None = None) -> Any:
-        """The rule with arrays for hyperparameters, and its schedules read at ``count`` or now."""
+    def in_force(self, state: StageState, dtype: DType, count: Array | None = None) -> Any:
+        """Returns the rule with its hyperparameters as arrays, at step ``count`` or else now."""
         return bound(self.rule, resolve(self.rule, self.stage_name, state, dtype, count))
 
     def selected(self, flow: Flow) -> Flow:
-        """The leaves that the rule's selectors pick."""
+        """Returns the leaves that the rule's selectors pick."""
         for field in dataclasses.fields(self.rule):
             selector = getattr(self.rule, field.name)
             if field.metadata.get("selects") and selector is not None:
@@ -176,13 +178,13 @@ class Runner(Stage):
         return flow
 
 
-def counted(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A runner's state with one more step of the whole tree."""
+def counted(state: StageState) -> dict[str, Any]:
+    """Returns a runner's state with its step count incremented."""
     return {**state, COUNT: incremented(state[COUNT])}
 
 
 class TreeRunner(Runner):
-    """Runs a ``TreeRule``, which stands between runs."""
+    """Runs a ``TreeRule``, which needs all the leaves at once and so cannot join a ``Run``."""
 
     @property
     def reads_loss(self) -> bool:
@@ -196,13 +198,13 @@ class TreeRunner(Runner):
     def takes_examples(self) -> bool:
         return self.rule.takes_examples
 
-    def update_stage(self, flow: Flow, state: Any) -> dict[str, Any]:
+    def update_stage(self, flow: Flow, state: StageState) -> dict[str, Any]:
         return counted({**state, **self.rule.transform(flow, state, self)})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LeafRunner(Runner):
-    """Stands for a ``Rule``. A pipeline joins it with its neighbours in a ``Run``."""
+    """Holds a ``Rule``. A pipeline joins it with the adjacent rules into a ``Run``."""
 
     needs_whole_leaf: bool = False
     caveats: Caveats = dataclasses.field(default_factory=Caveats)
@@ -213,7 +215,7 @@ class LeafRunner(Runner):
 
     @property
     def stays_whole(self) -> bool:
-        """Whether XLA must run it, on the whole leaf."""
+        """Whether the rule needs the whole leaf, and so must run on XLA."""
         return self.needs_whole_leaf or bool(self.array_rates)
 
     def acts_on(self, flow: Flow) -> Flow:
@@ -223,8 +225,8 @@ class LeafRunner(Runner):
     def runs_alone(self) -> bool:
         return self.rule._runs_alone()
 
-    def before_run(self, flow: Flow) -> Mapping[Any, Any]:
-        """Lets the rule see its leaves. Returns the fields that it sets apart for each."""
+    def before_run(self, flow: Flow) -> Mapping[Path, Mapping[str, Any]]:
+        """Checks the leaves before a step, and returns any field values that vary by leaf."""
         for name, rates in self.array_rates.items():
             what = f"{self.user_facing_name}: {self.sources.get(name, name)}"
             flow.refuse_rows(f"{what} is an array, and needs the whole leaf")

@@ -1,17 +1,17 @@
 """optax's way of calling Lookahead, with the slow weights among the parameters.
 
-The stage reads them from its state. So they are put there for a step and taken out after it, which
-works under any wrapper.
+gradtx's ``lookahead`` reads the slow weights from its state. So they are put into the state before
+a step and taken out after it, which works under any wrapper.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from gradtx import dtypes
-from gradtx.aliases import PyTree
+from gradtx.aliases import OptState, Params, Updates
 from gradtx.core.tree import nested
 from gradtx.core.tree.nested import Keys
 from gradtx.core.tree.stage import Stages
@@ -21,37 +21,66 @@ SLOW = "slow"
 
 
 class LookaheadParams(NamedTuple):
-    """The two sets of weights of ``lookahead``. Differentiate ``fast``, and evaluate ``slow``."""
+    """The fast and slow weights of ``lookahead``, passed together as the parameters, as in optax.
 
-    fast: PyTree
-    slow: PyTree
+    ``lookahead`` also accepts plain parameters, and then keeps the slow weights in its state.
+
+    Attributes:
+        fast: The weights that the inner optimizer trains. Take gradients with respect to these.
+        slow: The weights that move toward ``fast`` every few steps. Evaluate the model with these.
+
+    Examples:
+        The slow weight waits for two steps, and then moves half of the way.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.lookahead(gradtx.sgd(1.0), sync_period=2, slow_step_size=0.5)
+        >>> params = gradtx.LookaheadParams.init_synced(jnp.zeros(()))
+        >>> state = tx.init(params)
+        >>> for _ in range(2):
+        ...     updates, state = tx.update(-3.0, state, params)
+        ...     params = gradtx.apply_updates(params, updates)
+        ...     print(params.fast, params.slow)
+        3.0 0.0
+        3.0 3.0
+    """
+
+    fast: Params
+    slow: Params
 
     @classmethod
-    def init_synced(cls, params: PyTree) -> "LookaheadParams":
-        """Both sets equal to ``params``. The slow ones are a copy, so that both can be donated."""
+    def init_synced(cls, params: Params) -> "LookaheadParams":
+        """Returns fast and slow weights that both equal ``params``.
+
+        Args:
+            params: The initial parameters. The slow weights are a copy, so both sets can be
+                donated.
+        """
         slow = jax.tree.map(lambda x: jnp.copy(x) if isinstance(x, jax.Array) else x, params)
         return cls(params, slow)
 
 
-def come_with(stages: Stages, params: PyTree) -> bool:
-    return getattr(params, "_fields", None) == LookaheadParams._fields and bool(_places(stages))
+def are_in_params(stages: Stages, params: Params) -> bool:
+    """Returns whether ``params`` is gradtx's or optax's ``LookaheadParams``, for a Lookahead."""
+    return getattr(params, "_fields", None) == LookaheadParams._fields and bool(
+        _slow_weight_keys(stages)
+    )
 
 
-def without(stages: Stages, state: Any) -> Any:
-    """The state with no copy of the slow weights."""
-    for keys in _places(stages):
+def drop_from_state(stages: Stages, state: OptState) -> OptState:
+    """Returns the state without its copy of the slow weights."""
+    for keys in _slow_weight_keys(stages):
         state = nested.put(state, keys, None)
     return state
 
 
-def updated(
-    update: Callable[..., tuple[PyTree, Any]],
+def update_fast_and_slow(
+    update: Callable[..., tuple[Updates, OptState]],
     stages: Stages,
-    grads: PyTree,
-    state: Any,
-    params: Any,
-) -> tuple[Any, Any]:
-    """Updates of both sets of weights, from ``update(grads, state, fast)``."""
+    grads: Updates,
+    state: OptState,
+    params: LookaheadParams,
+) -> tuple[LookaheadParams, OptState]:
+    """Returns updates for both sets of weights, by calling ``update(grads, state, fast)``."""
     if type(grads) is type(params):
         raise TypeError(
             "lookahead needs the gradient of the fast weights alone, but got LookaheadParams. "
@@ -62,7 +91,7 @@ def updated(
     given = Leaves(params.slow)
     trained = {path: x for path, x in given.items() if dtypes.is_trainable(x)}
     old = {path: jnp.asarray(x, dtypes.wide(dtypes.dtype_of(x))) for path, x in trained.items()}
-    kept = {keys: nested.get(state, keys) for keys in _places(stages)}
+    kept = {keys: nested.get(state, keys) for keys in _slow_weight_keys(stages)}
     for keys in kept:
         state = nested.put(state, keys, given.rebuild(old))
     fast, state = update(grads, state, params.fast)
@@ -74,8 +103,8 @@ def updated(
     return type(params)(fast, given.rebuild(moves)), state
 
 
-def _places(stages: Stages) -> list[Keys]:
-    """Where the slow weights of each outermost Lookahead are."""
+def _slow_weight_keys(stages: Stages) -> list[Keys]:
+    """Returns the keys of the slow weights in the state, for each outermost Lookahead."""
     found: list[Keys] = []
     for part in stages.parts():
         if part.stage.keeps_slow_weights and all(part.keys[: len(x)] != x for x in found):

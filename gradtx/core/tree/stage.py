@@ -1,4 +1,4 @@
-"""A stage, and stages in sequence with their places in the state."""
+"""``Stage``, one link of a chain, and ``Stages``, a sequence of them and its state."""
 
 import dataclasses
 import itertools
@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+from gradtx.aliases import OptState
 from gradtx.core.leaf.catch_up import CLOCK
 from gradtx.core.spec.idle import Idle
 from gradtx.core.tree import matching, nested
@@ -16,27 +17,32 @@ from gradtx.paths import Path
 
 
 class Stage:
-    """One step of a chain, with a state of its own under its own name."""
+    """One link of a chain, with its own entry in the state. The engine runs stages.
+
+    A *wrapper* is a stage that runs inner chains. The flags and properties below tell the engine
+    what a stage needs, and which orders of stages are mistakes.
+    """
 
     is_foreign: ClassVar[bool] = False
+    """Whether the stage is an ``(init, update)`` pair that is not gradtx's own."""
     is_clock: ClassVar[bool] = False
     comes_first: ClassVar[bool] = False
-    """Whether it must see the gradients before any other stage does."""
+    """Whether the stage must see the gradients before any other stage does."""
     comes_last: ClassVar[bool] = False
     """Whether its state would be wrong if a later stage changed the update."""
     keeps_slow_weights: ClassVar[bool] = False
     hands_examples_on: ClassVar[bool] = True
-    """Whether what it wraps may get per-example gradients."""
+    """Whether a wrapper's inner chains may get per-example gradients."""
     reads_gradients: ClassVar[bool] = True
-    """If not, it hands the leaves to what it wraps as they are, and they need not be resolved."""
+    """False for a wrapper that passes the leaves inward unread, so they need not be resolved."""
     reads_updates: ClassVar[bool] = True
-    """If not, the updates of what it wraps are its own, and a kernel in there may apply them."""
+    """False for a wrapper that returns the inner updates unread, so a kernel may apply them."""
     lets_the_rest_pass: ClassVar[bool] = False
-    """Whether the leaves that it does not hand to what it wraps go on as they came."""
+    """Whether leaves that a wrapper does not select pass through unchanged, as in ``masked``."""
 
     @property
     def value(self) -> Any:
-        """The frozen value whose fields configure it."""
+        """The frozen dataclass whose fields configure the stage."""
         return self
 
     @property
@@ -45,7 +51,7 @@ class Stage:
 
     @property
     def user_facing_name(self) -> str:
-        """What the user called it: the optimizer that it is a stage of, or else itself."""
+        """The name for errors: the optimizer that the stage is part of, or else its own class."""
         return type(self.value).__name__
 
     @property
@@ -54,92 +60,99 @@ class Stage:
 
     @property
     def catches_up(self) -> bool:
-        """Whether it has ``catch_up=True``."""
+        """Whether the stage has ``catch_up=True``."""
         return False
 
     @property
-    def stays_frozen(self) -> bool:
-        """Whether it has that option, and it is off."""
+    def has_catch_up_off(self) -> bool:
+        """Whether the stage has a ``catch_up`` option that is turned off."""
         return False
 
     @property
     def moves_late(self) -> bool:
-        """Whether the other stages must catch up too. For an average of weights they need not."""
+        """Whether the stage's catch-up obliges the rest of the chain to catch up too.
+
+        That holds for every stage with ``catch_up=True`` except an average of the weights.
+        """
         return self.catches_up and self.when_idle is not Idle._WATCHES
 
     @property
     def reads_loss(self) -> bool:
-        """Whether ``train_step`` should pass it the loss, as ``value``."""
+        """Whether ``train_step`` should pass the loss to the stage, as ``value``."""
         return False
 
     @property
     def reads_objective(self) -> bool:
-        """Whether ``train_step`` should pass it ``grad``, ``value_fn`` and ``grad_fn`` too."""
+        """Whether ``train_step`` should also pass ``grad``, ``value_fn`` and ``grad_fn``."""
         return False
 
     @property
     def needs_state(self) -> bool:
-        """If not, a step depends on no earlier one, except through what it wraps."""
+        """Whether a step depends on earlier steps, not counting the stages inside this one."""
         return True
 
     @property
     def takes_examples(self) -> bool:
-        """Whether its gradients may have leading axes, such as one for the example."""
+        """Whether the stage accepts per-example gradients, which have leading batch axes."""
         return False
 
     @property
     def freezes(self) -> bool:
-        """Whether it zeroes some updates, which ``frozen_by`` then names."""
+        """Whether the stage zeroes the updates of some leaves. ``frozen_by`` says which."""
         return False
 
     @property
     def clips_jointly(self) -> bool:
-        """Whether one leaf's gradient changes how far it clips the others."""
+        """Whether one leaf's gradient affects how much the other leaves are clipped."""
         return False
 
     @property
     def applies_a_rate(self) -> bool:
-        """Whether it turns a direction into an optimizer's step."""
+        """Whether the stage applies a learning rate, or is part of an optimizer that does."""
         return False
 
     @property
-    def may_set_the_step(self) -> bool:
-        """Whether it could do so without our knowing."""
+    def may_apply_a_rate(self) -> bool:
+        """Whether the stage might apply a learning rate undeclared, as a user's rule might."""
         return False
 
     def frozen_by(self, flow: Flow) -> set[Path]:
         return set(self.acts_on(flow).leaves)
 
     def layout(self) -> Layout:
+        """Returns the role of each entry of the stage's state."""
         return {}
 
     def acts_on(self, flow: Flow) -> Flow:
+        """Returns the leaves that the stage changes."""
         return flow
 
-    def init_stage(self, flow: Flow) -> Any:
+    def init_stage(self, flow: Flow) -> OptState:
         raise NotImplementedError
 
-    def update_stage(self, flow: Flow, state: Any) -> Any:
+    def update_stage(self, flow: Flow, state: OptState) -> OptState:
         """Changes the flow's updates in place, and returns the next state."""
         raise NotImplementedError
 
-    def with_inner_arrears(self, flow: Flow, state: Any, action: Callable[[Any], None]) -> Any:
-        """For a wrapper: its state after ``Pipeline.with_arrears`` of what it wraps."""
+    def with_inner_arrears(
+        self, flow: Flow, state: OptState, action: Callable[[Any], None]
+    ) -> OptState:
+        """Calls ``Pipeline.with_arrears`` on a wrapper's inner chains, and returns its state."""
         return state
 
-    def check_stage_state(self, state: Any) -> None:
+    def check_stage_state(self, state: OptState) -> None:
         """Raises an error for a state that ``init_stage`` did not make."""
 
-    def is_stage_state(self, candidate: Any) -> bool:
-        """For a stage that keeps a bare state: whether this is one."""
+    def is_stage_state(self, candidate: object) -> bool:
+        """Returns whether ``candidate`` is this stage's state. Only a bare state is asked about."""
         return False
 
     def inners(self) -> Mapping[Keys, "Stages"]:
-        """What a wrapper wraps, by the place of its state within the wrapper's."""
+        """Returns a wrapper's inner chains, by the keys of their states within its own state."""
         return {}
 
     def inner_flows(self, flow: Flow) -> Mapping[Keys, Flow]:
-        """The leaves that each wrapped transformation updates."""
+        """Returns the leaves that each inner chain updates."""
         return {}
 
 
@@ -149,7 +162,7 @@ def snake_case(class_name: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """A stage, and where in the whole state its own is."""
+    """A stage, with the keys that lead to its state within the whole optimizer's state."""
 
     name: str
     keys: Keys
@@ -163,11 +176,10 @@ class Part:
 class Stages:
     """Stages in order. Their state is ``{stage name: stage state}``.
 
-    With ``bare`` there is one stage, and the state is that stage's own.
-
     Attributes:
-        stages: Those of the chain, by name.
-        owners: All that have an entry in the state: those, after the clock if there is one.
+        bare: Whether there is one stage, and its state is not wrapped in that dict.
+        stages: The chain's stages, by name. A repeated name gets a number.
+        owners: Everything with an entry in the state: the catch-up clock, if any, and the stages.
     """
 
     def __init__(self, stages: Sequence[Stage], *, bare: bool) -> None:
@@ -180,13 +192,13 @@ class Stages:
         self.owners = dict(self.stages)
 
     def walk(self) -> Iterator[Stage]:
-        """Every stage of the chain, those inside wrappers included."""
+        """Yields every stage of the chain, including those inside wrappers."""
         for stage in self.stages.values():
             yield stage
             for inner in stage.inners().values():
                 yield from inner.walk()
 
-    def walk_with_state(self, state: Any) -> Iterator[tuple[Stage, Any]]:
+    def walk_with_state(self, state: OptState) -> Iterator[tuple[Stage, OptState]]:
         states = self.unpack(state)
         for name, stage in self.stages.items():
             yield stage, states[name]
@@ -194,7 +206,7 @@ class Stages:
                 yield from inner.walk_with_state(nested.get(states[name], keys))
 
     def parts(self, at: Keys = ()) -> Iterator[Part]:
-        """Every owner of a state. Each wrapper comes before what it wraps."""
+        """Yields every owner of a state. Each wrapper comes before the stages inside it."""
         for name, stage in self.owners.items():
             keys = (*at, *self.keys_of(name))
             yield Part(name, keys, stage)
@@ -202,22 +214,22 @@ class Stages:
                 yield from inner.parts((*keys, *inner_keys))
 
     def keys_of(self, name: str) -> Keys:
-        """Where a stage's state is within the state of all."""
+        """Returns the keys that lead to a stage's state within the chain's state."""
         return () if self.bare else (name,)
 
-    def is_state(self, candidate: Any) -> bool:
-        """Whether something looks like their state, to explain swapped arguments."""
+    def is_state(self, candidate: object) -> bool:
+        """Returns whether ``candidate`` looks like this chain's state, to detect swaps."""
         if self.bare:
             return next(iter(self.stages.values())).is_stage_state(candidate)
         return isinstance(candidate, Mapping) and set(candidate) == set(self.owners)
 
-    def unpack(self, state: Any) -> Mapping[str, Any]:
-        """Each owner's state, checked."""
+    def unpack(self, state: OptState) -> Mapping[str, OptState]:
+        """Checks the state, and returns each owner's part of it by name."""
         states = dict.fromkeys(self.stages, state) if self.bare else state
         matching.check_keys(states, self.owners, "it")
         for name, stage in self.owners.items():
             stage.check_stage_state(states[name])
         return states
 
-    def pack(self, states: Mapping[str, Any]) -> Any:
+    def pack(self, states: Mapping[str, OptState]) -> OptState:
         return next(iter(states.values())) if self.bare else dict(sorted(states.items()))

@@ -1,29 +1,34 @@
-"""One stage's slots and step counts, as they are in the state."""
+"""Reading and writing one stage's slots and per-leaf step counts in the state."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from gradtx import dtypes
 from gradtx.core.backends.batch import element_index
 from gradtx.core.leaf.codec import Codec, Format
 from gradtx.core.leaf.link import noise_for
-from gradtx.core.spec.slots import LEAF_COUNTS, Arrays, ShapedSlot, incremented
+from gradtx.core.spec.slots import LEAF_COUNTS, Arrays, ShapedSlot, StageState, incremented
 from gradtx.core.tree import matching
 from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.paths import Leaves, Path, quote
 from gradtx.sparse.rows import depth_of
 
 
-def counted_paths(trees: Any) -> list[Path]:
-    """The leaves of ``leaf_counts``. The order of the paths survives a trip through plain dicts."""
+def counted_paths(trees: Iterable[Mapping[Path, object]]) -> list[Path]:
+    """Returns the paths of the leaves that have slots, in the order of ``leaf_counts``.
+
+    They are sorted, so that the order survives a checkpoint that turns containers into plain dicts.
+    """
     return sorted({path for tree in trees for path, array in tree.items() if array is not None})
 
 
 def init_slots(codecs: Sequence[Codec], flow: Flow) -> dict[str, Any]:
+    """Returns the state entries for these slots and their per-leaf step counts."""
     if not codecs:
         return {}
     trees, paths = {}, set()
@@ -31,15 +36,19 @@ def init_slots(codecs: Sequence[Codec], flow: Flow) -> dict[str, Any]:
         made = {leaf.path: codec.create(leaf.param) for leaf in flow}
         paths |= {path for path, arrays in made.items() if arrays}
         for key in codec.keys:
-            alike = key == codec.name and codec.slot.axes is None and not codec.slot.per_row
+            has_param_shape = (
+                key == codec.name and codec.slot.axes is None and not codec.slot.per_row
+            )
             arrays = {path: own.get(key) for path, own in made.items()}
-            trees[key] = flow.reference.rebuild(arrays, unboxed=() if alike else arrays)
+            trees[key] = flow.reference.rebuild(arrays, unboxed=() if has_param_shape else arrays)
     # At least one entry, since orbax refuses empty arrays.
     return {LEAF_COUNTS: jnp.zeros(max(len(paths), 1), jnp.int32), **trees}
 
 
-def leaf_indices(stores: Mapping[str, "SlotStore"], leaves: Sequence[Leaf]) -> dict[str, Any]:
-    """Where these leaves are in each store's ``leaf_counts``."""
+def leaf_indices(
+    stores: Mapping[str, "SlotStore"], leaves: Sequence[Leaf]
+) -> dict[str, np.ndarray]:
+    """Returns the positions of these leaves in each store's ``leaf_counts``."""
     return {
         key: np.array([store.positions[leaf.path] for leaf in leaves], np.uint32)
         for key, store in stores.items()
@@ -49,23 +58,21 @@ def leaf_indices(stores: Mapping[str, "SlotStore"], leaves: Sequence[Leaf]) -> d
 class SlotStore:
     """Reads and writes one stage's slots, leaf by leaf, after checking that they fit the flow."""
 
-    def __init__(
-        self, codecs: Sequence[Codec], state: Mapping[str, Any], flow: Flow, owner: str
-    ) -> None:
+    def __init__(self, codecs: Sequence[Codec], state: StageState, flow: Flow, owner: str) -> None:
         self.codecs, self.owner = codecs, owner
         self.trees = {key: Leaves(state[key]) for codec in codecs for key in codec.keys}
         self.arrays = {key: dict(tree) for key, tree in self.trees.items()}
         paths = counted_paths(self.arrays.values())
         self.positions = {path: position for position, path in enumerate(paths)}
         self.counts = jnp.asarray(state[LEAF_COUNTS])
-        self.ticks: list[Any] = [0] * max(len(paths), 1)
+        self.increments: list[int | Array] = [0] * max(len(paths), 1)
         self._check(flow)
 
     def holds(self, leaf: Leaf) -> bool:
         return leaf.path in self.positions
 
     def formats(self, leaf: Leaf) -> tuple[Format, ...]:
-        """Of the slots that this leaf has."""
+        """Returns the storage format of each slot that this leaf has."""
         formats = self._whole_formats(leaf)
         if depth_of(leaf.update) == 1:
             return formats
@@ -73,11 +80,11 @@ class SlotStore:
         return tuple(filter(None, (each.for_stacked_rows(row_size) for each in formats)))
 
     def keeps_stacked_rows_apart(self, leaf: Leaf) -> bool:
-        """Whether each row of each of the leaf's stacked tables has slots of its own."""
+        """Returns whether every row of a stack of tables has slots that no other row shares."""
         return len(self.formats(leaf)) == len(self._whole_formats(leaf))
 
     def get(self, leaf: Leaf) -> Arrays:
-        """The leaf's whole arrays, as they are stored."""
+        """Returns the leaf's whole slot arrays, as they are stored."""
         arrays = ((key, tree.get(leaf.path)) for key, tree in self.arrays.items())
         return {key: array for key, array in arrays if array is not None}
 
@@ -89,25 +96,26 @@ class SlotStore:
         shape, stored = dtypes.shape_of(leaf.update), self.get(leaf)
         return tuple(filter(None, (codec.format(shape, stored) for codec in self.codecs)))
 
-    def steps_of(self, leaf: Leaf) -> Any:
-        """The leaf's steps before this one."""
+    def steps_of(self, leaf: Leaf) -> Array:
+        """Returns the number of steps that the leaf took before this one."""
         return self.counts[self.positions[leaf.path]]
 
-    def tick(self, leaf: Leaf) -> None:
-        self.ticks[self.positions[leaf.path]] = leaf.if_enabled(1, 0)
+    def count_step(self, leaf: Leaf) -> None:
+        """Counts this step for the leaf, unless the leaf is disabled at run time."""
+        self.increments[self.positions[leaf.path]] = leaf.if_enabled(1, 0)
 
-    def dtype(self, leaf: Leaf) -> Any:
-        """The dtype to compute in."""
+    def dtype(self, leaf: Leaf) -> np.dtype:
+        """Returns the dtype to compute in."""
         return dtypes.wide(leaf.dtype, *(each.dtype for each in self.formats(leaf)))
 
     def read(self, leaf: Leaf) -> Arrays:
-        """A dense leaf's slots, for a stage that works on the whole tree."""
+        """Returns a dense leaf's decoded slots, for a stage that works on the whole tree."""
         stored = {key: jnp.asarray(array) for key, array in self.get(leaf).items()}
         rank, dtype = leaf.update.ndim, self.dtype(leaf)
         return {each.name: each.decode(stored, rank, dtype) for each in self.formats(leaf)}
 
     def write(self, leaf: Leaf, slots: Arrays) -> None:
-        """Stores what ``read`` gave, after a step."""
+        """Encodes and stores a dense leaf's new slots, and counts the step."""
         formats, shape = self.formats(leaf), leaf.update.shape
         coded = (each.axes for each in formats if each.coded)
         indices = {axes: element_index([shape[axis] for axis in axes], None) for axes in coded}
@@ -115,12 +123,13 @@ class SlotStore:
         for each in formats:
             for key, array in each.encode(slots[each.name], noise).items():
                 self.put(leaf, {key: leaf.if_enabled(array, self.arrays[key][leaf.path])})
-        self.tick(leaf)
+        self.count_step(leaf)
 
     def state(self) -> dict[str, Any]:
-        static = all(isinstance(tick, int) for tick in self.ticks)
+        """Returns the new state entries: the slots and ``leaf_counts``."""
+        static = all(isinstance(x, int) for x in self.increments)
         convert: Callable[..., Any] = np.array if static else jnp.array
-        counts = incremented(self.counts, convert(self.ticks, np.int32))
+        counts = incremented(self.counts, convert(self.increments, np.int32))
         trees = {key: tree.rebuild(self.arrays[key]) for key, tree in self.trees.items()}
         return {LEAF_COUNTS: counts, **trees}
 
@@ -130,7 +139,7 @@ class SlotStore:
         known = next(iter(self.trees.values())) if flow.params is None else self.positions
         words = f"the gradients do not match the parameters that {self.owner}'s state was made for"
         matching.check_paths(updates, self.positions, known, words)
-        if self.counts.shape != (len(self.ticks),):
+        if self.counts.shape != (len(self.increments),):
             raise matching.foreign_state_error(
                 f"{self.owner} has slots for {len(self.positions)} leaves, but {LEAF_COUNTS} has "
                 f"shape {self.counts.shape}"
@@ -158,7 +167,9 @@ class SlotStore:
             return
         what, against = f"the gradient of {quote(leaf.path)}", f"its slot {name!r} in {self.owner}"
         if stored is None:
-            raise ValueError(f"{what} has shape {leaf.update.shape}, which {against} is not for.")
+            raise ValueError(
+                f"{what} has shape {leaf.update.shape}, but {against} was made for another shape."
+            )
         shape = dtypes.shape_of(stored)
         if len(shape) == len(axes):
             sizes = dict(zip(axes, shape, strict=True))
