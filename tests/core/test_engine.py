@@ -53,7 +53,7 @@ def test_scratch_stays_under_16_mb_for_a_table_of_50m_rows():
 
 @pytest.mark.slow
 @pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="The CPU drops barriers.")
-def test_the_kernels_that_gather_slots_do_not_repeat_the_gradients_guard():
+def test_the_gradients_overflow_guard_is_computed_once_and_not_in_each_gather():
     tx, table = g.adam(0.1), abstract(10**6, 64)
     step = g.train_step(lambda table, ids: jnp.sum(table[ids] ** 2), tx, sparse=True, fused=False)
     lowered = step.lower(table, jax.eval_shape(tx.init, table), abstract(4096, dtype=np.int32))
@@ -72,14 +72,14 @@ def test_tables_that_feed_each_others_gradients_are_not_copied(catch_up):
     assert scratch_bytes(loss, tx, params, ids, ids) < 1e6 + history_bytes(tx, params)
 
 
-def test_a_none_gradient_advances_the_trees_count_and_empty_rows_the_leafs_too():
+def test_a_none_gradient_advances_only_the_trees_count_and_empty_rows_advance_the_leafs_too():
     params = {"a": jnp.ones(2), "b": {"x": jnp.ones(2), "y": jnp.ones(2)}, "c": jnp.ones(2)}
     grads = {"a": g.SparseRows([], [], 2), "b": None, "c": jnp.ones(2)}
     tx = g.adam(g.inverse_time_schedule(1.0, 1.0))
     updates, state = tx.update(grads, tx.init(params))
     assert updates["b"] is None
     assert state["scale_by_adam"]["leaf_counts"].tolist() == [1, 0, 0, 1]
-    # Its first step: Adam's full stride, at the schedule's second rate.
+    # This is the leaf's first Adam step, of size 1, times the schedule's second learning rate.
     assert_close(tx.update(params, state)[0]["b"]["x"], jnp.full(2, -0.5))
 
 
@@ -225,7 +225,7 @@ class SignMomentum(g.Rule):
         return jnp.sign(mean) * step.count + step.param, {"mean": mean}
 
 
-def test_a_users_rule_gets_rows_checks_and_a_name():
+def test_a_users_rule_gets_sparse_rows_argument_checks_and_a_state_key():
     got, state = run(SignMomentum(), jnp.ones(2), [g.SparseRows([1], [x], 2) for x in (4.0, -1.0)])
     assert_equal((got, state["sign_momentum"]["mean"]), (jnp.array([1.0, 8]), jnp.array([0.0, 1])))
     with pytest.raises(ValueError, match=r"SignMomentum: decay must be in \[0, 1\)"):
@@ -240,7 +240,7 @@ def test_a_users_rule_gets_rows_checks_and_a_name():
         (lambda x: (x.sum(), {"mean": x}), r"an update of shape \(\) for 'bias'"),
     ],
 )
-def test_a_rule_that_returns_the_wrong_thing_is_told_so(result, message):
+def test_a_rule_that_returns_the_wrong_thing_gets_a_clear_error(result, message):
     class Broken(SignMomentum):
         def apply(self, grad, slots, step):
             return result(grad)
@@ -295,7 +295,7 @@ def test_a_rule_that_reads_the_path_gets_each_leafs_own():
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
-def test_outside_jit_a_users_rule_and_schedule_may_branch_on_their_numbers(state_dtype):
+def test_outside_jit_a_users_rule_and_schedule_may_branch_on_array_values(state_dtype):
     class Branching(SignMomentum):
         def apply(self, grad, slots, step):
             return grad if grad > 0 else 0 * grad, {"mean": step.as_stored("mean", grad)}

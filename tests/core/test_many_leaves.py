@@ -40,7 +40,7 @@ def compiled(tx, params):
     ],
     ids=["adamw", "narrow", "rowwise", "shared"],
 )
-def test_each_leaf_gets_what_it_gets_alone_with_its_own_count(tx):
+def test_grouped_leaves_get_the_same_updates_and_step_counts_as_ungrouped_ones(tx):
     skipped = [None if n in (1, 4, 18) else x for n, x in enumerate(leaves(1))]
     params, state = run(tx, leaves(0), [skipped], jit=False)
     assert_close(*(run(tx, params, [leaves(2)], state, jit=x) for x in (True, False)), 1e-5)

@@ -20,7 +20,7 @@ from tests.runs import (
 NARROW = "bfloat16", "float16", "int8"
 
 
-def bytes_a_parameter(tx, *shape):
+def bytes_per_parameter(tx, *shape):
     state = jax.eval_shape(tx.init, abstract(*shape))
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) / np.prod(shape)
 
@@ -40,8 +40,8 @@ def widened(state, tx, params):
 
 @pytest.mark.parametrize("shape", [(999, 64), (999, 65), (999, 127), (99, 5, 50), (9, 50257)])
 def test_bfloat16_halves_adams_state_and_int8_takes_at_most_2_2_bytes(shape):
-    assert bytes_a_parameter(g.adam(0.1, state_dtype=jnp.bfloat16), *shape) < 4.01
-    assert bytes_a_parameter(g.adam(0.1, state_dtype="int8"), *shape) <= 2.2
+    assert bytes_per_parameter(g.adam(0.1, state_dtype=jnp.bfloat16), *shape) < 4.01
+    assert bytes_per_parameter(g.adam(0.1, state_dtype="int8"), *shape) <= 2.2
 
 
 @pytest.mark.exhaustive
@@ -68,7 +68,7 @@ def test_narrow_rows_equal_the_dense_ones_and_untouched_rows_keep_their_bits(dty
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", NARROW)
-def test_narrow_rows_cost_no_table(dtype):
+def test_a_sparse_step_on_narrow_state_allocates_nothing_of_the_tables_size(dtype):
     def loss(p, ids):
         return jnp.mean((p["table"][ids] + p["bias"][ids, None]) ** 2)
 
@@ -100,7 +100,7 @@ def test_flushing_narrow_state_twice_is_flushing_it_once():
 @pytest.mark.parametrize(
     "tx", [g.adamw(0.01, state_dtype="bfloat16"), g.rprop(0.01, state_dtype="int8")]
 )
-def test_narrow_state_keeps_the_contract(tx):
+def test_narrow_state_passes_check_contract(tx):
     check_contract(tx)
 
 

@@ -26,7 +26,7 @@ class Cautious(g.Rule):
 
 
 OLDER_XLA = pytest.mark.skipif(
-    jax.__version_info__ < (0, 12, 1), reason="It copies a slot whose old value the update reads."
+    jax.__version_info__ < (0, 12, 1), reason="Older XLA copies a slot that the update reads."
 )
 ELEMENTWISE = [
     *(kind(0.1) for kind in (g.adamw, g.nadam, g.amsgrad, g.adabelief, g.adamax, g.radam, g.yogi)),
@@ -42,13 +42,13 @@ ELEMENTWISE = [
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
 @pytest.mark.parametrize("tx", ELEMENTWISE, ids=lambda tx: type(tx).__name__)
-def test_on_xla_an_elementwise_rule_needs_none(tx, state_dtype):
+def test_on_xla_an_elementwise_rule_needs_no_scratch_memory(tx, state_dtype):
     tx = dataclasses.replace(tx, state_dtype=state_dtype)
     assert dense_scratch(tx, PARAMS, fused=False) < LEAF_BYTES / 100
 
 
 @pytest.mark.slow
-def test_the_large_leaves_that_get_this_treatment_keep_their_numbers():
+def test_large_leaves_whose_outputs_share_no_arithmetic_get_the_same_numbers_as_small_ones():
     tx, grads = g.chain(Cautious(), g.amsgrad(0.1)), [normal(seed, 20_000) for seed in range(3)]
     large = run(tx, grads[0], grads, jit=True)[0]
     small = run(tx, grads[0][:64], [x[:64] for x in grads], jit=True)[0]
@@ -57,7 +57,7 @@ def test_the_large_leaves_that_get_this_treatment_keep_their_numbers():
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("fused", [None, False])
-def test_a_global_norm_needs_none(fused):
+def test_a_global_norm_needs_no_scratch_memory(fused):
     tx = g.chain(g.clip_by_global_norm(1.0), g.adamw(0.1))
     assert dense_scratch(tx, PARAMS, fused=fused) < LEAF_BYTES / 100
 

@@ -124,7 +124,7 @@ def test_traced_hyperparameters_are_accepted():
         (lambda: g.GradientTransformation(1, 2), "takes two functions"),
     ],
 )
-def test_a_bad_argument_is_an_error_at_once(call, message):
+def test_a_bad_argument_is_an_error_at_construction(call, message):
     with pytest.raises((TypeError, ValueError)) as caught:
         call()
     assert message in str(caught.value)
