@@ -1,1 +1,1 @@
-"""Optimizers: recipes that name their stages and hold no arithmetic."""
+"""Complete optimizers. Each lists the stages that it chains, which hold all the arithmetic."""

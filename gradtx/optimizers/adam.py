@@ -29,13 +29,49 @@ from gradtx.transforms.scale import scale_by_learning_rate
 
 
 class adam(Optimizer):
-    """Adam (Kingma and Ba, 2015): ``param -= lr * mu / (sqrt(nu) + eps)``, with both debiased.
+    """Adam, a general-purpose optimizer that adapts the step size of each weight.
 
-    ``learning_rate`` is a number or a schedule. The other arguments are those of ``scale_by_adam``.
+    Adam divides a running mean of the gradient by the root of a running mean of its square, so the
+    steps hardly depend on the scale of the gradient. For weight decay, use ``adamw``. At step
+    ``t``, counted from 1:
 
-    >>> tx = adam(0.5)
-    >>> print(f"{tx.update(2.0, tx.init(1.0))[0]:.3f}")
-    -0.500
+        mu = b1 * mu + (1 - b1) * grad
+        nu = b2 * nu + (1 - b2) * grad**2
+        direction = (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
+        param -= learning_rate * direction
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``.
+
+    Paper: Kingma and Ba, 2015, https://arxiv.org/abs/1412.6980
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        b1: The decay rate of the first moment ``mu``, in [0, 1).
+        b2: The decay rate of the second moment ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added inside the square root. Use it when differentiating through the optimizer.
+        mu_dtype: The dtype in which to store ``mu`` alone. It overrides ``state_dtype``.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        nesterov: Whether to use Nesterov momentum, as ``nadam`` does.
+        eps_hat: Whether to add ``eps`` and ``eps_root`` before the bias correction of ``nu``.
+            TensorFlow and Keras add ``eps`` there.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
+            so that training closely follows the dense run. Otherwise it is frozen. A row catches up
+            when it is next used, so call ``flush`` before exporting the weights.
+
+    Examples:
+        Minimize a quadratic whose two gradients differ in scale by a factor of about 1,000.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> def loss(w):
+        ...     return 1000 * (w[0] - 1) ** 2 + (w[1] + 2) ** 2
+        >>> tx, w = gradtx.adam(0.1), jnp.zeros(2)
+        >>> step, state = gradtx.train_step(loss, tx), tx.init(w)
+        >>> for _ in range(200):
+        ...     w, state, value = step(w, state)
+        >>> print(jnp.array_str(w, precision=2))
+        [ 1. -2.]
     """
 
     learning_rate: ScalarOrSchedule = rate()
@@ -84,9 +120,12 @@ class adamw(adam):
         state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
             By default float32, or float64 for float64 parameters.
         nesterov: Whether to use Nesterov momentum, as ``nadamw`` does.
-        eps_hat: Whether to add ``eps`` before the bias correction, as TensorFlow and Keras do.
+        eps_hat: Whether to add ``eps`` and ``eps_root`` before the bias correction of ``nu``.
+            TensorFlow and Keras add ``eps`` there.
         catch_up: Whether a row that sparse gradients skipped makes up the momentum and the weight
-            decay that it missed, so that training matches the dense run. Otherwise it is frozen.
+            decay that it missed, so that training closely follows the dense run. Otherwise it is
+            frozen. A row catches up when it is next used, so call ``flush`` before exporting the
+            weights.
 
     Examples:
         Minimize a quadratic. The decay holds the weights a little short of the target.
@@ -109,22 +148,101 @@ class adamw(adam):
 
 
 class rowwise_adam(adam):
-    """``adam`` with one second moment for each row, of the mean of that row's squares.
+    """Adam with one second moment for each row, to nearly halve an embedding table's state.
 
-    >>> tx = rowwise_adam(0.01)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.010
+    The elements of a row share a denominator, so their steps keep their relative sizes. A row is a
+    slice along the first axis, so vectors and scalars get plain Adam. At step ``t``, counted from
+    1:
+
+        mu = b1 * mu + (1 - b1) * grad
+        nu = b2 * nu + (1 - b2) * mean(grad**2 over the row)
+        direction = (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
+        param -= learning_rate * direction
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``.
+
+    Paper: none for this variant, which FBGEMM calls partial row-wise Adam. Adam is from Kingma and
+    Ba, 2015, https://arxiv.org/abs/1412.6980
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        b1: The decay rate of the first moment ``mu``, in [0, 1).
+        b2: The decay rate of the second moment ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added inside the square root. Use it when differentiating through the optimizer.
+        mu_dtype: The dtype in which to store ``mu`` alone. It overrides ``state_dtype``.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        nesterov: Whether to use Nesterov momentum, as ``nadam`` does.
+        eps_hat: Whether to add ``eps`` and ``eps_root`` before the bias correction of ``nu``.
+            TensorFlow and Keras add ``eps`` there.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
+            so that training closely follows the dense run. Otherwise it is frozen. A row catches up
+            when it is next used, so call ``flush`` before exporting the weights.
+
+    Examples:
+        Update one row of a table. The second moment has one number for each row.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, table = gradtx.rowwise_adam(0.1), jnp.zeros((3, 2))
+        >>> grad = gradtx.SparseRows(jnp.array([1]), jnp.array([[1.0, 7.0]]), num_rows=3)
+        >>> updates, state = tx.update(grad, tx.init(table))
+        >>> print(jnp.array_str(updates.to_dense()[1], precision=2))
+        [-0.02 -0.14]
+        >>> gradtx.tree.get(state, "nu").shape
+        (3,)
     """
 
     stage_types = scale_by_rowwise_adam, scale_by_learning_rate
 
 
 class nadam(adam):
-    """``adam`` with Nesterov's momentum (Dozat, 2016), and as in optax with no schedule for it.
+    """Adam with Nesterov momentum, which reacts sooner when the gradient changes.
 
-    >>> tx = nadam(0.01)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.015
+    NAdam looks one step ahead, by mixing the current gradient into the first moment a second time.
+    At step ``t``, counted from 1:
+
+        mu = b1 * mu + (1 - b1) * grad
+        nu = b2 * nu + (1 - b2) * grad**2
+        mean = b1 * mu / (1 - b1**(t + 1)) + (1 - b1) * grad / (1 - b1**t)
+        direction = mean / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
+        param -= learning_rate * direction
+
+    As in optax, ``b1`` is constant. For the momentum schedule of PyTorch's and Keras's NAdam, use
+    ``scale_by_nadam``.
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``.
+
+    Paper: Dozat, 2016, https://openreview.net/pdf?id=OM0jvwB8jIp57ZJjtNEZ
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        b1: The decay rate of the first moment ``mu``, in [0, 1).
+        b2: The decay rate of the second moment ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added inside the square root. Use it when differentiating through the optimizer.
+        mu_dtype: The dtype in which to store ``mu`` alone. It overrides ``state_dtype``.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        nesterov: Whether to use Nesterov momentum. Without it, this optimizer is ``adam``.
+        eps_hat: Whether to add ``eps`` and ``eps_root`` before the bias correction of ``nu``.
+            TensorFlow and Keras add ``eps`` there.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
+            so that training closely follows the dense run. Otherwise it is frozen. A row catches up
+            when it is next used, so call ``flush`` before exporting the weights.
+
+    Examples:
+        Minimize a quadratic.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> def loss(w):
+        ...     return jnp.sum((w - jnp.array([1.0, -2.0])) ** 2)
+        >>> tx, w = gradtx.nadam(0.1), jnp.zeros(2)
+        >>> step, state = gradtx.train_step(loss, tx), tx.init(w)
+        >>> for _ in range(200):
+        ...     w, state, value = step(w, state)
+        >>> print(jnp.array_str(w, precision=2))
+        [ 1. -2.]
     """
 
     _: KW_ONLY
@@ -132,11 +250,57 @@ class nadam(adam):
 
 
 class nadamw(adamw):
-    """``adamw`` with Nesterov's momentum.
+    """Adam with Nesterov momentum and decoupled weight decay, an alternative to ``adamw``.
 
-    >>> tx = nadamw(0.01)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.015
+    NAdamW looks one step ahead, by mixing the current gradient into the first moment a second time.
+    It also shrinks the weights directly. At step ``t``, counted from 1:
+
+        mu = b1 * mu + (1 - b1) * grad
+        nu = b2 * nu + (1 - b2) * grad**2
+        mean = b1 * mu / (1 - b1**(t + 1)) + (1 - b1) * grad / (1 - b1**t)
+        direction = mean / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
+        param -= learning_rate * (direction + weight_decay * param)
+
+    As in optax, ``b1`` is constant. For the momentum schedule of PyTorch's and Keras's NAdam, use
+    ``scale_by_nadam``. ``update`` needs ``params``.
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``.
+
+    Papers: Dozat, 2016, https://openreview.net/pdf?id=OM0jvwB8jIp57ZJjtNEZ, and Loshchilov and
+    Hutter, 2019, https://arxiv.org/abs/1711.05101
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        b1: The decay rate of the first moment ``mu``, in [0, 1).
+        b2: The decay rate of the second moment ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added inside the square root. Use it when differentiating through the optimizer.
+        mu_dtype: The dtype in which to store ``mu`` alone. It overrides ``state_dtype``.
+        weight_decay: The strength of the decay, as a number or a schedule.
+        mask: The parameters to decay: a glob such as ``"*/kernel"``, a list of globs, a pytree of
+            booleans, or a function that returns one. By default, all of them.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        nesterov: Whether to use Nesterov momentum. Without it, this optimizer is ``adamw``.
+        eps_hat: Whether to add ``eps`` and ``eps_root`` before the bias correction of ``nu``.
+            TensorFlow and Keras add ``eps`` there.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum and the weight
+            decay that it missed, so that training closely follows the dense run. Otherwise it is
+            frozen. A row catches up when it is next used, so call ``flush`` before exporting the
+            weights.
+
+    Examples:
+        Minimize a quadratic. The decay holds the weights a little short of the target.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> def loss(w):
+        ...     return jnp.sum((w - jnp.array([1.0, -2.0])) ** 2)
+        >>> tx, w = gradtx.nadamw(0.1, weight_decay=0.1), jnp.zeros(2)
+        >>> step, state = gradtx.train_step(loss, tx), tx.init(w)
+        >>> for _ in range(200):
+        ...     w, state, value = step(w, state)
+        >>> print(jnp.array_str(w, precision=2))
+        [ 0.99 -1.93]
     """
 
     _: KW_ONLY
@@ -144,11 +308,50 @@ class nadamw(adamw):
 
 
 class amsgrad(Optimizer):
-    """AMSGrad (Reddi et al., 2018), whose ``nu`` never falls. See ``scale_by_amsgrad``.
+    """Adam that divides by the largest second moment so far, for problems where Adam diverges.
 
-    >>> tx = amsgrad(0.01)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.010
+    Adam forgets a rare large gradient, and its steps grow again. AMSGrad's denominator never
+    shrinks. At step ``t``, counted from 1:
+
+        mu = b1 * mu + (1 - b1) * grad
+        nu = b2 * nu + (1 - b2) * grad**2
+        nu_max = max(nu_max, nu / (1 - b2**t))
+        param -= learning_rate * (mu / (1 - b1**t)) / (sqrt(nu_max + eps_root) + eps)
+
+    As in optax, the maximum is taken after the bias correction. The paper and PyTorch take the
+    maximum of the uncorrected ``nu``, as ``scale_by_amsgrad(max_first=True)`` does.
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``.
+
+    Paper: Reddi et al., 2018, https://openreview.net/forum?id=ryQu7f-RZ
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        b1: The decay rate of the first moment ``mu``, in [0, 1).
+        b2: The decay rate of the second moment ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added inside the square root. Use it when differentiating through the optimizer.
+        mu_dtype: The dtype in which to store ``mu`` alone. It overrides ``state_dtype``.
+        bias_correction_mu: Whether to divide ``mu`` by ``1 - b1**t``.
+        bias_correction_nu: Whether to divide ``nu`` by ``1 - b2**t``.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
+            so that training closely follows the dense run. Otherwise it is frozen. A row catches up
+            when it is next used, so call ``flush`` before exporting the weights.
+
+    Examples:
+        After one gradient of 10, the denominator stays at 10, however fast ``nu`` decays.
+
+        >>> import gradtx
+        >>> tx, w = gradtx.amsgrad(1.0, b1=0.0, b2=0.5), 1.0
+        >>> state = tx.init(w)
+        >>> for grad in 10.0, 1.0, 1.0:
+        ...     update, state = tx.update(grad, state)
+        ...     print(f"{update:.2f}")
+        -1.00
+        -0.10
+        -0.10
     """
 
     learning_rate: ScalarOrSchedule = rate()
@@ -166,11 +369,43 @@ class amsgrad(Optimizer):
 
 
 class adamax(Optimizer):
-    """Adam with the largest recent gradient as its scale. See ``scale_by_adamax``.
+    """Adam that divides by the largest recent gradient, in place of the root mean square.
 
-    >>> tx = adamax(0.01)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.010
+    A spike in the gradient enters the denominator at once and in full, which limits the step that
+    the spike causes. At step ``t``, counted from 1:
+
+        mu = b1 * mu + (1 - b1) * grad
+        nu = max(b2 * nu, abs(grad) + eps)
+        param -= learning_rate * (mu / (1 - b1**t)) / nu
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``.
+
+    Paper: Kingma and Ba, 2015, https://arxiv.org/abs/1412.6980
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        b1: The decay rate of the first moment ``mu``, in [0, 1).
+        b2: The decay rate of the running maximum ``nu``, in [0, 1).
+        eps: Added to the gradient's magnitude, to avoid dividing by zero.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
+            so that training closely follows the dense run. Otherwise it is frozen. A row catches up
+            when it is next used, so call ``flush`` before exporting the weights.
+
+    Examples:
+        The denominator jumps to the spike of 10, and then halves in each step.
+
+        >>> import gradtx
+        >>> tx, w = gradtx.adamax(1.0, b1=0.0, b2=0.5), 1.0
+        >>> state = tx.init(w)
+        >>> for grad in 1.0, 10.0, 1.0, 1.0:
+        ...     update, state = tx.update(grad, state)
+        ...     print(f"{update:.2f}")
+        -1.00
+        -1.00
+        -0.20
+        -0.40
     """
 
     learning_rate: ScalarOrSchedule = rate()
@@ -184,11 +419,50 @@ class adamax(Optimizer):
 
 
 class adamaxw(adamax):
-    """``adamax`` with the weight decay of ``adamw``.
+    """Adamax with decoupled weight decay.
 
-    >>> tx = adamaxw(0.01)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.010
+    Adamax divides a running mean of the gradient by the largest recent gradient, which limits the
+    step that a spike causes. AdamaxW also shrinks the weights directly. At step ``t``, counted from
+    1:
+
+        mu = b1 * mu + (1 - b1) * grad
+        nu = max(b2 * nu, abs(grad) + eps)
+        param -= learning_rate * ((mu / (1 - b1**t)) / nu + weight_decay * param)
+
+    ``update`` needs ``params``.
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``.
+
+    Papers: Kingma and Ba, 2015, https://arxiv.org/abs/1412.6980, and Loshchilov and Hutter, 2019,
+    https://arxiv.org/abs/1711.05101
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        b1: The decay rate of the first moment ``mu``, in [0, 1).
+        b2: The decay rate of the running maximum ``nu``, in [0, 1).
+        eps: Added to the gradient's magnitude, to avoid dividing by zero.
+        weight_decay: The strength of the decay, as a number or a schedule.
+        mask: The parameters to decay: a glob such as ``"*/kernel"``, a list of globs, a pytree of
+            booleans, or a function that returns one. By default, all of them.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum and the weight
+            decay that it missed, so that training closely follows the dense run. Otherwise it is
+            frozen. A row catches up when it is next used, so call ``flush`` before exporting the
+            weights.
+
+    Examples:
+        Minimize a quadratic. The decay holds the weights short of the target.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> def loss(w):
+        ...     return jnp.sum((w - jnp.array([1.0, -2.0])) ** 2)
+        >>> tx, w = gradtx.adamaxw(0.1, weight_decay=0.1), jnp.zeros(2)
+        >>> step, state = gradtx.train_step(loss, tx), tx.init(w)
+        >>> for _ in range(200):
+        ...     w, state, value = step(w, state)
+        >>> print(jnp.array_str(w, precision=2))
+        [ 0.92 -1.72]
     """
 
     weight_decay: ScalarOrSchedule = rate(default=1e-4)
@@ -198,13 +472,50 @@ class adamaxw(adamax):
 
 
 class adabelief(Optimizer):
-    """AdaBelief (Zhuang et al., 2020), with the weight decay of ``adamw`` if one is given.
+    """Adam that divides by the gradient's deviation from its running mean.
 
-    See ``scale_by_belief``.
+    AdaBelief takes larger steps than Adam where the gradient is steady, and similar steps where the
+    gradient is mostly noise. At step ``t``, counted from 1:
 
-    >>> tx = adabelief(0.01)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.011
+        mu = b1 * mu + (1 - b1) * grad
+        nu = b2 * nu + (1 - b2) * (grad - mu)**2 + eps_root
+        direction = (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t)) + eps)
+        param -= learning_rate * (direction + weight_decay * param)
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``.
+
+    Paper: Zhuang et al., 2020, https://arxiv.org/abs/2010.07468
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        b1: The decay rate of the first moment ``mu``, in [0, 1).
+        b2: The decay rate of the variance estimate ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added to the stored ``nu`` in every step, so it accumulates there.
+        weight_decay: The strength of decoupled weight decay, as a number or a schedule. If it is
+            given, ``update`` needs ``params``.
+        weight_decay_mask: The parameters to decay: a glob such as ``"*/kernel"``, a list of globs,
+            a pytree of booleans, or a function that returns one. By default, all of them.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        nesterov: Whether to use Nesterov momentum, as ``nadam`` does.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum and the weight
+            decay that it missed, so that training closely follows the dense run. Otherwise it is
+            frozen. A row catches up when it is next used, so call ``flush`` before exporting the
+            weights.
+
+    Examples:
+        Under a steady gradient the steps grow. Adam's would all be -1.
+
+        >>> import gradtx
+        >>> tx, w = gradtx.adabelief(1.0), 1.0
+        >>> state = tx.init(w)
+        >>> for grad in 2.0, 2.0, 2.0:
+        ...     update, state = tx.update(grad, state)
+        ...     print(f"{update:.2f}")
+        -1.11
+        -1.17
+        -1.23
     """
 
     learning_rate: ScalarOrSchedule = rate()
@@ -224,11 +535,51 @@ class adabelief(Optimizer):
 
 
 class radam(Optimizer):
-    """Rectified Adam (Liu et al., 2020), which warms itself up. See ``scale_by_radam``.
+    """Rectified Adam, which has a built-in warm-up.
 
-    >>> tx = radam(0.01)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.020
+    Early in training, the second moment rests on too few gradients to be reliable. RAdam tracks
+    ``rho``, the effective number of samples in the second moment. It takes plain momentum steps
+    until ``rho`` reaches ``threshold``, and then phases Adam's steps in. At step ``t``, counted
+    from 1:
+
+        mu = b1 * mu + (1 - b1) * grad
+        nu = b2 * nu + (1 - b2) * grad**2
+        rho_max = 2 / (1 - b2) - 1
+        rho = rho_max - 2 * t * b2**t / (1 - b2**t)
+        direction = mu / (1 - b1**t)
+        if rho >= threshold:
+            r = sqrt(f(rho) / f(rho_max)), where f(x) = (x - 4) * (x - 2) / x
+            direction *= r / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
+        param -= learning_rate * direction
+
+    The first steps are not normalized, so their size depends on the scale of the gradient.
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. The other rows are frozen.
+    It has no ``catch_up``, and is refused in a chain that catches up.
+
+    Paper: Liu et al., 2020, https://arxiv.org/abs/1908.03265
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        b1: The decay rate of the first moment ``mu``, in [0, 1).
+        b2: The decay rate of the second moment ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added inside the square root. Use it when differentiating through the optimizer.
+        threshold: The value of ``rho`` from which steps are adaptive. At least 4.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+        nesterov: Whether to use Nesterov momentum, as ``nadam`` does.
+
+    Examples:
+        The first step is plain momentum. The tenth is a small fraction of Adam's step of -1.
+
+        >>> import gradtx
+        >>> tx = gradtx.radam(1.0)
+        >>> first, state = tx.update(3.0, tx.init(0.0))
+        >>> for _ in range(9):
+        ...     tenth, state = tx.update(3.0, state)
+        >>> print(f"{first:.2f} {tenth:.2f}")
+        -3.00 -0.05
     """
 
     learning_rate: ScalarOrSchedule = rate()
@@ -244,11 +595,43 @@ class radam(Optimizer):
 
 
 class yogi(Optimizer):
-    """Yogi (Zaheer et al., 2018), whose ``nu`` changes by addition. See ``scale_by_yogi``.
+    """Adam with an additive update of the second moment, which keeps steps from growing quickly.
 
-    >>> tx = yogi(0.01)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.010
+    When gradients become small, Adam's second moment decays geometrically. Yogi's changes only in
+    proportion to the new squared gradient. At step ``t``, counted from 1:
+
+        mu = b1 * mu + (1 - b1) * grad
+        nu += (1 - b2) * sign(grad**2 - nu) * grad**2
+        param -= learning_rate * (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t)) + eps)
+
+    ``nu`` starts from 1e-6. As in optax, and unlike the paper, both moments are bias-corrected.
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. The other rows are frozen.
+    It has no ``catch_up``, and is refused in a chain that catches up.
+
+    Paper: Zaheer et al., 2018,
+    https://proceedings.neurips.cc/paper/2018/file/90365351ccc7437a1309dc64e4db32a3-Paper.pdf
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        b1: The decay rate of the first moment ``mu``, in [0, 1).
+        b2: Sets how slowly the second moment ``nu`` changes, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+
+    Examples:
+        Minimize a quadratic.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> def loss(w):
+        ...     return jnp.sum((w - jnp.array([1.0, -2.0])) ** 2)
+        >>> tx, w = gradtx.yogi(0.1), jnp.zeros(2)
+        >>> step, state = gradtx.train_step(loss, tx), tx.init(w)
+        >>> for _ in range(200):
+        ...     w, state, value = step(w, state)
+        >>> print(jnp.array_str(w, precision=2))
+        [ 1. -2.]
     """
 
     learning_rate: ScalarOrSchedule = rate()
@@ -260,11 +643,52 @@ class yogi(Optimizer):
 
 
 class adan(Optimizer):
-    """Adan (Xie et al., 2022), with the weight decay of ``adamw``. See ``scale_by_adan``.
+    """Adaptive Nesterov momentum, which also tracks how the gradient changes between steps.
 
-    >>> tx = adan(0.01)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.010
+    Adan aims to need fewer steps than ``adamw``, and keeps four arrays for each parameter in place
+    of two. At step ``t``, counted from 1:
+
+        change = grad - previous_grad, or 0 in the first step
+        m = b1 * m + (1 - b1) * grad
+        v = b2 * v + (1 - b2) * change
+        n = b3 * n + (1 - b3) * (grad + (1 - b2) * change)**2
+        mean = m / (1 - b1**t) + (1 - b2) * v / (1 - b2**t)
+        direction = mean / (sqrt(n / (1 - b3**t) + eps_root) + eps)
+        param -= learning_rate * (direction + weight_decay * param)
+
+    As in optax, ``change`` in ``n`` and ``v`` in ``mean`` are weighted by ``1 - b2``, where the
+    authors' code has ``b2``. ``update`` needs ``params``.
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. The other rows are frozen.
+    It has no ``catch_up``, and is refused in a chain that catches up.
+
+    Paper: Xie et al., 2022, https://arxiv.org/abs/2208.06677
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        b1: The decay rate of ``m``, the running mean of the gradient, in [0, 1).
+        b2: The decay rate of ``v``, the running mean of the gradient's change, in [0, 1).
+        b3: The decay rate of the second moment ``n``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added inside the square root. Use it when differentiating through the optimizer.
+        weight_decay: The strength of the decay, as a number or a schedule.
+        mask: The parameters to decay: a glob such as ``"*/kernel"``, a list of globs, a pytree of
+            booleans, or a function that returns one. By default, all of them.
+        state_dtype: How to store the moments and the previous gradient: a float dtype such as
+            ``"bfloat16"``, or ``"int8"``. By default float32, or float64 for float64 parameters.
+
+    Examples:
+        Minimize a quadratic.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> def loss(w):
+        ...     return jnp.sum((w - jnp.array([1.0, -2.0])) ** 2)
+        >>> tx, w = gradtx.adan(0.1), jnp.zeros(2)
+        >>> step, state = gradtx.train_step(loss, tx), tx.init(w)
+        >>> for _ in range(800):
+        ...     w, state, value = step(w, state)
+        >>> print(jnp.array_str(w, precision=2))
+        [ 1. -2.]
     """
 
     learning_rate: ScalarOrSchedule = rate()

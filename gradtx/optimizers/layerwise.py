@@ -1,4 +1,4 @@
-"""Optimizers that size each leaf's step by a norm. They need ``params``, and dense gradients."""
+"""Layer-wise optimizers, which scale the step of each parameter array by a norm of that array."""
 
 from collections.abc import Sequence
 
@@ -14,13 +14,45 @@ from gradtx.transforms.scale import scale_by_learning_rate
 
 
 class lamb(Optimizer):
-    """LAMB (You et al., 2020): the step of ``adamw``, with the norm ``lr * |param|`` in each leaf.
+    """AdamW with a layer-wise trust ratio, for training transformers with very large batches.
 
-    ``mask`` selects the leaves to decay.
+    LAMB rescales AdamW's step so that each parameter array moves by the fraction ``learning_rate``
+    of its own L2 norm. At step ``t``, counted from 1:
 
-    >>> tx = lamb(0.01)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.010
+        mu = b1 * mu + (1 - b1) * grad
+        nu = b2 * nu + (1 - b2) * grad**2
+        direction = (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
+        direction += weight_decay * param
+        param -= learning_rate * direction * norm(param) / norm(direction)
+
+    If either norm is zero, their ratio is taken as 1. ``update`` needs ``params``.
+
+    Sparse gradients: refuses ``SparseRows``, since it needs the norm of each whole array. Give
+    embedding tables another optimizer with ``partition``, or put ``densify()`` first in the chain.
+
+    Paper: You et al., 2020, https://arxiv.org/abs/1904.00962
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        b1: The decay rate of the first moment ``mu``, in [0, 1).
+        b2: The decay rate of the second moment ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added inside the square root. Use it when differentiating through the optimizer.
+        weight_decay: The strength of the decay, as a number or a schedule.
+        mask: The parameters to decay: a glob such as ``"*/kernel"``, a list of globs, a pytree of
+            booleans, or a function that returns one. By default, all of them.
+        state_dtype: How to store the moments: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+
+    Examples:
+        Each parameter moves by 1% of its size, whatever the size of its gradient.
+
+        >>> import gradtx
+        >>> tx = gradtx.lamb(0.01)
+        >>> params, grads = {"large": 50.0, "small": 2.0}, {"large": 0.1, "small": 30.0}
+        >>> updates, state = tx.update(grads, tx.init(params), params)
+        >>> print(f"{updates['large']:.2f} {updates['small']:.2f}")
+        -0.50 -0.02
     """
 
     learning_rate: ScalarOrSchedule = rate()
@@ -41,14 +73,48 @@ class lamb(Optimizer):
 
 
 class lars(Optimizer):
-    """LARS (You et al., 2017): momentum on the decayed gradient, scaled by its trust ratio.
+    """Momentum SGD with a layer-wise trust ratio, for very large batches in convolutional models.
 
-    The learning rate is inside the momentum. The two masks are selectors. See
-    ``scale_by_trust_ratio`` and ``trace``.
+    LARS rescales the gradient of each parameter array in proportion to the L2 norm of its weights:
 
-    >>> tx = lars(1.0)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.001
+        grad += weight_decay * param
+        ratio = trust_coefficient * norm(param) / (norm(grad) + eps)
+        step = momentum * step + learning_rate * ratio * grad
+        param -= step
+
+    If either norm is zero, ``ratio`` is 1. The learning rate is applied before the momentum.
+    ``update`` needs ``params``.
+
+    Sparse gradients: refuses ``SparseRows``, since it needs the norm of each whole array. Give
+    embedding tables another optimizer with ``partition``, or put ``densify()`` first in the chain.
+
+    Paper: You et al., 2017, https://arxiv.org/abs/1708.03888
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        weight_decay: The strength of the L2 penalty, as a number or a schedule.
+        weight_decay_mask: The parameters to decay: a glob such as ``"*/kernel"``, a list of globs,
+            a pytree of booleans, or a function that returns one. By default, all of them.
+        trust_coefficient: The norm of the rescaled gradient, as a fraction of the norm of the
+            weights.
+        eps: Added to the norm of the gradient.
+        trust_ratio_mask: The parameters to rescale: a glob such as ``"*/kernel"``, a list of globs,
+            a pytree of booleans, or a function that returns one. By default, all of them. The
+            others get plain momentum SGD.
+        momentum: The decay rate of the momentum, in [0, 1].
+        nesterov: Whether to use Nesterov momentum.
+        state_dtype: How to store the momentum: a float dtype such as ``"bfloat16"``, or ``"int8"``.
+            By default float32, or float64 for float64 parameters.
+
+    Examples:
+        The first step moves each parameter by 1% of its size, however large its gradient.
+
+        >>> import gradtx
+        >>> tx = gradtx.lars(1.0, trust_coefficient=0.01)
+        >>> params, grads = {"large": 50.0, "small": 2.0}, {"large": 0.1, "small": 30.0}
+        >>> updates, state = tx.update(grads, tx.init(params), params)
+        >>> print(f"{updates['large']:.2f} {updates['small']:.2f}")
+        -0.50 -0.02
     """
 
     learning_rate: ScalarOrSchedule = rate()
@@ -70,11 +136,40 @@ class lars(Optimizer):
 
 
 class novograd(Optimizer):
-    """NovoGrad (Ginsburg et al., 2019), with one ``nu`` a leaf. See ``scale_by_novograd``.
+    """Momentum SGD on gradients that are normalized layer by layer, with half of Adam's state.
 
-    >>> tx = novograd(0.01)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.010
+    NovoGrad's second moment ``nu`` is a single number for each parameter array, and starts from the
+    first gradient's squared L2 norm:
+
+        nu = b2 * nu + (1 - b2) * norm(grad)**2
+        mu = b1 * mu + grad / (sqrt(nu + eps_root) + eps) + weight_decay * param
+        param -= learning_rate * mu
+
+    ``update`` needs ``params``.
+
+    Sparse gradients: refuses ``SparseRows``, since it needs the norm of each whole array. Give
+    embedding tables another optimizer with ``partition``, or put ``densify()`` first in the chain.
+
+    Paper: Ginsburg et al., 2019, https://arxiv.org/abs/1905.11286
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        b1: The decay rate of the momentum ``mu``, in [0, 1].
+        b2: The decay rate of the second moment ``nu``, in [0, 1).
+        eps: Added to the denominator, outside the square root, to avoid dividing by zero.
+        eps_root: Added inside the square root. Use it when differentiating through the optimizer.
+        weight_decay: The strength of the decay, as a number or a schedule.
+        state_dtype: How to store ``mu``: a float dtype such as ``"bfloat16"``, or ``"int8"``. By
+            default float32, or float64 for float64 parameters.
+
+    Examples:
+        The first step keeps the gradient's direction, and its norm is the learning rate.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, w = gradtx.novograd(0.1), jnp.ones(2)
+        >>> updates, state = tx.update(jnp.array([300.0, -400.0]), tx.init(w), w)
+        >>> print(jnp.array_str(updates, precision=2))
+        [-0.06  0.08]
     """
 
     learning_rate: ScalarOrSchedule = rate()
@@ -88,14 +183,36 @@ class novograd(Optimizer):
 
 
 class fromage(Optimizer):
-    """Fromage (Bernstein et al., 2020): each leaf moves by a share of its own norm.
+    """Frobenius matched gradient descent, which moves each layer by a fraction of its own norm.
 
-    ``param = (param - lr * grad * |param| / |grad|) / sqrt(1 + lr**2)``. Each norm is taken to be
-    at least ``min_norm``.
+    Fromage keeps no moments, and its learning rate is a relative change, so one value such as 0.01
+    suits many models. The final division offsets the growth in norm that a step at right angles to
+    the weights would cause. For each parameter array:
 
-    >>> tx = fromage(0.01)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.010
+        step = grad * max(norm(param), min_norm) / max(norm(grad), min_norm)
+        param = (param - learning_rate * step) / sqrt(1 + learning_rate**2)
+
+    Weights that start at zero move very slowly. ``update`` needs ``params``.
+
+    Sparse gradients: refuses ``SparseRows``, since it needs the norm of each whole array. Give
+    embedding tables another optimizer with ``partition``, or put ``densify()`` first in the chain.
+
+    Paper: Bernstein et al., 2020, https://arxiv.org/abs/2002.03432
+
+    Args:
+        learning_rate: The step size as a fraction of each array's L2 norm: a number or a schedule.
+        min_norm: The lower bound of both norms.
+        state_dtype: Has no effect, since this optimizer keeps no arrays for the parameters.
+
+    Examples:
+        Each parameter moves by about 1% of its size, whatever the size of its gradient.
+
+        >>> import gradtx
+        >>> tx = gradtx.fromage(0.01)
+        >>> params, grads = {"large": 50.0, "small": 2.0}, {"large": 0.1, "small": 30.0}
+        >>> updates, state = tx.update(grads, tx.init(params), params)
+        >>> print(f"{updates['large']:.2f} {updates['small']:.2f}")
+        -0.50 -0.02
     """
 
     learning_rate: ScalarOrSchedule = rate()

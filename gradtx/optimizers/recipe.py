@@ -1,53 +1,72 @@
-"""The base of optimizers."""
+"""The base class of optimizers, and the functions that build their stages.
+
+A stage is one link of a chain, such as ``scale_by_adam``. An optimizer holds the user's arguments,
+and passes each one to the stages that take it.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias
 
 from gradtx.aliases import DType
 from gradtx.core.spec.fields import as_state_dtype, checked
 from gradtx.core.transformation import Transform, stages_of
+from gradtx.core.tree.runner import Runner
 from gradtx.core.tree.stage import Stage
 
 StageTypes: TypeAlias = Sequence[type[Transform]]
 
 
 class Optimizer(Transform):
-    """The arguments that the user typed, and the stages that they stand for."""
+    """A chain of stages behind one signature.
+
+    A subclass declares its arguments as fields. It lists its stages in ``stage_types``, or
+    overrides ``_stages`` if a stage is optional or has other names for the arguments.
+    """
 
     _: KW_ONLY
     state_dtype: DType | None = checked(as_state_dtype, default=None)
 
     stage_types: ClassVar[StageTypes] = ()
-    """The stages, where each takes its arguments under the optimizer's own names."""
+    """The stage classes, in order. Each gets the optimizer's arguments of the same names."""
 
     def _stages(self) -> Sequence[Stage]:
-        return [stage(self, kind) for kind in self.stage_types]
+        return [stage(self, stage_type) for stage_type in self.stage_types]
 
 
 def stage(
-    optimizer: Transform, kind: type[Transform], fixed: Mapping[str, Any] = {}, **renamed: str
+    optimizer: Transform,
+    stage_type: type[Transform],
+    fixed: Mapping[str, object] = {},
+    **renamed: str,
 ) -> Stage:
-    """Builds a rule from the fields that it shares with the optimizer, and returns its stage.
+    """Builds one stage of an optimizer, from the arguments that the two share by name.
 
     Args:
-        fixed: Values for other fields of the rule.
-        renamed: Maps a field of the rule to the optimizer's argument that supplies it.
+        optimizer: The optimizer that supplies the arguments. The stage's errors use its name.
+        stage_type: The class of the stage.
+        fixed: Constant values for arguments of the stage. They override the optimizer's.
+        renamed: Maps a stage's argument to the optimizer's argument that supplies it.
     """
-    own = {field.name for field in dataclasses.fields(optimizer)} - set(fixed)
-    sources = {x.name: x.name for x in dataclasses.fields(kind) if x.name in own} | renamed
-    rule = kind(**{name: getattr(optimizer, source) for name, source in sources.items()}, **fixed)
-    runner: Any = stages_of(rule)[0]
+    available = {field.name for field in dataclasses.fields(optimizer)} - set(fixed)
+    sources = {
+        x.name: x.name for x in dataclasses.fields(stage_type) if x.name in available
+    } | renamed
+    arguments = {name: getattr(optimizer, source) for name, source in sources.items()}
+    runner = stages_of(stage_type(**arguments, **fixed))[0]
+    assert isinstance(runner, Runner)
     return dataclasses.replace(runner, recipe=type(optimizer).__name__, sources=sources)
 
 
 def stage_if(
     optimizer: Transform,
     option: str,
-    kind: type[Transform],
-    fixed: Mapping[str, Any] = {},
+    stage_type: type[Transform],
+    fixed: Mapping[str, object] = {},
     **renamed: str,
 ) -> list[Stage]:
-    """The stage, unless the optimizer's argument ``option`` is ``None``."""
-    return [] if getattr(optimizer, option) is None else [stage(optimizer, kind, fixed, **renamed)]
+    """Returns a list of one ``stage``, or of none if the argument named ``option`` is ``None``."""
+    if getattr(optimizer, option) is None:
+        return []
+    return [stage(optimizer, stage_type, fixed, **renamed)]

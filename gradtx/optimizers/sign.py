@@ -24,11 +24,33 @@ from gradtx.transforms.sign import scale_by_lion, scale_by_rprop, scale_by_sign
 
 
 class sign_sgd(Optimizer):
-    """``param -= lr * sign(grad)`` (Bernstein et al., 2018).
+    """Gradient descent on the sign of the gradient, which ignores its scale and needs no moments.
 
-    >>> tx = sign_sgd(0.01)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.010
+    Every weight with a nonzero gradient moves by the learning rate, so training settles only if the
+    learning rate decays:
+
+        param -= learning_rate * sign(grad)
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. A zero gradient changes
+    nothing, so sparse and dense runs agree without ``catch_up``.
+
+    Paper: Bernstein et al., 2018, https://arxiv.org/abs/1802.04434
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        state_dtype: Has no effect, since this optimizer keeps no arrays for the parameters.
+
+    Examples:
+        Large and small gradients give steps of the same size.
+
+        >>> import gradtx
+        >>> tx, w = gradtx.sign_sgd(0.1), 1.0
+        >>> state = tx.init(w)
+        >>> for grad in 500.0, -0.002:
+        ...     update, state = tx.update(grad, state)
+        ...     print(f"{update:.2f}")
+        -0.10
+        0.10
     """
 
     learning_rate: ScalarOrSchedule = rate()
@@ -37,11 +59,38 @@ class sign_sgd(Optimizer):
 
 
 class signum(Optimizer):
-    """Signum (Bernstein et al., 2018): ``sign_sgd`` on a running mean with the decay ``beta``.
+    """Gradient descent on the sign of the momentum.
 
-    >>> tx = signum(0.01)
-    >>> print(f"{tx.update(2.0, tx.init(1.0))[0]:.3f}")
-    -0.010
+    Averaging the gradient first makes the sign less noisy than in ``sign_sgd``. Every weight with
+    nonzero momentum moves by the learning rate:
+
+        ema = beta * ema + (1 - beta) * grad
+        param -= learning_rate * sign(ema)
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. The other rows are frozen.
+    It has no ``catch_up``, and is refused in a chain that catches up.
+
+    Paper: Bernstein et al., 2018, https://arxiv.org/abs/1802.04434
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        beta: The decay rate of the running mean ``ema``, in [0, 1).
+        accumulator_dtype: The dtype in which to store ``ema``. It overrides ``state_dtype``.
+        state_dtype: How to store ``ema``: a float dtype such as ``"bfloat16"``, or ``"int8"``. By
+            default float32, or float64 for float64 parameters.
+
+    Examples:
+        One small gradient of the opposite sign does not reverse the step, but a large one does.
+
+        >>> import gradtx
+        >>> tx, w = gradtx.signum(0.1), 1.0
+        >>> state = tx.init(w)
+        >>> for grad in 5.0, -1.0, -9.0:
+        ...     update, state = tx.update(grad, state)
+        ...     print(f"{update:.2f}")
+        -0.10
+        -0.10
+        0.10
     """
 
     learning_rate: ScalarOrSchedule = rate()
@@ -54,11 +103,49 @@ class signum(Optimizer):
 
 
 class lion(Optimizer):
-    """Lion (Chen et al., 2023), with the weight decay of ``adamw``. See ``scale_by_lion``.
+    """A sign-based alternative to ``adamw`` with half the state.
 
-    >>> tx = lion(0.01)
-    >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.3f}")
-    -0.010
+    Lion moves each weight by the sign of a blend of its momentum and its gradient. Those steps are
+    larger than Adam's, so start with a learning rate 3 to 10 times lower than for ``adamw``, and a
+    weight decay that much higher:
+
+        direction = sign(b1 * mu + (1 - b1) * grad)
+        param -= learning_rate * (direction + weight_decay * param)
+        mu = b2 * mu + (1 - b2) * grad
+
+    ``update`` needs ``params``.
+
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``.
+
+    Paper: Chen et al., 2023, https://arxiv.org/abs/2302.06675
+
+    Args:
+        learning_rate: The step size, as a number or a schedule.
+        b1: The weight of ``mu`` in the blend whose sign is taken, in [0, 1].
+        b2: The decay rate of the momentum ``mu``, in [0, 1).
+        mu_dtype: The dtype in which to store ``mu``. It overrides ``state_dtype``.
+        weight_decay: The strength of the decay, as a number or a schedule.
+        mask: The parameters to decay: a glob such as ``"*/kernel"``, a list of globs, a pytree of
+            booleans, or a function that returns one. By default, all of them.
+        state_dtype: How to store ``mu``: a float dtype such as ``"bfloat16"``, or ``"int8"``. By
+            default float32, or float64 for float64 parameters.
+        catch_up: Whether a row that sparse gradients skipped makes up the momentum and the weight
+            decay that it missed, so that training closely follows the dense run. Otherwise it is
+            frozen. A row catches up when it is next used, so call ``flush`` before exporting the
+            weights.
+
+    Examples:
+        Minimize a quadratic. Steps of a fixed size never settle, so the learning rate decays.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> def loss(w):
+        ...     return jnp.sum((w - jnp.array([1.0, -2.0])) ** 2)
+        >>> tx, w = gradtx.lion(gradtx.linear_schedule(0.03, 0.0, 500)), jnp.zeros(2)
+        >>> step, state = gradtx.train_step(loss, tx), tx.init(w)
+        >>> for _ in range(500):
+        ...     w, state, value = step(w, state)
+        >>> print(jnp.array_str(w, precision=1))
+        [ 1. -2.]
     """
 
     learning_rate: ScalarOrSchedule = rate()
@@ -74,16 +161,49 @@ class lion(Optimizer):
 
 
 class rprop(Optimizer):
-    """Rprop (Riedmiller and Braun, 1993), for full batches. See ``scale_by_rprop``.
+    """Resilient backpropagation, which adapts a step size for each weight from the gradient's sign.
 
-    As in optax, each step is applied one call late. That can drive the parameters away from a
-    minimum that they have reached. The paper's algorithm, which stays there, is
+    Use Rprop with full-batch gradients: the noise of minibatches flips the signs. A weight's step
+    size grows while its gradient keeps its sign. When the sign flips, the step size shrinks and the
+    weight skips a step:
+
+        kept, flipped = grad * previous > 0, grad * previous < 0
+        if kept or flipped:
+            size = clip(size * (eta_plus if kept else eta_minus), min_step_size, max_step_size)
+        param -= 0 if flipped else previous
+        previous = 0 if flipped else size * sign(grad)
+
+    As in optax, and unlike the paper, each step is applied one call late, so the first update is
+    zero. The lag can drive the parameters away from a minimum that they have reached. The paper's
+    algorithm, which stays there, is
     ``chain(scale_by_rprop(learning_rate, lags=False), scale(-1))``.
 
-    >>> tx = rprop(0.01)
-    >>> _, state = tx.update(2.0, tx.init(1.0))
-    >>> print(f"{tx.update(2.0, state)[0]:.3f}")
-    -0.010
+    Sparse gradients: takes ``SparseRows``, and updates only those rows. The other rows are frozen.
+    It has no ``catch_up``, and is refused in a chain that catches up.
+
+    Paper: Riedmiller and Braun, 1993, https://ieeexplore.ieee.org/document/298623
+
+    Args:
+        learning_rate: The initial step size of every weight. A number, not a schedule.
+        eta_minus: Multiplies the step size when the gradient's sign flips. In [0, 1].
+        eta_plus: Multiplies the step size when the gradient keeps its sign. At least 1.
+        min_step_size: The lower bound of the step size.
+        max_step_size: The upper bound of the step size.
+        state_dtype: How to store the step sizes and the previous step: a float dtype such as
+            ``"bfloat16"``, or ``"int8"``. By default float32, or float64 for float64 parameters.
+
+    Examples:
+        While the gradient keeps its sign, each step is 1.2 times the last.
+
+        >>> import gradtx
+        >>> tx = gradtx.rprop(0.1)
+        >>> _, state = tx.update(5.0, tx.init(0.0))  # The first update is zero.
+        >>> for grad in 4.0, 3.0, 2.0:
+        ...     update, state = tx.update(grad, state)
+        ...     print(f"{update:.3f}")
+        -0.100
+        -0.120
+        -0.144
     """
 
     learning_rate: Scalar = starting_value()
