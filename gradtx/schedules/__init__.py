@@ -1,4 +1,9 @@
-"""Schedules: values that map the number of steps taken so far to a hyperparameter."""
+"""Schedules for the learning rate and other hyperparameters.
+
+A schedule maps the number of steps taken so far, from 0, to a value. Pass one to an optimizer in
+place of a number, or call it with a step or an array of steps. Unlike plain functions, these
+schedules can be compared, printed and saved in a config.
+"""
 
 from gradtx.optax_names import other_names as _other_names
 from gradtx.schedules.piecewise import (

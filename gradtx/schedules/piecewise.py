@@ -1,36 +1,43 @@
 """Schedules that change course at given steps."""
 
+from __future__ import annotations
+
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array
+from typing_extensions import TypeAliasType
 
-from gradtx.aliases import Scalar
+from gradtx.aliases import Scalar, Schedule
 from gradtx.core.spec import fields
 from gradtx.core.spec.fields import checked, hyperparameter, level, one_of, steps
-from gradtx.schedules.base import Composite, Curve
+from gradtx.schedules.base import Composite, Counts, Curve, Steps
 from gradtx.schedules.smooth import constant_schedule, half_cosine
 from gradtx.selectors import FrozenMap
+
+# A Mapping is invariant in its keys, so any narrower key type would reject a dict[int, float].
+ScalesByStep = TypeAliasType("ScalesByStep", Mapping[Any, Scalar])
+"""A dict from a step to the factor that applies at that step."""
 
 _as_step = fields.check_of(steps(at_least=0))
 _as_scale = fields.check_of(fields.non_negative())
 
 
-def as_tuple(value: Any, what: str) -> tuple[Any, ...]:
+def as_tuple(value: object, what: str) -> tuple[Any, ...]:
     if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
         raise TypeError(f"{what} must be a list, got {value!r}.")
     return tuple(value)
 
 
-def _schedules(value: Any, what: str) -> tuple[Any, ...]:
+def _as_schedules(value: object, what: str) -> tuple[Schedule, ...]:
     given = enumerate(as_tuple(value, what))
     return tuple(fields.as_function(each, f"{what}[{n}]") for n, each in given)
 
 
-def _boundaries(value: Any, what: str) -> tuple[Any, ...]:
+def _as_boundaries(value: object, what: str) -> tuple[Steps, ...]:
     given = tuple(_as_step(each, what) for each in as_tuple(value, what))
     known = [each for each in given if isinstance(each, int | float)]
     if known != sorted(known):
@@ -38,7 +45,7 @@ def _boundaries(value: Any, what: str) -> tuple[Any, ...]:
     return given
 
 
-def _scales(value: Any, what: str) -> FrozenMap | None:
+def _as_scales(value: object, what: str) -> FrozenMap | None:
     if value is None:
         return None
     if not isinstance(value, Mapping):
@@ -50,26 +57,45 @@ def _scales(value: Any, what: str) -> FrozenMap | None:
 
 
 class join_schedules(Curve):
-    """Each schedule in turn. The next one starts at each boundary, from its own step 0.
+    """A schedule that runs several schedules one after another.
 
-    >>> print(join_schedules([constant_schedule(1.0), constant_schedule(0.5)], [2])(2))
-    0.5
+    Each schedule counts from its own step 0. From ``boundaries[i]`` until the next boundary:
+
+        value = schedules[i + 1](step - boundaries[i])
+
+    Args:
+        schedules: The schedules, in order. Any function of the step that JAX can trace is allowed.
+        boundaries: The step at which each schedule after the first takes over, counted from the
+            start of training. As in optax, one extra boundary at the end is allowed and ignored.
+
+    Raises:
+        ValueError: If the boundaries decrease, or if their number does not fit the schedules.
+
+    Examples:
+        Warm up for 10 steps, and then decay for 100.
+
+        >>> import gradtx
+        >>> warmup = gradtx.linear_schedule(0.0, 1.0, 10)
+        >>> decay = gradtx.linear_schedule(1.0, 0.0, 100)
+        >>> schedule = gradtx.join_schedules([warmup, decay], boundaries=[10])
+        >>> [round(float(schedule(step)), 3) for step in (0, 5, 10, 60, 110)]
+        [0.0, 0.5, 1.0, 0.5, 0.0]
     """
 
-    schedules: Sequence[Any] = checked(_schedules)
-    boundaries: Sequence[Any] = checked(_boundaries)
+    schedules: Sequence[Schedule] = checked(_as_schedules)
+    boundaries: Sequence[Steps] = checked(_as_boundaries)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # As in optax, the last schedule may be given an end, which it runs past.
+        # As in optax, a boundary after the last schedule is allowed, and ignored.
         if not self.schedules or len(self.schedules) - len(self.boundaries) not in (0, 1):
             raise ValueError(
                 f"join_schedules got {len(self.schedules)} schedules and {len(self.boundaries)} "
                 "boundaries. Give one boundary between each two schedules."
             )
 
-    def __call__(self, count: Any) -> Array:
-        # The count keeps its dtype, since a function of the user's may index with it.
+    def __call__(self, count: Counts) -> Array:
+        # The count keeps its dtype, since a user's schedule may use it as an index.
         count = jnp.asarray(count)
         value = jnp.asarray(self.schedules[0](count), float)
         for start, schedule in zip(self.boundaries, self.schedules[1:], strict=False):
@@ -78,68 +104,116 @@ class join_schedules(Curve):
             value = jnp.where(now < start, value, later)
         return value
 
-    def levels(self) -> Iterator[Any]:
+    def levels(self) -> Iterator[Scalar]:
         return (x for each in self.schedules if isinstance(each, Curve) for x in each.levels())
 
 
 class piecewise_constant_schedule(Composite):
-    """``init_value``, multiplied by each factor of ``{step: factor}`` from that step on.
+    """A schedule that multiplies its value by a factor at each of the given steps.
 
-    >>> schedule = piecewise_constant_schedule(1.0, {5: 0.5, 10: 0.5})
-    >>> [round(float(schedule(step)), 3) for step in (0, 5, 10)]
-    [1.0, 0.5, 0.25]
+    Use it for step decay, as in many recipes for convolutional networks. The factors accumulate:
+
+        value = init_value * (the product of the factors whose boundary is <= step)
+
+    Args:
+        init_value: The value before the first boundary.
+        boundaries_and_scales: A dict ``{step: factor}``. Factors must not be negative. With
+            ``None``, the value is constant.
+
+    Examples:
+        Divide the value by 10 at step 30, and again at step 60.
+
+        >>> import gradtx
+        >>> schedule = gradtx.piecewise_constant_schedule(1.0, {30: 0.1, 60: 0.1})
+        >>> [round(float(schedule(step)), 3) for step in (0, 29, 30, 59, 60)]
+        [1.0, 1.0, 0.1, 0.1, 0.01]
     """
 
     init_value: Scalar = level()
-    boundaries_and_scales: Mapping[Any, Any] | None = checked(
-        _scales, default=None, numeric_keys=True
+    boundaries_and_scales: ScalesByStep | None = checked(
+        _as_scales, default=None, numeric_keys=True
     )
 
     def parts(self) -> Curve:
-        starts, values = zip(*_corners(self.init_value, self.boundaries_and_scales), strict=True)
+        starts, values = zip(
+            *_breakpoints(self.init_value, self.boundaries_and_scales), strict=True
+        )
         return join_schedules([constant_schedule(value) for value in values], starts[1:])
 
 
 class piecewise_interpolate_schedule(Curve):
-    """Moves between the values that ``piecewise_constant_schedule`` takes at its boundaries.
+    """A schedule that moves smoothly through given points, and then stays at the last.
 
-    ``interpolate_type`` is ``"linear"`` or ``"cosine"``. It holds the last value.
+    Use it to draw a schedule of any shape. The value at each boundary is the value at the previous
+    boundary times a factor. Between two boundaries, as ``progress`` goes from 0 to 1:
 
-    >>> schedule = piecewise_interpolate_schedule("linear", 1.0, {10: 0.5})
-    >>> [round(float(schedule(step)), 3) for step in (0, 5, 10)]
-    [1.0, 0.75, 0.5]
+        weight = 1 - progress if linear, or (1 + cos(pi * progress)) / 2 if cosine
+        value = weight * previous_value + (1 - weight) * next_value
+
+    Args:
+        interpolate_type: The shape between boundaries: ``"linear"`` or ``"cosine"``.
+        init_value: The value at step 0.
+        boundaries_and_scales: A dict ``{step: factor}``. Factors must not be negative. With
+            ``None``, the value is constant.
+
+    Examples:
+        Rise to 4 times the initial value by step 10, and fall to half of that by step 30.
+
+        >>> import gradtx
+        >>> schedule = gradtx.piecewise_interpolate_schedule("linear", 1.0, {10: 4.0, 30: 0.5})
+        >>> [round(float(schedule(step)), 3) for step in (0, 5, 10, 20, 30, 99)]
+        [1.0, 2.5, 4.0, 3.0, 2.0, 2.0]
     """
 
-    interpolate_type: str = one_of("linear", "cosine")
+    interpolate_type: Literal["linear", "cosine"] = one_of("linear", "cosine")
     init_value: Scalar = level()
-    boundaries_and_scales: Mapping[Any, Any] | None = checked(
-        _scales, default=None, numeric_keys=True
+    boundaries_and_scales: ScalesByStep | None = checked(
+        _as_scales, default=None, numeric_keys=True
     )
 
-    def at(self, count: Array) -> Any:
-        value: Any = self.init_value
-        corners = _corners(self.init_value, self.boundaries_and_scales)
-        for (start, old), (end, new) in itertools.pairwise(corners):
+    def at(self, count: Array) -> Scalar:
+        value = self.init_value
+        breakpoints = _breakpoints(self.init_value, self.boundaries_and_scales)
+        for (start, old), (end, new) in itertools.pairwise(breakpoints):
             progress = jnp.where(count < end, (count - start) / max(end - start, 1), 1)
-            left = 1 - progress if self.interpolate_type == "linear" else half_cosine(progress)
-            value = jnp.where(count < start, value, old * left + new * (1 - left))
+            remaining = 1 - progress if self.interpolate_type == "linear" else half_cosine(progress)
+            value = jnp.where(count < start, value, old * remaining + new * (1 - remaining))
         return value
 
 
 class cosine_onecycle_schedule(Composite):
-    """One cycle (Smith and Topin, 2019), along cosines.
+    """The one-cycle policy with cosine curves: a rise to a peak, and a fall to far below the start.
 
-    It rises from ``peak_value / div_factor`` to the peak in the share ``pct_start`` of the steps,
-    and falls to ``peak_value / (div_factor * final_div_factor)``.
+    Use it for short runs with a high peak learning rate. Half cosine waves join these points, and
+    the last value then holds:
 
-    >>> schedule = cosine_onecycle_schedule(10, 1.0, 0.5)
-    >>> [round(float(schedule(step)), 3) for step in (0, 5, 10)]
-    [0.04, 1.0, 0.0]
+        step 0:                             peak_value / div_factor
+        step pct_start * transition_steps:  peak_value
+        step transition_steps:              peak_value / (div_factor * final_div_factor)
+
+    Those steps are rounded down.
+
+    Paper: Smith and Topin, 2019, https://arxiv.org/abs/1708.07120
+
+    Args:
+        transition_steps: The length of the whole cycle. It must be positive.
+        peak_value: The highest value.
+        pct_start: The fraction of the cycle that is spent rising, in [0, 1).
+        div_factor: The ratio of the peak to the initial value.
+        final_div_factor: The ratio of the initial value to the final value.
+
+    Examples:
+        By default the peak comes after 30% of the steps.
+
+        >>> import gradtx
+        >>> schedule = gradtx.cosine_onecycle_schedule(transition_steps=100, peak_value=1.0)
+        >>> [round(float(schedule(step)), 3) for step in (0, 15, 30, 65, 100)]
+        [0.04, 0.52, 1.0, 0.5, 0.0]
     """
 
-    transition_steps: Any = steps(above=0)
+    transition_steps: Steps = steps(above=0)
     peak_value: Scalar = level()
-    pct_start: Any = hyperparameter(0.3, at_least=0, below=1)
+    pct_start: Scalar = hyperparameter(0.3, at_least=0, below=1)
     div_factor: Scalar = hyperparameter(25.0, above=0)
     final_div_factor: Scalar = hyperparameter(1e4, above=0)
 
@@ -152,20 +226,43 @@ class cosine_onecycle_schedule(Composite):
 
 
 class linear_onecycle_schedule(Composite):
-    """One cycle (Smith and Topin, 2019), along lines.
+    """The one-cycle policy with straight lines: a rise, a fall, and a final decay to near zero.
 
-    It rises from ``peak_value / div_factor`` to the peak at the share ``pct_start`` of the steps,
-    is back at ``pct_final``, and ends ``final_div_factor`` times lower.
+    Use it for short runs with a high peak learning rate. Straight lines join these points, and the
+    last value then holds:
 
-    >>> schedule = linear_onecycle_schedule(10, 1.0, 0.5)
-    >>> [round(float(schedule(step)), 3) for step in (0, 5, 10)]
-    [0.04, 1.0, 0.0]
+        step 0:                             peak_value / div_factor
+        step pct_start * transition_steps:  peak_value
+        step pct_final * transition_steps:  peak_value / div_factor
+        step transition_steps:              peak_value / (div_factor * final_div_factor)
+
+    The two middle steps are rounded down. As in optax, ``pct_final=1`` gives a single fall from the
+    peak to ``peak_value / final_div_factor``.
+
+    Paper: Smith and Topin, 2019, https://arxiv.org/abs/1708.07120
+
+    Args:
+        transition_steps: The length of the whole cycle. It must be positive.
+        peak_value: The highest value.
+        pct_start: The fraction of the cycle that is spent rising, in [0, 1).
+        pct_final: The fraction of the cycle after which the value is back at its start. It must be
+            above ``pct_start``, and at most 1.
+        div_factor: The ratio of the peak to the initial value.
+        final_div_factor: The ratio of the initial value to the final value.
+
+    Examples:
+        By default the value peaks after 30% of the steps, and is back at its start after 85%.
+
+        >>> import gradtx
+        >>> schedule = gradtx.linear_onecycle_schedule(transition_steps=100, peak_value=1.0)
+        >>> [round(float(schedule(step)), 3) for step in (0, 15, 30, 85, 100)]
+        [0.04, 0.52, 1.0, 0.04, 0.0]
     """
 
-    transition_steps: Any = steps(above=0)
+    transition_steps: Steps = steps(above=0)
     peak_value: Scalar = level()
-    pct_start: Any = hyperparameter(0.3, at_least=0, below=1)
-    pct_final: Any = hyperparameter(0.85, above=0, at_most=1)
+    pct_start: Scalar = hyperparameter(0.3, at_least=0, below=1)
+    pct_final: Scalar = hyperparameter(0.85, above=0, at_most=1)
     div_factor: Scalar = hyperparameter(25.0, above=0)
     final_div_factor: Scalar = hyperparameter(1e4, above=0)
 
@@ -183,6 +280,7 @@ class linear_onecycle_schedule(Composite):
         return piecewise_interpolate_schedule("linear", self.peak_value / self.div_factor, scales)
 
 
-def _corners(first: Any, scales: Mapping[Any, Any] | None) -> list[tuple[Any, Any]]:
+def _breakpoints(first: Scalar, scales: ScalesByStep | None) -> list[tuple[float, Scalar]]:
+    """Returns ``(step, value)`` at step 0 and at each boundary, with the factors accumulated."""
     values = itertools.accumulate((scales or {}).values(), operator.mul, initial=first)
     return list(zip([0, *(scales or {})], values, strict=True))

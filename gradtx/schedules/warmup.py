@@ -1,13 +1,17 @@
 """Schedules that start with a linear warm-up. With ``warmup_steps=0`` they start at the peak."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, Literal
+
+from jax import Array
 
 from gradtx.aliases import Scalar
 from gradtx.core.spec.fields import checked, level, non_negative, one_of, steps
-from gradtx.schedules.base import Composite, Curve
+from gradtx.schedules.base import Composite, Curve, Steps
 from gradtx.schedules.piecewise import as_tuple, join_schedules
 from gradtx.schedules.smooth import (
     constant_schedule,
@@ -22,42 +26,87 @@ from gradtx.selectors import FrozenMap
 class _CosineBetween(Curve):
     start: Scalar = level()
     end: Scalar = level()
-    length: Any = steps()
+    length: Steps = steps()
     exponent: Scalar = non_negative(default=1.0)
 
-    def at(self, count: Any) -> Any:
-        left = half_cosine(progress(count, 0, self.length)) ** self.exponent
-        return self.start * left + self.end * (1 - left)
+    def at(self, count: Array) -> Scalar:
+        remaining = half_cosine(progress(count, 0, self.length)) ** self.exponent
+        return self.start * remaining + self.end * (1 - remaining)
 
 
 class warmup_constant_schedule(Composite):
-    """From ``init_value`` to ``peak_value`` in ``warmup_steps``, and then constant.
+    """A schedule that warms up linearly, and then stays at its peak.
 
-    >>> print(warmup_constant_schedule(0.0, 1.0, 4)(1), warmup_constant_schedule(0.0, 1.0, 0)(0))
-    0.25 1.0
+    A warm-up keeps the first steps small, while an adaptive optimizer's moments are still
+    unreliable. With ``step`` counted from 0:
+
+        if step < warmup_steps:
+            value = init_value + (peak_value - init_value) * step / warmup_steps
+        else:
+            value = peak_value
+
+    Args:
+        init_value: The value at step 0.
+        peak_value: The value at the end of the warm-up.
+        warmup_steps: The length of the warm-up. With 0, the schedule starts at ``peak_value``.
+
+    Examples:
+        Warm up over 100 steps.
+
+        >>> import gradtx
+        >>> schedule = gradtx.warmup_constant_schedule(0.0, 1.0, warmup_steps=100)
+        >>> [round(float(schedule(step)), 3) for step in (0, 25, 100, 1000)]
+        [0.0, 0.25, 1.0, 1.0]
     """
 
     init_value: Scalar = level()
     peak_value: Scalar = level()
-    warmup_steps: Any = steps(at_least=0)
+    warmup_steps: Steps = steps(at_least=0)
 
     def parts(self) -> Curve:
         rise = linear_schedule(self.init_value, self.peak_value, self.warmup_steps)
         return join_schedules([rise, self.after_warmup()], [self.warmup_steps])
 
     def after_warmup(self) -> Curve:
+        """Returns the schedule that follows the warm-up, which counts from its own step 0."""
         return constant_schedule(self.peak_value)
 
 
 class warmup_cosine_decay_schedule(warmup_constant_schedule):
-    """A warm-up, then a cosine to ``end_value``. ``decay_steps`` includes the warm-up.
+    """A linear warm-up followed by a cosine decay, the usual schedule for transformers.
 
-    >>> schedule = warmup_cosine_decay_schedule(0.0, 1.0, 5, 10)
-    >>> [round(float(schedule(step)), 3) for step in (0, 5, 10)]
-    [0.0, 1.0, 0.0]
+    ``decay_steps`` includes the warm-up, so set it to the length of the whole run. With ``step``
+    counted from 0:
+
+        if step < warmup_steps:
+            value = init_value + (peak_value - init_value) * step / warmup_steps
+        else:
+            progress = min((step - warmup_steps) / (decay_steps - warmup_steps), 1)
+            cosine = (1 + cos(pi * progress)) / 2
+            value = end_value + (peak_value - end_value) * cosine**exponent
+
+    As in optax, a ``peak_value`` of 0 stays 0 after the warm-up, whatever ``end_value`` is.
+
+    Paper: Loshchilov and Hutter, 2017, https://arxiv.org/abs/1608.03983
+
+    Args:
+        init_value: The value at step 0.
+        peak_value: The value at the end of the warm-up.
+        warmup_steps: The length of the warm-up. With 0, the schedule starts at ``peak_value``.
+        decay_steps: The step at which the decay ends. It must be above ``warmup_steps``.
+        end_value: The value at ``decay_steps``, and afterward.
+        exponent: The power of the cosine. A larger value decays sooner.
+
+    Examples:
+        Warm up for 10 steps, and reach the end value at step 110.
+
+        >>> import gradtx
+        >>> schedule = gradtx.warmup_cosine_decay_schedule(0.0, 1.0, 10, 110, end_value=0.1)
+        >>> [round(float(schedule(step)), 3) for step in (0, 5, 10, 60, 110, 500)]
+        [0.0, 0.5, 1.0, 0.55, 0.1, 0.1]
     """
 
-    decay_steps: Any = steps(above=0)
+    decay_steps: Steps = steps(above=0)
     end_value: Scalar = level(default=0.0)
     exponent: Scalar = non_negative(default=1.0)
 
@@ -68,23 +117,50 @@ class warmup_cosine_decay_schedule(warmup_constant_schedule):
                 "warmup_cosine_decay_schedule: decay_steps includes the warm-up, so it must be "
                 f"above warmup_steps={self.warmup_steps}, got {self.decay_steps}."
             )
-        # As in optax, where the end is a share of the peak, a peak of 0 stays 0.
+        # optax computes the end as a fraction of the peak, so a peak of 0 stays 0.
         is_zero = isinstance(self.peak_value, float) and self.peak_value == 0
         end_value = 0.0 if is_zero else self.end_value
         return _CosineBetween(self.peak_value, end_value, length, self.exponent)
 
 
 class warmup_exponential_decay_schedule(warmup_constant_schedule):
-    """A warm-up, then ``exponential_decay`` from the peak, with its steps counted from there.
+    """A linear warm-up followed by an exponential decay, which needs no fixed length of the run.
 
-    >>> schedule = warmup_exponential_decay_schedule(0.0, 1.0, 5, 5, 0.5)
-    >>> [round(float(schedule(step)), 3) for step in (0, 5, 10)]
-    [0.0, 1.0, 0.5]
+    With ``step`` counted from 0:
+
+        if step < warmup_steps:
+            value = init_value + (peak_value - init_value) * step / warmup_steps
+        else:
+            periods = max(step - warmup_steps - transition_begin, 0) / transition_steps
+            value = peak_value * decay_rate**periods
+
+    As in optax, the value stays at ``peak_value`` if ``decay_rate`` is 0, or if
+    ``transition_steps`` is 0 or less.
+
+    Args:
+        init_value: The value at step 0.
+        peak_value: The value at the end of the warm-up.
+        warmup_steps: The length of the warm-up. With 0, the schedule starts at ``peak_value``.
+        transition_steps: The length of one period of the decay.
+        decay_rate: The factor for each period. Above 1, the value grows.
+        transition_begin: How many steps to stay at the peak before the decay starts.
+        staircase: Whether to round ``periods`` down, so that the value changes only once every
+            ``transition_steps`` steps.
+        end_value: A bound at which the decay stops: a lower bound if ``decay_rate`` is below 1, and
+            otherwise an upper bound. By default there is none.
+
+    Examples:
+        Warm up for 10 steps, and then halve the value every 100.
+
+        >>> import gradtx
+        >>> schedule = gradtx.warmup_exponential_decay_schedule(0.0, 1.0, 10, 100, decay_rate=0.5)
+        >>> [round(float(schedule(step)), 3) for step in (0, 5, 10, 110, 210)]
+        [0.0, 0.5, 1.0, 0.5, 0.25]
     """
 
-    transition_steps: Any = steps()
+    transition_steps: Steps = steps()
     decay_rate: Scalar = non_negative()
-    transition_begin: Any = steps(default=0)
+    transition_begin: Steps = steps(default=0)
     staircase: bool = False
     end_value: Scalar | None = level(default=None)
 
@@ -100,27 +176,50 @@ class warmup_exponential_decay_schedule(warmup_constant_schedule):
 
 
 class warmup_stable_decay_schedule(warmup_constant_schedule):
-    """A warm-up, ``stable_steps`` at the peak, and ``decay_steps`` more down to ``end_value``.
+    """A linear warm-up, a constant phase and a final decay, also known as WSD or trapezoidal.
 
-    From Hu et al., 2024. ``decay_type`` is ``"linear"`` or ``"cosine"``.
+    Use it when the length of the run is not known in advance: any checkpoint from the constant
+    phase can be trained further, or finished with a short decay. The three phases follow each
+    other, and ``end_value`` then holds:
 
-    >>> print(warmup_stable_decay_schedule(0.0, 1.0, 2, 10, 4)(13))
-    0.75
+        for warmup_steps:  from init_value to peak_value, in a straight line
+        for stable_steps:  peak_value
+        for decay_steps:   from peak_value to end_value, in the shape of decay_type
+
+    Paper: Hu et al., 2024, https://arxiv.org/abs/2404.06395
+
+    Args:
+        init_value: The value at step 0.
+        peak_value: The value at the end of the warm-up.
+        warmup_steps: The length of the warm-up. With 0, the schedule starts at ``peak_value``.
+        stable_steps: The length of the constant phase.
+        decay_steps: The length of the decay alone. Unlike in ``warmup_cosine_decay_schedule``, it
+            does not include the earlier phases.
+        end_value: The value at the end of the decay, and afterward.
+        decay_type: The shape of the decay: ``"linear"`` or ``"cosine"``.
+
+    Examples:
+        Warm up for 10 steps, hold for 70, and decay for 20.
+
+        >>> import gradtx
+        >>> schedule = gradtx.warmup_stable_decay_schedule(0.0, 1.0, 10, 70, 20)
+        >>> [round(float(schedule(step)), 3) for step in (0, 5, 10, 80, 90, 100)]
+        [0.0, 0.5, 1.0, 1.0, 0.5, 0.0]
     """
 
-    stable_steps: Any = steps(at_least=0)
-    decay_steps: Any = steps(above=0)
+    stable_steps: Steps = steps(at_least=0)
+    decay_steps: Steps = steps(above=0)
     end_value: Scalar = level(default=0.0)
     _: KW_ONLY
-    decay_type: str = one_of("linear", "cosine", default="linear")
+    decay_type: Literal["linear", "cosine"] = one_of("linear", "cosine", default="linear")
 
     def after_warmup(self) -> Curve:
-        kind = linear_schedule if self.decay_type == "linear" else _CosineBetween
-        decay = kind(self.peak_value, self.end_value, self.decay_steps)
+        shape = linear_schedule if self.decay_type == "linear" else _CosineBetween
+        decay = shape(self.peak_value, self.end_value, self.decay_steps)
         return join_schedules([constant_schedule(self.peak_value), decay], [self.stable_steps])
 
 
-def _cycles(value: Any, what: str) -> tuple[FrozenMap, ...]:
+def _as_cycles(value: object, what: str) -> tuple[FrozenMap, ...]:
     cycles = as_tuple(value, what)
     if not cycles or not all(isinstance(cycle, Mapping) for cycle in cycles):
         raise TypeError(f"{what} must be a list of dicts, one for each cycle, got {value!r}.")
@@ -129,16 +228,29 @@ def _cycles(value: Any, what: str) -> tuple[FrozenMap, ...]:
 
 
 class sgdr_schedule(Composite):
-    """Warm restarts (Loshchilov and Hutter, 2017).
+    """Cosine decay with warm restarts (SGDR): several cycles of warm-up and decay in a row.
 
-    ``cosine_kwargs`` has the arguments of a ``warmup_cosine_decay_schedule`` for each cycle.
+    Each cycle is a ``warmup_cosine_decay_schedule`` that lasts for its ``decay_steps``, warm-up
+    included. After the last cycle, the value stays at that cycle's ``end_value``.
 
-    >>> cycle = dict(init_value=0, peak_value=1, warmup_steps=5, decay_steps=10)
-    >>> [float(sgdr_schedule([cycle, cycle])(step)) for step in (5, 10, 15)]
-    [1.0, 0.0, 1.0]
+    Paper: Loshchilov and Hutter, 2017, https://arxiv.org/abs/1608.03983
+
+    Args:
+        cosine_kwargs: A dict for each cycle, with the keys ``init_value``, ``peak_value``,
+            ``warmup_steps`` and ``decay_steps``, and optionally ``end_value`` and ``exponent``.
+
+    Examples:
+        Restart at step 100, with half the peak and twice the length.
+
+        >>> import gradtx
+        >>> first = dict(init_value=0.0, peak_value=1.0, warmup_steps=0, decay_steps=100)
+        >>> second = dict(first, peak_value=0.5, decay_steps=200)
+        >>> schedule = gradtx.sgdr_schedule([first, second])
+        >>> [round(float(schedule(step)), 2) for step in (0, 50, 99, 100, 200, 300)]
+        [1.0, 0.5, 0.0, 0.5, 0.25, 0.0]
     """
 
-    cosine_kwargs: Sequence[Mapping[str, Any]] = checked(_cycles)
+    cosine_kwargs: Sequence[Mapping[str, Any]] = checked(_as_cycles)
 
     def parts(self) -> Curve:
         cycles = [warmup_cosine_decay_schedule(**cycle) for cycle in self.cosine_kwargs]
