@@ -13,7 +13,7 @@ def touched(grads):
     return ids, np.asarray(grads.to_dense(), float)[ids]
 
 
-def test_rowwise_adagrad_follows_its_formula_with_one_number_a_row():
+def test_rowwise_adagrad_follows_its_formula_with_one_number_per_row():
     want, sums = np.array(TABLE, float), np.full((10, 1), 0.1)
     for ids, grad in map(touched, GRADS):
         sums[ids] += np.mean(grad**2, axis=1, keepdims=True)
@@ -23,7 +23,7 @@ def test_rowwise_adagrad_follows_its_formula_with_one_number_a_row():
     assert_close(state["scale_by_rowwise_rss"]["sum_of_squares"], sums[:, 0])
 
 
-def test_rowwise_adam_follows_its_formula_with_one_second_moment_a_row():
+def test_rowwise_adam_follows_its_formula_with_one_second_moment_per_row():
     want, mu, nu = np.array(TABLE, float), np.zeros((10, 3)), np.zeros((10, 1))
     for t, (ids, grad) in enumerate(map(touched, GRADS), start=1):
         mu[ids] = 0.9 * mu[ids] + 0.1 * grad
@@ -35,7 +35,7 @@ def test_rowwise_adam_follows_its_formula_with_one_second_moment_a_row():
 
 
 @pytest.mark.parametrize("name", ["adagrad", "adam"])
-def test_rowwise_optimizers_are_the_plain_ones_on_vectors_and_scalars(name):
+def test_rowwise_optimizers_equal_the_elementwise_ones_on_vectors_and_scalars(name):
     trees = [(normal(seed, 5), normal(seed)) for seed in range(4)]
     got, want = (
         run(getattr(gradtx, n)(0.1), trees[0], trees[1:]) for n in (f"rowwise_{name}", name)

@@ -42,7 +42,7 @@ SEARCHES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("build", SEARCHES.values(), ids=SEARCHES)
-def test_each_step_and_each_search_is_optaxs(build, x64, standard_promotion):
+def test_each_step_and_each_line_search_matches_optax(build, x64, standard_promotion):
     def loss(params, power):
         return rosenbrock(jnp.concatenate([params["a"], params["b"].ravel()])) ** power
 
@@ -72,7 +72,7 @@ INPUTS, TARGETS = normal(0, 16, 3) * jnp.array([[1, 10, 0.3]]), normal(1, 16)
 SOLUTION = np.linalg.lstsq(INPUTS, TARGETS)[0]
 
 
-def squares(weights, inputs, targets):
+def squared_error(weights, inputs, targets):
     return jnp.mean((inputs @ weights - targets) ** 2)
 
 
@@ -86,14 +86,14 @@ def squares(weights, inputs, targets):
     ],
 )
 def test_train_step_gives_a_line_search_the_whole_unscaled_loss(tx, options):
-    got, _ = trained(squares, tx, jnp.zeros(3), 25, INPUTS, TARGETS, **options)
+    got, _ = trained(squared_error, tx, jnp.zeros(3), 25, INPUTS, TARGETS, **options)
     assert_close(got, SOLUTION, 1e-3)
 
 
 @pytest.mark.slow
-def test_under_pmap_it_searches_the_loss_of_all_devices():
+def test_under_pmap_the_line_search_uses_the_loss_of_all_devices():
     tx = g.lbfgs()
-    step = jax.pmap(g.train_step(squares, tx, axis_name="i"), "i", devices=jax.devices()[:2])
+    step = jax.pmap(g.train_step(squared_error, tx, axis_name="i"), "i", devices=jax.devices()[:2])
     weights = jnp.zeros((2, 3))
     state = jax.vmap(tx.init)(weights)
     for _ in range(25):
@@ -102,7 +102,7 @@ def test_under_pmap_it_searches_the_loss_of_all_devices():
 
 
 @pytest.mark.slow
-def test_it_finds_a_complex_minimum_and_leaves_frozen_leaves_in_the_loss():
+def test_lbfgs_finds_a_complex_minimum_and_leaves_frozen_leaves_in_the_loss():
     def loss(params):
         return jnp.sum(jnp.abs(jnp.array([1, 5j]) * (params["z"] - params["target"])) ** 2)
 
@@ -127,7 +127,7 @@ def test_a_search_that_meets_only_nan_stays_and_the_next_one_moves(search, capsy
 
 
 @pytest.mark.slow
-def test_mistakes_are_errors():
+def test_missing_or_unknown_line_search_arguments_are_errors():
     tx, x = g.lbfgs(), jnp.ones(3)
     with pytest.raises(TypeError, match="needs grad, value_fn"):
         tx.update(x, tx.init(x), x, value=1.0)
@@ -138,7 +138,7 @@ def test_mistakes_are_errors():
 
 
 @pytest.mark.slow
-def test_rows_are_refused_and_densify_is_the_way_out():
+def test_lbfgs_refuses_sparse_rows_and_densify_is_the_way_out():
     def loss(table):
         return jnp.sum((table[jnp.array([0, 2])] - 3) ** 2)
 
@@ -150,13 +150,14 @@ def test_rows_are_refused_and_densify_is_the_way_out():
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("arguments", [(), (0.001, 0.5, 0.1, 1e-2), (1.0, 1.0, 9.0, 0.0, "sps+")])
-def test_polyak_sgd_is_optaxs(arguments, standard_promotion):
+def test_polyak_sgd_matches_optax(arguments, standard_promotion):
     tx, weights = optax.polyak_sgd(*arguments), jnp.ones(3)
     for _ in range(8):
-        value, grad = jax.value_and_grad(squares)(weights, INPUTS, TARGETS)
+        value, grad = jax.value_and_grad(squared_error)(weights, INPUTS, TARGETS)
         weights += tx.update(grad, tx.init(weights), value=value)[0]
     assert_close(
-        trained(squares, g.polyak_sgd(*arguments), jnp.ones(3), 8, INPUTS, TARGETS)[0], weights
+        trained(squared_error, g.polyak_sgd(*arguments), jnp.ones(3), 8, INPUTS, TARGETS)[0],
+        weights,
     )
 
 
@@ -181,8 +182,9 @@ def test_after_a_reset_lbfgs_starts_again_and_the_gradient_is_computed_anew(wher
 )
 def test_accumulating_gradients_for_a_stage_that_needs_their_loss_is_refused(tx):
     with pytest.raises(ValueError, match=r"loss of only the last.*microbatches"):
-        trained(squares, g.MultiSteps(tx, 2), jnp.zeros(3), 1, INPUTS, TARGETS)
+        trained(squared_error, g.MultiSteps(tx, 2), jnp.zeros(3), 1, INPUTS, TARGETS)
     whole, parts = (
-        trained(squares, tx, jnp.zeros(3), 1, INPUTS, TARGETS, microbatches=k)[0] for k in (1, 2)
+        trained(squared_error, tx, jnp.zeros(3), 1, INPUTS, TARGETS, microbatches=k)[0]
+        for k in (1, 2)
     )
     assert_close(parts, whole)

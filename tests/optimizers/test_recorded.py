@@ -1,4 +1,4 @@
-"""Single rules against what other frameworks recorded. The dialects' tests replay every case."""
+"""Single rules against runs recorded in other frameworks. The config tests replay them all."""
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from tests.runs import assert_close, run
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("case", cases("bigdl")[:-1], ids=lambda case: case["name"])
-def test_adam_with_an_inverse_time_schedule_is_bigdls(case):
+def test_adam_with_an_inverse_time_schedule_matches_bigdl(case):
     c = case["config"]["config"]
     schedule = gradtx.inverse_time_schedule(c["learningRate"], c["learningRateDecay"])
     replay(
@@ -30,7 +30,7 @@ def test_moving_average_matches_tfjs(case):
         assert_close(average, np.array(step["v"], case["dtype"]))
 
 
-def test_sparse_rmsprop_keeps_unnamed_rows_and_their_slots_bit_for_bit():
+def test_sparse_rmsprop_keeps_untouched_rows_and_their_slots_bit_for_bit():
     tx, values = gradtx.rmsprop(0.05, momentum=0.8), np.ones((4, 2), np.float32)
     before = run(tx, np.full((4, 2), 0.3, np.float32), [values])
     after = run(tx, before[0], [gradtx.SparseRows([2, -1, 2, 2], values, 4)], before[1])

@@ -17,7 +17,7 @@ LOOKAHEADS = {
 
 
 @pytest.mark.parametrize("build", LOOKAHEADS.values(), ids=LOOKAHEADS)
-def test_lookahead_is_optaxs_with_the_slow_weights_in_the_parameters_or_in_the_state(build):
+def test_lookahead_matches_optax_with_the_slow_weights_in_the_parameters_or_in_the_state(build):
     want = run_optax(build(optax), optax.LookaheadParams.init_synced(tree(0)), GRADS)
     got, state = run(build(g), g.LookaheadParams.init_synced(tree(0)), GRADS)
     assert_close(tuple(got), tuple(want))
@@ -39,13 +39,16 @@ def test_lookahead_params_work_under_wrappers_and_in_apply_gradients():
         assert_close((params.fast[name], params.slow[name]), (fast, g.tree.get(state, "slow")))
 
 
-def test_a_restart_keeps_a_rate_that_was_set():
-    def ends(inner, **values):
+def test_lookaheads_reset_state_keeps_a_learning_rate_from_set_hyperparams():
+    def final_params(inner, **values):
         tx = g.lookahead(inner, 2, 0.5, reset_state=True)
         return run(tx, tree(0), GRADS, g.set_hyperparams(tx, tx.init(tree(0)), **values))[0]
 
-    assert_close(ends(g.adam(0.1), learning_rate=0.3), ends(g.adam(0.3)))
-    assert_close(ends(g.inject_hyperparams(g.adam)(0.1), learning_rate=0.3), ends(g.adam(0.3)))
+    assert_close(final_params(g.adam(0.1), learning_rate=0.3), final_params(g.adam(0.3)))
+    assert_close(
+        final_params(g.inject_hyperparams(g.adam)(0.1), learning_rate=0.3),
+        final_params(g.adam(0.3)),
+    )
 
 
 def test_mistakes_with_lookahead_are_errors():
@@ -82,7 +85,7 @@ def test_train_step_takes_a_whole_round_of_sam_as_optax_does(reset_state, standa
         sam(g).update(tree(1), ours, got)
 
 
-def test_sam_with_no_climb_is_its_optimizer():
+def test_sam_with_no_ascent_steps_equals_its_base_optimizer():
     got, _ = run(g.contrib.sam(g.adam(0.1), g.sgd(1.0), 1), tree(0), GRADS)
     assert_close(got, run(g.adam(0.1), tree(0), GRADS)[0])
 
@@ -95,7 +98,7 @@ def test_the_hyperparameters_of_each_part_have_names_of_their_own():
     assert g.hyperparams(tx, state)["adv_optimizer.learning_rate"] == 0.125
 
 
-def test_migrate_tells_sams_descent_from_its_climb():
+def test_migrate_tells_sams_descent_from_its_ascent():
     sam = g.contrib.sam(g.adam(0.1), g.adam(0.01), reset_state=False)
     _, state = run(sam, tree(0), GRADS[:2])
     plain = g.migrate(state, g.adam(0.1), tree(0))[0]
