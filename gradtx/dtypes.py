@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx.aliases import DType
 
-def dtype_of(leaf: Any) -> Any:
-    """The dtype that JAX would give a leaf, or ``None`` for what is not a number or an array."""
+
+def dtype_of(leaf: object) -> Any:
+    """Returns the dtype that JAX would give a leaf, or ``None`` if it is not a number or array."""
     if hasattr(leaf, "dtype") and hasattr(leaf, "shape"):
         return jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
     if isinstance(leaf, int | float | complex):
@@ -17,26 +19,26 @@ def dtype_of(leaf: Any) -> Any:
     return None
 
 
-def shape_of(leaf: Any) -> tuple[int, ...]:
+def shape_of(leaf: object) -> tuple[int, ...]:
     return tuple(getattr(leaf, "shape", ()))
 
 
-def is_kind(leaf: Any, kind: Any) -> bool:
+def is_kind(leaf: object, kind: DType) -> bool:
     dtype = dtype_of(leaf)
     return dtype is not None and jnp.issubdtype(dtype, kind)
 
 
-def is_trainable(leaf: Any) -> bool:
-    """True for real and complex leaves; false for integers, booleans, keys and non-arrays."""
+def is_trainable(leaf: object) -> bool:
+    """Returns whether a leaf is float or complex. Integers, booleans and PRNG keys are not."""
     return is_kind(leaf, jnp.inexact)
 
 
 def wide(*dtypes: Any) -> np.dtype:
-    """The dtype to compute in: the widest of ``dtypes``, and at least float32."""
+    """Returns the dtype to compute in: the widest of ``dtypes``, and at least float32."""
     large = (d for d in map(np.dtype, dtypes) if d.kind in "fc" and d.itemsize >= 4)
     return functools.reduce(np.promote_types, large, np.dtype(np.float32))
 
 
-def real(dtype: Any) -> np.dtype:
-    """The dtype of the real part."""
+def real(dtype: DType) -> np.dtype:
+    """Returns the dtype of the real part, such as float32 for complex64."""
     return np.dtype(jnp.finfo(dtype).dtype)

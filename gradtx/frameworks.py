@@ -1,4 +1,4 @@
-"""What gradtx knows about the objects of other libraries, none of which it imports."""
+"""Recognizes the objects of Flax, Equinox and other libraries, without importing them."""
 
 import dataclasses
 import sys
@@ -7,22 +7,28 @@ from typing import Any
 
 import jax
 
+from gradtx.aliases import PyTree
+
 
 def loaded(module: str, *names: str) -> tuple[Any, ...]:
-    """A library's classes. If the program has not imported it, no object can be one of them."""
+    """Returns the named classes of ``module``, or ``()`` if the program has not imported it.
+
+    No object can be an instance of a class that was never imported, so the result suits
+    ``isinstance``.
+    """
     found = (getattr(sys.modules.get(module), name, None) for name in names)
     return tuple(kind for kind in found if kind is not None)
 
 
 def box_types() -> tuple[type, ...]:
-    """Flax's wrappers around one array."""
+    """Returns the classes of Flax's boxes, which wrap one array with its metadata."""
     return loaded("flax.nnx", "Variable") + loaded("flax.core.meta", "AxisMetadata")
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
 class Static:
-    """A value that is part of the program, and so is neither traced nor trained."""
+    """Wraps a value that is a compile-time constant, so it is neither traced nor trained."""
 
     value: Any
 
@@ -34,18 +40,18 @@ class Static:
         return hash(self.value)
 
 
-def equinox_modules(tree: Any) -> list[tuple[Any, ...]]:
-    """The key paths of the outermost ones."""
+def equinox_modules(tree: PyTree) -> list[jax.tree_util.KeyPath]:
+    """Returns the key paths of the outermost Equinox modules in ``tree``."""
     if not (modules := loaded("equinox", "Module")):
         return []
     nodes = jax.tree.leaves_with_path(tree, lambda node: isinstance(node, modules))
     return [keys for keys, node in nodes if isinstance(node, modules)]
 
 
-def with_static_leaves(tree: Any) -> Any:
-    """The tree as ``jit`` can take it, with ``Static`` around each leaf that is not a number.
+def with_static_leaves(tree: PyTree) -> PyTree:
+    """Wraps each leaf that is not an array or a number in ``Static``, so ``jit`` accepts the tree.
 
-    Inside an Equinox module, Python's own numbers and flags are static too.
+    Inside an Equinox module, Python numbers and booleans are wrapped too.
     """
     modules = loaded("equinox", "Module")
 
@@ -57,7 +63,9 @@ def with_static_leaves(tree: Any) -> Any:
     return jax.tree.map(wrapped, tree, is_leaf=lambda node: isinstance(node, modules))
 
 
-def without_static_leaves(tree: Any, is_leaf: Callable[[Any], bool] = lambda node: False) -> Any:
+def without_static_leaves(
+    tree: PyTree, is_leaf: Callable[[Any], bool] = lambda node: False
+) -> PyTree:
     return jax.tree.map(unwrapped, tree, is_leaf=lambda x: isinstance(x, Static) or is_leaf(x))
 
 
@@ -65,5 +73,5 @@ def unwrapped(leaf: Any) -> Any:
     return leaf.value if isinstance(leaf, Static) else leaf
 
 
-def is_array(leaf: Any) -> bool:
+def is_array(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and hasattr(leaf, "shape") and not isinstance(leaf, type)

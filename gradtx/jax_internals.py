@@ -1,4 +1,4 @@
-"""All that depends on JAX's version, or on its extension points, which any release may change."""
+"""All code that depends on JAX's version or on its extension APIs, which may change."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,30 +12,30 @@ from jax.extend.core import jaxpr_as_fun as jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 CPU_KEEPS_BARRIERS = jax.__version_info__ >= (0, 12, 1)
-"""Older releases drop optimization barriers on the CPU before they fuse."""
+"""On the CPU, older releases remove optimization barriers before the fusion pass."""
 
 JIT = {"jit": "jaxpr"}
-"""An operation that calls another jaxpr, with the parameter that holds it."""
+"""Maps a primitive that calls a jaxpr to the parameter that holds it, as do the next three."""
 CHECKPOINT = {"remat2": "jaxpr"}
 PLAIN_CALLS = {"closed_call": "call_jaxpr", "eval_jaxpr": "call_jaxpr"}
-"""One operation, under its old name and its new one."""
+"""One primitive, under its old name and its new one."""
 CUSTOM_DERIVATIVES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 
 def opened(program: Any) -> tuple[Any, Sequence[Any]]:
-    """A jaxpr and its constants, whether it was closed or not."""
+    """Returns the open jaxpr and the constants of a jaxpr that may be closed."""
     return getattr(program, "jaxpr", program), getattr(program, "consts", ())
 
 
 def equations(program: Any) -> Iterator[JaxprEqn]:
-    """All of a jaxpr's, those of nested jaxprs included."""
+    """Yields all the equations of a jaxpr, including those of nested jaxprs."""
     for eqn in opened(program)[0].eqns:
         yield eqn
         yield from inner_equations(eqn)
 
 
 def inner_equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    """Those of the jaxprs that an equation holds, at any depth."""
+    """Yields the equations of the jaxprs nested in ``eqn``, at any depth."""
     for jaxpr in inner_jaxprs(eqn):
         yield from equations(jaxpr)
 
@@ -45,12 +45,12 @@ def inner_jaxprs(eqn: JaxprEqn) -> list[Any]:
 
 
 def argument_names(program: Any) -> Sequence[str]:
-    """Of a jitted function's flat arguments, such as ``params['table']``."""
+    """Returns the names of a jitted function's flat arguments, such as ``params['table']``."""
     return opened(program)[0].debug_info.arg_names
 
 
 def bind(eqn: JaxprEqn, *arrays: Any, **changes: Any) -> Any:
-    """Runs an equation as JAX would, perhaps with some of its parameters changed."""
+    """Runs an equation on ``arrays`` as JAX would. ``changes`` overrides its parameters."""
     params = eqn.primitive.get_bind_params({**eqn.params, **changes})
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with (
@@ -61,15 +61,15 @@ def bind(eqn: JaxprEqn, *arrays: Any, **changes: Any) -> Any:
 
 
 def frames_of(eqn: JaxprEqn) -> list[str]:
-    """Where it was traced, outermost first, as ``file:line:column (function)``."""
+    """Returns the equation's traceback, outermost first, as ``file:line:column (function)``."""
     return source_info_util.summarize(eqn.source_info, num_frames=64).splitlines()
 
 
 def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
-    """How many constants and carries a scan has."""
+    """Returns a scan's number of constants and number of carries."""
 
-    # Its parameters differ between releases, but what is scanned over always has one more axis
-    # outside than inside.
+    # Scan's parameters differ between JAX releases, but a scanned array always has one more axis
+    # outside the body than inside.
     def count_stacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
         ranks = ([len(getattr(x, "shape", ())) for x in xs] for xs in (outer, inner))
         return sum(a > b for a, b in zip(*ranks, strict=True))
@@ -81,22 +81,23 @@ def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
 
 
 def recomputes(eqn: JaxprEqn) -> bool:
-    """Whether it is a ``jax.checkpoint`` that XLA must not merge with the forward pass."""
+    """Returns whether ``eqn`` is a ``jax.checkpoint`` that XLA must recompute, and not merge."""
     return bool(eqn.params.get("differentiated") and eqn.params.get("prevent_cse"))
 
 
 def will_recompute(eqn: JaxprEqn) -> bool:
-    """Whether it is a ``jax.checkpoint`` that nothing has differentiated so far."""
+    """Returns whether ``eqn`` is a ``jax.checkpoint`` that has not been differentiated yet."""
     return eqn.primitive.name in CHECKPOINT and not eqn.params["differentiated"]
 
 
 def checkpointed_like(eqn: JaxprEqn, fn: Callable[[], Any]) -> Callable[[], Any]:
+    """Wraps ``fn`` in a ``jax.checkpoint`` with the same options as ``eqn``."""
     prevent_cse = any(jax.tree.leaves(eqn.params["prevent_cse"]))
     return jax.checkpoint(fn, prevent_cse=prevent_cse, policy=eqn.params["policy"])
 
 
 def chooses_a_platform(eqn: JaxprEqn) -> bool:
-    """Whether a ``cond`` is from ``lax.platform_dependent``, whose other branches never lower."""
+    """Returns whether a ``cond`` is from ``lax.platform_dependent``, which lowers one branch."""
     return eqn.params.get("branches_platforms") is not None
 
 
@@ -110,7 +111,7 @@ class Target:
         self.is_one_device: bool = getattr(self._module.axis_context, "num_devices", None) == 1
 
     def arguments(self) -> list["Argument"]:
-        """Those of the outermost ``jit`` or ``pmap``."""
+        """Returns the arguments of the outermost ``jit`` or ``pmap``."""
         main = self._module.symbol_table["main"]
         attributes = (
             map(str, main.attributes["arg_attrs"]) if "arg_attrs" in main.attributes else ()
@@ -136,10 +137,19 @@ def new_operation(
     differentiated: Callable[..., Callable[..., Any]],
     vectorised: Callable[..., Callable[..., Any]],
 ) -> Callable[..., list[Any]]:
-    """A primitive ``operation(*arrays, **params) -> arrays`` that stands for a JAX function.
+    """Defines a primitive ``operation(*arrays, **params) -> arrays`` in terms of JAX functions.
 
-    Each of the last four takes the parameters, ``compiled`` after the ``Target``, and gives the
-    function to use in that situation. ``types`` takes the operands' types and the parameters.
+    Each of the last four arguments takes ``**params``, and returns the function of the arrays to
+    run in one situation.
+
+    Args:
+        name: The primitive's name in jaxprs.
+        types: The abstract evaluation: maps the operands' types and ``**params`` to the results'
+            types.
+        eager: Used outside any transformation.
+        compiled: Used when lowering. It takes the ``Target`` before ``**params``.
+        differentiated: Used under ``jvp`` and ``grad``.
+        vectorised: Used under ``vmap``.
     """
 
     def lowering(context: Any, *operands: Any, **params: Any) -> Any:
@@ -148,12 +158,14 @@ def new_operation(
 
     def derivative(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
         run = differentiated(**params)
-        moving = {n: x for n, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+        nonzero_tangents = {n: x for n, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
 
-        def of_moving(arrays: dict[int, Any]) -> list[Any]:
+        def of_perturbed(arrays: dict[int, Any]) -> list[Any]:
             return run(*(arrays.get(n, x) for n, x in enumerate(primals)))
 
-        return jax.jvp(of_moving, ({n: primals[n] for n in moving},), (moving,))
+        return jax.jvp(
+            of_perturbed, ({n: primals[n] for n in nonzero_tangents},), (nonzero_tangents,)
+        )
 
     def batched(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
         results = jax.vmap(vectorised(**params), tuple(axes))(*operands)

@@ -16,10 +16,10 @@ from gradtx import jax_internals
 from gradtx.jax_internals import JaxprEqn, Literal, bind
 
 CALLS = jax_internals.JIT
-"""The operations that only call another jaxpr, with the parameter that holds it."""
+"""Maps each primitive that only calls another jaxpr to the parameter that holds that jaxpr."""
 
 CALLS_WITH_DERIVATIVES = CALLS | jax_internals.CUSTOM_DERIVATIVES | jax_internals.CHECKPOINT
-"""With those that may be inlined only if nothing differentiates the result."""
+"""``CALLS``, plus the calls that may be inlined only if the result is never differentiated."""
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _FRAME = re.compile(r"(?P<file>.+?):(?P<line>\d+)(:\d+)? \(.*\)")
@@ -29,12 +29,17 @@ _serial = itertools.count()
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
-    """An input, a constant, or a result of the equation ``eqn``.
+    """One value in a jaxpr: an input, a constant, or a result of an equation.
 
     Attributes:
-        results: All the results of that equation, this one included.
-        site: The outermost equation that it was inlined from, whose source is the user's own.
-        serial: Rises from operands to results.
+        aval: The value's abstract type.
+        eqn: The equation that computes the value, or ``None`` for an input or a constant.
+        operands: The inputs of ``eqn``.
+        constant: The value itself, if it is a constant.
+        results: All the results of ``eqn``, including this node.
+        site: The outermost call that ``eqn`` was inlined from, or else ``eqn``. Its source line is
+            in the user's code.
+        serial: The order of creation. Sorting by it puts operands before their results.
     """
 
     aval: Any
@@ -55,7 +60,7 @@ class Node:
 
 
 Replace: TypeAlias = Callable[[Node, Any], Any]
-"""From a node and the value just computed for it, to the value that its users get."""
+"""Takes a node and its newly computed value, and returns the value that its consumers get."""
 
 
 def graph(
@@ -64,9 +69,9 @@ def graph(
     calls: Mapping[str, str] = CALLS,
     site: JaxprEqn | None = None,
 ) -> list[Node]:
-    """The outputs of a jaxpr, closed or not, with ``calls`` inlined.
+    """Builds the graph of a jaxpr, with ``calls`` inlined, and returns its output nodes.
 
-    The inputs of an open jaxpr start with its constants.
+    For an open jaxpr, ``inputs`` must start with the constants.
     """
     jaxpr, constants = jax_internals.opened(program)
     variables = [*jaxpr.constvars, *jaxpr.invars]
@@ -91,7 +96,10 @@ def graph(
 
 
 def needed(targets: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
-    """What the targets are computed from, operands first. It ends at known nodes, and has them."""
+    """Returns ``targets`` and the nodes that they depend on, in topological order.
+
+    A node in ``known`` is included, but its operands are not followed.
+    """
     found, waiting = set(), list(targets)
     while waiting:
         if (node := waiting.pop()) not in found:
@@ -101,7 +109,7 @@ def needed(targets: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
 
 
 def downstream(nodes: Sequence[Node], sources: Iterable[Node]) -> set[Node]:
-    """The sources, and those of the nodes, given operands first, that depend on any."""
+    """Returns ``sources`` and their dependents among ``nodes``, which are in topological order."""
     found = set(sources)
     for node in nodes:
         if not found.isdisjoint(node.operands):
@@ -114,7 +122,7 @@ def evaluate(
     values: dict[Node, Any],
     replace: Replace = lambda node, value: value,
 ) -> list[Any]:
-    """The targets' values. It adds all that it computes to ``values``, through ``replace``."""
+    """Computes ``targets``. Each new value goes through ``replace`` and into ``values``."""
     for node in needed(targets, values):
         if node in values:
             continue
@@ -130,7 +138,7 @@ def evaluate(
 
 
 def source_line(eqn: JaxprEqn) -> str:
-    """The innermost line that is the user's own, or else the innermost in a library."""
+    """Describes where ``eqn`` was traced: the innermost line of user code, or else of a library."""
     lines = jax_internals.frames_of(eqn)
     frames = [frame for line in reversed(lines) if (frame := _FRAME.fullmatch(line))]
     frames = [frame for frame in frames if not frame["file"].startswith(_PACKAGE)]
@@ -143,5 +151,5 @@ def source_line(eqn: JaxprEqn) -> str:
 
 
 def is_staging() -> bool:
-    """Whether operations are being recorded, as under ``jit``, and not run one by one."""
+    """Returns whether operations are being traced, as under ``jit``, and not run eagerly."""
     return isinstance(lax.neg(np.int32(0)), jax.core.Tracer)

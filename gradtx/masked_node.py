@@ -7,28 +7,41 @@ from gradtx.frameworks import loaded
 
 
 class _SharedWithOptax(type):
-    """Two classes of placeholder would give different structures, so optax's is used if loaded."""
+    """Makes ``MaskedNode()`` return optax's class if optax is imported.
+
+    Trees with placeholders of two classes would have different structures.
+    """
 
     def __call__(cls) -> Any:
-        theirs = loaded("optax", "MaskedNode")
-        return theirs[0]() if theirs else super().__call__()
+        optax_class = loaded("optax", "MaskedNode")
+        return optax_class[0]() if optax_class else super().__call__()
 
-    def __instancecheck__(cls, instance: Any) -> bool:
+    def __instancecheck__(cls, instance: object) -> bool:
         return is_masked(instance)
 
 
 class MaskedNode(collections.namedtuple("MaskedNode", ()), metaclass=_SharedWithOptax):
-    """What a pair of your own sees in place of the leaves that a mask or a partition leaves out.
+    """The placeholder for a leaf that ``masked`` or ``partition`` hides from a transformation.
 
-    It is an empty pytree, so ``jax.tree.map`` passes it by. It is interchangeable with optax's.
+    You meet it only in a transformation written as an ``(init, update)`` pair, where it replaces
+    the hidden leaves of the parameters, the gradients and the state. It is an empty pytree, so
+    ``jax.tree.map`` skips it. It is interchangeable with ``optax.MaskedNode``.
 
-    >>> import jax
-    >>> jax.tree.map(abs, {"mine": -1, "theirs": MaskedNode()})
-    {'mine': 1, 'theirs': MaskedNode()}
+    Examples:
+        >>> import jax, gradtx
+        >>> def update(grads, state, params):
+        ...     print(grads["bias"])
+        ...     return jax.tree.map(lambda g: -g, grads), state
+        >>> negate = gradtx.GradientTransformation(gradtx.init_empty_state, update)
+        >>> tx, grads = gradtx.masked(negate, "kernel"), {"kernel": 1.0, "bias": 1.0}
+        >>> updates, _ = tx.update(grads, tx.init(grads))
+        MaskedNode()
+        >>> print(updates["kernel"], updates["bias"])
+        -1.0 1.0
     """
 
     __slots__ = ()
 
 
-def is_masked(node: Any) -> bool:
+def is_masked(node: object) -> bool:
     return type(node).__name__ == "MaskedNode" and isinstance(node, tuple)

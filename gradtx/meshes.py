@@ -1,6 +1,10 @@
-"""What an array's type says about devices. On one device, all of this does nothing."""
+"""Reads and changes the shardings of arrays on a device mesh. Without a mesh it does nothing.
 
-from collections.abc import Callable
+A mesh axis is Auto (the compiler picks the shardings), Explicit (shardings are part of an array's
+type) or Manual (inside ``shard_map``).
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,32 +14,33 @@ from jax.sharding import NamedSharding, PartitionSpec
 from gradtx.aliases import PyTree
 
 
-def typed_sharding(x: Any) -> NamedSharding | None:
-    """The sharding in the type of an array on a mesh with Explicit axes."""
+def typed_sharding(x: object) -> NamedSharding | None:
+    """Returns the sharding in an array's type, if its mesh has Explicit axes."""
     sharding = jax.typeof(x).sharding if isinstance(x, jax.Array) else None
     return sharding if sharding is not None and sharding.mesh.explicit_axes else None
 
 
-def known_sharding(x: Any) -> NamedSharding | None:
-    """The sharding of an array on a mesh. Inside ``jit``, only Explicit axes are known."""
+def known_sharding(x: object) -> NamedSharding | None:
+    """Returns the sharding of an array on a mesh. Inside ``jit``, only Explicit axes are known."""
     sharding = typed_sharding(x) if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
     return sharding if isinstance(sharding, NamedSharding) else None
 
 
-def explicit_sharding(x: Any) -> NamedSharding | None:
-    """``known_sharding``, only where the mesh has Explicit axes."""
+def explicit_sharding(x: object) -> NamedSharding | None:
+    """Returns ``known_sharding(x)`` if the mesh has Explicit axes, and else ``None``."""
     return typed_sharding(x) and known_sharding(x)
 
 
 def everywhere(sharding: NamedSharding) -> NamedSharding:
+    """Returns the fully replicated sharding on the same mesh."""
     return NamedSharding(sharding.mesh, PartitionSpec())
 
 
 def replicated(x: Any, axes: int = 1) -> Any:
-    """With the first ``axes`` whole on every device.
+    """Replicates the first ``axes`` axes of ``x``, or all of its axes on an Explicit mesh.
 
-    XLA would otherwise scatter each device's share of the ids into a table of its own, and then
-    sum the tables.
+    Row ids and their values need this. XLA would otherwise scatter each device's shard into a
+    full-size table, and then sum the tables across devices.
     """
     if not isinstance(x, jax.Array):
         return x
@@ -48,43 +53,44 @@ def replicated(x: Any, axes: int = 1) -> Any:
     return x
 
 
-def manual_axes(axis_name: Any) -> list[Any]:
-    """Those of the names that belong to an enclosing ``shard_map``."""
+def manual_axes(axis_name: Hashable | Sequence[Hashable]) -> list[Hashable]:
+    """Returns the names in ``axis_name`` that are axes of an enclosing ``shard_map``."""
     names = axis_name if isinstance(axis_name, tuple | list) else (axis_name,)
     return [name for name in names if name in jax.sharding.get_abstract_mesh().manual_axes]
 
 
-def varying_axes(x: Any) -> frozenset[Any]:
-    """Inside ``shard_map``, the axes along which devices may hold different values."""
+def varying_axes(x: object) -> frozenset[Hashable]:
+    """Returns the ``shard_map`` axes along which devices may hold different values of ``x``."""
     return jax.typeof(x).manual_axis_type.varying
 
 
-def varying(x: Any, axes: Any) -> Array:
+def varying(x: Any, axes: Iterable[Hashable]) -> Array:
+    """Marks ``x`` as varying along these ``shard_map`` axes."""
     missing = tuple(axis for axis in axes if axis not in varying_axes(x))
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
 def varying_alike(*arrays: Any) -> list[Array]:
-    """Each varying along all the axes that any of them does."""
+    """Marks each array as varying along every axis that any of the arrays varies along."""
     axes = frozenset().union(*map(varying_axes, arrays))
     return [varying(x, axes) for x in arrays]
 
 
 def typed_as(x: Any, aval: Any) -> Array:
-    """With the Explicit sharding of this type, and varying along the same axes."""
+    """Gives ``x`` the Explicit sharding and the varying axes of the abstract type ``aval``."""
     if aval.sharding.mesh.explicit_axes and jax.typeof(x).sharding != aval.sharding:
         x = jax.reshard(x, aval.sharding)
     return varying(x, aval.manual_axis_type.varying)
 
 
 def explicit_mesh(tree: PyTree) -> NamedSharding | None:
-    """The replicated sharding on the Explicit mesh that any of these arrays is on."""
+    """Returns the replicated sharding on the tree's Explicit mesh, or ``None`` if it has none."""
     found = map(explicit_sharding, jax.tree.leaves(tree))
     return next((everywhere(sharding) for sharding in found if sharding), None)
 
 
-def left_to_the_compiler(fn: Callable[..., Any], arguments: Any, out_sharding: PyTree) -> Any:
-    """``fn(*arguments)`` with the Explicit axes turned Auto, so that no rule need mention them."""
+def left_to_the_compiler(fn: Callable[..., Any], arguments: PyTree, out_sharding: PyTree) -> Any:
+    """Calls ``fn(*arguments)`` with the Explicit axes turned Auto, so it can ignore shardings."""
     leaves, structure = jax.tree.flatten(arguments)
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
 
@@ -98,10 +104,10 @@ def left_to_the_compiler(fn: Callable[..., Any], arguments: Any, out_sharding: P
 
 
 def is_on_a_mesh(tree: PyTree) -> bool:
-    """Whether any of these arrays is on one, or a mesh is in force, as inside ``pmap``."""
+    """Returns whether any leaf is on a mesh, or a mesh is active, as it is inside ``pmap``."""
 
-    def is_on_one(x: Any) -> bool:
+    def is_placed(x: object) -> bool:
         typed = isinstance(x, jax.core.Tracer)
         return not jax.typeof(x).sharding.mesh.empty if typed else bool(known_sharding(x))
 
-    return not jax.sharding.get_abstract_mesh().empty or any(map(is_on_one, jax.tree.leaves(tree)))
+    return not jax.sharding.get_abstract_mesh().empty or any(map(is_placed, jax.tree.leaves(tree)))

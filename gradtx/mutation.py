@@ -1,7 +1,8 @@
-"""Telling which arrays a function really changes in the Flax NNX objects that it is given.
+"""Detects which arrays a function changes in the Flax NNX objects that it is given.
 
-A new array in a variable is no proof: ``nnx.jit``, ``nnx.remat`` and ``nnx.scan`` write back all
-the variables that they were given. A trace shows which of those only passed through.
+A new array in a variable does not prove a change: ``nnx.jit``, ``nnx.remat`` and ``nnx.scan`` write
+back every variable that they were given. Tracing the function shows which variables only passed
+through.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -10,14 +11,15 @@ from typing import Any, TypeVar
 import jax
 
 from gradtx import frameworks, jax_internals
+from gradtx.aliases import PyTree
 
 T = TypeVar("T")
 
-_SAME_VALUE = "copy", "name", "pvary", "reshard", "sharding_constraint"
+_IDENTITY_PRIMITIVES = "copy", "name", "pvary", "reshard", "sharding_constraint"
 
 
 def passed_through(run: Callable[[Any], Mapping[Any, Any]], arrays: Mapping[Any, Any]) -> set[Any]:
-    """The keys at which ``run`` gives back the array that it got."""
+    """Returns the keys of ``arrays`` whose values ``run`` returns unchanged."""
     keys = [key for key, x in arrays.items() if frameworks.is_array(x)]
     returned: list[Any] = []
 
@@ -28,29 +30,33 @@ def passed_through(run: Callable[[Any], Mapping[Any, Any]], arrays: Mapping[Any,
 
     try:
         program = jax.make_jaxpr(flat)(*(arrays[key] for key in keys))
-    except TypeError:  # Outside jit, it may need the values.
+    except TypeError:  # A function that is called outside jit may need concrete values.
         return set()
-    sources = zip(returned, _sources(program), strict=True)
+    sources = zip(returned, _forwarded_inputs(program), strict=True)
     return {key for key, source in sources if source is not None and keys[source] == key}
 
 
-def _sources(program: Any) -> list[int | None]:
-    """For each output, the position of the input that it is."""
+def _forwarded_inputs(program: Any) -> list[int | None]:
+    """Returns, for each output of a jaxpr, the index of the input that it equals, or ``None``."""
     jaxpr, _ = jax_internals.opened(program)
     known = {id(var): n for n, var in enumerate(jaxpr.invars)}
     for eqn in jaxpr.eqns:
         if any(id(var) in known for var in eqn.invars):
-            for out, position in zip(eqn.outvars, _operands(eqn), strict=False):
+            for out, position in zip(eqn.outvars, _forwarded_operands(eqn), strict=False):
                 given = None if position is None else eqn.invars[position]
                 if given is not None and id(given) in known and given.aval.shape == out.aval.shape:
                     known[id(out)] = known[id(given)]
     return [known.get(id(var)) for var in jaxpr.outvars]
 
 
-def _operands(eqn: Any) -> list[int | None]:
-    """The same for an equation. Positions count from the end, since an index may come first."""
+def _forwarded_operands(eqn: jax_internals.JaxprEqn) -> list[int | None]:
+    """Returns, for each result of ``eqn``, the index of the operand that it equals, or ``None``.
+
+    For a call or a loop the indices are negative. They count from the end, because extra operands,
+    such as a ``cond``'s branch index, come first.
+    """
     name, inners = eqn.primitive.name, jax_internals.inner_jaxprs(eqn)
-    if name in _SAME_VALUE:
+    if name in _IDENTITY_PRIMITIVES:
         return [0]
     found, carried, after_carry = [], 0, 0
     if name == "while":
@@ -60,19 +66,23 @@ def _operands(eqn: Any) -> list[int | None]:
         after_carry = len(eqn.invars) - constants - carried
     for inner in inners:
         count = len(jax_internals.opened(inner)[0].invars)
-        found.append([None if n is None else n - count for n in _sources(inner)])
+        found.append([None if n is None else n - count for n in _forwarded_inputs(inner)])
     agreed = [each[0] if len(set(each)) == 1 else None for each in zip(*found, strict=False)]
-    # A loop's carry is the same only if it stays in its place.
+    # A loop leaves a carry unchanged only if the body returns it in the same position.
     return [
         None if n < carried and x != n - carried - after_carry else x for n, x in enumerate(agreed)
     ]
 
 
-def without_changes(fn: Callable[[Any], T], copy: Any, caller: str, instead: str) -> T:
-    """``fn(copy)``. It is an error to change an NNX object in it, which the user would not see."""
+def without_changes(fn: Callable[[Any], T], copy: PyTree, caller: str, instead: str) -> T:
+    """Calls ``fn(copy)``, and raises ``TypeError`` if the call changes an NNX object in ``copy``.
+
+    The change would never reach the user's own objects. The error names ``caller``, and recommends
+    ``gradtx.nnx.<instead>``.
+    """
     kinds = frameworks.loaded("flax.nnx", "Pytree")
 
-    def variables(tree: Any) -> dict[Hashable, Any]:
+    def variables(tree: PyTree) -> dict[Hashable, Any]:
         nodes = jax.tree.leaves_with_path(tree, lambda x: isinstance(x, kinds)) if kinds else []
         objects = (pair for pair in nodes if isinstance(pair[1], kinds))
         return {(at, k): x for at, node in objects for k, x in jax.tree.leaves_with_path(node)}

@@ -1,4 +1,8 @@
-"""The names that optax has and gradtx does not: those that it forwards, and those that it lacks."""
+"""Handles the names that optax has and gradtx does not define.
+
+Names that are not optimizers, such as losses, are forwarded from optax. Optimizers that gradtx
+lacks raise an error that says to import them from optax.
+"""
 
 import difflib
 import functools
@@ -33,13 +37,15 @@ _ABSENT = """
 def other_names(
     module: str, present: Sequence[str], elsewhere: Mapping[str, Sequence[str]] = {}
 ) -> Callable[[str], Any]:
-    """A module's ``__getattr__``.
+    """Builds the ``__getattr__`` of one of gradtx's modules.
 
     Args:
-        present: Its own names.
-        elsewhere: Maps other modules of gradtx to their names that optax also has in this one.
+        module: The module's name, such as ``"gradtx.contrib"``.
+        present: The names that the module defines, to suggest after a typo.
+        elsewhere: Maps another gradtx module to the names to take from it, because optax also has
+            them in this module.
     """
-    theirs = module.replace("gradtx", "optax", 1)
+    optax_module = module.replace("gradtx", "optax", 1)
 
     def find(name: str) -> Any:
         for home in (x for x, names in elsewhere.items() if name in names):
@@ -49,7 +55,10 @@ def other_names(
                 f"{module} does not have optax's {name!r}. Import it from optax: it works with "
                 "gradtx's optimizers and inside gradtx.chain, on dense gradients."
             )
-        if _FORWARDED.fullmatch(name) and (found := _from_optax(module, theirs, name)) is not None:
+        if (
+            _FORWARDED.fullmatch(name)
+            and (found := _from_optax(module, optax_module, name)) is not None
+        ):
             return found
         near = difflib.get_close_matches(name, present, n=1, cutoff=0.7)
         guess = f" Did you mean {near[0]!r}?" if near else ""
@@ -58,12 +67,12 @@ def other_names(
     return find
 
 
-def _from_optax(module: str, theirs: str, name: str) -> Any:
+def _from_optax(module: str, optax_module: str, name: str) -> Any:
     try:
         optax = importlib.import_module("optax")
     except ModuleNotFoundError:
         raise AttributeError(
-            f"{module}.{name} would be optax's own, since it is not an optimizer, but optax is not "
-            "installed. Run: pip install 'gradtx[optax]'"
+            f"{module}.{name} is forwarded from optax, which is not installed. "
+            "Run: pip install 'gradtx[optax]'"
         ) from None
-    return getattr(functools.reduce(getattr, theirs.split(".")[1:], optax), name, None)
+    return getattr(functools.reduce(getattr, optax_module.split(".")[1:], optax), name, None)

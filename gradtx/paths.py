@@ -1,8 +1,8 @@
-"""Pytrees as mappings from paths to leaves.
+"""Pytrees as mappings from paths to leaves. A path is a tuple of keys, as strings.
 
-Parameters, gradients and slots are matched by path, not by tree structure. That lets an error name
-the key that differs, lets ``None`` stand for any leaf, and sees through Flax's boxes, which NNX
-shows to ``init`` but not to ``update``.
+Parameters, gradients and optimizer state are matched by path, not by tree structure. So an error
+can name the key that differs, and ``None`` can replace any leaf. Paths also ignore Flax's boxes
+(wrappers such as ``nnx.Param``), which NNX passes to ``init`` but not to ``update``.
 """
 
 from collections.abc import Container, Iterable, Iterator, Mapping
@@ -19,21 +19,21 @@ Path: TypeAlias = tuple[str, ...]
 
 
 class Atom:
-    """A pytree node that stands for a single array, and so has a path of its own."""
+    """The base class of pytree nodes that count as one leaf, such as ``SparseRows``."""
 
 
 class Leaves(Mapping[Path, Any]):
-    """The leaves of a pytree by path, ``None`` and atoms included.
+    """The leaves of a pytree by path. ``None`` and each ``Atom`` count as leaves.
 
-    A ``MaskedNode`` shows as ``None``. With ``static_floats``, a Python float inside an Equinox
-    module shows as ``Static``.
+    A ``MaskedNode`` appears as ``None``. With ``static_floats``, a Python float inside an Equinox
+    module appears wrapped in ``Static``.
     """
 
     def __init__(self, tree: PyTree, *, static_floats: bool = False) -> None:
         self.tree = tree
         box_types = frameworks.box_types()
 
-        def is_box(node: Any) -> bool:
+        def is_box(node: object) -> bool:
             return isinstance(node, box_types) and len(jax.tree.leaves(node, _is_leaf)) == 1
 
         self._structure: Any
@@ -65,14 +65,15 @@ class Leaves(Mapping[Path, Any]):
         return len(self._leaves)
 
     def covering(self, path: Path) -> Path | None:
-        """The leaf at ``path`` or above it, where this tree is a prefix of another."""
+        """Returns the path of the leaf at ``path`` or at a prefix of it, or else ``None``."""
         prefixes = (path[:length] for length in range(len(path), -1, -1))
         return next((prefix for prefix in prefixes if prefix in self._leaves), None)
 
     def rebuild(self, values: Mapping[Path, Any], *, unboxed: Container[Path] = ()) -> PyTree:
-        """The same tree holding ``values``, with ``None`` wherever they have no entry.
+        """Builds a tree of this structure from ``values``, with ``None`` for each missing path.
 
-        A box describes its array's axes, so values of another shape must be ``unboxed``.
+        A Flax box describes its array's axes, so list a path in ``unboxed`` if its new value has
+        another shape.
         """
         nodes = []
         for path in self._leaves:
@@ -84,18 +85,18 @@ class Leaves(Mapping[Path, Any]):
         return self._structure.unflatten(nodes)
 
 
-def path_of(keys: Iterable[Any]) -> Path:
-    """From JAX's key path."""
+def path_of(keys: Iterable[object]) -> Path:
+    """Converts one of JAX's key paths to a ``Path``."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
 
 def join(path: Path) -> str:
-    """The text that globs match."""
+    """Formats a path as ``"a/b/c"``, the text that globs match."""
     return "/".join(path)
 
 
 def quote(path: Path) -> str:
-    """A path as error messages show it."""
+    """Formats a path for an error message."""
     return repr(join(path)) if path else "the root leaf"
 
 
@@ -105,5 +106,5 @@ def quote_all(paths: Iterable[Path], limit: int = 8) -> str:
     return (", ".join(names[:limit]) or "none") + rest
 
 
-def _is_leaf(node: Any) -> bool:
+def _is_leaf(node: object) -> bool:
     return node is None or isinstance(node, Atom) or is_masked(node)

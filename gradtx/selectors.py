@@ -1,4 +1,4 @@
-"""Selectors: ways to name some of a tree's leaves."""
+"""Selectors, which pick leaves of a tree: globs, trees of booleans, functions, and lists."""
 
 import dataclasses
 import difflib
@@ -18,7 +18,7 @@ from gradtx.paths import Leaves, Path, join, quote, quote_all
 class FrozenTree:
     """A tree of booleans or labels, in a form that can be hashed and compared."""
 
-    entries: Any  # Pairs of a path and its leaf. OmegaConf would refuse that type.
+    entries: Any  # A tuple of (path, leaf) pairs. OmegaConf would reject that annotation.
 
     @classmethod
     def of(cls, tree: PyTree) -> "FrozenTree":
@@ -29,7 +29,7 @@ class FrozenTree:
         return cls(tuple((path, plain(leaves[path])) for path in sorted(leaves)))
 
     def thaw(self) -> PyTree:
-        """As nested dicts. Trees are matched by path, so the kinds of container do not count."""
+        """Returns nested dicts. Trees are matched by path, so container types do not matter."""
         root: dict[str, Any] = {}
         for path, leaf in self.entries:
             if not path:
@@ -45,7 +45,7 @@ class FrozenTree:
 
 
 class FrozenMap(Mapping[Any, Any]):
-    """A dict that can be hashed. Order may count, since the first selector to match wins."""
+    """A hashable dict. By default it keeps its order, since the first selector to match wins."""
 
     def __init__(self, entries: Mapping[Any, Any], *, ordered: bool = True) -> None:
         self.ordered = ordered
@@ -78,7 +78,7 @@ def freeze_selector(selector: Selector, what: str) -> Selector:
         return selector
     if isinstance(selector, list | tuple) and all(isinstance(glob, str) for glob in selector):
         return tuple(selector)
-    # Before the test for a function: an Equinox module full of booleans is callable too.
+    # Test for a tree before a function, because an Equinox module of booleans is callable.
     if selector is not None and all(map(_is_boolean, jax.tree.leaves(selector))):
         return FrozenTree.of(selector)
     if callable(selector):
@@ -92,9 +92,10 @@ def freeze_selector(selector: Selector, what: str) -> Selector:
 
 
 def select(selector: Selector, leaves: Leaves, what: str, *, whole: bool = True) -> set[Path]:
-    """The paths that a frozen selector picks.
+    """Returns the paths of the leaves that a selector from ``freeze_selector`` picks.
 
-    With ``whole=False`` the tree may lack some of the parameters, so a glob need not match.
+    With ``whole=False``, ``leaves`` may be only some of the parameters, so a glob that matches
+    nothing is not an error.
     """
     if not leaves:  # tree_map_params calls init with an empty placeholder.
         return set()
@@ -121,7 +122,7 @@ def select(selector: Selector, leaves: Leaves, what: str, *, whole: bool = True)
 
 
 def spread(prefix: PyTree, leaves: Leaves, what: str, *, whole: bool = True) -> dict[Path, Any]:
-    """Gives each leaf the entry at or above its path in ``prefix``."""
+    """Broadcasts the tree ``prefix`` to ``leaves``: each gets the entry at or above its path."""
     if not leaves:
         return {}
     entries = Leaves(prefix)
@@ -131,7 +132,7 @@ def spread(prefix: PyTree, leaves: Leaves, what: str, *, whole: bool = True) -> 
         if source is None:
             raise ValueError(
                 f"{what} has no entry for {quote(path)}. It must be shaped like the parameters, "
-                f"or like their upper levels; its entries are {quote_all(entries)}."
+                f"or like a prefix of that tree; its entries are {quote_all(entries)}."
             )
         spread_out[path] = entries[source]
     if whole:
@@ -145,7 +146,7 @@ def spread(prefix: PyTree, leaves: Leaves, what: str, *, whole: bool = True) -> 
     return spread_out
 
 
-def _excludes(entry: Any) -> bool:
+def _excludes(entry: object) -> bool:
     return isinstance(entry, str) and entry.startswith("!")
 
 

@@ -1,4 +1,7 @@
-"""optax's functions of trees, for gradients with ``SparseRows`` and for gradtx's state."""
+"""optax's ``tree`` functions, extended to ``SparseRows`` gradients and to gradtx's state.
+
+``gradtx.tree.add`` is the same function as ``gradtx.tree_utils.tree_add``, and so on.
+"""
 
 from gradtx import tree_utils as _utils
 
