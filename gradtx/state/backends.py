@@ -1,13 +1,12 @@
-"""Which back end each leaf gets, found by tracing a step."""
+"""Finds which back end updates each leaf, by tracing a step."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from gradtx import dtypes
-from gradtx.aliases import PyTree, Selector
+from gradtx.aliases import OptState, Params, Selector
 from gradtx.combinators.accumulate import MultiSteps
 from gradtx.core.apply_gradients import check_may_fuse, dense_leaves, stepped
 from gradtx.core.backends.dispatch import Kernels
@@ -21,12 +20,12 @@ from gradtx.sparse.rows import SparseRows, num_rows_of
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """What runs a leaf's step in ``train_step`` and ``apply_gradients``, by default.
+    """The back end that updates a leaf in ``train_step`` and ``apply_gradients`` by default.
 
     Attributes:
-        name: ``"native"`` or ``"XLA"``, or ``"unknown"`` if a step with such a gradient fails.
-        reason: Why.
-        source: The C++ of its native kernels, in the order in which they run.
+        name: ``"native"`` or ``"XLA"``, or ``"unknown"`` if tracing the step raised an error.
+        reason: Why the leaf gets that back end.
+        source: The C++ source of the leaf's native kernels, in the order in which they run.
     """
 
     name: str
@@ -34,21 +33,25 @@ class Backend:
     source: str = dataclasses.field(default="", repr=False)
 
 
-def backends(tx: Transform, params: PyTree, state: Any, sparse: Selector) -> dict[str, Backend]:
-    """For each trained leaf. ``params`` and ``state`` may hold ``jax.ShapeDtypeStruct``."""
+def backends(
+    tx: Transform, params: Params, state: OptState, sparse: Selector
+) -> dict[str, Backend]:
+    """Returns each trained leaf's back end. The trees may hold ``jax.ShapeDtypeStruct``."""
     flow, kernels = Flow.of_params(params), Kernels(is_dry_run=True)
-    ids = dict.fromkeys(flow.select(sparse, "summary: sparse"), 2)
+    id_counts = dict.fromkeys(flow.select(sparse, "summary: sparse"), 2)
     for stage in pipeline_of(tx).walk():
-        ids |= stage.room(flow) if isinstance(stage, MultiSteps) else {}
+        id_counts |= stage.room(flow) if isinstance(stage, MultiSteps) else {}
 
-    def gradient(path: Path, param: jax.Array) -> Any:
-        if path not in ids or not param.ndim:
+    def gradient(path: Path, param: jax.Array) -> jax.Array | SparseRows:
+        if path not in id_counts or not param.ndim:
             return param
         depth = usual_depth(param.shape)
-        values = jnp.zeros((ids[path], *param.shape[depth:]), param.dtype)
-        return SparseRows(jnp.zeros(ids[path], jnp.int32), values, num_rows_of(param.shape, depth))
+        values = jnp.zeros((id_counts[path], *param.shape[depth:]), param.dtype)
+        return SparseRows(
+            jnp.zeros(id_counts[path], jnp.int32), values, num_rows_of(param.shape, depth)
+        )
 
-    def step(trained: dict[Path, jax.Array], state: Any) -> None:
+    def step(trained: dict[Path, jax.Array], state: OptState) -> None:
         grads = flow.grads.rebuild({path: gradient(path, x) for path, x in trained.items()})
         params = flow.grads.rebuild({**flow.grads, **trained})
         stepped(tx, params, grads, state, kernels, None, {"value": 0.0}, dense_leaves(grads))

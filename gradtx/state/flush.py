@@ -1,4 +1,4 @@
-"""The weights to evaluate with."""
+"""``flush`` and ``averaged_params``, which return the weights to evaluate or export."""
 
 import functools
 from collections.abc import Callable
@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
 from gradtx import dtypes, jaxprs, meshes
-from gradtx.aliases import PyTree
+from gradtx.aliases import OptState, Params, TransformationLike
 from gradtx.core.catching_up import catches_up, flushed
 from gradtx.core.foreign import as_transform
 from gradtx.core.leaf.catch_up import CLOCK
@@ -20,47 +21,73 @@ from gradtx.frameworks import with_static_leaves, without_static_leaves
 from gradtx.paths import Leaves
 from gradtx.sparse.indexing import is_known
 from gradtx.state import histories, replay
-from gradtx.state.migrate import carried_over
+from gradtx.state.migrate import carry_over
 from gradtx.state.old_state import OldState
 from gradtx.transforms.average import params_ema
 
 
-def flush(tx: Any, params: PyTree, state: Any) -> tuple[PyTree, Any]:
-    """Catches every row up, before exporting the weights. Training can go on from the result.
+def flush(tx: TransformationLike, params: Params, state: OptState) -> tuple[Params, OptState]:
+    """Brings every row up to date, for an optimizer with ``catch_up=True``.
 
-    Keep both results: with the old state, the new parameters would catch up a second time.
+    With catch-up, a row that sparse gradients skipped gets its missed momentum and weight decay
+    only when it is next touched, so the stored weights lag. Flush before you export the weights,
+    edit the model, or read the optimizer's moments. To evaluate during training, ``up_to_date`` is
+    cheaper.
 
-    It costs one pass over the tables, and changes nothing that is already up to date. For large
-    tables, ``jax.jit(flush, static_argnums=0, donate_argnums=(1, 2))`` saves their copies. It also
-    converts a state whose catch-up was stored in format 1.
+    Training can continue from the results, but keep both: with the old state, the new parameters
+    would catch up a second time.
 
-    >>> import gradtx
-    >>> tx, params = gradtx.sgd(1.0, momentum=0.5, catch_up=True), jnp.zeros(2)
-    >>> state = tx.init(params)
-    >>> for row in (0, 1):
-    ...     updates, state = tx.update(gradtx.SparseRows([row], [1.0], 2), state)
-    ...     params = gradtx.apply_updates(params, updates)
-    >>> print(params, flush(tx, params, state)[0])
-    [-1. -1.] [-1.5 -1. ]
+    Flushing costs one pass over the tables, and changes nothing that is already up to date. For
+    large tables, ``jax.jit(gradtx.flush, static_argnums=0, donate_argnums=(1, 2))`` works in place.
+    ``flush`` also converts a checkpoint whose catch-up state is in format 1.
+
+    Args:
+        tx: The optimizer. If it does not catch up, the parameters and the state keep their values.
+        params: The parameters.
+        state: The optimizer's state that belongs to ``params``.
+
+    Returns:
+        The new ``(params, state)``.
+
+    Raises:
+        TypeError: If rows lag inside a transformation from another library, such as
+            ``optax.chain``.
+
+    Examples:
+        Row 0 misses the second step, in which its momentum would have moved it by -0.5.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, table = gradtx.sgd(1.0, momentum=0.5, catch_up=True), jnp.zeros(2)
+        >>> state = tx.init(table)
+        >>> for row in (0, 1):
+        ...     updates, state = tx.update(gradtx.SparseRows([row], [1.0], 2), state)
+        ...     table = gradtx.apply_updates(table, updates)
+        >>> print(table)
+        [-1. -1.]
+        >>> table, state = gradtx.flush(tx, table, state)
+        >>> print(table)
+        [-1.5 -1. ]
     """
     transform = as_transform(tx, "flush: tx")
     if pipeline_of(transform).is_state(params):
         raise TypeError("the parameters and the state are swapped. Call flush(tx, params, state).")
     if catches_up(transform) and histories.is_format_1(OldState(state)):
-        state, _ = carried_over(state, transform, params)
+        state, _ = carry_over(state, transform, params)
         return flushed(transform, params, state, action=replay.flush)
-    reachable(transform, state, "flush")
+    check_rows_reachable(transform, state, "flush")
     if not catches_up(transform) or jaxprs.is_staging() or not _is_hashable(transform):
         return flushed(transform, params, state)
     leaves, structure = jax.tree.flatten(with_static_leaves((params, state)))
-    new = _compiled(transform, structure, tuple(map(meshes.known_sharding, leaves)))(leaves)
+    new = _jitted_flush(transform, structure, tuple(map(meshes.known_sharding, leaves)))(leaves)
     kept = (x if dtypes.shape_of(x) else old for x, old in zip(new, leaves, strict=True))
     return without_static_leaves(jax.tree.unflatten(structure, kept))
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(tx: Transform, structure: Any, shardings: tuple[Any, ...]) -> Callable[..., Any]:
-    """A flush of the leaves of ``(params, state)``, which keep their shardings."""
+def _jitted_flush(
+    tx: Transform, structure: Any, shardings: tuple[NamedSharding | None, ...]
+) -> Callable[[list[Any]], list[Any]]:
+    """Jits a flush of the flat leaves of ``(params, state)``, which keep their shardings."""
 
     def run(leaves: list[Any]) -> list[Any]:
         params, state = without_static_leaves(jax.tree.unflatten(structure, leaves))
@@ -70,7 +97,7 @@ def _compiled(tx: Transform, structure: Any, shardings: tuple[Any, ...]) -> Call
 
 
 def _is_hashable(tx: Transform) -> bool:
-    """It is not if a schedule of the user's own is not."""
+    """Returns whether ``tx`` can be a cache key. A user's schedule may be unhashable."""
     try:
         hash(tx)
     except TypeError:
@@ -78,34 +105,50 @@ def _is_hashable(tx: Transform) -> bool:
     return True
 
 
-def reachable(tx: Any, state: Any, caller: str) -> Transform:
-    """``tx`` as a transform, unless rows lag inside a pair that is not gradtx's own."""
+def check_rows_reachable(tx: TransformationLike, state: OptState, caller: str) -> Transform:
+    """Returns ``tx`` as a ``Transform``. Raises if rows lag inside another library's wrapper."""
     transform = as_transform(tx, f"{caller}: tx")
-    for stage, own in pipeline_of(transform).walk_with_state(state):
-        arrays = Leaves(own) if stage.is_foreign else {}
+    for stage, stage_state in pipeline_of(transform).walk_with_state(state):
+        arrays = Leaves(stage_state) if stage.is_foreign else {}
         for path in (path for path in arrays if path[-2:] == (CLOCK, LAST_FLUSH)):
             lags = jnp.any(arrays[path] != arrays[*path[:-1], LEAF_COUNTS])
             if not is_known(lags) or lags:
                 raise TypeError(
                     f"{caller}: an optimizer that catches up is inside a transformation that is "
                     "not gradtx's own, such as optax.chain, where its rows cannot be reached.\n"
-                    "  Join the stages with gradtx.chain. Only if nothing outside that optimizer "
-                    f"changes its updates, you may instead give {caller} it and its own state."
+                    "  Join the stages with gradtx.chain. Or, if no outer stage changes its "
+                    f"updates, pass the inner optimizer and its own state to {caller}."
                 )
     return transform
 
 
-def averaged_params(tx: Any, state: Any, params: PyTree) -> PyTree:
-    """The average that ``params_ema`` keeps, caught up and in the parameters' dtypes.
+def averaged_params(tx: TransformationLike, state: OptState, params: Params) -> Params:
+    """Returns the moving average of the weights that ``params_ema`` keeps, for evaluation.
 
-    Leaves that it does not average are returned as they are. The averages are copies, so they
-    outlive a step that donates the state.
+    The average is caught up first, and is cast to the parameters' dtypes. The averaged arrays are
+    copies, so they stay valid after a step donates the state.
 
-    >>> import gradtx
-    >>> tx, params = gradtx.chain(gradtx.sgd(1.0), params_ema(0.5, debias=False)), jnp.zeros(1)
-    >>> updates, state = tx.update(jnp.ones(1), tx.init(params), params)
-    >>> print(averaged_params(tx, state, gradtx.apply_updates(params, updates)))
-    [-0.5]
+    Args:
+        tx: The optimizer, which must contain a ``params_ema`` stage.
+        state: The optimizer's state.
+        params: The current parameters.
+
+    Returns:
+        A tree like ``params``. A leaf that ``params_ema`` does not average has its current value.
+
+    Raises:
+        ValueError: If ``tx`` has no ``params_ema`` stage.
+
+    Examples:
+        One step moves the weight from 0 to -1, and the average halfway there.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx = gradtx.chain(gradtx.sgd(1.0), gradtx.params_ema(0.5, debias=False))
+        >>> params = jnp.zeros(1)
+        >>> updates, state = tx.update(jnp.ones(1), tx.init(params), params)
+        >>> params = gradtx.apply_updates(params, updates)
+        >>> print(params, gradtx.averaged_params(tx, state, params))
+        [-1.] [-0.5]
     """
     pipeline = pipeline_of(as_transform(tx, "averaged_params: tx"))
     if not any(isinstance(stage.value, params_ema) for stage in pipeline.walk()):

@@ -1,9 +1,9 @@
-"""Carrying catch-up's histories over to an edited chain or model."""
+"""Carries the catch-up histories over to an edited chain or model."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from jax import Array
 
 from gradtx.core.leaf.catch_up import CLOCK, HISTORY, LAST_STEP
 from gradtx.core.spec.slots import LEAF_COUNTS
@@ -19,36 +19,36 @@ _FLUSH_FIRST = (
 
 
 def is_format_1(old: OldState) -> bool:
-    """Whether it has a catch-up that keeps no history."""
+    """Returns whether the state has a catch-up clock of format 1, which kept no history."""
     return any(IN_FORMAT_1 in old.children[node.keys] for node in old.named(CLOCK))
 
 
 def lagging_leaves(node: Node) -> Iterator[Path]:
-    """Those of an old clock that have rows which are not up to date."""
+    """Yields the paths of the leaves that have lagging rows, given a clock's state."""
     stamps = {path[1:]: x for path, x in node.arrays.items() if path[0] == LAST_STEP}
     for position, leaf in enumerate(counted_paths([stamps])):
         if np.any(np.asarray(stamps[leaf]) < np.asarray(node.get(LEAF_COUNTS))[position]):
             yield leaf
 
 
-def carried(node: Node, leaf: Path, fresh: Any) -> Any:
-    """The old history in the shape of the fresh one, or ``None`` if it does not fit."""
+def resized_history(node: Node, leaf: Path, fresh: Array) -> np.ndarray | None:
+    """Returns a leaf's old history in the shape of ``fresh``, or ``None`` if it does not fit."""
     old = node.get(HISTORY, *leaf)
     if old is None or len(old) != len(fresh) or old.shape[1] > fresh.shape[1]:
         return None
-    # A step's column is its count modulo the span, and each span divides the longer ones.
+    # Step n is in column n % span. Spans are powers of two, so tiling keeps every step findable.
     return np.tile(old, (1, fresh.shape[1] // old.shape[1]))
 
 
 def unflushed_error(leaf: Path) -> ValueError:
     return ValueError(
-        f"migrate: rows of {quote(leaf)} have yet to catch up, and the new optimizer cannot do it "
-        f"for them.\n  {_FLUSH_FIRST}"
+        f"migrate: rows of {quote(leaf)} have yet to catch up, and the new optimizer cannot "
+        f"apply the steps that they missed.\n  {_FLUSH_FIRST}"
     )
 
 
 def renamed_warning(leaf: Path) -> str:
     return (
-        f"migrate: {quote(leaf)} has gone or shrunk, and its rows had yet to catch up. Any that "
-        f"are still in the model have lost that movement.\n  {_FLUSH_FIRST}"
+        f"migrate: {quote(leaf)} was renamed or shrunk while its rows had yet to catch up. The "
+        f"rows that are still in the model lose the updates that they missed.\n  {_FLUSH_FIRST}"
     )

@@ -1,4 +1,4 @@
-"""Reading and changing hyperparameters while training runs."""
+"""Reads and changes hyperparameters during training."""
 
 import difflib
 import fnmatch
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from gradtx import dtypes
+from gradtx.aliases import ArrayLike, OptState, TransformationLike
 from gradtx.combinators.inject import Injected
 from gradtx.core.foreign import owner_of
 from gradtx.core.spec import fields
@@ -18,76 +19,115 @@ from gradtx.core.spec.slots import COUNT, OVERRIDES
 from gradtx.core.spec.value import with_values
 from gradtx.core.transformation import Transform
 from gradtx.core.tree import nested
-from gradtx.state.knobs import Knob, Site, edited, knobs_of
-from gradtx.state.unrecorded import warn_if_rows_lag
+from gradtx.state.hyperparam_names import Hyperparam, Location, hyperparams_of, map_owners
+from gradtx.state.lag_warning import warn_if_rows_lag
 
 
-def hyperparams(tx: Any, state: Any) -> dict[str, Array]:
-    """The values that the next update will use, those of schedules included.
+def hyperparams(tx: TransformationLike, state: OptState) -> dict[str, Array]:
+    """Returns the hyperparameter values that the next update will use, for example to log them.
 
-    The names are the arguments' own. Where two stages share one, each is ``"stage.name"``, or
-    ``"label.name"`` in a partition. It works inside ``jit`` too.
+    Schedules are evaluated at the current step, and values from ``set_hyperparams`` take
+    precedence. It works inside ``jit``, and needs no ``inject_hyperparams``.
 
-    >>> import gradtx
-    >>> tx = gradtx.sgd(gradtx.linear_schedule(0.5, 0.0, 10), momentum=0.75)
-    >>> {name: float(value) for name, value in hyperparams(tx, tx.init(0.0)).items()}
-    {'learning_rate': 0.5, 'momentum': 0.75}
+    Args:
+        tx: The optimizer.
+        state: The optimizer's state. For a state from ``vmap`` or ``pmap``, each value has the same
+            leading axes.
+
+    Returns:
+        A dict from each argument's name to its value. Where two stages have an argument of the same
+        name, the keys are ``"stage.name"``, or ``"label.name"`` in a ``partition``.
+
+    Examples:
+        >>> import gradtx
+        >>> tx = gradtx.sgd(gradtx.linear_schedule(1.0, 0.0, 4), momentum=0.5)
+        >>> _, state = tx.update(1.0, tx.init(0.0))
+        >>> {name: float(value) for name, value in gradtx.hyperparams(tx, state).items()}
+        {'learning_rate': 0.75, 'momentum': 0.5}
     """
-    knobs = knobs_of(owner_of(tx, state, "hyperparams"))
+    settable = hyperparams_of(owner_of(tx, state, "hyperparams"))
     with jax.numpy_dtype_promotion("standard"):
-        return {name: _in_force(knob.sites[0], state) for name, knob in knobs.items()}
+        return {name: _current_value(x.locations[0], state) for name, x in settable.items()}
 
 
-def set_hyperparams(tx: Any, state: Any, /, **values: Any) -> Any:
-    """A state in which these values are in force. A jitted step takes it with no retrace.
+def set_hyperparams(
+    tx: TransformationLike, state: OptState, /, **values: ArrayLike | None
+) -> OptState:
+    """Changes hyperparameters during training, without recompiling the step.
 
-    A number replaces a schedule too, until ``None`` brings back what the optimizer was built with.
-    Values are checked unless they are traced. A name may be a glob, as in
-    ``**{"*.learning_rate": 1e-4}``, which sets that of every group.
+    The new values are stored in the state, so checkpoints keep them. It works inside ``jit``, and
+    under ``vmap`` for a sweep. Flags, sizes, initial values and arguments that were ``None`` cannot
+    change.
 
-    >>> import gradtx
-    >>> tx = gradtx.sgd(1.0)
-    >>> state = set_hyperparams(tx, tx.init(0.0), learning_rate=0.25)
-    >>> print(tx.update(2.0, state)[0])
-    -0.5
+    Args:
+        tx: The optimizer.
+        state: The optimizer's state.
+        **values: The new values, under the names that ``gradtx.hyperparams`` shows. A number also
+            replaces a schedule, and ``None`` restores the value or schedule that ``tx`` was built
+            with. A name may be a glob: ``**{"*.learning_rate": 1e-4}`` sets the learning rate of
+            every group. Values are range-checked unless they are traced.
+
+    Returns:
+        A new state with the same structure, shapes and dtypes.
+
+    Raises:
+        ValueError: If a name is unknown or ambiguous, or a value is out of range.
+
+    Examples:
+        Lower the learning rate, and then restore it.
+
+        >>> import gradtx
+        >>> tx = gradtx.sgd(1.0)
+        >>> state = gradtx.set_hyperparams(tx, tx.init(0.0), learning_rate=0.25)
+        >>> print(tx.update(2.0, state)[0])
+        -0.5
+        >>> state = gradtx.set_hyperparams(tx, state, learning_rate=None)
+        >>> print(tx.update(2.0, state)[0])
+        -2.0
     """
-    knobs = knobs_of(transform := owner_of(tx, state, "set_hyperparams"))
-    names = sorted(values, key=lambda name: not _is_glob(name))  # So that a full name wins.
-    chosen = {key: values[name] for name in names for key in _matching(name, knobs)}
-    changes = [(knobs[key], value) for key, value in chosen.items()]
-    for knob, value in changes:
+    settable = hyperparams_of(transform := owner_of(tx, state, "set_hyperparams"))
+    names = sorted(values, key=lambda name: not _is_glob(name))  # Exact names override globs.
+    chosen = {key: values[name] for name in names for key in _matching_names(name, settable)}
+    changes = [(settable[key], value) for key, value in chosen.items()]
+    for hyperparam, value in changes:
+        number = None
         if value is not None:
-            value = fields.as_number(value, f"set_hyperparams: {knob.name}", "a number or None")
-            together = {x.name: v for x, v in changes if x.owner is knob.owner and v is not None}
-            with_values(knob.owner, **together)
-        warn_if_rows_lag(transform, state, knob)
-        for site in knob.sites:
-            state = nested.put(state, site.keys, _set(site, nested.get(state, site.keys), value))
+            number = fields.as_number(
+                value, f"set_hyperparams: {hyperparam.name}", "a number or None"
+            )
+            together = {
+                x.name: v for x, v in changes if x.owner is hyperparam.owner and v is not None
+            }
+            with_values(hyperparam.owner, **together)  # Raises if the values are out of range.
+        warn_if_rows_lag(transform, state, hyperparam)
+        for location in hyperparam.locations:
+            stage_state = _with_override(location, nested.get(state, location.keys), number)
+            state = nested.put(state, location.keys, stage_state)
     return state
 
 
-def with_live_values(tx: Any, state: Any) -> Transform:
-    """The optimizer as it would be typed with the values that have been set in the state."""
+def with_live_values(tx: TransformationLike, state: OptState) -> Transform:
+    """Rebuilds ``tx`` with the values from ``set_hyperparams`` as its arguments."""
 
-    def edit(owner: Transform, knobs: Sequence[Knob]) -> Transform:
-        values = {knob.name: _override(knob.sites[0], state) for knob in knobs}
+    def edit(owner: Transform, settable: Sequence[Hyperparam]) -> Transform:
+        values = {x.name: _read_override(x.locations[0], state) for x in settable}
         changed = {name: value for name, value in values.items() if value is not None}
         return with_values(owner, **changed) if changed else owner
 
-    return edited(owner_of(tx, state, "to_config"), edit)
+    return map_owners(owner_of(tx, state, "to_config"), edit)
 
 
 def _is_glob(name: str) -> bool:
     return not set("*?[").isdisjoint(name)
 
 
-def _matching(name: str, knobs: Mapping[str, Knob]) -> list[str]:
-    if name in knobs:
+def _matching_names(name: str, settable: Mapping[str, Hyperparam]) -> list[str]:
+    if name in settable:
         return [name]
-    matches = [key for key, knob in knobs.items() if name in knob.spellings()]
+    matches = [key for key, x in settable.items() if name in x.candidate_names()]
     if len(matches) == 1:
         return matches
-    found = [key for key, knob in knobs.items() if fnmatch.filter(knob.spellings(), name)]
+    found = [key for key, x in settable.items() if fnmatch.filter(x.candidate_names(), name)]
     if found and _is_glob(name):
         return found
     if matches:
@@ -95,45 +135,50 @@ def _matching(name: str, knobs: Mapping[str, Knob]) -> list[str]:
             f"set_hyperparams: several stages have {name!r}. Name one of {matches}, as in "
             f"set_hyperparams(tx, state, **{{{matches[0]!r}: value}}), or all with '*.{name}'."
         )
-    near = difflib.get_close_matches("learning_rate" if name == "lr" else name, knobs, n=1)
+    near = difflib.get_close_matches("learning_rate" if name == "lr" else name, settable, n=1)
     raise ValueError(
         f"set_hyperparams: this optimizer has no hyperparameter {name!r}. "
         + (f"Did you mean {near[0]!r}? " if near else "")
-        + f"It has {list(knobs)}. An argument that is None, a flag, a size or a starting value "
+        + f"It has {list(settable)}. An argument that is None, a flag, a size or an initial value "
         "cannot change during a run."
     )
 
 
-def _in_force(site: Site, state: Any) -> Array:
-    own, stage = nested.get(state, site.keys), site.stage
+def _current_value(location: Location, state: OptState) -> Array:
+    stage_state, stage = nested.get(state, location.keys), location.stage
     if isinstance(stage, Injected):
-        return jnp.array(stage.next_values(own)[site.field])
+        return jnp.array(stage.next_values(stage_state)[location.field])
 
-    def read(own: Any) -> Array:
-        if jnp.ndim(own[COUNT]):  # A state from pmap or vmap.
-            return jax.vmap(read)(own)
-        return getattr(stage.in_force(own, jnp.result_type(float)), site.field)
+    def read(stage_state: OptState) -> Array:
+        if jnp.ndim(stage_state[COUNT]):  # A state from pmap or vmap.
+            return jax.vmap(read)(stage_state)
+        return getattr(stage.in_force(stage_state, jnp.result_type(float)), location.field)
 
-    return read({key: own[key] for key in (COUNT, OVERRIDES)})
-
-
-def _set(site: Site, own: Any, value: Any) -> Any:
-    def replace(keys: nested.Keys, new: Any) -> Any:
-        # Built on the old array, so that it keeps its dtype, its sharding and any leading axes.
-        old = jnp.zeros_like(nested.get(own, keys))
-        return nested.put(own, keys, old + jnp.broadcast_to(jnp.asarray(new, old.dtype), old.shape))
-
-    if isinstance(site.stage, Injected):
-        typed = site.stage.arguments[site.field]
-        if callable(typed):
-            own = replace(("hyperparams_states", site.field), value is not None)
-        if value is None and callable(typed):
-            return own
-        return replace(("hyperparams", site.field), typed if value is None else value)
-    return replace((OVERRIDES, site.field), (0, 0, 0) if value is None else _in_two_parts(value))
+    return read({key: stage_state[key] for key in (COUNT, OVERRIDES)})
 
 
-def _in_two_parts(value: Any) -> Array:
+def _with_override(
+    location: Location, stage_state: OptState, value: float | Array | None
+) -> OptState:
+    def replace(keys: nested.Keys, new: Any) -> OptState:
+        # Adding to zeros like the old array keeps its dtype, its sharding and any leading axes.
+        old = jnp.zeros_like(nested.get(stage_state, keys))
+        filled = old + jnp.broadcast_to(jnp.asarray(new, old.dtype), old.shape)
+        return nested.put(stage_state, keys, filled)
+
+    if isinstance(location.stage, Injected):
+        original = location.stage.arguments[location.field]
+        if callable(original):
+            stage_state = replace(("hyperparams_states", location.field), value is not None)
+        if value is None and callable(original):
+            return stage_state
+        return replace(("hyperparams", location.field), original if value is None else value)
+    override = (0, 0, 0) if value is None else _encode_override(value)
+    return replace((OVERRIDES, location.field), override)
+
+
+def _encode_override(value: float | Array) -> Array:
+    """Encodes a value as float32 ``[1, high, low]``. The sum keeps most of a float64's digits."""
     if isinstance(value, float):
         with np.errstate(over="ignore"):
             high = float(np.float32(value))
@@ -144,21 +189,24 @@ def _in_two_parts(value: Any) -> Array:
     return jnp.stack([jnp.ones_like(near), near, rest]).astype(jnp.float32)
 
 
-def _override(site: Site, state: Any) -> float | None:
-    """The value that has been set, as the shortest decimal that gives it."""
-    own = nested.get(state, site.keys)
-    if isinstance(site.stage, Injected):
-        value, typed = _one(own.hyperparams[site.field], ()), site.stage.arguments[site.field]
-        if callable(typed):
-            return float(str(value)) if _one(own.hyperparams_states[site.field], ()) else None
-        return None if value == np.asarray(typed, value.dtype) else float(str(value))
-    flag, high, low = _one(own[OVERRIDES][site.field], (3,))
+def _read_override(location: Location, state: OptState) -> float | None:
+    """Returns the value that was set, as its shortest decimal, or ``None`` if none was set."""
+    stage_state = nested.get(state, location.keys)
+    if isinstance(location.stage, Injected):
+        value = _unreplicated(stage_state.hyperparams[location.field], ())
+        original = location.stage.arguments[location.field]
+        if callable(original):
+            is_replaced = _unreplicated(stage_state.hyperparams_states[location.field], ())
+            return float(str(value)) if is_replaced else None
+        return None if value == np.asarray(original, value.dtype) else float(str(value))
+    flag, high, low = _unreplicated(stage_state[OVERRIDES][location.field], (3,))
     if not flag:
         return None
     return float(f"{float(high) + float(low):.14g}" if low else str(high))
 
 
-def _one(array: Any, shape: tuple[int, ...]) -> Any:
+def _unreplicated(array: ArrayLike, shape: tuple[int, ...]) -> Any:
+    """Drops the leading axes that ``vmap`` or ``pmap`` added, along which all values must agree."""
     copies = np.asarray(array).reshape(-1, *shape)
     if (copies != copies[:1]).any():
         raise ValueError(

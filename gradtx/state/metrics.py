@@ -1,13 +1,14 @@
-"""Numbers to log."""
+"""``metrics``: the scalars to log at each step."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from gradtx import containers
-from gradtx.aliases import PyTree, Selector
+from gradtx.aliases import OptState, Selector, TransformationLike, Updates
 from gradtx.combinators.guard import apply_if_finite
 from gradtx.combinators.precision import dynamic_loss_scale
 from gradtx.core.foreign import owner_of
@@ -21,40 +22,55 @@ from gradtx.transforms.clipping import global_norm
 
 
 def metrics(
-    tx: Any,
-    state: Any,
-    grads: PyTree = None,
-    updates: PyTree = None,
+    tx: TransformationLike,
+    state: OptState,
+    grads: Updates = None,
+    updates: Updates = None,
     *,
     groups: Mapping[str, Selector] | bool = False,
 ) -> dict[str, Array]:
-    """A flat dict of scalars for any logger. It works inside ``jit``.
+    """Collects the learning rate, the gradient norm and other scalars for a logger.
 
-    Pass the state that ``update`` was given, so that the numbers belong to one step.
+    It works inside ``jit``.
 
     Args:
-        groups: ``{name: selector}``, to get ``grad_norm/<name>`` and ``update_norm/<name>`` too.
-            With ``True``, each leaf is a group, named by its path.
+        tx: The optimizer.
+        state: The state that was passed to ``update``, and not the one that it returned, so that
+            all the numbers describe the same step.
+        grads: The step's gradients, which may hold ``SparseRows``.
+        updates: The updates that ``update`` returned.
+        groups: A dict ``{name: selector}`` of groups of leaves whose norms to report too. A
+            selector is a glob such as ``"encoder/*"``, a list of globs, a pytree of booleans, or a
+            function that returns one. With ``True``, each leaf is a group, named by its path.
 
     Returns:
-        ``learning_rate``, under each name that ``hyperparams`` has for one. ``steps_skipped``, so
-        far, and ``loss_scale`` if there is one. With ``grads``: ``grad_norm``, free of that scale,
-        ``rows_touched`` over all the sparse leaves, and ``rows_touched/<path>`` for each. With
-        ``updates``: ``update_norm``.
+        A flat dict of scalars with these keys.
 
-    >>> import gradtx
-    >>> tx, grads = gradtx.sgd(0.5), gradtx.SparseRows([7, 7], [1.0, 2.0], 9)
-    >>> {name: x.item() for name, x in metrics(tx, tx.init(jnp.zeros(9)), grads).items()}
-    {'learning_rate': 0.5, 'steps_skipped': 0, 'grad_norm': 3.0, 'rows_touched': 1}
+        - ``learning_rate``, or each name in ``gradtx.hyperparams`` that ends with it.
+        - ``steps_skipped``: the number of steps so far in which ``apply_if_finite`` or
+          ``dynamic_loss_scale`` found a NaN or an infinity in the gradients.
+        - ``loss_scale``, under ``dynamic_loss_scale``.
+        - With ``grads``: ``grad_norm`` and ``grad_norm/<group>``, divided by the loss scale, and
+          ``rows_touched`` and ``rows_touched/<path>``, the distinct rows in the ``SparseRows``.
+        - With ``updates``: ``update_norm`` and ``update_norm/<group>``.
+
+    Examples:
+        Row 7 appears twice, so its gradient is 1 + 2.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, grads = gradtx.sgd(0.5), gradtx.SparseRows([7, 7], [1.0, 2.0], 9)
+        >>> logged = gradtx.metrics(tx, tx.init(jnp.zeros(9)), grads)
+        >>> {name: value.item() for name, value in logged.items()}
+        {'learning_rate': 0.5, 'steps_skipped': 0, 'grad_norm': 3.0, 'rows_touched': 1}
     """
     transform, zero = owner_of(tx, state, "metrics"), jnp.zeros((), jnp.int32)
     found = {k: x for k, x in hyperparams(tx, state).items() if k.endswith("learning_rate")}
     found["steps_skipped"] = zero
-    for stage, own in pipeline_of(transform).walk_with_state(state):
+    for stage, stage_state in pipeline_of(transform).walk_with_state(state):
         if isinstance(stage, apply_if_finite | dynamic_loss_scale):
-            found["steps_skipped"] += nested.get(own, ("total_notfinite",))
+            found["steps_skipped"] += nested.get(stage_state, ("total_notfinite",))
         if isinstance(stage, dynamic_loss_scale):
-            found["loss_scale"] = own["scale"]
+            found["loss_scale"] = stage_state["scale"]
     if grads is not None:
         for name, norm in _norms("grad_norm", grads, groups).items():
             found[name] = norm / jnp.asarray(found.get("loss_scale", 1), norm.dtype)
@@ -67,7 +83,7 @@ def metrics(
     return found
 
 
-def _norms(name: str, tree: PyTree, groups: Any) -> dict[str, Array]:
+def _norms(name: str, tree: Updates, groups: Mapping[str, Selector] | bool) -> dict[str, Array]:
     if not isinstance(groups := containers.plain(groups), bool | Mapping):
         raise TypeError(f"metrics: groups must be True or {{name: selector}}, got {groups!r}.")
     flow, parts = Flow.of_grads(tree, None, {}, coalesce=False), {}

@@ -1,8 +1,10 @@
-"""Carrying a state over to an edited chain or model."""
+"""Carries an optimizer's state over to an edited chain or model."""
+
+from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -10,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx import dtypes
-from gradtx.aliases import PyTree
+from gradtx.aliases import ArrayLike, OptState, Params, TransformationLike
 from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.catching_up import flushed
 from gradtx.core.foreign import as_transform
@@ -27,17 +29,19 @@ from gradtx.paths import Leaves, Path, join, quote_all
 from gradtx.state import histories, replay
 from gradtx.state.old_state import Node, OldState
 
-_CLIMBER = "adv_state"
+_SAM_ASCENT_STATE = "adv_state"
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """What ``migrate`` did, as slash-joined paths in the state.
+    """What ``migrate`` did with each entry of the state. Print it for a summary.
+
+    Entries are named by their paths in the state, such as ``"scale_by_adam/mu/dense/kernel"``.
 
     Attributes:
         kept: The entries that were carried over.
-        grown: Those of them that have new rows, which start fresh.
-        fresh: The entries that start as ``init`` makes them.
+        grown: The kept entries that have new rows. Those rows have their initial values.
+        fresh: The entries that have their initial values from ``tx.init``.
         dropped: The old state's entries that were not used.
     """
 
@@ -50,42 +54,72 @@ class Report:
         return "\n".join(f"{key}: {', '.join(x) or 'nothing'}" for key, x in vars(self).items())
 
 
-def migrate(old_state: Any, tx: Any, params: PyTree) -> tuple[Any, Report]:
-    """The state of ``tx`` for ``params``, with what fits taken from ``old_state``, and a report.
+def migrate(old_state: OptState, tx: TransformationLike, params: Params) -> tuple[OptState, Report]:
+    """Builds the state for a changed optimizer or model, and keeps what fits from the old state.
 
-    Stages are matched by name, also where a wrapper has come or gone, and leaves by path. A table
-    that has grown keeps its old rows. Slots are converted to the new ``state_dtype``. Rows that
-    have yet to catch up do so under the new optimizer. If it cannot do that, an error asks for a
-    ``flush`` first.
+    Use it to continue training after you add or remove stages or layers, grow a vocabulary, change
+    ``state_dtype``, or switch from optax.
+
+    Stages are matched by name, even if a wrapper was added or removed, and parameters by path. A
+    table that has grown keeps the state of its old rows. A parameter with any other new shape
+    starts fresh. Moments are converted to the new ``state_dtype``. With ``catch_up=True``, rows
+    that lag will catch up under the new optimizer.
 
     Args:
-        old_state: A state of gradtx, or of optax's SGD, RMSProp, Adagrad, Adam or AdamW. It may be
-            live, or restored with no template. It shares no buffer with the result.
+        old_state: A state from gradtx, or from optax's SGD, RMSProp, Adagrad, Adam or AdamW. It may
+            also be a checkpoint that was restored with no template, as nested dicts.
+        tx: The new optimizer.
+        params: The new parameters.
 
-    >>> import gradtx
-    >>> old = gradtx.trace(0.9).init({"a": 0.0})
-    >>> state, report = migrate(old, gradtx.trace(0.9), {"a": 0.0, "b": 0.0})
-    >>> report.fresh
-    ('trace/trace/b',)
+    Returns:
+        ``(state, report)``. The state shares no buffer with ``old_state``. The report's ``kept``,
+        ``grown``, ``fresh`` and ``dropped`` list paths in the state, and printing it shows all
+        four.
+
+    Raises:
+        ValueError: If ``old_state`` is not an optimizer's state, or if rows lag and ``tx`` cannot
+            catch them up. In that case, call ``gradtx.flush`` with the old optimizer first.
+
+    Examples:
+        Add a row to a table and a new parameter, and keep the momentum.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, params = gradtx.sgd(0.1, momentum=0.9), {"table": jnp.ones(2)}
+        >>> _, state = tx.update({"table": jnp.array([3.0, 4.0])}, tx.init(params))
+        >>> state, report = gradtx.migrate(state, tx, {"table": jnp.ones(3), "bias": 0.0})
+        >>> print(state["trace"]["trace"]["table"])
+        [3. 4. 0.]
+        >>> report.grown, report.fresh
+        (('trace/trace/table',), ('trace/trace/bias',))
     """
     transform = as_transform(tx, "migrate: tx")
-    state, report = carried_over(old_state, transform, params)
+    state, report = carry_over(old_state, transform, params)
     if histories.is_format_1(OldState(old_state)):
         _, state = flushed(transform, params, state, action=replay.record)
     return state, report
 
 
-def carried_over(old_state: Any, tx: Transform, params: PyTree) -> tuple[Any, Report]:
-    """``migrate``, but a catch-up of format 1 has its stamps and no history yet."""
+def carry_over(old_state: OptState, tx: Transform, params: Params) -> tuple[OptState, Report]:
+    """Does the work of ``migrate``, except that a clock of format 1 gets no history yet."""
     fresh = Leaves(tx.init(params))
     migration = _Migration(OldState(old_state), fresh)
     for part in pipeline_of(tx).parts():
         migration.carry(part)
-    migration.check_nothing_is_owed(Leaves(params))
+    migration.check_no_missed_steps_are_lost(Leaves(params))
     return fresh.rebuild({**fresh, **migration.carried}), migration.report()
 
 
 class _Migration:
+    """Collects the values that replace those of a fresh state.
+
+    Attributes:
+        old: The old state.
+        fresh: The arrays from ``tx.init(params)``, by path.
+        carried: The replacement values, by their paths in the new state.
+        used: The paths in the old state that were read.
+        old_rows: The former number of rows of each entry that has grown.
+    """
+
     def __init__(self, old: OldState, fresh: Leaves) -> None:
         self.old = old
         self.fresh = {path: x for path, x in fresh.items() if x is not None}
@@ -94,7 +128,8 @@ class _Migration:
         self.old_rows: dict[Path, int] = {}
 
     def carry(self, part: Part) -> None:
-        own, layout = self._own(part), part.entries
+        """Fills in one stage's entries from the old stages that match it."""
+        own, layout = self._fresh_entries(part), part.entries
         names = [codec.name for codec in codecs_of(layout)]
         nodes = sorted(self._candidates(part, own), key=lambda node: node.keys != part.keys)
         leaves = counted_paths({p[1:]: x for p, x in own.items() if p[0] == k} for k in names)
@@ -102,11 +137,11 @@ class _Migration:
             leaf: next((node for node in nodes if self._carry_leaf(part, leaf, node)), None)
             for leaf in leaves
         }
-        # A stage that is still in its old place keeps its entries for itself.
+        # An old stage that is still in the chain does not share its counts with a new namesake.
         free = [x for x in nodes if x.keys == part.keys or (*x.keys, COUNT) not in self.fresh]
         main = next((x for x in nodes if x in free or x in sources.values()), None)
         if main:
-            # Where several stages could be the source, it is not known whose settings these are.
+            # If several old stages could be the source, copy none of their overrides.
             ambiguous = [Role.SETTING] if main.keys != part.keys and len(nodes) > 1 else []
             others = keys_of(
                 with_role(layout, Role.SLOT, Role.STAMP, Role.LEAF_COUNT, Role.HISTORY, *ambiguous)
@@ -128,8 +163,8 @@ class _Migration:
             ):
                 self._carry_history(path, leaf, node)
 
-    def check_nothing_is_owed(self, params: Leaves) -> None:
-        """Refuses to drop the steps that a leaf's rows have missed, unless the leaf has gone."""
+    def check_no_missed_steps_are_lost(self, params: Leaves) -> None:
+        """Raises if lagging rows could never catch up, or warns for a renamed or shrunk leaf."""
         for node in self.old.named(CLOCK):
             for leaf in histories.lagging_leaves(node):
                 stamps = (*node.keys, LAST_STEP, *leaf)
@@ -148,12 +183,12 @@ class _Migration:
     def report(self) -> Report:
         if self.old.arrays and not self.old.is_known():
             raise ValueError(
-                "migrate: old_state is no state that it knows. "
+                "migrate: old_state is not an optimizer state that gradtx recognizes. "
                 f"It holds {quote_all(self.old.arrays)}. Call migrate(old_state, tx, params)."
             )
 
-        def names(paths: Iterable[Path], arrays: Any) -> tuple[str, ...]:
-            # An override that was never set is not worth a line, and nor is a marker.
+        def names(paths: Iterable[Path], arrays: Mapping[Path, Any]) -> tuple[str, ...]:
+            # Leave out overrides that were never set, and the key that marks a state_dtype.
             paths = (p for p in paths if not (p and p[-1].startswith(MARKER)))
             return tuple(join(p) for p in sorted(paths) if OVERRIDES not in p or np.any(arrays[p]))
 
@@ -164,22 +199,25 @@ class _Migration:
             dropped=names(self.old.arrays.keys() - self.used, self.old.arrays),
         )
 
-    def _own(self, part: Part) -> dict[Path, Any]:
-        """The part's fresh entries by their paths within it, without those of what it wraps."""
+    def _fresh_entries(self, part: Part) -> dict[Path, Any]:
+        """Returns a stage's fresh entries by relative path, without those of its inner stages."""
         depth, inners = len(part.keys), part.stage.inners()
         below = {path[depth:]: x for path, x in self.fresh.items() if path[:depth] == part.keys}
         return {p: x for p, x in below.items() if not any(p[: len(at)] == at for at in inners)}
 
     def _candidates(self, part: Part, own: dict[Path, Any]) -> list[Node]:
+        """Returns the places in the old state that could hold this stage's entries."""
         if part.stage.is_foreign:
             return self.old.named(part.name) or [self.old.node(())]
         if isinstance(part.stage, Wrapper) and part.stage.state_type:
             trees = {codec.name for codec in codecs_of(part.entries)}
             return self.old.holding({path[0] for path in own if len(path) == 1} - trees)
-        counts = getattr(part.stage.value, "bias_correction", False)
-        nodes = self.old.named(part.name) + self.old.from_optax(part.name, counts)
-        # SAM's two optimizers may have stages of one name, and only one of them descends.
-        return [x for x in nodes if (_CLIMBER in x.keys) == (_CLIMBER in part.keys)]
+        needs_count = getattr(part.stage.value, "bias_correction", False)
+        nodes = self.old.named(part.name) + self.old.from_optax(part.name, needs_count)
+        # SAM's ascent and descent optimizers may have stages of the same name. Keep them apart.
+        return [
+            x for x in nodes if (_SAM_ASCENT_STATE in x.keys) == (_SAM_ASCENT_STATE in part.keys)
+        ]
 
     def _carry_entry(self, part: Part, path: Path, node: Node) -> None:
         found = node.find(*path)
@@ -188,9 +226,10 @@ class _Migration:
             self.used.add(node.keys + found)
 
     def _carry_leaf(self, part: Part, leaf: Path, node: Node) -> bool:
-        """Takes all of a leaf's slots, or none, since they only make sense together.
+        """Copies all of a leaf's slots from ``node`` or none, and returns whether it copied them.
 
-        A stamp may be missing: the rows are then taken to be up to date.
+        The slots only make sense together. The timestamps alone may be missing, and the rows then
+        count as up to date.
         """
         codecs = [x for x in codecs_of(part.entries) if (*part.keys, x.name, *leaf) in self.fresh]
         stamps = with_role(part.entries, Role.STAMP)
@@ -198,7 +237,7 @@ class _Migration:
             old, new = node.get(name, *leaf), self.fresh[*part.keys, name, *leaf]
             if node.keys != part.keys and (*node.keys, name, *leaf) in self.fresh:
                 return False
-            if old is not None and _buffers_whole_tables(node, (name, *leaf), new.shape):
+            if old is not None and _has_pending_format_1_gradients(node, (name, *leaf), new.shape):
                 self._set((*part.keys, name, *leaf), old)
                 self.used.add((*node.keys, name, *leaf))
                 return True
@@ -220,7 +259,9 @@ class _Migration:
             self._set(path, array)
         self.used |= {node.keys + path for path in paths.values()}
 
-    def _carry_counts(self, part: Part, own: Any, sources: dict[Path, Node | None]) -> None:
+    def _carry_counts(
+        self, part: Part, own: dict[Path, Any], sources: dict[Path, Node | None]
+    ) -> None:
         names = [codec.name for codec in codecs_of(part.entries)]
         for key in with_role(part.entries, Role.LEAF_COUNT):
             entries = np.array(own[key,])
@@ -233,7 +274,7 @@ class _Migration:
             self._set((*part.keys, key), entries)
 
     def _carry_history(self, path: Path, leaf: Path, node: Node) -> None:
-        if (history := histories.carried(node, leaf, self.fresh[path])) is not None:
+        if (history := histories.resized_history(node, leaf, self.fresh[path])) is not None:
             self._set(path, history)
             self.used.add(node.keys + (node.find(HISTORY, *leaf) or ()))
 
@@ -249,28 +290,31 @@ class _Migration:
                 elif path not in self.carried:
                     self._set(path, jnp.full_like(now[path], stamp))
 
-    def _set(self, path: Path, value: Any) -> None:
+    def _set(self, path: Path, value: ArrayLike) -> None:
         like = self.fresh[path]
         array = jnp.array(value, like.dtype)
         self.carried[path] = jax.device_put(array, like.sharding) if like.committed else array
 
 
-def _buffers_whole_tables(node: Node, path: Path, shape: tuple[int, ...]) -> bool:
-    """Whether gradients of stacked tables wait here in format 1, whose shape they then keep."""
+def _has_pending_format_1_gradients(node: Node, path: Path, shape: tuple[int, ...]) -> bool:
+    """Returns whether ``path`` is a used ``MultiSteps`` buffer of stacked tables in format 1.
+
+    That format buffered a whole table for each id, so the buffer must keep its old shape.
+    """
     ids, old = node.get(*path[:-1], "indices"), np.shape(node.get(*path))
     fits = path[-1:] == ("values",) and old != shape == old[:2] + old[3:]
     return fits and ids is not None and bool(np.any(np.asarray(ids) >= 0))
 
 
-def _fits(old: Any, new: Any, slot: Slot) -> bool:
-    shape, loses_a_part = np.shape(old), jnp.iscomplexobj(old) and not jnp.iscomplexobj(new)
+def _fits(old: ArrayLike, new: jax.Array, slot: Slot) -> bool:
+    shape, drops_imaginary_part = np.shape(old), jnp.iscomplexobj(old) and not jnp.iscomplexobj(new)
     if isinstance(slot, ShapedSlot):
-        return shape == new.shape and not loses_a_part
+        return shape == new.shape and not drops_imaginary_part
     if slot.per_row and len(shape) == 1 < new.ndim:  # Stacked tables, in state format 1.
         shape += new.shape[1:]
     return (
         len(shape) == new.ndim
         and shape[1:] == new.shape[1:]
         and shape[:1] <= new.shape[:1]
-        and not loses_a_part
+        and not drops_imaginary_part
     )

@@ -1,15 +1,15 @@
-"""Rebuilding the history that a catch-up of state format 1 did not keep.
+"""Rebuilds the catch-up history for a state of format 1, which did not store one.
 
-That format read the optimizer's schedules at the steps which a row had missed. So does this.
+Format 1 caught a row up by evaluating the optimizer's schedules at the steps that the row had
+missed. This module replays those steps in the same way.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from gradtx.aliases import OptState
 from gradtx.core.backends.batch import Batch
 from gradtx.core.leaf import history
 from gradtx.core.leaf.catch_up import HISTORY, LAST_STEP, Time
@@ -22,7 +22,7 @@ from gradtx.paths import quote
 
 
 def record(arrears: Arrears) -> None:
-    """Fills the histories in, for rows whose absence they can cover."""
+    """Fills in the histories. Raises if a row has missed more than half a history's span."""
     for leaf in filter(arrears.tracks, arrears.flow):
         count, oldest = arrears.count(leaf), _oldest_stamp(arrears, leaf)
         if count - oldest > arrears.span(leaf) // 2:
@@ -36,7 +36,7 @@ def record(arrears: Arrears) -> None:
 
 
 def flush(arrears: Arrears) -> None:
-    """Flushes rows however long they were absent, as many steps at a time as a history holds."""
+    """Flushes rows that have missed any number of steps, one history's span at a time."""
     for leaf in filter(arrears.tracks, arrears.flow):
         flushing.take(arrears, leaf, _flushed(arrears, leaf))
 
@@ -45,18 +45,18 @@ def _flushed(arrears: Arrears, leaf: Leaf) -> flushing.Tables:
     step, batch = arrears.alone([flushing.in_chunks(arrears, leaf)], only_reads=False)
     count, (member,) = arrears.count(leaf), batch.members
 
-    def onward(carry: tuple[Array, flushing.Tables]) -> tuple[Array, flushing.Tables]:
+    def next_window(carry: tuple[Array, flushing.Tables]) -> tuple[Array, flushing.Tables]:
         start, tables = carry
         stop = start + jnp.minimum(count - start, arrears.span(leaf))
         time = Time(jnp.full_like(arrears.store.counts, stop), np.int32(arrears.span(leaf)))
         slots = {**member.slots, HISTORY: {HISTORY: _replayed(arrears, leaf, start, stop).ravel()}}
-        then = Batch(
+        batch_at_stop = Batch(
             batch.scalars._replace(time=time), batch.leaf_indices, [member._replace(slots=slots)]
         )
-        return stop, flushing.caught_up(step, then, {leaf.path: tables}, None)[leaf.path]
+        return stop, flushing.caught_up(step, batch_at_stop, {leaf.path: tables}, None)[leaf.path]
 
     first = _oldest_stamp(arrears, leaf), flushing.tables_of(arrears, leaf)
-    return lax.while_loop(lambda carry: carry[0] < count, onward, first)[1]
+    return lax.while_loop(lambda carry: carry[0] < count, next_window, first)[1]
 
 
 def _oldest_stamp(arrears: Arrears, leaf: Leaf) -> Array:
@@ -64,11 +64,11 @@ def _oldest_stamp(arrears: Arrears, leaf: Leaf) -> Array:
 
 
 def _replayed(arrears: Arrears, leaf: Leaf, start: Array, stop: Array) -> Array:
-    """The leaf's history after its steps from ``start`` up to ``stop``."""
+    """Returns the leaf's history after replaying its steps from ``start`` up to ``stop``."""
     clock, count = arrears.clock, arrears.count(leaf)
 
-    def as_it_was(state: Any, step: Array) -> Any:
-        # Where None gradients made the leaf skip some of the tree's steps, spread them evenly.
+    def state_at(state: OptState, step: Array) -> OptState:
+        # If the leaf skipped steps because of None gradients, assume they were evenly spaced.
         stride = jnp.maximum(state[COUNT] / count.astype(float), 1)
         ago = jnp.round((count - step) * stride).astype(jnp.int32)
         own = {LEAF_COUNTS: state[LEAF_COUNTS] - (count - step)} if LEAF_COUNTS in state else {}
@@ -77,7 +77,7 @@ def _replayed(arrears: Arrears, leaf: Leaf, start: Array, stop: Array) -> Array:
     def advanced(step: Array, old: Array) -> Array:
         passages = []
         for key, runner in clock.rules.items():
-            state = as_it_was(jax.tree.map(jnp.asarray, arrears.states[key]), step)
+            state = state_at(jax.tree.map(jnp.asarray, arrears.states[key]), step)
             if leaf.path in (rule := Active(key, runner, arrears.flow, state, steps=True)).paths:
                 link = rule.link(leaf, leaf.dtype)
                 passages.append(rule.passage(leaf, link, rule.numbers(leaf, link.dtype)))

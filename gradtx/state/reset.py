@@ -1,4 +1,4 @@
-"""Forgetting what an optimizer has seen."""
+"""``reset``: clears an optimizer's moments and other accumulated statistics."""
 
 import warnings
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.aliases import PyTree, Selector
+from gradtx.aliases import OptState, Params, Selector, TransformationLike
 from gradtx.core.catching_up import catches_up, views
 from gradtx.core.foreign import owner_of
 from gradtx.core.leaf.codec import SCALES, Codec
@@ -23,26 +23,48 @@ from gradtx.sparse.indexing import is_known, per_row
 
 
 def reset(
-    tx: Any, state: Any, params: PyTree, *, where: Selector = None, keep_step: bool = True
-) -> Any:
-    """A state whose slots are as ``init(params)`` makes them. Values that were set stay in force.
+    tx: TransformationLike,
+    state: OptState,
+    params: Params,
+    *,
+    where: Selector = None,
+    keep_step: bool = True,
+) -> OptState:
+    """Returns the state with its moments and other slots back at their initial values.
 
-    If the optimizer catches up, ``flush`` first. Rows that lag would otherwise lose the momentum
-    that they are owed, which outside ``jit`` gives a warning.
+    Use it after you reinitialize some layers, or to start a new phase of training. Values from
+    ``set_hyperparams`` are kept.
+
+    With ``catch_up=True``, call ``gradtx.flush`` first. Lagging rows would otherwise lose the
+    momentum updates of the steps that they missed. Outside ``jit``, that gives a warning.
 
     Args:
-        where: A selector of the leaves to clear. By default all, and with them what stages keep for
-            the whole tree.
-        keep_step: Whether schedules and bias corrections go on from where they are, as after
-            BigDL's ``clearHistory``. If not, the cleared leaves count from 0 again. Schedules
-            restart only where there is no ``where``.
+        tx: The optimizer.
+        state: The optimizer's state.
+        params: The parameters, from which the initial values are computed as in ``tx.init``.
+        where: The parameters whose slots to clear: a glob such as ``"head/*"``, a list of globs, a
+            pytree of booleans, or a function that returns one. By default all of them, along with
+            the statistics that stages keep for the whole tree.
+        keep_step: Whether schedules and bias corrections continue from the current step, as after
+            BigDL's ``clearHistory``. If ``False``, the bias correction of the cleared parameters
+            restarts, and without ``where`` the schedules restart too.
 
-    >>> import gradtx
-    >>> tx = gradtx.trace(0.9)
-    >>> _, state = tx.update({"a": 1.0, "b": 1.0}, tx.init({"a": 0.0, "b": 0.0}))
-    >>> trace = reset(tx, state, {"a": 0.0, "b": 0.0}, where="a")["trace"]["trace"]
-    >>> print(trace["a"], trace["b"])
-    0.0 1.0
+    Returns:
+        A new state with the same structure, shapes and dtypes.
+
+    Raises:
+        ValueError: If ``state`` was made for parameters of other names or shapes. Use
+            ``gradtx.migrate`` for those.
+
+    Examples:
+        Clear the momentum of the head alone.
+
+        >>> import gradtx
+        >>> tx, params = gradtx.sgd(0.1, momentum=0.9), {"body": 0.0, "head": 0.0}
+        >>> _, state = tx.update({"body": 1.0, "head": 1.0}, tx.init(params))
+        >>> momentum = gradtx.reset(tx, state, params, where="head")["trace"]["trace"]
+        >>> print(momentum["body"], momentum["head"])
+        1.0 0.0
     """
     transform, leaves = owner_of(tx, state, "reset"), Leaves(params)
     keep_step = fields.as_flag(keep_step, "reset: keep_step")
@@ -63,41 +85,46 @@ def reset(
 
 
 def _warn_of_lagging_rows(
-    tx: Transform, params: PyTree, state: Any, paths: set[Path] | None
+    tx: Transform, params: Params, state: OptState, paths: set[Path] | None
 ) -> None:
     for path, view in views(tx, params, state, may_fuse=False).items() if catches_up(tx) else ():
         if view.arrears.parts and (paths is None or path in paths):
             lags = view.arrears.any_lag([view.leaf])
             if is_known(lags) and lags:
                 warnings.warn(
-                    f"reset: rows of {quote(path)} have yet to catch up, and lose the momentum "
-                    "that they are owed.\n"
+                    f"reset: rows of {quote(path)} have yet to catch up, and will lose the "
+                    "momentum updates of the steps that they missed.\n"
                     "  Call params, state = gradtx.flush(tx, params, state) first.",
                     stacklevel=3,
                 )
 
 
-def _cleared(layout: Layout, own: Any, fresh: Any, paths: set[Path] | None, keep_step: bool) -> Any:
-    now, new = dict(nested.entries(own)), nested.entries(fresh)
+def _cleared(
+    layout: Layout, stage_state: OptState, fresh: OptState, paths: set[Path] | None, keep_step: bool
+) -> OptState:
+    now, new = dict(nested.entries(stage_state)), nested.entries(fresh)
     for entry in with_role(layout, Role.SLOT).values():
-        for key, news in _in_stored_format(entry.codec, now, new).items() if entry.codec else ():
-            olds = Leaves(now[key])
-            picked = (x for x in news if paths is None or entry.leaf_of(x, paths) in paths)
-            now[key] = olds.rebuild({**olds, **{path: news[path] for path in picked}})
+        initial = _in_stored_format(entry.codec, now, new) if entry.codec else {}
+        for key, new_leaves in initial.items():
+            old_leaves = Leaves(now[key])
+            picked = (x for x in new_leaves if paths is None or entry.leaf_of(x, paths) in paths)
+            now[key] = old_leaves.rebuild({**old_leaves, **{x: new_leaves[x] for x in picked}})
     if paths is None:
         roles = [Role.SHARED] if keep_step else [Role.SHARED, Role.COUNT]
         now |= {key: new[key] for key in with_role(layout, *roles)}
     if not keep_step:
-        now |= _restarted(layout, now, paths)
+        now |= _restarted_counts(layout, now, paths)
     for key in keys_of(layout):
-        own = nested.put(own, (key,), now[key])
-    return own
+        stage_state = nested.put(stage_state, (key,), now[key])
+    return stage_state
 
 
-def _in_stored_format(codec: Codec, own: Any, fresh: Any) -> dict[str, dict[Path, Any]]:
-    """A slot's fresh entries, in the narrow format of a state that an earlier release made."""
+def _in_stored_format(
+    codec: Codec, stage_state: OptState, fresh: OptState
+) -> dict[str, dict[Path, Any]]:
+    """Returns a slot's initial values in the state's own encoding, which may be an older one."""
     trees = {key: dict(Leaves(fresh[key])) for key in codec.keys}
-    for path, old in Leaves(own[codec.name]).items():
+    for path, old in Leaves(stage_state[codec.name]).items():
         if old is not None and codec.was_stored_as(old.dtype):
             arrays = {key: x[path] for key, x in trees.items() if x[path] is not None}
             for key, array in codec.convert(arrays, old).items():
@@ -105,8 +132,10 @@ def _in_stored_format(codec: Codec, own: Any, fresh: Any) -> dict[str, dict[Path
     return trees
 
 
-def _restarted(layout: Layout, state: dict[str, Any], paths: set[Path] | None) -> dict[str, Any]:
-    """The entries that count the cleared leaves' steps, from 0 again."""
+def _restarted_counts(
+    layout: Layout, state: dict[str, Any], paths: set[Path] | None
+) -> dict[str, Any]:
+    """Returns the per-leaf step counts and the timestamps, reset to 0 for the cleared leaves."""
     counted = counted_paths(Leaves(state[codec.name]) for codec in codecs_of(layout))
     stays: Any = np.array([paths is not None and path not in paths for path in counted] or [False])
     changes = {
@@ -124,25 +153,32 @@ def _restarted(layout: Layout, state: dict[str, Any], paths: set[Path] | None) -
     return changes
 
 
-def _cleared_foreign(own: Any, fresh: Any, paths: set[Path] | None, keep_step: bool) -> Any:
-    olds, news = Leaves(own), Leaves(fresh)
+def _cleared_foreign(
+    stage_state: OptState, fresh: OptState, paths: set[Path] | None, keep_step: bool
+) -> OptState:
+    """Clears another library's state, matching its leaves to ``paths`` by their suffixes."""
+    old_leaves, new_leaves = Leaves(stage_state), Leaves(fresh)
 
     def is_cleared(path: Path) -> bool:
         if paths is None:
             return not (keep_step and path[-1:] == (COUNT,))
         return any(path[start:] in paths for start in range(len(path)))
 
-    return olds.rebuild({path: (news if is_cleared(path) else olds)[path] for path in olds})
+    return old_leaves.rebuild(
+        {path: (new_leaves if is_cleared(path) else old_leaves)[path] for path in old_leaves}
+    )
 
 
-def _check_same_model(state: Any, fresh: Any) -> None:
+def _check_same_model(state: OptState, fresh: OptState) -> None:
     old, new = (
         {p: jnp.shape(x) for p, x in Leaves(s).items() if x is not None} for s in (state, fresh)
     )
     differing = {path for path, _ in old.items() ^ new.items() if path[-1:] != (LEAF_COUNTS,)}
-    of_format = {x for x in differing if any(k.startswith(MARKER) or k.endswith(SCALES) for k in x)}
-    if odd := sorted(differing - of_format):
+    format_keys = {
+        x for x in differing if any(k.startswith(MARKER) or k.endswith(SCALES) for k in x)
+    }
+    if mismatched := sorted(differing - format_keys):
         raise ValueError(
-            f"reset: the state was made for other parameters, and differs at {quote(odd[0])}. "
-            "To carry it over to them, use gradtx.migrate."
+            f"reset: the state was made for other parameters, and differs at "
+            f"{quote(mismatched[0])}. To carry it over to them, use gradtx.migrate."
         )

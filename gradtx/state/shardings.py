@@ -1,9 +1,10 @@
-"""``state_shardings``."""
+"""``state_shardings``: derives the shardings of the state from those of the parameters."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-from gradtx.aliases import PyTree
+from gradtx.aliases import Params, PyTree, TransformationLike
 from gradtx.core.foreign import as_transform
 from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree import placement
@@ -11,24 +12,40 @@ from gradtx.paths import Leaves
 
 
 def state_shardings(
-    tx: Any, params: PyTree, *, split_over: str | Sequence[str] | None = None
+    tx: TransformationLike, params: Params, *, split_over: str | Sequence[str] | None = None
 ) -> PyTree:
-    """The sharding of every array of ``tx.init(params)``, from the parameters' own.
+    """Returns the sharding of every array in ``tx.init(params)``, without allocating any.
 
-    ``init`` places the state so by itself. Use this for ``out_shardings``, to restore a checkpoint,
-    or to split the state further.
+    Each moment is sharded like its parameter, and step counts are replicated. ``tx.init`` already
+    places the state that way. Use this function for the ``out_shardings`` of ``jit``, to restore a
+    checkpoint, or to shard the state further, as in ZeRO stage 1.
+
+    Paper: Rajbhandari et al., 2019 (ZeRO), https://arxiv.org/abs/1910.02054
 
     Args:
-        params: Arrays on a mesh, or ``jax.ShapeDtypeStruct`` with shardings. Nothing is allocated.
-        split_over: One or more axes of the mesh to split slots over too (ZeRO-1). Each goes to the
-            first axis of a slot that it divides. A slot that has none stays whole.
+        tx: The optimizer.
+        params: The parameters, as arrays on a mesh or as ``jax.ShapeDtypeStruct`` with shardings.
+        split_over: One or more mesh axes over which to shard the moments too. Each mesh axis goes
+            to the first array axis that it divides evenly. If there is none, the array stays
+            replicated over that mesh axis.
 
-    >>> import gradtx, jax
-    >>> mesh = jax.make_mesh((1,), ("data",))
-    >>> whole = jax.NamedSharding(mesh, jax.P())
-    >>> params = jax.ShapeDtypeStruct((8, 4), "float32", sharding=whole)
-    >>> state_shardings(gradtx.trace(0.9), params, split_over="data")["trace"]["trace"].spec[0]
-    'data'
+    Returns:
+        A tree like the state, with a ``NamedSharding`` for each array.
+
+    Raises:
+        ValueError: If no parameter is on a mesh, or ``split_over`` names an axis that the mesh
+            lacks.
+
+    Examples:
+        Replicate the weights, but shard Adam's moments over the data axis.
+
+        >>> import jax, gradtx
+        >>> mesh = jax.make_mesh((1,), ("data",))
+        >>> replicated = jax.NamedSharding(mesh, jax.P())
+        >>> params = jax.ShapeDtypeStruct((8, 4), "float32", sharding=replicated)
+        >>> shardings = gradtx.state_shardings(gradtx.adam(0.1), params, split_over="data")
+        >>> shardings["scale_by_adam"]["mu"].spec[0]
+        'data'
     """
     transform, leaves = as_transform(tx, "state_shardings: tx"), Leaves(params)
     mesh = placement.mesh_of(leaves)

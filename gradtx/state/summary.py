@@ -1,16 +1,17 @@
-"""A table of an optimizer's stages."""
+"""``summary``: a table of an optimizer's stages, their memory and their back ends."""
+
+from __future__ import annotations
 
 import dataclasses
 import html
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from gradtx import dtypes
-from gradtx.aliases import PyTree, Selector
+from gradtx.aliases import Params, Selector, TransformationLike
 from gradtx.core.foreign import as_transform
 from gradtx.core.spec.value import arguments_of, is_default, shown
 from gradtx.core.transformation import pipeline_of
@@ -27,7 +28,15 @@ _BACKEND_HEADINGS = "Back end", "Leaves", "Why"
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One stage. ``depth`` counts the wrappers around it. ``nbytes`` leaves out what it wraps."""
+    """One stage in a ``Summary``.
+
+    Attributes:
+        name: The stage's key in the state.
+        depth: The indentation: how many wrappers and group labels enclose the stage.
+        settings: The stage's hyperparameters, as text.
+        leaves: The paths of the parameters that the stage acts on.
+        nbytes: The size of the stage's state, without that of any stages that it wraps.
+    """
 
     name: str
     depth: int
@@ -38,7 +47,14 @@ class Row:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
-    """Prints as text, and shows as HTML in a notebook. ``backends`` has each leaf's, by path."""
+    """The result of ``summary``. It prints as a table, and shows as HTML in a notebook.
+
+    Attributes:
+        rows: One row for each stage and for each group's label.
+        leaf_count: The number of trained arrays.
+        parameter_count: The number of elements in those arrays.
+        backends: Each leaf's back end, by path.
+    """
 
     rows: tuple[Row, ...]
     leaf_count: int
@@ -47,7 +63,7 @@ class Summary:
 
     @property
     def nbytes(self) -> int:
-        """The size of the whole state."""
+        """The size of the whole state, in bytes."""
         return sum(row.nbytes for row in self.rows)
 
     def __repr__(self) -> str:
@@ -63,10 +79,10 @@ class Summary:
         return name, row.settings, self._listed(row.leaves), f"{row.nbytes:,} B"
 
     def _backend_table(self) -> list[tuple[str, ...]]:
-        alike: dict[tuple[str, str], list[str]] = {}
+        groups: dict[tuple[str, str], list[str]] = {}
         for path, backend in self.backends.items():
-            alike.setdefault((backend.name, backend.reason), []).append(path)
-        rows = ((name, self._listed(paths), reason) for (name, reason), paths in alike.items())
+            groups.setdefault((backend.name, backend.reason), []).append(path)
+        rows = ((name, self._listed(paths), reason) for (name, reason), paths in groups.items())
         return [_BACKEND_HEADINGS, *rows]
 
     def _listed(self, leaves: Sequence[str]) -> str:
@@ -96,26 +112,37 @@ def _as_html(table: Sequence[Sequence[str]]) -> str:
     return f"<table>{line('th', table[0])}{body}</table>"
 
 
-def summary(tx: Any, params: PyTree, *, sparse: Selector = False) -> Summary:
-    """Each stage's hyperparameters, leaves and bytes of state, and each leaf's back end.
+def summary(tx: TransformationLike, params: Params, *, sparse: Selector = False) -> Summary:
+    """Tabulates each stage's hyperparameters, leaves and memory, and each leaf's back end.
 
-    The back end is the one that ``train_step`` and ``apply_gradients`` give the leaf by default: a
-    native kernel, or XLA and why. ``summary(...).backends[path].source`` is the kernel's C++.
+    Use it before training, to check that masks and partitions pick the right parameters, and to see
+    how large the state will be. No array is allocated.
+
+    A leaf's back end is the one that ``train_step`` and ``apply_gradients`` use by default: a
+    native CPU kernel, or XLA, with the reason.
 
     Args:
         tx: The optimizer.
-        params: The parameters, or ``jax.ShapeDtypeStruct``. No array is allocated.
-        sparse: A selector of the leaves that get ``SparseRows``, whose kernels differ.
+        params: The parameters, as arrays or as ``jax.ShapeDtypeStruct``.
+        sparse: The parameters that will get ``SparseRows`` gradients, which use other kernels: a
+            glob such as ``"*/embedding"``, a list of globs, a pytree of booleans, or a function
+            that returns one. By default, none.
 
-    >>> import gradtx
-    >>> summary(gradtx.sgd(0.1, 0.9), {"w": jax.ShapeDtypeStruct((1000,), "float32")})
-    ... # doctest: +ELLIPSIS
-    Stage                   Hyperparameters    Leaves  State
-    trace                   decay=0.9          all     4,032 B
-    scale_by_learning_rate  learning_rate=0.1  all     16 B
-    4,048 bytes of state for 1,000 parameters: 4.05 each
-    Back end  Leaves  Why
-    ...
+    Returns:
+        An object that prints as a table, and shows as HTML in a notebook. Its ``nbytes`` is the
+        size of the state, ``rows`` has the stages, and ``backends[path]`` has a leaf's ``name``,
+        ``reason`` and C++ ``source``.
+
+    Examples:
+        >>> import jax, gradtx
+        >>> params = {"w": jax.ShapeDtypeStruct((1000,), "float32")}
+        >>> gradtx.summary(gradtx.sgd(0.1, momentum=0.9), params)  # doctest: +ELLIPSIS
+        Stage                   Hyperparameters    Leaves  State
+        trace                   decay=0.9          all     4,032 B
+        scale_by_learning_rate  learning_rate=0.1  all     16 B
+        4,048 bytes of state for 1,000 parameters: 4.05 each
+        Back end  Leaves  Why
+        ...
     """
     transform, leaves, flow = (
         as_transform(tx, "summary: tx"),
@@ -135,7 +162,7 @@ def summary(tx: Any, params: PyTree, *, sparse: Selector = False) -> Summary:
 def _rows(
     pipeline: Stages, flow: Flow, sizes: dict[Path, int], at: Keys, depth: int
 ) -> Iterator[Row]:
-    def below(keys: Keys) -> int:
+    def bytes_below(keys: Keys) -> int:
         return sum(size for path, size in sizes.items() if path[: len(keys)] == keys)
 
     def names(flow: Flow) -> tuple[str, ...]:
@@ -143,15 +170,15 @@ def _rows(
 
     for name, stage in pipeline.owners.items():
         keys = (*at, *pipeline.keys_of(name))
-        own = below(keys) - sum(below(keys + inner) for inner in stage.inners())
+        own = bytes_below(keys) - sum(bytes_below(keys + inner) for inner in stage.inners())
         yield Row(name, depth, _settings(stage), names(stage.acts_on(flow)), own)
         flows = stage.inner_flows(flow)
         for inner_keys, inner in stage.inners().items():
-            labelled = len(flows) > 1
-            if labelled:
+            labeled = len(flows) > 1
+            if labeled:
                 yield Row(join(inner_keys), depth + 1, "", names(flows[inner_keys]), 0)
             yield from _rows(
-                inner, flows[inner_keys], sizes, keys + inner_keys, depth + 1 + labelled
+                inner, flows[inner_keys], sizes, keys + inner_keys, depth + 1 + labeled
             )
 
 

@@ -1,4 +1,4 @@
-"""Runs that are saved halfway. As a program, it resumes them in a new process."""
+"""A training run to checkpoint halfway. Run as a script, this file resumes the checkpoints."""
 
 import json
 import sys

@@ -38,7 +38,7 @@ def test_a_stored_sparse_and_narrow_run_of_format_1_resumes():
 
 
 def replayed_in_numpy(table, state):
-    """Each row's missed steps of AdamW, one at a time."""
+    """Applies each row's missed steps of AdamW, one at a time."""
     mu, nu = (state["scale_by_adam"][name]["t"].astype(float) for name in ("mu", "nu"))
     for step in range(700):
         missed = (state["catch_up"]["last_step"]["t"] <= step)[:, None]

@@ -15,7 +15,7 @@ def floats(tx, state):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("tx", [x for x in TRANSFORMS if name(x) != "scale_by_muon"], ids=name)
-def test_setting_every_value_is_the_optimizer_built_with_them(tx):
+def test_setting_every_value_matches_an_optimizer_built_with_those_values(tx):
     state = tx.init(tree(0))
     higher = ("threshold", "eta_plus")
     values = {k: x * (1.25 if k in higher else 0.75) for k, x in floats(tx, state).items()}
@@ -83,7 +83,7 @@ def test_a_sweep_runs_under_vmap():
         (g.lars(1), "learning_rate weight_decay trust_coefficient eps momentum"),
     ],
 )
-def test_names_are_the_ones_typed_and_each_sets_its_own(tx, names):
+def test_names_are_the_users_arguments_and_each_sets_only_its_own_value(tx, names):
     names = names.split()
     state = tx.init([1.0, 1.0])
     assert list(g.hyperparams(tx, state)) == names

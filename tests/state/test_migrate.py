@@ -13,7 +13,7 @@ from tests.runs import assert_close, assert_equal, dense, normal, run, sparse_gr
 GRADS = [tree(seed) for seed in (1, 2, 3)]
 
 
-def untyped(state):
+def without_template(state):
     return serialization.msgpack_restore(serialization.to_bytes(state))
 
 
@@ -21,12 +21,12 @@ def untyped(state):
 @pytest.mark.parametrize("tx", [x for x in TRANSFORMS if name(x) != "scale_by_muon"], ids=name)
 def test_to_the_same_optimizer_everything_is_kept(tx):
     params, state = run(tx, tree(0), GRADS, value=1.0)
-    new, report = g.migrate(untyped(state), tx, params)
+    new, report = g.migrate(without_template(state), tx, params)
     assert_equal(new, state)
     assert report.fresh == report.dropped == report.grown == ()
 
 
-def test_stages_and_leaves_may_come_and_go(tmp_path):
+def test_stages_and_leaves_may_be_added_and_removed(tmp_path):
     old_tx, tx = g.chain(g.ema(0.5), g.adam(0.1)), g.chain(g.adam(0.1), g.trace(0.5))
     params, old = run(old_tx, tree(0), [*GRADS, {**tree(4), "bias": None}])
     with ocp.StandardCheckpointer() as checkpointer:
@@ -51,7 +51,7 @@ def test_stages_and_leaves_may_come_and_go(tmp_path):
         g.adam(g.linear_schedule(0.1, 0.0, 9), catch_up=True),
     ],
 )
-def test_a_wrapper_may_come_and_go(wrapped):
+def test_a_wrapper_may_be_added_and_removed(wrapped):
     plain = g.adam(g.linear_schedule(0.1, 0.0, 9))
     params, state = run(plain, tree(0), GRADS[:1])
     for tx, grads in (wrapped, GRADS[1:2]), (plain, GRADS[2:]):
@@ -59,14 +59,14 @@ def test_a_wrapper_may_come_and_go(wrapped):
     assert_close(params, run(plain, tree(0), GRADS)[0], 1e-6)
 
 
-def test_a_new_stage_does_not_take_the_history_of_its_namesake():
+def test_a_new_stage_does_not_copy_the_state_of_one_with_the_same_name():
     _, old = run(g.trace(0.5), tree(0), GRADS)
     state, _ = g.migrate(old, tx := g.chain(g.trace(0.5), g.masked(g.trace(0.5), True)), tree(0))
     assert_equal(state, {**tx.init(tree(0)), **old})
 
 
 @pytest.mark.slow
-def test_rows_that_lag_are_kept_through_a_longer_history_or_else_it_asks_for_a_flush():
+def test_lagging_rows_survive_a_longer_history_or_migrate_asks_for_a_flush():
     tx = g.adamw(0.1, weight_decay=0.5, catch_up=True)
     table, old = run(tx, normal(0, 9, 3), sparse_gradients(4, 9, 2))
     want, flushed = g.flush(tx, table, old)
@@ -80,17 +80,17 @@ def test_rows_that_lag_are_kept_through_a_longer_history_or_else_it_asks_for_a_f
         assert "scale_by_adam/mu" in g.migrate(flushed, other, want)[1].kept
 
 
-def test_shrinking_or_renaming_a_table_whose_rows_lag_is_loud_and_removing_it_is_not():
+def test_shrinking_or_renaming_a_table_whose_rows_lag_warns_and_removing_it_does_not():
     tx, grads = g.adamw(0.1, catch_up=True), sparse_gradients(4, 9, 2)
     params, old = run(tx, {"a": normal(0, 9, 3), "b": 1.0}, [{"a": x, "b": 1.0} for x in grads])
     with pytest.warns(UserWarning, match="before you edit the model"):
         g.migrate(old, tx, {**params, "a": params["a"][:5]})
-    with pytest.warns(UserWarning, match="'a' has gone"):
+    with pytest.warns(UserWarning, match="'a' was renamed"):
         g.migrate(old, tx, {"c": params["a"], "b": 1.0})
     assert "scale_by_adam/mu/a" in g.migrate(old, tx, {"b": 1.0})[1].dropped
 
 
-def test_a_grown_table_keeps_its_rows_and_its_new_ones_owe_nothing():
+def test_a_grown_table_keeps_its_rows_and_its_new_rows_are_up_to_date():
     tx, new_rows = g.adamw(0.1, weight_decay=0.5, catch_up=True), jnp.ones((2, 3))
     table, old = run(tx, normal(0, 9, 3), sparse_gradients(4, 9, 2))
     state, report = g.migrate(old, tx, grown := jnp.concatenate([table, new_rows]))
@@ -117,7 +117,9 @@ def test_slots_are_converted_between_state_dtypes(dtype):
 
 @pytest.mark.exhaustive
 @pytest.mark.usefixtures("standard_promotion")
-@pytest.mark.parametrize("restore", [lambda state: state, untyped], ids=["live", "restored"])
+@pytest.mark.parametrize(
+    "restore", [lambda state: state, without_template], ids=["live", "restored"]
+)
 @pytest.mark.parametrize(
     "make",
     [
@@ -148,5 +150,5 @@ def test_the_result_shares_no_buffer_with_the_old_state():
 
 
 def test_parameters_in_place_of_the_state_are_an_error():
-    with pytest.raises(ValueError, match="no state that it knows"):
+    with pytest.raises(ValueError, match="not an optimizer state that gradtx recognizes"):
         g.migrate(tree(0), g.adam(0.1), tree(0))

@@ -60,12 +60,12 @@ def test_stored_narrow_state_goes_through_update_migrate_and_reset(name, dtype, 
     assert jax.tree.map(jax.typeof, migrated) == jax.tree.map(jax.typeof, tx.init(params))
     cleared = g.reset(tx, case["state"], params, keep_step=False)
     assert jax.tree.map(jax.typeof, cleared) == jax.tree.map(jax.typeof, case["state"])
-    # FTRL's first value, 0.1, is rounded to the stored format.
+    # FTRL's initial accumulator, 0.1, is rounded to the stored format.
     assert_close(g.migrate(cleared, EARLIER[name], params)[0], EARLIER[name].init(params), 2**-12)
 
 
 @pytest.mark.slow
-def test_int8_state_goes_on_with_a_decay_that_would_have_stored_it_otherwise():
+def test_int8_state_still_works_under_a_decay_that_would_pick_another_encoding():
     fast, slow = (g.trace(x, state_dtype="int8") for x in (0.5, 1.0))
     for old, new in (fast, slow), (slow, fast):
         updates, _ = new.update(PARAMS, run(old, PARAMS, [PARAMS])[1])

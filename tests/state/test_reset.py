@@ -25,12 +25,12 @@ GRADS = [tree(seed) for seed in (1, 2, 3)]
         g.master_weights(g.inject_hyperparams(g.adafactor)(0.1, 2)),
     ],
 )
-def test_without_the_step_a_reset_is_a_new_state(tx):
+def test_a_reset_without_keep_step_equals_a_new_state(tx):
     params, state = run(tx, tree(0), GRADS)
     assert_equal(g.reset(tx, state, params, keep_step=False), tx.init(params))
 
 
-def test_by_default_the_counts_and_the_values_set_stay():
+def test_by_default_a_reset_keeps_the_counts_and_the_overrides():
     tx = g.adam(0.1)
     params, state = run(tx, tree(0), GRADS, g.set_hyperparams(tx, tx.init(tree(0)), b1=0.5))
     want = jax.tree.map(lambda x: x, state)
