@@ -1,4 +1,4 @@
-"""The functions of ``gradtx.tree``, under the names that ``optax.tree_utils`` has for them."""
+"""The functions of ``gradtx.tree``, under their names in ``optax.tree_utils``."""
 
 import functools
 
@@ -42,7 +42,7 @@ from gradtx.tree_utils.moments import (
 )
 from gradtx.tree_utils.search import NamedTupleKey, tree_get, tree_get_all_with_path, tree_set
 
-# Names that optax has deprecated, and programs still use.
+# optax has deprecated these names, but programs still use them.
 tree_scalar_mul, tree_add_scalar_mul, tree_l2_norm = tree_scale, tree_add_scale, tree_norm
 tree_l1_norm = functools.partial(tree_norm, ord=1)
 tree_linf_norm = functools.partial(tree_norm, ord="inf")

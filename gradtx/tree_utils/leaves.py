@@ -1,4 +1,4 @@
-"""Mapping over trees with each ``SparseRows`` as one leaf."""
+"""Maps over pytrees, treating each ``SparseRows`` as one leaf."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from gradtx.aliases import PyTree
 from gradtx.sparse.rows import SparseRows, with_values
 
 
-def is_rows(node: Any) -> bool:
+def is_rows(node: object) -> bool:
     return isinstance(node, SparseRows)
 
 
@@ -26,7 +26,7 @@ def map_leaves(f: Callable[..., Any], *trees: PyTree, with_none: bool = False) -
 
 
 def on_values(f: Callable[[Any], Any], leaf: Any) -> Any:
-    """For a function of each element that keeps zeros."""
+    """Applies ``f`` to an array, or to the values of ``SparseRows``. ``f`` must map 0 to 0."""
     return with_values(leaf, f(leaf.values)) if is_rows(leaf) else f(leaf)
 
 

@@ -1,7 +1,9 @@
-"""Finding and replacing the entries of a state by name."""
+"""Finds and replaces the entries of an optimizer's state by name."""
+
+from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -13,12 +15,28 @@ from gradtx.core.spec.slots import COUNT, LEAF_COUNTS
 from gradtx.tree_utils import stage_states
 
 KeyPath: TypeAlias = tuple[Any, ...]
-Filter: TypeAlias = Callable[[KeyPath, Any], bool] | None
+Filter: TypeAlias = Callable[[KeyPath, Any], bool]
 
 
 @dataclasses.dataclass(frozen=True)
 class NamedTupleKey:
-    """A field in a path. For an entry of a gradtx stage, ``tuple_name`` is optax's class for it."""
+    """A path element for a field of a NamedTuple, or for an entry of a gradtx stage's state.
+
+    It appears in the paths that ``gradtx.tree.get_all_with_path`` returns and that ``filtering``
+    functions receive. Use it to tell apart entries with the same name.
+
+    Attributes:
+        tuple_name: The NamedTuple's class name. For a gradtx stage, the name of optax's class for
+            that stage's state, or else the stage's own name.
+        name: The name of the field.
+
+    Examples:
+        >>> import gradtx
+        >>> state = gradtx.adam(0.1).init(0.0)
+        >>> [(path, value)] = gradtx.tree.get_all_with_path(state, "mu")
+        >>> path[-1]
+        NamedTupleKey(tuple_name='ScaleByAdamState', name='mu')
+    """
 
     tuple_name: str
     name: str
@@ -29,7 +47,10 @@ class NamedTupleKey:
 
 @dataclasses.dataclass(frozen=True)
 class _Match:
-    """``priority`` is above 0 for a count that optax's stage may not have."""
+    """An entry that a search found.
+
+    ``priority`` is 0, except for a count that optax's stage may not have. Reads prefer the lowest.
+    """
 
     path: KeyPath
     value: Any
@@ -38,22 +59,41 @@ class _Match:
 
 
 def tree_get_all_with_path(
-    tree: PyTree, key: Any, filtering: Filter = None
-) -> list[tuple[Any, Any]]:
-    """Each entry of this name, with its path, for which ``filtering(path, value)`` holds.
+    tree: PyTree, key: Hashable, filtering: Filter | None = None
+) -> list[tuple[KeyPath, Any]]:
+    """Finds every entry with a given name in a pytree, such as an optimizer's state.
 
-    The name is a dict's key, a NamedTuple's field, or the class of a NamedTuple. In a gradtx state,
-    optax's class names find the stages as NamedTuples, narrow slots are decoded, and ``count``
-    finds the counts that optax keeps, or else one of the others. If the optimizer catches up,
-    ``flush`` before you read or write a slot. Outside ``jit`` there is a warning.
+    In a gradtx state, moments stored in a 16-bit or 8-bit ``state_dtype`` are decoded. Every gradtx
+    stage has a ``count``, but that key finds only the counts that optax would have, or else one of
+    the others. With ``catch_up=True``, call ``gradtx.flush`` before you read a moment. Outside
+    ``jit``, a warning says if you need to.
+
+    Args:
+        tree: The pytree to search.
+        key: A dict key, a NamedTuple's field, or a NamedTuple's class name. In a gradtx state,
+            optax's class names such as ``"ScaleByAdamState"`` find the matching stage, as a
+            NamedTuple.
+        filtering: A function ``filtering(path, value)`` that returns whether an entry counts. The
+            path is a tuple of JAX's keys and ``NamedTupleKey``.
+
+    Returns:
+        A list of ``(path, value)`` pairs, outermost first.
+
+    Examples:
+        >>> import gradtx
+        >>> tx = gradtx.chain(gradtx.scale_by_adam(), gradtx.scale_by_rms())
+        >>> for path, value in gradtx.tree.get_all_with_path(tx.init(0.0), "nu"):
+        ...     print(path[-1], value)
+        ScaleByAdamState.nu 0.0
+        ScaleByRmsState.nu 0.0
     """
     found: list[_Match] = []
 
-    def note(match: _Match, name: Any) -> Any:
+    def collect(match: _Match, name: Hashable) -> Any:
         found.append(match)
         return match.value
 
-    _Editor({key}, filtering, note).tree(tree)
+    _Editor({key}, filtering, collect).tree(tree)
     best = min((match.priority for match in found), default=0)
     found = [match for match in found if match.priority == best][: 1 if best else None]
     if any(match.is_slot for match in found):
@@ -62,17 +102,37 @@ def tree_get_all_with_path(
     return [(x.path, x.value) for x in sorted(found, key=lambda match: len(match.path))]
 
 
-def tree_get(tree: PyTree, key: Any, default: Any = None, filtering: Filter = None) -> Any:
-    """The one entry of this name, or ``default``. See ``tree_get_all_with_path``.
+def tree_get(
+    tree: PyTree, key: Hashable, default: object = None, filtering: Filter | None = None
+) -> Any:
+    """Returns the one entry with a given name in a pytree, such as Adam's ``mu`` in a state.
+
+    In a gradtx state, moments stored in a 16-bit or 8-bit ``state_dtype`` are decoded. Every gradtx
+    stage has a ``count``, but that key finds only the counts that optax would have, or else one of
+    the others. With ``catch_up=True``, call ``gradtx.flush`` before you read a moment. Outside
+    ``jit``, a warning says if you need to.
 
     As in optax, ``learning_rate`` is in the state only under ``inject_hyperparams`` or a line
     search. ``gradtx.hyperparams`` reads it for any optimizer.
 
-    >>> import gradtx
-    >>> tx = gradtx.chain(gradtx.clip(5.0), gradtx.adam(0.1, b1=0.5))
-    >>> _, state = tx.update(3.0, tx.init(0.0))
-    >>> print(gradtx.tree.get(state, "count"), gradtx.tree.get(state, "mu"))
-    1 1.5
+    Args:
+        tree: The pytree to search.
+        key: A dict key, a NamedTuple's field, or a NamedTuple's class name. In a gradtx state,
+            optax's class names such as ``"ScaleByAdamState"`` find the matching stage, as a
+            NamedTuple.
+        default: The result if nothing matches.
+        filtering: A function ``filtering(path, value)`` that returns whether an entry counts. The
+            path is a tuple of JAX's keys and ``NamedTupleKey``.
+
+    Raises:
+        KeyError: If several entries match. Pick one with ``filtering``.
+
+    Examples:
+        >>> import gradtx
+        >>> tx = gradtx.chain(gradtx.clip(5.0), gradtx.adam(0.1, b1=0.5))
+        >>> _, state = tx.update(3.0, tx.init(0.0))
+        >>> print(gradtx.tree.get(state, "count"), gradtx.tree.get(state, "mu"))
+        1 1.5
     """
     found = tree_get_all_with_path(tree, key, filtering)
     if len(found) > 1:
@@ -81,15 +141,32 @@ def tree_get(tree: PyTree, key: Any, default: Any = None, filtering: Filter = No
     return found[0][1] if found else default
 
 
-def tree_set(tree: PyTree, filtering: Filter = None, /, **kwargs: Any) -> PyTree:
-    """The tree with these values in every entry of their names. See ``tree_get_all_with_path``.
+def tree_set(tree: PyTree, filtering: Filter | None = None, /, **kwargs: Any) -> PyTree:
+    """Returns a copy of a pytree in which every entry with a given name has a new value.
 
-    In a gradtx state, ``count`` reaches every schedule and every leaf's bias correction.
+    In a gradtx state, ``count`` sets the step of every schedule and every bias correction, and
+    moments are encoded in their ``state_dtype``. With ``catch_up=True``, call ``gradtx.flush``
+    before you write a moment. To change a hyperparameter, use ``gradtx.set_hyperparams``.
 
-    >>> import gradtx
-    >>> tx = gradtx.sgd(gradtx.linear_schedule(1.0, 0.0, 10))
-    >>> print(tx.update(2.0, gradtx.tree.set(tx.init(0.0), count=5))[0])
-    -1.0
+    Args:
+        tree: The pytree, such as an optimizer's state.
+        filtering: A function ``filtering(path, value)`` that returns whether an entry counts. The
+            path is a tuple of JAX's keys and ``NamedTupleKey``.
+        **kwargs: The new values. Each name is a dict key, a NamedTuple's field, or a NamedTuple's
+            class name. In a gradtx state, optax's class names such as ``ScaleByAdamState`` set the
+            matching stage from a NamedTuple.
+
+    Raises:
+        KeyError: If a name matches nothing.
+
+    Examples:
+        Skip to step 5 of a schedule, where the learning rate is 0.5.
+
+        >>> import gradtx
+        >>> tx = gradtx.sgd(gradtx.linear_schedule(1.0, 0.0, 10))
+        >>> state = gradtx.tree.set(tx.init(0.0), count=5)
+        >>> print(tx.update(2.0, state)[0])
+        -1.0
     """
     unused, slots = set(kwargs), []
 
@@ -112,13 +189,13 @@ def tree_set(tree: PyTree, filtering: Filter = None, /, **kwargs: Any) -> PyTree
 
 @dataclasses.dataclass(frozen=True)
 class _Editor:
-    """Puts ``edit(match, name)`` in place of each match. Unchanged nodes keep their identity."""
+    """Replaces each match by ``edit(match, name)``. Unchanged subtrees keep their identity."""
 
-    names: set[Any]
-    filtering: Filter
+    names: set[Hashable]
+    filtering: Filter | None
     edit: Callable[[_Match, Any], Any]
 
-    def entry(self, name: Any, match: _Match) -> Any:
+    def entry(self, name: Hashable, match: _Match) -> Any:
         new = self._replaced(name, match)
         return self.tree(new, match.path) if new is match.value else new
 
@@ -128,25 +205,27 @@ class _Editor:
         if not (is_stage or _is_named_tuple(node)):
             is_clock = name == CLOCK and isinstance(node, Mapping)
             return node if is_clock else self._container(node, path)
-        kind = stage_states.optax_name(name) if is_stage else type(node).__name__
-        if kind != name and kind in self.names:
+        class_name = stage_states.optax_name(name) if is_stage else type(node).__name__
+        if class_name != name and class_name in self.names:
             old = stage_states.as_named_tuple(node, name) if is_stage else node
             match = _Match(path, old, is_slot=is_stage and LEAF_COUNTS in node)
-            if (new := self._replaced(kind, match)) is not old:
+            if (new := self._replaced(class_name, match)) is not old:
                 return _with_fields(node, name, new) if is_stage else new
-        return self._stage(node, path, kind) if is_stage else self._named_tuple(node, path, kind)
+        if is_stage:
+            return self._stage(node, path, class_name)
+        return self._named_tuple(node, path, class_name)
 
-    def _replaced(self, name: Any, match: _Match) -> Any:
+    def _replaced(self, name: Hashable, match: _Match) -> Any:
         is_wanted = name in self.names
         if is_wanted and (self.filtering is None or self.filtering(match.path, match.value)):
             return self.edit(match, name)
         return match.value
 
-    def _stage(self, stage: Any, path: KeyPath, kind: str) -> Any:
-        """The keys inside a slot are the model's names, and are not searched."""
+    def _stage(self, stage: Any, path: KeyPath, class_name: str) -> Any:
+        """Edits a stage's entries. Keys inside a slot name the model's layers, and are skipped."""
         name = stage_states.name_at(path)
         for key in stage_states.visible_keys(stage):
-            at = (*path, NamedTupleKey(kind, key))
+            at = (*path, NamedTupleKey(class_name, key))
             if key in self.names:
                 old = stage_states.decoded(stage, name, key)
                 priority = stage_states.count_priority(name) if key == COUNT else 0
@@ -157,10 +236,13 @@ class _Editor:
                 stage = {**stage, key: new}
         return stage
 
-    def _named_tuple(self, node: Any, path: KeyPath, kind: str) -> Any:
+    def _named_tuple(self, node: Any, path: KeyPath, class_name: str) -> Any:
         hidden = "hyperparams_states" if isinstance(node, InjectHyperparamsState) else None
         old = {key: x for key, x in node._asdict().items() if key != hidden}
-        new = {k: self.entry(k, _Match((*path, NamedTupleKey(kind, k)), x)) for k, x in old.items()}
+        new = {
+            k: self.entry(k, _Match((*path, NamedTupleKey(class_name, k)), x))
+            for k, x in old.items()
+        }
         return node if all(new[key] is x for key, x in old.items()) else node._replace(**new)
 
     def _container(self, node: Any, path: KeyPath) -> Any:
@@ -170,7 +252,7 @@ class _Editor:
             return node
 
         def one(key: Any, child: Any) -> Any:
-            # The slot `trace` is in the stage `trace`, and is the one that is meant.
+            # The stage `trace` has a slot that is also named `trace`. Match only the slot.
             if isinstance(node, Mapping) and not (
                 stage_states.is_stage_state(child, str(key.key)) and key.key in child
             ):
@@ -183,7 +265,7 @@ class _Editor:
 
 
 def _with_fields(stage: Any, name: str, given: Any) -> Any:
-    """The stage's state with the fields of a NamedTuple, which may be optax's own."""
+    """Writes the fields of a NamedTuple, which may be one of optax's, into a stage's state."""
     if not (_is_named_tuple(given) and set(given._fields) <= set(stage)):
         raise TypeError(
             f"tree_set: {name} takes a NamedTuple with fields among "
@@ -194,9 +276,9 @@ def _with_fields(stage: Any, name: str, given: Any) -> Any:
     return stage
 
 
-def _is_named_tuple(node: Any) -> bool:
+def _is_named_tuple(node: object) -> bool:
     return isinstance(node, tuple) and hasattr(node, "_fields")
 
 
-def _shown(key: Any) -> str:
+def _shown(key: object) -> str:
     return f".{key.name}" if isinstance(key, NamedTupleKey) else str(key)

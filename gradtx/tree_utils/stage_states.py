@@ -1,4 +1,8 @@
-"""A gradtx stage's state as code written for optax expects to find it."""
+"""Presents a gradtx stage's state in the form that code written for optax expects.
+
+A slot is an array that a stage keeps for each parameter, such as Adam's ``mu``. A narrow slot is
+stored in a 16-bit or 8-bit encoding, and must be decoded before use.
+"""
 
 import collections
 import functools
@@ -10,17 +14,17 @@ import jax
 import jax.numpy as jnp
 
 from gradtx import dtypes
-from gradtx.aliases import PyTree
+from gradtx.aliases import OptState, PyTree
 from gradtx.core.leaf import narrow
 from gradtx.core.leaf.catch_up import CLOCK
 from gradtx.core.leaf.codec import SCALES, Codec
 from gradtx.core.spec.slots import COUNT, IS_SET, LEAF_COUNTS, OVERRIDES, Slot
-from gradtx.paths import Leaves, quote
+from gradtx.paths import Leaves, Path, quote
 from gradtx.sparse.indexing import is_known
 from gradtx.state.histories import lagging_leaves
 from gradtx.state.old_state import OldState
 
-_COUNTED = {
+_OPTAX_CLASSES_WITH_COUNT = {
     "add_noise": "AddNoiseState",
     "ema": "EmaState",
     "scale_by_adam": "ScaleByAdamState",
@@ -38,8 +42,8 @@ _COUNTED = {
     "scale_by_schedule": "ScaleByScheduleState",
     "scale_by_yogi": "ScaleByAdamState",
 }
-"""optax's class for each stage that it keeps a count for. In gradtx every stage has one."""
-_OTHERS = {
+"""optax's state class for each stage that has a count in optax. In gradtx, every stage has."""
+_OTHER_OPTAX_CLASSES = {
     "scale_by_adadelta": "ScaleByAdaDeltaState",
     "scale_by_backtracking_linesearch": "ScaleByBacktrackingLinesearchState",
     "scale_by_learning_rate": "ScaleByScheduleState",
@@ -52,9 +56,7 @@ _OTHERS = {
     "trace": "TraceState",
     "zero_nans": "ZeroNansState",
 }
-
-
-_ONLY_OURS = {
+_OTHER_GRADTX_STAGES = {
     "ftrl",
     "params_ema",
     "prodigy",
@@ -65,30 +67,37 @@ _ONLY_OURS = {
     "scale_by_soap",
     "schedule_free",
 }
-_SQUARES = {"e_g", "e_x", "n", "nu", "nu_max", "step_sizes", "sum_of_squares"}
-"""The slots of gradtx's own rules that are declared ``real``, but for these:"""
-_EXCEPTIONS = {("scale_by_factored_rms", "v"), ("scale_by_sm3", "nu")}
+_REAL_SLOTS = {"e_g", "e_x", "n", "nu", "nu_max", "step_sizes", "sum_of_squares"}
+"""The slots that gradtx's rules declare with ``real=True``, which affects their encoding."""
+_REAL_SLOT_EXCEPTIONS = {("scale_by_factored_rms", "v"), ("scale_by_sm3", "nu")}
+"""The (stage, slot) pairs for which ``_REAL_SLOTS`` gives the wrong answer."""
 
 
 def name_at(path: tuple[Any, ...]) -> str:
-    """The dict key that one of JAX's key paths ends in, if any."""
+    """Returns the dict key at the end of a JAX key path, or ``""`` if there is none."""
     return str(getattr(path[-1], "key", "")) if path else ""
 
 
-def is_stage_state(node: Any, name: str) -> bool:
-    """``name`` is its key in the state."""
-    if not isinstance(node, Mapping) or COUNT not in node or _unnumbered(name) in ("", "custom"):
+def is_stage_state(node: object, name: str) -> bool:
+    """Returns whether ``node``, found under the key ``name``, is the state of a gradtx stage."""
+    if (
+        not isinstance(node, Mapping)
+        or COUNT not in node
+        or _without_number(name) in ("", "custom")
+    ):
         return False
     return OVERRIDES in node or LEAF_COUNTS in node or len(node) == 1
 
 
 def optax_name(name: str) -> str:
-    return (_COUNTED | _OTHERS).get(_unnumbered(name), name)
+    return (_OPTAX_CLASSES_WITH_COUNT | _OTHER_OPTAX_CLASSES).get(_without_number(name), name)
 
 
 def count_priority(name: str) -> int:
-    """0 where optax always has this count, 1 where it has for a schedule, and else 2."""
-    return 0 if _unnumbered(name) in _COUNTED else 1 if "learning_rate" in name else 2
+    """Returns 0 if optax's stage always has a count, 1 if it has one for a schedule, and else 2."""
+    if _without_number(name) in _OPTAX_CLASSES_WITH_COUNT:
+        return 0
+    return 1 if "learning_rate" in name else 2
 
 
 def visible_keys(stage: Mapping[str, Any]) -> list[str]:
@@ -97,13 +106,13 @@ def visible_keys(stage: Mapping[str, Any]) -> list[str]:
 
 
 def is_like_params(name: str, key: str) -> bool:
-    """False for the square matrices of SOAP and Shampoo, which only share the parameters' paths."""
-    is_two_sided = _unnumbered(name) in ("scale_by_shampoo", "scale_by_soap")
+    """Returns ``False`` for SOAP's and Shampoo's square matrices, which have other shapes."""
+    is_two_sided = _without_number(name) in ("scale_by_shampoo", "scale_by_soap")
     return not (is_two_sided and key.startswith(("left", "right")))
 
 
 def as_named_tuple(stage: Mapping[str, Any], name: str) -> Any:
-    """The stage's state with optax's class name, and its entries as fields."""
+    """Returns a stage's decoded state as a NamedTuple with the name of optax's class."""
     hidden = {LEAF_COUNTS, IS_SET, *([COUNT] if count_priority(name) == 2 else [])}
     keys = sorted(set(visible_keys(stage)) - hidden)
     return _tuple_type(optax_name(name), tuple(keys))(*(decoded(stage, name, x) for x in keys))
@@ -114,8 +123,8 @@ def _tuple_type(name: str, fields: tuple[str, ...]) -> Any:
     return collections.namedtuple(name, fields)
 
 
-def warn_of_lagging_rows(state: Any, caller: str) -> None:
-    """For code that reads or writes slots. It can tell only outside ``jit``."""
+def warn_of_lagging_rows(state: OptState, caller: str) -> None:
+    """Warns if any rows have yet to catch up. Under ``jit`` it cannot tell, and stays silent."""
     arrays = {path: x for path, x in Leaves(state).items() if CLOCK in path and x is not None}
     if not (arrays and all(isinstance(x, jax.Array) and is_known(x) for x in arrays.values())):
         return
@@ -128,19 +137,20 @@ def warn_of_lagging_rows(state: Any, caller: str) -> None:
 
 
 def check_no_narrow_slots(tree: PyTree, caller: str) -> None:
-    def is_stage(node: Any) -> bool:
+    def is_stage(node: object) -> bool:
         return isinstance(node, Mapping) and LEAF_COUNTS in node
 
     for stage in filter(is_stage, jax.tree.leaves(tree, is_stage)):
         for key in (x for x in stage if is_narrow(stage, x)):
             raise ValueError(
-                f"{caller}: the slot {key!r} holds codes and not numbers, which a cast ruins. "
-                "Use gradtx.migrate(state, tx, params), where tx has the state_dtype that you want."
+                f"{caller}: the slot {key!r} is encoded in a narrow format, which a cast would "
+                "corrupt. Use gradtx.migrate(state, tx, params), where tx has the state_dtype "
+                "that you want."
             )
 
 
 def is_narrow(stage: Mapping[str, Any], key: str) -> bool:
-    """Whether that slot's arrays are codes, and not the numbers themselves."""
+    """Returns whether the entry ``key`` is a slot in a narrow encoding."""
     stored = set(map(dtypes.dtype_of, jax.tree.leaves(stage[key])))
     return LEAF_COUNTS in stage and bool(stored.intersection(narrow.NARROW))
 
@@ -149,11 +159,11 @@ def decoded(stage: Mapping[str, Any], name: str, key: str) -> PyTree:
     if not is_narrow(stage, key):
         return stage[key]
     codec, leaves = _codec(name, key), Leaves(stage[key])
-    return leaves.rebuild({path: codec.read(arrays) for path, arrays in _stored(stage, key)})
+    return leaves.rebuild({path: codec.read(arrays) for path, arrays in _stored_arrays(stage, key)})
 
 
 def with_entry(stage: Mapping[str, Any], name: str, key: str, value: Any) -> dict[str, Any]:
-    """The stage's state with this entry in force."""
+    """Returns a stage's state with ``key`` set to ``value``, encoded if the slot is narrow."""
     if key == COUNT:
         counts = (x for x in (COUNT, LEAF_COUNTS) if x in stage)
         return {**stage, **{x: _filled(stage[x], value) for x in counts}}
@@ -162,7 +172,7 @@ def with_entry(stage: Mapping[str, Any], name: str, key: str, value: Any) -> dic
     codec, given = _codec(name, key), Leaves(value)
     new = {
         path: codec.convert({key: jnp.asarray(given[path], jnp.float32)}, arrays[key])
-        for path, arrays in _stored(stage, key)
+        for path, arrays in _stored_arrays(stage, key)
     }
     trees = {x: Leaves(stage[x]) for x in codec.any_keys if x in stage}
     encoded = {
@@ -172,7 +182,7 @@ def with_entry(stage: Mapping[str, Any], name: str, key: str, value: Any) -> dic
 
 
 def _filled(counts: Any, value: Any) -> Any:
-    """Built on the old array, so that it keeps its dtype, its sharding and any leading axes."""
+    """Returns ``value`` broadcast to the shape, dtype and sharding of ``counts``."""
     if not isinstance(counts, jax.Array) or dtypes.dtype_of(value) is None:
         return value
     value = jnp.asarray(value, counts.dtype)
@@ -180,7 +190,7 @@ def _filled(counts: Any, value: Any) -> Any:
     return jnp.zeros_like(counts) + value
 
 
-def _stored(stage: Mapping[str, Any], key: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+def _stored_arrays(stage: Mapping[str, Any], key: str) -> Iterator[tuple[Path, dict[str, Any]]]:
     trees = {x: Leaves(stage[x]) for x in (key, key + SCALES) if x in stage}
     for path, array in trees[key].items():
         if array is not None:
@@ -188,15 +198,16 @@ def _stored(stage: Mapping[str, Any], key: str) -> Iterator[tuple[Any, dict[str,
 
 
 def _codec(name: str, key: str) -> Codec:
-    if (name := _unnumbered(name)) not in {*_COUNTED, *_OTHERS, *_ONLY_OURS}:
+    known = {*_OPTAX_CLASSES_WITH_COUNT, *_OTHER_OPTAX_CLASSES, *_OTHER_GRADTX_STAGES}
+    if (name := _without_number(name)) not in known:
         raise ValueError(
-            f"the slot {key!r} of {name} is in a narrow format, which the state alone does not "
-            "explain. Convert it first: gradtx.migrate(state, tx, params), where tx has no "
+            f"the slot {key!r} of {name} is in a narrow format that cannot be decoded without "
+            "the optimizer. Convert it first: gradtx.migrate(state, tx, params), where tx has no "
             "state_dtype."
         )
-    return Codec(key, Slot(real=(key in _SQUARES) != ((name, key) in _EXCEPTIONS)))
+    return Codec(key, Slot(real=(key in _REAL_SLOTS) != ((name, key) in _REAL_SLOT_EXCEPTIONS)))
 
 
-def _unnumbered(name: str) -> str:
+def _without_number(name: str) -> str:
     stem, _, number = name.rpartition("_")
     return stem if number.isdigit() else name

@@ -62,7 +62,7 @@ def pytest_configure():
 
 @pytest.fixture(autouse=True)
 def _step_size_by_position(request, monkeypatch):
-    """These cases read the step size as ``state[-1][0]``, and would else check nothing of ours."""
+    """Puts the step size at ``state[-1][0]``, where these cases read it, so they test gradtx."""
     if not request.node.nodeid.startswith("_src/linesearch_test.py::Backtracking"):
         return
 

@@ -40,7 +40,7 @@ class Counting(g.Rule):
 @pytest.mark.parametrize(
     "tx", [g.adam(0.1), g.sgd(lambda step: 0.1), g.add_noise(1.0, 0.5, 0), Counting()]
 )
-def test_one_that_depends_on_earlier_steps_does_not(tx):
+def test_a_stage_that_depends_on_earlier_steps_refuses_an_empty_state(tx):
     with pytest.raises(ValueError, match="not a state at all"):
         tx.update(tree(1), None)
 

@@ -1,4 +1,4 @@
-"""Each of optax's public names is gradtx's own, forwarded, or an error whose advice works."""
+"""Each of optax's public names is defined, is forwarded, or raises an error whose advice works."""
 
 import functools
 import inspect

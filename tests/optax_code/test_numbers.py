@@ -18,7 +18,7 @@ def matrices(params):
     return {name: x.ndim > 1 for name, x in params.items()}
 
 
-# Each takes the library.
+# Each program takes the library, gradtx or optax, and builds a transformation.
 PROGRAMS = [
     lambda m: m.identity(),
     lambda m: m.scale(-0.3),
@@ -193,7 +193,7 @@ def test_a_dozen_steps_give_optaxs_numbers(program):
 
 @pytest.mark.slow
 def test_radams_direction_is_that_of_jitted_optax():
-    # Outside jit optax takes b2**t another way, and is itself 3e-4 from this.
+    # Outside jit, optax computes b2**t differently, and is 3e-4 from its own jitted result.
     grads = [tree(seed) for seed in range(1, 13)]
     got, _ = run(gradtx.scale_by_radam(), tree(0), grads)
     assert_close(got, run_optax(optax.scale_by_radam(), tree(0), grads, jit=True))

@@ -123,7 +123,7 @@ def test_setting_a_rate_that_is_not_in_the_state_is_an_error():
 
 
 @pytest.mark.slow
-def test_setting_the_count_leaves_lagging_rows_their_steps():
+def test_setting_the_count_does_not_change_how_lagging_rows_catch_up():
     tx, rows = g.sgd(0.1, 0.9, catch_up=True), [g.SparseRows([n], [1.0], 9) for n in range(3)]
     params, state = run(tx, jnp.zeros(9), rows)
     assert_equal(g.flush(tx, params, g.tree.set(state, count=50))[0], g.flush(tx, params, state)[0])
@@ -146,7 +146,7 @@ def test_get_decodes_every_narrow_slot_as_the_engine_does(tx):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])
-def test_set_and_map_params_deal_in_the_numbers_of_narrow_slots(dtype):
+def test_set_and_map_params_decode_and_encode_narrow_slots(dtype):
     tx, params = g.adam(0.1, state_dtype=dtype), {"w": normal(0, 3, 64)}
     _, state = run(tx, params, [{"w": 1 + normal(1, 3, 64) ** 2}])
     nu = g.tree.get(state, "nu")
@@ -200,9 +200,9 @@ def test_a_stage_is_read_and_written_as_optaxs_class():
 
 def test_codes_are_not_cast_and_migrate_converts_them():
     _, state = run(g.adam(0.1, state_dtype="bfloat16"), jnp.zeros(2), [jnp.full(2, 5.0)])
-    with pytest.raises(ValueError, match=r"holds codes.*migrate"):
+    with pytest.raises(ValueError, match=r"encoded in a narrow format.*migrate"):
         g.tree.cast(state, jnp.float32)
-    with pytest.raises(ValueError, match=r"holds codes.*migrate"):
+    with pytest.raises(ValueError, match=r"encoded in a narrow format.*migrate"):
         g.tree.cast_like(state, jax.tree.map(np.float32, state))
     wide = g.migrate(state, g.adam(0.1), jnp.zeros(2))[0]
     assert_close(wide["scale_by_adam"]["mu"], jnp.full(2, 0.5), 2**-8)
