@@ -1,7 +1,7 @@
-"""Sparse gradients, a training step and the tools for a state, on Flax NNX's modules.
+"""Sparse gradients, a training step and optimizer-state tools for Flax NNX modules.
 
-Whatever a module changes as it runs, such as running means and random streams, advances as it does
-under NNX's own transformations.
+Variables that a module changes as it runs, such as batch statistics and random streams, are updated
+as they are under NNX's own transformations.
 """
 
 try:
@@ -9,7 +9,7 @@ try:
 except ImportError as error:
     raise ImportError(
         f"gradtx.nnx needs Flax's NNX, which does not import: {error}.\n"
-        "  Install or upgrade flax. If JAX is newer than Flax supports, install the JAX before it."
+        "  Install or upgrade flax. If Flax does not support this JAX yet, install an older JAX."
     ) from error
 
 from gradtx.nnx.autodiff import grad, value_and_grad

@@ -1,4 +1,4 @@
-"""A call with NNX objects among its arguments, as a pure function of their variables."""
+"""Turns a call with NNX objects among its arguments into a pure function of their variables."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -7,37 +7,43 @@ import jax
 from flax import nnx
 
 from gradtx import mutation
+from gradtx.aliases import PyTree
 from gradtx.frameworks import Static
 
 Flat: TypeAlias = dict[tuple[Any, ...], Any]
-"""Variables by path. A path starts with the number of its object."""
+"""Variables by path. A path starts with the index of the NNX object that holds the variable."""
 
 
-def is_object(node: Any) -> bool:
+def is_object(node: object) -> bool:
     return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
 class _Placeholder(Static):
-    """Stands for the object with this number."""
+    """Replaces an NNX object in the arguments, and holds that object's index."""
 
 
 jax.tree_util.register_static(_Placeholder)
 
 
 class Call:
-    """Some arguments, with their NNX objects taken apart together, so that sharing is kept.
+    """A call's arguments, with their NNX objects split into a graph and variables.
+
+    All the objects are split together, so variables that they share stay shared.
 
     Args:
-        arguments: Any tree.
-        trained: The objects in it whose variables are parameters, each with a filter for those.
+        arguments: Any pytree.
+        trained: The objects in ``arguments`` that have trainable variables, each paired with the
+            NNX filter that selects those variables.
 
     Attributes:
-        arguments: That tree, with placeholders for the objects.
-        params: The parameters of each trained object.
-        rest: All the other variables, by their paths.
+        arguments: The pytree, with placeholders in place of the objects.
+        params: The trainable variables of each trained object.
+        rest: All the other variables, by path.
     """
 
-    def __init__(self, arguments: Any, trained: Sequence[tuple[Any, Any]]) -> None:
+    def __init__(
+        self, arguments: PyTree, trained: Sequence[tuple[Any, nnx.filterlib.Filter]]
+    ) -> None:
         self._objects = objects = [each for each, _ in trained]
 
         def placeholder(node: Any) -> Any:
@@ -58,12 +64,13 @@ class Call:
         self.params = [params.get(n, nnx.State({})) for n in range(len(trained))]
 
     def run(
-        self, fn: Callable[[Any], Any], params: Sequence[Any], rest: Flat, arguments: Any
+        self, fn: Callable[[Any], Any], params: Sequence[Any], rest: Flat, arguments: PyTree
     ) -> tuple[Any, Flat, Flat]:
-        """``fn(arguments)`` on copies of the objects that hold these variables.
+        """Calls ``fn(arguments)`` on copies of the objects, filled with ``params`` and ``rest``.
 
-        Returns its result, what it has changed of ``rest``, and the same of the parameters. Only
-        the changes leave the call, since XLA would copy a frozen table on its way out.
+        Returns the result, the entries of ``rest`` that ``fn`` changed, and the parameters that it
+        overwrote. Unchanged variables are left out, because XLA would copy a frozen table to return
+        it.
         """
         given = nnx.State({n: own for n, own in enumerate(params) if not _is_empty(own)})
         variables = _flat(given) | rest
@@ -100,7 +107,7 @@ class Call:
         return result, rest, written
 
     def update(self, *changes: Flat) -> None:
-        """Changes the objects themselves."""
+        """Writes changed variables back to the original objects, in place."""
         for each in changes:
             for number, own in nnx.from_flat_state(each).items():
                 nnx.update(self._objects[number], own)
@@ -114,5 +121,5 @@ def _arrays(variables: Flat) -> dict[Any, Any]:
     return {(k, n): leaf for k, x in variables.items() for n, leaf in enumerate(jax.tree.leaves(x))}
 
 
-def _is_empty(state: Any) -> bool:
+def _is_empty(state: object) -> bool:
     return isinstance(state, nnx.State) and not state

@@ -1,15 +1,17 @@
-"""gradtx's functions of a state, on an ``nnx.Optimizer``. Most change it in place."""
+"""``flush``, ``reset`` and the other state tools, for an ``nnx.Optimizer``."""
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from gradtx import jaxprs
-from gradtx.aliases import PyTree, Selector
+from gradtx.aliases import ArrayLike, OptState, Params, PyTree, Selector, TransformationLike
 from gradtx.core.catching_up import views
 from gradtx.core.foreign import as_transform
 from gradtx.nnx.calls import Call, Flat
@@ -20,34 +22,87 @@ from gradtx.state import hyperparams
 from gradtx.state import migrate as migration
 from gradtx.state import reset as resetting
 from gradtx.state import up_to_date as reading
+from gradtx.state.migrate import Report
+
+T = TypeVar("T")
 
 
 def flush(model: nnx.Module, optimizer: nnx.Optimizer) -> None:
-    """Catches every row of the model up, before exporting it. See ``gradtx.flush``."""
+    """Brings every row of the model up to date in place, for an optimizer with ``catch_up=True``.
+
+    With catch-up, a row that sparse gradients skipped gets its missed momentum and weight decay
+    only when it is next touched, so the stored weights lag. Flush before you export or edit the
+    model. It costs one pass over the tables, and training can continue afterward.
+
+    Args:
+        model: The model, which is changed in place.
+        optimizer: The model's ``nnx.Optimizer``, which is changed in place.
+
+    Examples:
+        Row 0 misses the second step, in which its momentum would have moved it by -0.5.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> from flax import nnx
+        >>> model = nnx.Dict(table=nnx.Param(jnp.zeros(2)))
+        >>> tx = gradtx.sgd(1.0, momentum=0.5, catch_up=True)
+        >>> optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        >>> for row in (0, 1):
+        ...     rows = gradtx.SparseRows([row], [1.0], 2)
+        ...     _ = optimizer.update(model, nnx.State({"table": nnx.Param(rows)}))
+        >>> gradtx.nnx.flush(model, optimizer)
+        >>> print(model.table[...])
+        [-1.5 -1. ]
+    """
     state = state_of(optimizer, "flush")
     params, state = flushing.flush(optimizer.tx, params_of(model, optimizer), state)
     nnx.update(model, params)
     put_state(optimizer, state)
 
 
-def up_to_date(fn: Callable[..., Any], optimizer: nnx.Optimizer) -> Callable[..., Any]:
-    """``fn(model, ...)``, in which the tables read as if they had been flushed.
+def up_to_date(fn: Callable[..., T], optimizer: nnx.Optimizer) -> Callable[..., T]:
+    """Wraps ``fn(model, ...)`` so that it reads every embedding table as if it had been flushed.
 
-    Use it to evaluate in the middle of training, and around the loss in a step of your own. It
-    reads the optimizer's state at each call, so under ``nnx.jit`` the optimizer must be an
-    argument. If ``fn`` overwrites a table whose rows lag, that is an error, or under ``jit`` gives
-    NaN.
+    With ``catch_up=True``, the stored rows that sparse gradients skipped lag behind those of dense
+    training. The wrapped function catches up only the rows that ``fn`` looks up, and does not store
+    them. Use it to evaluate during training, and around the loss in a training step of your own.
+
+    If ``fn`` overwrites a table whose rows lag, the call raises ``ValueError``. Under ``jit`` it
+    cannot raise, and fills the table with NaN.
+
+    Args:
+        fn: Any function whose first argument is the model.
+        optimizer: The model's ``nnx.Optimizer``. Its state is read at each call, so under
+            ``nnx.jit`` it must be an argument of the jitted function.
+
+    Returns:
+        A function with the same arguments and result as ``fn``.
+
+    Examples:
+        Row 0 misses the second step, in which its momentum would have moved it by -0.5.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> from flax import nnx
+        >>> model = nnx.Dict(table=nnx.Param(jnp.zeros(2)))
+        >>> tx = gradtx.sgd(1.0, momentum=0.5, catch_up=True)
+        >>> optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        >>> for row in (0, 1):
+        ...     rows = gradtx.SparseRows([row], [1.0], 2)
+        ...     _ = optimizer.update(model, nnx.State({"table": nnx.Param(rows)}))
+        >>> def predict(model, row):
+        ...     return model.table[row]
+        >>> print(predict(model, 0), gradtx.nnx.up_to_date(predict, optimizer)(model, 0))
+        -1.0 -1.5
     """
     check_optimizer(optimizer, "up_to_date")
 
     @functools.wraps(fn)
-    def caught_up(model: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def caught_up(model: nnx.Module, /, *args: Any, **kwargs: Any) -> T:
         call = Call(((model, *args), kwargs), [(model, optimizer.wrt)])
         params, state = nnx.as_pure(call.params[0]), state_of(optimizer, "up_to_date")
         if jaxprs.is_staging() and _is_traced(params) and not _is_traced(state):
             raise TypeError(
                 "gradtx.nnx.up_to_date: the model is an argument of a jitted function, but the "
-                "optimizer is not, so every call would read today's state.\n"
+                "optimizer is not, so its current state would be compiled in as a constant.\n"
                 "  Pass both: nnx.jit(lambda model, optimizer, *batch: "
                 "up_to_date(fn, optimizer)(model, *batch))."
             )
@@ -56,7 +111,7 @@ def up_to_date(fn: Callable[..., Any], optimizer: nnx.Optimizer) -> Callable[...
             return call.run(lambda x: fn(*x[0], **x[1]), [params], call.rest, call.arguments)
 
         result, rest, written = reading.up_to_date(pure, optimizer.tx, state)(params)
-        call.update(rest, _unless_rows_lag(written, optimizer.tx, params, state))
+        call.update(rest, _check_overwritten_tables(written, optimizer.tx, params, state))
         return result
 
     return caught_up
@@ -67,8 +122,13 @@ def _is_traced(tree: PyTree) -> bool:
     return not leaves or any(isinstance(x, jax.core.Tracer) for x in leaves)
 
 
-def _unless_rows_lag(written: Flat, tx: Any, params: PyTree, state: Any) -> Flat:
-    """An overwritten table would catch up a second time. Where only a run can tell, it is NaN."""
+def _check_overwritten_tables(
+    written: Flat, tx: TransformationLike, params: Params, state: OptState
+) -> Flat:
+    """Raises if ``written`` has a table with lagging rows, which would catch up a second time.
+
+    Under ``jit`` the lag is not known until run time, so such a table is filled with NaN instead.
+    """
     tables = views(as_transform(tx, "tx"), params, state, may_fuse=False) if written else {}
     checked = dict(written)
     for path, variable in written.items():
@@ -84,8 +144,30 @@ def _unless_rows_lag(written: Flat, tx: Any, params: PyTree, state: Any) -> Flat
     return checked
 
 
-def set_hyperparams(optimizer: nnx.Optimizer, /, **values: Any) -> None:
-    """Puts these values in force, with no new compilation. See ``gradtx.set_hyperparams``."""
+def set_hyperparams(optimizer: nnx.Optimizer, /, **values: ArrayLike | None) -> None:
+    """Changes an ``nnx.Optimizer``'s hyperparameters in place, without recompiling the step.
+
+    Flags, sizes, initial values and arguments that were ``None`` cannot change.
+
+    Args:
+        optimizer: An ``nnx.Optimizer`` around a gradtx optimizer.
+        **values: The new values, by argument name. A number also replaces a schedule, and ``None``
+            restores the original value or schedule. Where two stages share a name, use
+            ``"stage.name"``, or a glob for all of them: ``**{"*.learning_rate": 1e-4}``.
+
+    Raises:
+        ValueError: If a name is unknown or ambiguous, or a value is out of range.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> from flax import nnx
+        >>> model = nnx.Dict(w=nnx.Param(jnp.zeros(2)))
+        >>> optimizer = nnx.Optimizer(model, gradtx.sgd(1.0, momentum=0.5), wrt=nnx.Param)
+        >>> gradtx.nnx.set_hyperparams(optimizer, learning_rate=0.25)
+        >>> _ = optimizer.update(model, nnx.grad(lambda model: model.w[...].sum())(model))
+        >>> print(model.w[...])
+        [-0.25 -0.25]
+    """
     state = state_of(optimizer, "set_hyperparams")
     put_state(optimizer, hyperparams.set_hyperparams(optimizer.tx, state, **values))
 
@@ -93,7 +175,34 @@ def set_hyperparams(optimizer: nnx.Optimizer, /, **values: Any) -> None:
 def reset(
     model: nnx.Module, optimizer: nnx.Optimizer, *, where: Selector = None, keep_step: bool = True
 ) -> None:
-    """Flushes the model, and then clears the optimizer's slots. See ``gradtx.reset``."""
+    """Flushes the model, and then sets the optimizer's moments back to their initial values.
+
+    Use it after you reinitialize some layers, or to start a new phase of training. Values from
+    ``set_hyperparams`` are kept.
+
+    Args:
+        model: The model, whose lagging rows are caught up in place.
+        optimizer: The model's ``nnx.Optimizer``, which is changed in place.
+        where: The parameters whose moments to clear: a glob such as ``"head/*"``, a list of globs,
+            a pytree of booleans, or a function that returns one. By default all of them, along with
+            the statistics that stages keep for the whole tree.
+        keep_step: Whether schedules and bias corrections continue from the current step. If
+            ``False``, the bias correction of the cleared parameters restarts, and without ``where``
+            the schedules and ``optimizer.step`` restart too.
+
+    Examples:
+        After the reset, the second step has no momentum, and so is as long as the first.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> from flax import nnx
+        >>> model = nnx.Dict(w=nnx.Param(jnp.zeros(2)))
+        >>> optimizer = nnx.Optimizer(model, gradtx.sgd(1.0, momentum=0.5), wrt=nnx.Param)
+        >>> _ = optimizer.update(model, nnx.grad(lambda model: model.w[...].sum())(model))
+        >>> gradtx.nnx.reset(model, optimizer)
+        >>> _ = optimizer.update(model, nnx.grad(lambda model: model.w[...].sum())(model))
+        >>> print(model.w[...])
+        [-2. -2.]
+    """
     flush(model, optimizer)
     given = optimizer.tx, state_of(optimizer, "reset"), params_of(model, optimizer)
     put_state(optimizer, resetting.reset(*given, where=where, keep_step=keep_step))
@@ -102,22 +211,45 @@ def reset(
 
 
 def migrate(
-    model: nnx.Module, optimizer: nnx.Optimizer, tx: Any = None, *, old_state: Any = None
-) -> migration.Report:
-    """Fits the optimizer to an edited model, and keeps what it can. See ``gradtx.migrate``.
+    model: nnx.Module,
+    optimizer: nnx.Optimizer,
+    tx: TransformationLike | None = None,
+    *,
+    old_state: OptState = None,
+) -> Report:
+    """Adapts an ``nnx.Optimizer`` to an edited model or a new optimizer, and keeps what fits.
+
+    Stages are matched by name, and parameters by path. A table that has grown keeps the state of
+    its old rows. New parameters, and those with any other new shape, start fresh.
+    ``optimizer.step``, which gradtx does not read, is unchanged.
 
     Args:
         model: The model as it is now, perhaps with new layers or a larger vocabulary.
-        optimizer: It is changed in place. It may be one of optax's if ``tx`` is given.
-        tx: Another optimizer to go on with.
-        old_state: The ``"opt_state"`` of a checkpoint, to use in place of the optimizer's own.
-            ``optimizer.step``, which gradtx does not read, stays as it is.
+        optimizer: The ``nnx.Optimizer``, which is changed in place. If ``tx`` is given, it may wrap
+            optax's SGD, RMSProp, Adagrad, Adam or AdamW.
+        tx: The optimizer to continue with. By default, the current one.
+        old_state: The ``"opt_state"`` of a checkpoint, to use instead of the optimizer's own state.
 
     Returns:
-        What was kept, has grown, starts fresh and was dropped.
+        A report whose ``kept``, ``grown``, ``fresh`` and ``dropped`` list paths in the state.
+
+    Raises:
+        ValueError: If rows lag and ``tx`` cannot catch them up. Call ``gradtx.nnx.flush`` before
+            you edit the model.
+
+    Examples:
+        >>> import jax.numpy as jnp, gradtx
+        >>> from flax import nnx
+        >>> model = nnx.Dict(w=nnx.Param(jnp.zeros(2)))
+        >>> optimizer = nnx.Optimizer(model, gradtx.sgd(1.0, momentum=0.5), wrt=nnx.Param)
+        >>> model.w, model.bias = nnx.Param(jnp.zeros(3)), nnx.Param(jnp.zeros(()))
+        >>> report = gradtx.nnx.migrate(model, optimizer)
+        >>> report.grown, report.fresh
+        (('trace/trace/w',), ('trace/trace/bias',))
     """
     own = state_of(optimizer, "migrate")
-    fresh = nnx.Optimizer(model, optimizer.tx if tx is None else tx, wrt=optimizer.wrt)
+    new_tx: Any = optimizer.tx if tx is None else tx  # NNX's annotation admits only optax's class.
+    fresh = nnx.Optimizer(model, new_tx, wrt=optimizer.wrt)
     old = own if old_state is None else nnx.as_pure(old_state)
     state, report = migration.migrate(old, fresh.tx, params_of(model, fresh))
     put_state(fresh, state)
@@ -125,16 +257,16 @@ def migrate(
     return report
 
 
-def params_of(model: nnx.Module, optimizer: nnx.Optimizer) -> PyTree:
+def params_of(model: nnx.Module, optimizer: nnx.Optimizer) -> Params:
     return nnx.as_pure(nnx.state(model, optimizer.wrt))
 
 
-def state_of(optimizer: nnx.Optimizer, caller: str) -> Any:
+def state_of(optimizer: nnx.Optimizer, caller: str) -> OptState:
     check_optimizer(optimizer, caller)
     return nnx.as_pure(optimizer.opt_state)
 
 
-def check_optimizer(optimizer: Any, caller: str) -> None:
+def check_optimizer(optimizer: object, caller: str) -> None:
     if not isinstance(optimizer, nnx.Optimizer):
         raise TypeError(
             f"gradtx.nnx.{caller}: the optimizer must be an nnx.Optimizer, got a "
@@ -143,7 +275,7 @@ def check_optimizer(optimizer: Any, caller: str) -> None:
         )
 
 
-def put_state(optimizer: nnx.Optimizer, state: Any) -> None:
+def put_state(optimizer: nnx.Optimizer, state: OptState) -> None:
     variables = jax.tree.leaves(optimizer.opt_state, lambda x: isinstance(x, nnx.Variable))
     for variable, value in zip(variables, jax.tree.leaves(state), strict=True):
         variable.set_raw_value(value)

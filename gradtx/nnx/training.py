@@ -1,6 +1,8 @@
 """``train_step`` for NNX modules."""
 
-from collections.abc import Callable, Iterable
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from flax import nnx
@@ -25,38 +27,73 @@ def train_step(
     *,
     sparse: Selector = False,
     has_aux: bool = False,
-    axis_name: Any = None,
+    axis_name: Hashable | Sequence[Hashable] = None,
     fused: bool | None = None,
     microbatches: int = 1,
     static_argnames: str | Iterable[str] = (),
 ) -> Callable[..., Any]:
-    """The jitted ``step(model, optimizer, *batch, **keywords) -> loss``, which updates in place.
+    """Builds a jitted training step that updates an NNX model and its optimizer in place.
 
-    It trains the variables that the ``nnx.Optimizer`` was made for. It donates the model's and the
-    optimizer's arrays, so copy a state that must outlive the step. The batch may hold other NNX
-    objects, such as ``nnx.Rngs`` or metrics, and they change too.
+    The step trains the variables that the ``nnx.Optimizer`` was created for. It donates the arrays
+    of the model and the optimizer, so copy any state that must outlive the step. The batch may hold
+    other NNX objects, such as ``nnx.Rngs`` or metrics, and they are updated too.
 
     Args:
-        loss_fn: ``loss_fn(model, *batch, **keywords)``. The other arguments, and the step's keyword
-            ``rounding_key``, are those of ``gradtx.train_step``. With ``microbatches``, running
-            means and random streams advance once for each part.
+        loss_fn: A function ``loss_fn(model, *batch, **keywords)`` that returns a real scalar, or
+            ``(scalar, aux)`` with ``has_aux``.
+        sparse: Which parameters get ``SparseRows`` gradients: ``True`` for each one that is only
+            read by row lookups, or a selector such as the glob ``"*/embedding"``. Rows that a batch
+            does not touch are then frozen, unless the optimizer has ``catch_up=True``.
+        has_aux: Whether ``loss_fn``, and so the step, returns ``(loss, aux)``.
+        axis_name: Under ``pmap`` or ``shard_map``, the axis over which to average the gradients and
+            the loss. Sharded arrays need none.
+        fused: Whether the update and the lookups run as native CPU kernels. ``None`` uses them
+            where that is safe, ``True`` raises an error if they are unavailable, and ``False``
+            never uses them.
+        microbatches: The number of equal parts into which to split the batch's first axis, for
+            gradient accumulation. Losses and gradients are averaged, and ``aux`` is stacked. Batch
+            statistics and random streams advance once for each part.
+        static_argnames: The arguments of ``loss_fn`` that are not traced, such as a flag that it
+            branches on. Each new value recompiles the step.
+
+    Returns:
+        A function ``step(model, optimizer, *batch, **keywords) -> loss``. Its keywords go to
+        ``loss_fn``, except for ``rounding_key``: a new PRNG key for each step, with which 16-bit
+        weights are rounded stochastically.
+
+    Examples:
+        Train two rows of an embedding table toward 1.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> from flax import nnx
+        >>> model = nnx.Embed(4, 1, embedding_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+        >>> optimizer = nnx.Optimizer(model, gradtx.sgd(0.25), wrt=nnx.Param)
+        >>> def loss(model, ids):
+        ...     return jnp.sum((model(ids) - 1) ** 2)
+        >>> step = gradtx.nnx.train_step(loss, sparse=True)
+        >>> for _ in range(20):
+        ...     value = step(model, optimizer, jnp.array([1, 3]))
+        >>> print(jnp.array_str(model.embedding[:, 0], precision=2))
+        [0. 1. 0. 1.]
     """
     fused = checked_fused(fused, "train_step")
     options = sparse, has_aux, axis_name, fused, as_count(microbatches, "train_step: microbatches")
-    value_and_grad(loss_fn, sparse=sparse)  # Checks these now, and not at the first step.
+    value_and_grad(loss_fn, sparse=sparse)  # Raises on bad arguments now, not at the first step.
     static = StaticArguments(loss_fn, static_argnames)
 
     @nnx.jit(donate_argnums=(0, 1))
-    def step(model: nnx.Module, optimizer: nnx.Optimizer, args: Any, kwargs: Any, key: Any) -> Any:
+    def step(
+        model: nnx.Module, optimizer: nnx.Optimizer, args: Any, kwargs: Any, key: Array | None
+    ) -> Any:
         call = Call((model, Batch(args, kwargs)), [(model, optimizer.wrt)])
-        itself, batch = call.arguments
+        model_placeholder, batch = call.arguments
 
         def on_copies(arguments: tuple[nnx.Module, Batch]) -> Any:
             args, kwargs = without_static_leaves(arguments[1], is_leaf=is_object)
             return loss_fn(arguments[0], *args, **kwargs)
 
         def loss(params: PyTree, rest: Any, batch: Batch) -> tuple[Any, Any, dict[Path, Array]]:
-            output, rest, written = call.run(on_copies, [params], rest, (itself, batch))
+            output, rest, written = call.run(on_copies, [params], rest, (model_placeholder, batch))
             return output, rest, {k[1:]: x for k, x in Leaves(nnx.from_flat_state(written)).items()}
 
         pure = TrainingStep(loss, as_transform(optimizer.tx, "train_step: optimizer.tx"), *options)
@@ -68,9 +105,14 @@ def train_step(
         optimizer.step[...] += 1
         return new.output
 
-    def calling(jitted: Callable[..., Any]) -> Callable[..., Any]:
+    def with_checks(jitted: Callable[..., Any]) -> Callable[..., Any]:
         def call(
-            model: Any, optimizer: Any, /, *batch: Any, rounding_key: Any = None, **keywords: Any
+            model: nnx.Module,
+            optimizer: nnx.Optimizer,
+            /,
+            *batch: Any,
+            rounding_key: Array | None = None,
+            **keywords: Any,
         ) -> Any:
             check_optimizer(optimizer, "train_step")
             tied = "give both modules the same nnx.Param"
@@ -79,6 +121,6 @@ def train_step(
 
         return call
 
-    run: Any = calling(step)
-    run.lower, run.trace = calling(step.lower), calling(step.trace)
+    run: Any = with_checks(step)
+    run.lower, run.trace = with_checks(step.lower), with_checks(step.trace)
     return run

@@ -82,7 +82,7 @@ def test_references_are_resolved_and_the_order_of_selectors_is_kept():
     config.rate = 0.25
     assert g.from_config(config.tx) == g.sgd(0.25)
     factors, params = {"z/*": 0.1, "*": 1.0}, {"a": 1.0, "z": {"w": 1.0}}
-    tx = g.scale_by_group(ml_collections.ConfigDict(factors))  # That sorts them.
+    tx = g.scale_by_group(ml_collections.ConfigDict(factors))  # ConfigDict sorts the keys.
     with pytest.raises(ValueError, match=r"every leaf of 'z/\*' belongs to an earlier group"):
         tx.update(params, tx.init(params), params)
     in_order = ml_collections.ConfigDict(factors, sort_keys=False)

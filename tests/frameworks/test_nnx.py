@@ -149,7 +149,7 @@ def test_one_call_sets_a_rate_resets_the_slots_or_takes_over_from_optax():
 
 
 class Unusual(nnx.Module):
-    """It shares a table, sows a value, and overwrites a parameter as ``nnx.WeightNorm`` does."""
+    """A model that shares a table, sows a value, and overwrites a parameter, like WeightNorm."""
 
     def __init__(self):
         self.left, self.head = nnx.Embed(50, 4, rngs=nnx.Rngs(0)), nnx.Param(jnp.ones(4))
@@ -191,7 +191,7 @@ def test_shared_sown_overwritten_and_frozen_variables_and_objects_in_the_batch()
 
 
 class Wrapped(nnx.Module):
-    """These transformations write back every variable, changed or not."""
+    """A model run under transformations that write back every variable, changed or not."""
 
     def __init__(self, wrap, rows=50):
         self.embed, self.wrap = nnx.Embed(rows, 4, rngs=nnx.Rngs(0)), wrap
@@ -221,7 +221,7 @@ def test_a_variable_that_only_passes_through_a_transformation_is_not_overwritten
 
 
 @pytest.mark.slow
-def test_a_loss_that_overwrites_a_table_is_right_in_train_step_and_loud_elsewhere():
+def test_a_loss_that_overwrites_a_table_is_right_in_train_step_and_an_error_elsewhere():
     def shrinking(model, bags, labels):
         model.embed.embedding[...] *= 0.9
         return loss(model, bags, labels)

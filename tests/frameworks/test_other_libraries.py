@@ -17,7 +17,7 @@ IDS = jnp.array([1, 4, 1])
 
 
 def adagrad(library):
-    """Its sparse and dense runs are the same."""
+    """Builds an optimizer whose sparse and dense runs are the same."""
     return library.chain(library.clip_by_global_norm(1.0), library.adagrad(0.1))
 
 
