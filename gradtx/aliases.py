@@ -37,7 +37,7 @@ Scalar = TypeAliasType("Scalar", float | np.floating | jax.Array)
 Schedule: TypeAlias = Callable[[Any], Any]
 """A function from the number of steps taken so far to a number."""
 
-ScalarOrSchedule = TypeAliasType("ScalarOrSchedule", Scalar | Schedule)
+ScalarOrSchedule = TypeAliasType("ScalarOrSchedule", Scalar | np.ndarray | Schedule)
 """A number, or a function from the number of steps taken so far to a number."""
 
 

@@ -16,7 +16,7 @@ from gradtx import dtypes, jax_internals
 from gradtx.aliases import OptState, Params
 from gradtx.core.backends.native.choice import xla_form
 from gradtx.paths import Leaves, Path, quote_all
-from gradtx.sparse.indexing import Shape, is_more
+from gradtx.sparse.indexing import Shape, is_known_greater
 
 _MIN_ELEMENTS_TO_WARN = 2**18
 _WARNING = "train_step is inside another jit or pmap"
@@ -99,7 +99,7 @@ def explain_copies(step: Callable[..., object]) -> Callable[..., dict[str, str]]
 
 def _written_inputs(program: Any) -> set[int]:
     """Returns the positions of the inputs that a jaxpr scatters into."""
-    jaxpr, _ = jax_internals.opened(program)
+    jaxpr, _ = jax_internals.open_jaxpr(program)
     sources = {var: n for n, var in enumerate(jaxpr.invars)}
     written = set()
     for eqn in jaxpr.eqns:
@@ -113,7 +113,7 @@ def _written_inputs(program: Any) -> set[int]:
         elif set(given) != {None}:
             for inner in xla_form(eqn) or jax_internals.inner_jaxprs(eqn):
                 # Extra operands, such as a branch index, come first, so match from the end.
-                count = len(jax_internals.opened(inner)[0].invars)
+                count = len(jax_internals.open_jaxpr(inner)[0].invars)
                 written |= {given[n - count] for n in _written_inputs(inner)}
     return {n for n in written if n is not None}
 
@@ -158,7 +158,7 @@ class DonationWatch:
             path: shape
             for path, shape in self.tables.items()
             if dtypes.shape_of(leaves.get(path)) == shape
-            and is_more(math.prod(shape), _MIN_ELEMENTS_TO_WARN)
+            and is_known_greater(math.prod(shape), _MIN_ELEMENTS_TO_WARN)
         }
         if not large:
             return params
@@ -218,5 +218,5 @@ _watched = jax_internals.new_operation(
     eager=lambda check: _unchanged,
     compiled=lambda target, check: check.lowered_into(target),
     differentiated=lambda check: _unchanged,
-    vectorised=lambda check: _unchanged,
+    vectorized=lambda check: _unchanged,
 )

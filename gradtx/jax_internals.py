@@ -22,14 +22,14 @@ PLAIN_CALLS = {"closed_call": "call_jaxpr", "eval_jaxpr": "call_jaxpr"}
 CUSTOM_DERIVATIVES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 
-def opened(program: Any) -> tuple[Any, Sequence[Any]]:
+def open_jaxpr(program: Any) -> tuple[Any, Sequence[Any]]:
     """Returns the open jaxpr and the constants of a jaxpr that may be closed."""
     return getattr(program, "jaxpr", program), getattr(program, "consts", ())
 
 
 def equations(program: Any) -> Iterator[JaxprEqn]:
     """Yields all the equations of a jaxpr, including those of nested jaxprs."""
-    for eqn in opened(program)[0].eqns:
+    for eqn in open_jaxpr(program)[0].eqns:
         yield eqn
         yield from inner_equations(eqn)
 
@@ -46,7 +46,7 @@ def inner_jaxprs(eqn: JaxprEqn) -> list[Any]:
 
 def argument_names(program: Any) -> Sequence[str]:
     """Returns the names of a jitted function's flat arguments, such as ``params['table']``."""
-    return opened(program)[0].debug_info.arg_names
+    return open_jaxpr(program)[0].debug_info.arg_names
 
 
 def bind(eqn: JaxprEqn, *arrays: Any, **changes: Any) -> Any:
@@ -135,7 +135,7 @@ def new_operation(
     eager: Callable[..., Callable[..., Any]],
     compiled: Callable[..., Callable[..., Any]],
     differentiated: Callable[..., Callable[..., Any]],
-    vectorised: Callable[..., Callable[..., Any]],
+    vectorized: Callable[..., Callable[..., Any]],
 ) -> Callable[..., list[Any]]:
     """Defines a primitive ``operation(*arrays, **params) -> arrays`` in terms of JAX functions.
 
@@ -149,7 +149,7 @@ def new_operation(
         eager: Used outside any transformation.
         compiled: Used when lowering. It takes the ``Target`` before ``**params``.
         differentiated: Used under ``jvp`` and ``grad``.
-        vectorised: Used under ``vmap``.
+        vectorized: Used under ``vmap``.
     """
 
     def lowering(context: Any, *operands: Any, **params: Any) -> Any:
@@ -168,7 +168,7 @@ def new_operation(
         )
 
     def batched(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
-        results = jax.vmap(vectorised(**params), tuple(axes))(*operands)
+        results = jax.vmap(vectorized(**params), tuple(axes))(*operands)
         return results, [0] * len(results)
 
     primitive = Primitive(name)

@@ -73,7 +73,7 @@ def graph(
 
     For an open jaxpr, ``inputs`` must start with the constants.
     """
-    jaxpr, constants = jax_internals.opened(program)
+    jaxpr, constants = jax_internals.open_jaxpr(program)
     variables = [*jaxpr.constvars, *jaxpr.invars]
     if len(inputs) < len(variables):
         inputs = [*(Node(jax.typeof(x), constant=x) for x in constants), *inputs]

@@ -31,7 +31,7 @@ def explicit_sharding(x: object) -> NamedSharding | None:
     return typed_sharding(x) and known_sharding(x)
 
 
-def everywhere(sharding: NamedSharding) -> NamedSharding:
+def replicated_sharding(sharding: NamedSharding) -> NamedSharding:
     """Returns the fully replicated sharding on the same mesh."""
     return NamedSharding(sharding.mesh, PartitionSpec())
 
@@ -45,7 +45,7 @@ def replicated(x: Any, axes: int = 1) -> Any:
     if not isinstance(x, jax.Array):
         return x
     if sharding := explicit_sharding(x):
-        x = jax.reshard(x, everywhere(sharding))
+        x = jax.reshard(x, replicated_sharding(sharding))
     mesh = jax.typeof(x).sharding.mesh
     if mesh.auto_axes and isinstance(x, jax.core.Tracer) and not mesh.explicit_axes:
         free = [None] * min(axes, x.ndim) + [PartitionSpec.UNCONSTRAINED] * (x.ndim - axes)
@@ -86,10 +86,10 @@ def typed_as(x: Any, aval: Any) -> Array:
 def explicit_mesh(tree: PyTree) -> NamedSharding | None:
     """Returns the replicated sharding on the tree's Explicit mesh, or ``None`` if it has none."""
     found = map(explicit_sharding, jax.tree.leaves(tree))
-    return next((everywhere(sharding) for sharding in found if sharding), None)
+    return next((replicated_sharding(sharding) for sharding in found if sharding), None)
 
 
-def left_to_the_compiler(fn: Callable[..., Any], arguments: PyTree, out_sharding: PyTree) -> Any:
+def with_auto_axes(fn: Callable[..., Any], arguments: PyTree, out_sharding: PyTree) -> Any:
     """Calls ``fn(*arguments)`` with the Explicit axes turned Auto, so it can ignore shardings."""
     leaves, structure = jax.tree.flatten(arguments)
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}

@@ -38,7 +38,7 @@ def passed_through(run: Callable[[Any], Mapping[Any, Any]], arrays: Mapping[Any,
 
 def _forwarded_inputs(program: Any) -> list[int | None]:
     """Returns, for each output of a jaxpr, the index of the input that it equals, or ``None``."""
-    jaxpr, _ = jax_internals.opened(program)
+    jaxpr, _ = jax_internals.open_jaxpr(program)
     known = {id(var): n for n, var in enumerate(jaxpr.invars)}
     for eqn in jaxpr.eqns:
         if any(id(var) in known for var in eqn.invars):
@@ -65,7 +65,7 @@ def _forwarded_operands(eqn: jax_internals.JaxprEqn) -> list[int | None]:
         constants, carried = jax_internals.scan_arity(eqn)
         after_carry = len(eqn.invars) - constants - carried
     for inner in inners:
-        count = len(jax_internals.opened(inner)[0].invars)
+        count = len(jax_internals.open_jaxpr(inner)[0].invars)
         found.append([None if n is None else n - count for n in _forwarded_inputs(inner)])
     agreed = [each[0] if len(set(each)) == 1 else None for each in zip(*found, strict=False)]
     # A loop leaves a carry unchanged only if the body returns it in the same position.

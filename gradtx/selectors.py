@@ -105,7 +105,7 @@ def select(selector: Selector, leaves: Leaves, what: str, *, whole: bool = True)
         if callable(selector):
             raise TypeError(f"{what} must return a tree of booleans, got {result!r}.")
     if isinstance(selector, FrozenTree):
-        flags = spread(selector.thaw(), leaves, what, whole=whole)
+        flags = broadcast_prefix(selector.thaw(), leaves, what, whole=whole)
         return {path for path, flag in flags.items() if flag}
     entries = (selector,) if isinstance(selector, str) else selector
     picked: set[Path] = set(leaves) if entries and _excludes(entries[0]) else set()
@@ -121,7 +121,9 @@ def select(selector: Selector, leaves: Leaves, what: str, *, whole: bool = True)
     return {path for path in picked if leaves[path] is not None}
 
 
-def spread(prefix: PyTree, leaves: Leaves, what: str, *, whole: bool = True) -> dict[Path, Any]:
+def broadcast_prefix(
+    prefix: PyTree, leaves: Leaves, what: str, *, whole: bool = True
+) -> dict[Path, Any]:
     """Broadcasts the tree ``prefix`` to ``leaves``: each gets the entry at or above its path."""
     if not leaves:
         return {}

@@ -69,7 +69,10 @@ def test_a_docstring_explains_each_argument_and_has_an_example(thing):
 @pytest.mark.parametrize("thing", [x for x in PUBLIC if not is_record(x)], ids=label)
 def test_a_signature_prints_short_type_names_that_resolve(thing):
     signature = inspect.signature(thing)
-    assert not re.search(r"collections\.|typing\.|gradtx\.|numpy\.|_src| at 0x", str(signature))
+    parameters = [x.replace(default=x.empty) for x in signature.parameters.values()]
+    types = str(signature.replace(parameters=parameters))
+    assert not re.search(r"collections\.|typing\.|gradtx\.|numpy\.|_src", types)
+    assert " object at 0x" not in str(signature)
     hints = typing.get_type_hints(thing.__init__ if inspect.isclass(thing) else thing)
     untyped = [
         name

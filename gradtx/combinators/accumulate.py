@@ -144,7 +144,7 @@ class MultiSteps(Wrapper):
     _keeps_bare_state = True
     state_type = MultiStepsState
     inner_field = "opt"
-    inner_at = ("inner_opt_state",)
+    inner_state_keys = ("inner_opt_state",)
     reads_updates = hands_examples_on = False
 
     def __post_init__(self) -> None:
@@ -188,7 +188,7 @@ class MultiSteps(Wrapper):
         return Codec("acc_grads", Slot(dtype=self.accumulator_dtype))
 
     def init_stage(self, flow: Flow) -> MultiStepsState:
-        codec, max_rows = self._codec, self.room(flow)
+        codec, max_rows = self._codec, self.max_rows_by_leaf(flow)
         totals, buffers = {}, {}
         for leaf in flow:
             if leaf.path not in max_rows:
@@ -253,7 +253,7 @@ class MultiSteps(Wrapper):
             skip_state=skip_state,
         )
 
-    def room(self, flow: Flow) -> dict[Path, int]:
+    def max_rows_by_leaf(self, flow: Flow) -> dict[Path, int]:
         """Maps each leaf that ``max_rows`` selects to the most ids allowed in one batch."""
         limits = reversed(list((self.max_rows or {}).items()))
         return {path: n for s, n in limits for path in flow.select(s, "MultiSteps: max_rows")}

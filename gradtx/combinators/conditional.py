@@ -50,7 +50,7 @@ class _Conditional(Wrapper):
     forward_extra_args: bool = False
 
     _keeps_bare_state = True
-    inner_at = ("inner_state",)
+    inner_state_keys = ("inner_state",)
 
     @property
     def reads_loss(self) -> bool:

@@ -68,7 +68,7 @@ class apply_if_finite(Wrapper):
 
     _keeps_bare_state = True
     state_type = ApplyIfFiniteState
-    inner_at = ("inner_state",)
+    inner_state_keys = ("inner_state",)
     reads_updates = False
 
     def init_stage(self, flow: Flow) -> ApplyIfFiniteState:

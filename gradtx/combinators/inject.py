@@ -22,9 +22,9 @@ from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.slots import COUNT, incremented
 from gradtx.core.spec.value import Value, arguments_of, is_default, shown
 from gradtx.core.transformation import Transform, pipeline_of
-from gradtx.core.tree.arrears import Action
 from gradtx.core.tree.clock import Clock
 from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.lagging_rows import Action
 from gradtx.core.tree.layout import Entry, Layout, Role
 from gradtx.selectors import FrozenMap
 
@@ -133,7 +133,7 @@ class Injected(Wrapper):
 
     _keeps_bare_state = True
     state_type = InjectHyperparamsState
-    inner_at = ("inner_state",)
+    inner_state_keys = ("inner_state",)
     when_idle = Idle._DELEGATES
     reads_gradients = reads_updates = False
 
@@ -171,7 +171,7 @@ class Injected(Wrapper):
         dtype = self.hyperparam_dtype
         options = f", {self.static_args!r}" * bool(self.static_args)
         options += "" if dtype is None else f", hyperparam_dtype={np.dtype(dtype).name!r}"
-        given = ", ".join(f"{key}={shown(x)}" for key, x in self.typed_arguments().items())
+        given = ", ".join(f"{key}={shown(x)}" for key, x in self.non_default_arguments().items())
         return f"inject_hyperparams({name}{options})({given})"
 
     @property
@@ -187,9 +187,9 @@ class Injected(Wrapper):
         with jax.ensure_compile_time_eval():
             return self._build_inner(self._schedule_values(jnp.zeros((), jnp.int32)))
 
-    def typed_arguments(self) -> dict[str, Any]:
+    def non_default_arguments(self) -> dict[str, Any]:
         """Returns the arguments to print and save. For a gradtx class, defaults are left out."""
-        if not self.is_declared:
+        if not self.factory_declares_fields:
             return dict(self.arguments)
         kept = (
             x.name
@@ -201,7 +201,7 @@ class Injected(Wrapper):
     def hyperparameters(self) -> dict[str, Any]:
         """Returns the arguments that are kept in the state: the numbers and the schedules."""
         names = set(self.arguments) - set(self.static_args)
-        if self.is_declared:
+        if self.factory_declares_fields:
             names &= self._numeric_fields()
         given = ((name, x) for name, x in self.arguments.items() if name in names)
         return {name: x for name, x in given if callable(x) or dtypes.is_kind(x, jnp.number)}
@@ -240,11 +240,13 @@ class Injected(Wrapper):
             count=incremented(state.count), hyperparams=values, inner_state=inner_state
         )
 
-    def with_inner_arrears(
+    def visit_inner_lagging_rows(
         self, flow: Flow, state: OptState, action: Action
     ) -> InjectHyperparamsState:
         pipeline = pipeline_of(self._build_inner(self._current_values(flow, state)))
-        return state._replace(inner_state=pipeline.with_arrears(flow, state.inner_state, action))
+        return state._replace(
+            inner_state=pipeline.visit_lagging_rows(flow, state.inner_state, action)
+        )
 
     def next_values(self, state: InjectHyperparamsState) -> dict[str, Array]:
         """Returns the hyperparameters that the next update will use."""
@@ -282,7 +284,7 @@ class Injected(Wrapper):
         return as_transform(inner, "inject_hyperparams: the result of inner_factory")
 
     @property
-    def is_declared(self) -> bool:
+    def factory_declares_fields(self) -> bool:
         """Whether the factory is a gradtx class, which declares which of its fields are numeric."""
         return isinstance(self.inner_factory, type) and issubclass(self.inner_factory, Value)
 
@@ -290,7 +292,7 @@ class Injected(Wrapper):
         return {x.name for x in arguments_of(self.inner_factory) if x.metadata.get("numeric")}
 
     def _plain_arguments(self) -> dict[str, Any]:
-        if not self.is_declared:
+        if not self.factory_declares_fields:
             return {name: _as_python_number(x) for name, x in self.arguments.items()}
         # This wrapper allows a schedule for any hyperparameter, so check its value at step 0.
         numeric = self._numeric_fields()

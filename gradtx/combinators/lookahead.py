@@ -69,7 +69,7 @@ class lookahead(Wrapper):
     reset_state: bool = False
 
     inner_field = "fast_optimizer"
-    inner_at = ("fast_state",)
+    inner_state_keys = ("fast_state",)
     comes_last = keeps_slow_weights = True
 
     def layout(self) -> Layout:

@@ -51,7 +51,7 @@ class masked(Wrapper):
 
     when_idle = Idle._DELEGATES
     reads_gradients = reads_updates = needs_state = False
-    lets_the_rest_pass = True
+    passes_other_leaves = True
 
     def inner_flow(self, flow: Flow) -> Flow:
         part = flow.part(flow.select(self.mask, "masked: mask"))

@@ -15,13 +15,13 @@ from gradtx.core.spec.fields import checked
 from gradtx.core.spec.idle import Idle
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree import matching
-from gradtx.core.tree.arrears import Action
 from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.lagging_rows import Action
 from gradtx.core.tree.nested import Keys
 from gradtx.core.tree.pipeline import Pipeline
 from gradtx.core.tree.stage import Stage
 from gradtx.paths import Path, quote
-from gradtx.selectors import FrozenMap, FrozenTree, freeze_selector, spread
+from gradtx.selectors import FrozenMap, FrozenTree, broadcast_prefix, freeze_selector
 
 TransformationsByLabel = TypeAliasType("TransformationsByLabel", Mapping[Any, TransformationLike])
 """Maps each label, which may be any hashable value, to a transformation."""
@@ -59,7 +59,7 @@ class partition(Stage, Transform):
         param_labels: ``{label: selector}``, where a selector is a glob such as ``"*/embedding"``, a
             list of globs, or a function that returns a pytree of booleans. A parameter gets the
             label of the first selector that matches it. Or, as in optax, a pytree of labels shaped
-            like the parameters or their upper levels, or a function that returns one.
+            like the parameters or a prefix of them, or a function that returns one.
         mask_compatible_extra_args: Whether keyword arguments of ``update`` that have the structure
             of the gradients are split too, so that each optimizer gets only its own leaves.
 
@@ -119,11 +119,11 @@ class partition(Stage, Transform):
         parts = self._split(flow).items()
         return {label: inner.update(part, state[label]) for label, (inner, part) in parts}
 
-    def with_inner_arrears(
+    def visit_inner_lagging_rows(
         self, flow: Flow, state: OptState, action: Action
     ) -> dict[str, OptState]:
         parts = self._split(flow).items()
-        return {k: inner.with_arrears(part, state[k], action) for k, (inner, part) in parts}
+        return {k: inner.visit_lagging_rows(part, state[k], action) for k, (inner, part) in parts}
 
     def _split(self, flow: Flow) -> dict[str, tuple[Pipeline, Flow]]:
         """Returns the pipeline and the leaves of each label."""
@@ -156,7 +156,9 @@ class partition(Stage, Transform):
             picks = [(k, flow.select(s, f"partition: label {k!r}")) for k, s in given.items()]
             return {path: label for label, paths in reversed(picks) for path in paths}
         tree = given.thaw() if isinstance(given, FrozenTree) else given(reference.tree)
-        return spread(tree, reference, "partition: param_labels", whole=flow.params is not None)
+        return broadcast_prefix(
+            tree, reference, "partition: param_labels", whole=flow.params is not None
+        )
 
     def _is_label(self, candidate: object) -> bool:
         return isinstance(candidate, Hashable) and candidate in self.transforms

@@ -16,9 +16,9 @@ from gradtx.core.spec.fields import checked, hyperparameter, whole_number
 from gradtx.core.spec.slots import Slot, incremented
 from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree import matching
-from gradtx.core.tree.arrears import Action
 from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.core.tree.freezing import frozen_leaves
+from gradtx.core.tree.lagging_rows import Action
 from gradtx.core.tree.layout import Entry, Layout, Role
 from gradtx.paths import Leaves, Path, quote
 from gradtx.sparse.fence import fence
@@ -66,7 +66,7 @@ class master_weights(Wrapper):
 
     inner: TransformationLike = checked(as_transform)
 
-    inner_at = ("inner_state",)
+    inner_state_keys = ("inner_state",)
 
     def layout(self) -> Layout:
         return {"master": Entry(Role.SLOT, Codec("master", Slot()))}
@@ -97,11 +97,13 @@ class master_weights(Wrapper):
                 masters[path] = leaf.write(masters[path], new)
         return {"inner_state": inner_state, "master": stored.rebuild(masters)}
 
-    def with_inner_arrears(self, flow: Flow, state: OptState, action: Action) -> dict[str, Any]:
+    def visit_inner_lagging_rows(
+        self, flow: Flow, state: OptState, action: Action
+    ) -> dict[str, Any]:
         stored, masters, inner = self._with_masters(flow, state)
         for leaf in inner:
             leaf.rounded = flow.leaves[leaf.path].param if leaf.path in masters else leaf.rounded
-        inner_state = self.pipeline.with_arrears(inner, state["inner_state"], action)
+        inner_state = self.pipeline.visit_lagging_rows(inner, state["inner_state"], action)
         for leaf in flow:
             trained = inner.leaves[leaf.path]
             if leaf.path in masters:
@@ -171,7 +173,7 @@ class dynamic_loss_scale(Wrapper):
 
     comes_first = True
     reads_updates = False
-    inner_at = ("inner_state",)
+    inner_state_keys = ("inner_state",)
 
     def check_stage_state(self, state: OptState) -> None:
         keys = "scale", "finite_steps", "total_notfinite", "inner_state"

@@ -15,15 +15,15 @@ from jax import Array, lax
 from gradtx.aliases import OptState
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree import matching, nested
-from gradtx.core.tree.arrears import Action
 from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.lagging_rows import Action
 from gradtx.core.tree.layout import Role, with_role
 from gradtx.core.tree.nested import Keys
 from gradtx.core.tree.pipeline import Pipeline
 from gradtx.core.tree.stage import Stage
 from gradtx.paths import Leaves, Path
 from gradtx.sparse import indexing
-from gradtx.sparse.rows import SparseRows, distinct_rows
+from gradtx.sparse.rows import SparseRows, coalesced_rows
 
 _Branch: TypeAlias = tuple[dict[Path, Any], dict[Path, Array], OptState, Array | bool]
 """The updates, the parameters that kernels updated, the state, and whether the pipeline ran."""
@@ -34,7 +34,7 @@ class Wrapper(Stage, Transform):
 
     inner_field: ClassVar[str] = "inner"
     """The name of the field that holds the wrapped transformation."""
-    inner_at: ClassVar[Keys] = ()
+    inner_state_keys: ClassVar[Keys] = ()
     """The keys that lead to the wrapped transformation's state within the wrapper's state."""
     state_type: ClassVar[Any] = None
     """The class of the state, if the state is a public NamedTuple and not a dict."""
@@ -53,12 +53,12 @@ class Wrapper(Stage, Transform):
 
     def inner_fields(self) -> Mapping[str, Keys]:
         """Maps each field that holds a wrapped transformation to the keys of its state."""
-        return {self.inner_field: self.inner_at}
+        return {self.inner_field: self.inner_state_keys}
 
     def inners(self) -> Mapping[Keys, Pipeline]:
         others = ((k, at) for k, at in self.inner_fields().items() if k != self.inner_field)
         return {
-            self.inner_at: self.pipeline,
+            self.inner_state_keys: self.pipeline,
             **{at: pipeline_of(getattr(self, k)) for k, at in others},
         }
 
@@ -75,10 +75,10 @@ class Wrapper(Stage, Transform):
     def update_stage(self, flow: Flow, state: OptState) -> OptState:
         return self.pipeline.update(self.inner_flow(flow), state)
 
-    def with_inner_arrears(self, flow: Flow, state: OptState, action: Action) -> OptState:
-        inner = nested.get(state, self.inner_at)
-        inner = self.pipeline.with_arrears(self.inner_flow(flow), inner, action)
-        return nested.put(state, self.inner_at, inner)
+    def visit_inner_lagging_rows(self, flow: Flow, state: OptState, action: Action) -> OptState:
+        inner = nested.get(state, self.inner_state_keys)
+        inner = self.pipeline.visit_lagging_rows(self.inner_flow(flow), inner, action)
+        return nested.put(state, self.inner_state_keys, inner)
 
     def is_stage_state(self, candidate: object) -> bool:
         return self.state_type is not None and isinstance(candidate, self.state_type)
@@ -159,4 +159,4 @@ def _zero_update_like(update: Array | SparseRows) -> Array | SparseRows:
     if not isinstance(update, SparseRows):
         return jnp.zeros_like(update)
     ids = jnp.full_like(update.indices, indexing.PADDING)
-    return distinct_rows(ids, jnp.zeros_like(update.values), update.num_rows)
+    return coalesced_rows(ids, jnp.zeros_like(update.values), update.num_rows)

@@ -99,7 +99,7 @@ def from_config(config: ConfigLike, dialect: str = "gradtx", *, catch_up: bool =
             ``"tensorflow"``, ``"tfjs"``, ``"bigdl"`` or ``"deepspeed"``. The result computes the
             same updates as that framework. Use ``"gradtx"`` for optax's names too.
         catch_up: Whether a row that sparse gradients skipped makes up the steps that it missed, so
-            that training matches the dense run. An optimizer that cannot catch up gets
+            that training closely follows the dense run. An optimizer that cannot catch up gets
             ``densify()`` instead, with a warning.
 
     Returns:
@@ -148,7 +148,7 @@ def load_config(
         at: The keys that lead to the optimizer, joined by slashes, as in ``"model/optimizer"``.
             It is needed only if the file has several optimizers.
         catch_up: Whether a row that sparse gradients skipped makes up the steps that it missed, so
-            that training matches the dense run. An optimizer that cannot catch up gets
+            that training closely follows the dense run. An optimizer that cannot catch up gets
             ``densify()`` instead, with a warning.
 
     Returns:

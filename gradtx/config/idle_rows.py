@@ -34,7 +34,7 @@ def with_catch_up_or_densify(transforms: Sequence[Transform], name: str) -> list
             return transforms
         new = [_enable_catch_up(tx) for tx in transforms]
         # Once a stage catches up, the chain itself checks the others.
-        checked_by_chain = any(stage.moves_late for stage in stages_of(chain(*new)))
+        checked_by_chain = any(stage.requires_catch_up for stage in stages_of(chain(*new)))
         if not checked_by_chain and acts_on_idle_rows(
             [x for x in new if not field_of(x, "catch_up")]
         ):
@@ -53,7 +53,7 @@ def with_catch_up_or_densify(transforms: Sequence[Transform], name: str) -> list
 
 def _check_takes_rows(transforms: Sequence[Transform]) -> None:
     for stage in (stage for tx in transforms for stage in stages_of(tx)):
-        if not isinstance(stage, Runner) or (isinstance(stage, LeafRunner) and stage.stays_whole):
+        if not isinstance(stage, Runner) or (isinstance(stage, LeafRunner) and stage.needs_xla):
             raise ValueError(f"{stage.user_facing_name} works on whole leaves")
 
 

@@ -80,7 +80,9 @@ def _encode_map(entries: Mapping[Any, object], location: str) -> dict[str, objec
 def _encode_injection(tx: Injected, location: str) -> dict[str, object]:
     location = f"{location} > inject_hyperparams"
     name = encode(tx.inner_factory, f"{location}.inner_factory")["function"]
-    arguments = {key: encode(x, f"{location}.{key}") for key, x in tx.typed_arguments().items()}
+    arguments = {
+        key: encode(x, f"{location}.{key}") for key, x in tx.non_default_arguments().items()
+    }
     options = {"static_args": tx.static_args, "hyperparam_dtype": tx.hyperparam_dtype}
     config = {key: encode(x, location) for key, x in options.items() if x not in (None, ())}
     config["optimizer"] = {"class_name": name, "config": arguments}

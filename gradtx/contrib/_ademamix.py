@@ -18,7 +18,7 @@ from gradtx.core.spec.fields import (
 from gradtx.core.spec.slots import Arrays, Slot, Slots
 from gradtx.core.spec.step import Step
 from gradtx.optimizers.recipe import Optimizer
-from gradtx.transforms.adam import scaled
+from gradtx.transforms.adam import divide_by_rms
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.scale import scale_by_learning_rate
 
@@ -81,7 +81,7 @@ class scale_by_ademamix(Rule):
         nu = self.blend("b2", slots["nu"], square(grad))
         alpha: Any = self.alpha
         mean = m1 / self.one_minus("b1", step.count) + alpha * m2
-        update = scaled(mean, nu, self.one_minus("b2", step.count), self.eps, self.eps_root)
+        update = divide_by_rms(mean, nu, self.one_minus("b2", step.count), self.eps, self.eps_root)
         return update, {"m1": m1, "m2": m2, "nu": nu}
 
 

@@ -17,7 +17,7 @@ from gradtx.aliases import DType, Params, PyTree, Scalar, ScalarOrSchedule, Sele
 from gradtx.combinators.partition import Labels
 from gradtx.contrib._matrix_partition import matrices_and_others
 from gradtx.contrib._newton_schulz import orthogonalized
-from gradtx.core.leaf.squares import squarable
+from gradtx.core.leaf.squares import clip_for_squaring
 from gradtx.core.rule import LeafRule
 from gradtx.core.spec.fields import (
     as_axes,
@@ -38,8 +38,9 @@ from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage
 from gradtx.paths import Leaves, Path, quote
-from gradtx.selectors import FrozenMap, FrozenTree, spread
+from gradtx.selectors import FrozenMap, FrozenTree, broadcast_prefix
 from gradtx.transforms.adam import scale_by_adam
+from gradtx.transforms.clipping import Axes
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.scale import scale_by_learning_rate
 
@@ -56,8 +57,6 @@ _PRESETS = {
 }
 _PRECONDITIONINGS = "frobenius", "spectral", "aol", "schatten"
 
-AxisOrAxes = TypeAliasType("AxisOrAxes", int | Sequence[int])
-"""One axis of an array, or several."""
 
 Coefficients = TypeAliasType(
     "Coefficients",
@@ -101,8 +100,8 @@ class MuonDimensionNumbers(Value):
         (3, 3, 2, 4)
     """
 
-    reduction_axis: AxisOrAxes = checked(as_axes, default=0)
-    output_axis: AxisOrAxes = checked(as_axes, default=1)
+    reduction_axis: Axes = checked(as_axes, default=0)
+    output_axis: Axes = checked(as_axes, default=1)
 
 
 def _named_axes(layout: MuonDimensionNumbers) -> list[tuple[int, ...]]:
@@ -143,7 +142,7 @@ def _dimension_numbers_by_path(
         ranks = {path: len(dtypes.shape_of(x)) for path, x in params.items() if x is not None}
         return {path: MuonDimensionNumbers() if rank == 2 else None for path, rank in ranks.items()}
     tree = given.thaw() if isinstance(given, FrozenTree) else given(params.tree)
-    return spread(tree, params, "muon: the dimension numbers", whole=False)
+    return broadcast_prefix(tree, params, "muon: the dimension numbers", whole=False)
 
 
 def _checked_dimension_numbers(
@@ -254,7 +253,7 @@ class scale_by_muon(LeafRule):
         return _checked_dimension_numbers(self.weight_dimension_numbers, flow, user_facing_name)
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        grad = squarable(grad)  # The bias correction could otherwise overflow.
+        grad = clip_for_squaring(grad)  # The bias correction could otherwise overflow.
         mu = self.blend("beta", slots["mu"], grad)
         mean = mu / self.one_minus("beta", step.count + int(self.nesterov))
         if self.nesterov:
@@ -352,8 +351,8 @@ class muon(Optimizer):
             its root mean square is about this number for any shape. 0.2 matches AdamW (Liu et al.,
             2025, https://arxiv.org/abs/2502.16982).
         catch_up: Whether a row of an Adam parameter that sparse gradients skipped makes up the
-            momentum and the weight decay that it missed, so that training matches the dense run.
-            Otherwise it is frozen.
+            momentum and the weight decay that it missed, so that training closely follows the dense
+            run. Otherwise it is frozen.
         matrices: The parameters that Muon trains: a glob, a list of globs such as
             ``["*/kernel", "!head/*"]``, a pytree of booleans, or a function that returns one. By
             default those of rank 2, or those that have dimension numbers if any are given.

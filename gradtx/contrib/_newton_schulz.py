@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.aliases import Scalar
-from gradtx.core.leaf.arithmetic import divide, norm, normalized, polar, root
+from gradtx.core.leaf.arithmetic import divide, norm, norm_and_direction, normalized, root
 
 
 def orthogonalized(
@@ -30,7 +30,7 @@ def _prescaled(x: Array, preconditioning: str, eps: Scalar) -> Array:
     """Scales each matrix so that no singular value is above 1, as the iteration requires."""
     if preconditioning == "frobenius":
         return normalized(x, (-2, -1), eps=eps)
-    size, unit = polar(x, (-2, -1))
+    size, unit = norm_and_direction(x, (-2, -1))
     size = jnp.minimum(size, float(jnp.finfo(size.dtype).max))
     x = size * unit
     if preconditioning == "spectral":

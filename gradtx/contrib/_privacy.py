@@ -7,10 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from typing_extensions import TypeAliasType
 
 from gradtx import dtypes
-from gradtx.aliases import ArrayLike, OptState, Scalar, ScalarOrSchedule
+from gradtx.aliases import OptState, Scalar, ScalarOrSchedule
 from gradtx.core.spec.fields import checked, limit, momentum_rate, non_negative, rate
 from gradtx.core.tree.flow import Flow
 from gradtx.core.tree.runner import Runner
@@ -19,12 +18,9 @@ from gradtx.core.tree_rule import TreeRule
 from gradtx.optimizers.recipe import Optimizer, stage, stage_if
 from gradtx.paths import quote
 from gradtx.transforms.momentum import trace
-from gradtx.transforms.noise import as_key, check_one_key, key_data
+from gradtx.transforms.noise import SeedOrKey, as_key, check_one_key, key_data
 from gradtx.transforms.per_example import per_example_global_norm_clip
 from gradtx.transforms.scale import scale_by_learning_rate
-
-SeedOrKey = TypeAliasType("SeedOrKey", ArrayLike | Sequence[int])
-"""An integer seed, a PRNG key, or the raw data of a key."""
 
 _ADVICE = "Use jax.vmap(jax.grad(loss), in_axes=(None, 0))(params, batch), and then update."
 

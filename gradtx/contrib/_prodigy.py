@@ -11,7 +11,7 @@ import numpy as np
 from gradtx.aliases import DType, OptState, Scalar, ScalarOrSchedule, Selector
 from gradtx.core.leaf.arithmetic import divide, root, square
 from gradtx.core.leaf.hyperparameters import blend, one_minus
-from gradtx.core.leaf.squares import squarable
+from gradtx.core.leaf.squares import clip_for_squaring
 from gradtx.core.spec.fields import (
     as_state_dtype,
     check_of,
@@ -131,12 +131,12 @@ class prodigy(TreeRule):
         numerator, denominator, moments = beta3 * state["numerator"], jnp.zeros_like(estimate), {}
         for leaf in filter(store.holds, flow):
             dtype = store.dtype(leaf)
-            old, grad = store.read(leaf), squarable(leaf.values.astype(dtype))
+            old, grad = store.read(leaf), clip_for_squaring(leaf.values.astype(dtype))
             displacement = old["params0"] - leaf.weights("prodigy")
             weight = growth * (estimate if self.safeguard_warmup else step_size)
             moments[leaf.path] = new = {
                 "mu": blend(now, "b1", old["mu"], estimate * grad),
-                "nu": blend(now, "b2", old["nu"], square(squarable(estimate * grad))),
+                "nu": blend(now, "b2", old["nu"], square(clip_for_squaring(estimate * grad))),
                 "grad_sum": beta3 * old["grad_sum"] + weight * grad,
                 "params0": old["params0"],
             }

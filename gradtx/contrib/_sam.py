@@ -1,12 +1,11 @@
 """Sharpness-aware minimization."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from typing_extensions import TypeAliasType
 
 from gradtx import dtypes
 from gradtx.aliases import OptState, TransformationLike
@@ -25,12 +24,9 @@ from gradtx.core.tree.pipeline import Pipeline
 from gradtx.core.tree.runner import Runner
 from gradtx.core.tree_rule import TreeRule
 from gradtx.paths import Leaves, Path
-from gradtx.sparse.collective import all_reduce
+from gradtx.sparse.collective import AxisName, all_reduce
 from gradtx.sparse.rows import SparseRows
 from gradtx.transforms.global_scale import joint_norm, scale_all
-
-AxisName = TypeAliasType("AxisName", Hashable)
-"""The name of a mapped axis, or a tuple of names."""
 
 _CACHE = Codec("cache", Slot(jnp.asarray))
 
@@ -117,7 +113,7 @@ class sam(Wrapper):
     batch_axis_name: AxisName | None = checked(lambda name, what: name, default=None, text=True)
 
     inner_field = "optimizer"
-    inner_at = ("opt_state",)
+    inner_state_keys = ("opt_state",)
     hands_examples_on = False
 
     def __post_init__(self) -> None:

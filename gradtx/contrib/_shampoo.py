@@ -13,7 +13,7 @@ from gradtx.contrib import _kronecker
 from gradtx.contrib._kronecker import SIDES, adjoint, gram, product, refreshed, with_unit_scale
 from gradtx.contrib._matrix_partition import matrices_and_others
 from gradtx.core.leaf.arithmetic import norm, normalized, square
-from gradtx.core.leaf.squares import squarable
+from gradtx.core.leaf.squares import clip_for_squaring
 from gradtx.core.min_rank import min_rank
 from gradtx.core.rule import LeafRule
 from gradtx.core.spec.fields import (
@@ -31,7 +31,7 @@ from gradtx.core.tree.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage
 from gradtx.paths import Path, quote
 from gradtx.selectors import FrozenMap
-from gradtx.transforms.adam import scale_by_adam, scaled
+from gradtx.transforms.adam import divide_by_rms, scale_by_adam
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.scale import scale_by_learning_rate
 
@@ -68,7 +68,7 @@ class _TwoSided(LeafRule):
 
     def _adam(self, mu: Array, nu: Array, step: Step) -> Array:
         mean = mu / self.one_minus("b1", step.count)
-        return scaled(mean, nu, self.one_minus("b2", step.count), self.eps)
+        return divide_by_rms(mean, nu, self.one_minus("b2", step.count), self.eps)
 
 
 class scale_by_shampoo(_TwoSided):
@@ -155,7 +155,7 @@ def _rotated(matrix: Array, bases: Arrays) -> Array:
 
 
 def _rotated_square(grad: Array, bases: Arrays) -> Array:
-    return square(squarable(_rotated(grad, bases)))
+    return square(clip_for_squaring(_rotated(grad, bases)))
 
 
 def _power_iteration(statistics: Arrays, bases: Arrays, nu: Array) -> tuple[Arrays, Array]:
@@ -227,8 +227,8 @@ class shampoo(Optimizer):
             pytree of booleans, or a function that returns one. By default, those of rank 2 or more.
             AdamW trains the others.
         catch_up: Whether a row of an Adam parameter that sparse gradients skipped makes up the
-            momentum and the weight decay that it missed, so that training matches the dense run.
-            Otherwise it is frozen.
+            momentum and the weight decay that it missed, so that training closely follows the dense
+            run. Otherwise it is frozen.
 
     Examples:
         Solve a least-squares problem whose inputs are nearly collinear. The answer is the identity.
@@ -307,8 +307,8 @@ class soap(Optimizer):
             pytree of booleans, or a function that returns one. By default, those of rank 2 or more.
             AdamW trains the others.
         catch_up: Whether a row of an Adam parameter that sparse gradients skipped makes up the
-            momentum and the weight decay that it missed, so that training matches the dense run.
-            Otherwise it is frozen.
+            momentum and the weight decay that it missed, so that training closely follows the dense
+            run. Otherwise it is frozen.
 
     Examples:
         Solve a least-squares problem whose inputs are nearly collinear. The answer is the identity.

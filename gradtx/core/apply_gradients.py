@@ -12,7 +12,7 @@ from gradtx.core.backends.dispatch import Kernels
 from gradtx.core.backends.native.availability import Unavailable, check_environment
 from gradtx.core.backends.native.build import check_toolchain
 from gradtx.core.backends.native.choice import required_error
-from gradtx.core.catching_up import catches_up, with_current
+from gradtx.core.catching_up import catches_up, flush_dense
 from gradtx.core.foreign import Foreign, as_transform
 from gradtx.core.spec.fields import as_flag
 from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of, run, updated
@@ -75,13 +75,13 @@ def apply_gradients(
     apply.check_key(key, "apply_gradients")
     fused = checked_fused(fused, "apply_gradients")
     if slow_weights.are_in_params(pipeline_of(transform), params):
-        return applied(tx, params, grads, state, False, key, extra_args, ())
+        return apply_step(tx, params, grads, state, False, key, extra_args, ())
     current: Collection[Path] = ()
     if params is not None and is_own_update(transform) and catches_up(transform):
         current = dense_leaves(grads)
         may_fuse = bool(kernels_for(transform, fused, (params, grads, state)))
-        params, state = with_current(transform, params, state, current, may_fuse=may_fuse)
-    return applied(tx, params, grads, state, fused, key, extra_args, current)
+        params, state = flush_dense(transform, params, state, current, may_fuse=may_fuse)
+    return apply_step(tx, params, grads, state, fused, key, extra_args, current)
 
 
 def dense_leaves(grads: Updates) -> set[Path]:
@@ -89,7 +89,7 @@ def dense_leaves(grads: Updates) -> set[Path]:
     return {path for path, x in given if x is not None and not isinstance(x, SparseRows)}
 
 
-def applied(
+def apply_step(
     tx: TransformationLike,
     params: Params,
     grads: Updates,
@@ -103,7 +103,7 @@ def applied(
     transform = as_transform(tx, "apply_gradients: tx")
     kernels = kernels_for(transform, fused, (params, grads, state))
     if kernels and params is not None:
-        return stepped(transform, params, grads, state, kernels, key, extra_args, current)
+        return fused_step(transform, params, grads, state, kernels, key, extra_args, current)
     if is_own_update(transform):
         updates, state = updated(transform, grads, state, params, extra_args, current)
     else:
@@ -111,7 +111,7 @@ def applied(
     return apply.apply_updates(params, updates, key=key), state
 
 
-def stepped(
+def fused_step(
     tx: Transform,
     params: Params,
     grads: Updates,

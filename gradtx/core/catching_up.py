@@ -12,9 +12,9 @@ import jax
 
 from gradtx.aliases import OptState, Params, Updates
 from gradtx.core.transformation import Transform, pipeline_of
-from gradtx.core.tree.arrears import Action, Arrears
 from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.core.tree.flushing import flush_dense_leaves, flush_tables
+from gradtx.core.tree.lagging_rows import Action, LaggingRows
 from gradtx.core.tree.placement import sharded_update
 from gradtx.core.tree.reading import View
 from gradtx.paths import Leaves, Path
@@ -38,7 +38,7 @@ def flushed(
         flow = _flow_of(params)
         for leaf in flow:
             leaf.update = leaf.update if only is None or leaf.path in only else None
-        state = pipeline_of(tx).with_arrears(flow, state, action)
+        state = pipeline_of(tx).visit_lagging_rows(flow, state, action)
         return flow.grads.rebuild({path: leaf.param for path, leaf in flow.leaves.items()}), state
 
     with jax.numpy_dtype_promotion("standard"):
@@ -49,7 +49,7 @@ def flushed(
     ), state
 
 
-def with_current(
+def flush_dense(
     tx: Transform, params: Params, state: OptState, dense: Collection[Path], *, may_fuse: bool
 ) -> tuple[Params, OptState]:
     """Flushes the leaves that are about to get a dense gradient.
@@ -64,14 +64,14 @@ def views(tx: Transform, params: Params, state: OptState, *, may_fuse: bool) -> 
     """Returns a caught-up view of each leaf whose weights can lag."""
     flow, found = _flow_of(params), {}
 
-    def collect(arrears: Arrears) -> None:
-        for leaf in filter(arrears.tracks, arrears.flow) if arrears.clock.moves_idle_rows else ():
+    def collect(lagging: LaggingRows) -> None:
+        for leaf in filter(lagging.tracks, lagging.flow) if lagging.clock.moves_idle_rows else ():
             # Computes the cached hyperparameters now. Cached inside a lax.cond, they would leak.
-            arrears.plan(leaf, ticks=False)
-            found[leaf.path] = View(arrears, leaf, flow.grads[leaf.path], may_fuse)
+            lagging.plan(leaf, ticks=False)
+            found[leaf.path] = View(lagging, leaf, flow.grads[leaf.path], may_fuse)
 
     with jax.numpy_dtype_promotion("standard"):
-        pipeline_of(tx).with_arrears(flow, state, collect)
+        pipeline_of(tx).visit_lagging_rows(flow, state, collect)
     return found
 
 

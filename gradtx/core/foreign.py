@@ -212,7 +212,7 @@ def _has_init_and_update(candidate: object) -> TypeGuard[TransformationLike]:
     return all(callable(getattr(candidate, name, None)) for name in ("init", "update"))
 
 
-def owner_of(tx: TransformationLike, state: OptState, caller: str) -> Transform:
+def checked_transform(tx: TransformationLike, state: OptState, caller: str) -> Transform:
     """Returns ``tx`` as a ``Transform``, after checking that ``state`` is its state."""
     transform = as_transform(tx, f"{caller}: tx")
     for _ in pipeline_of(transform).walk_with_state(state):

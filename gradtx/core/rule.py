@@ -250,7 +250,7 @@ class Rule(Transform):
             count: The step count at which to read schedules. By default, the count in ``state``.
         """
         values = hyperparameters.resolve(self, self.stage_name, state, dtype, count)
-        return hyperparameters.bound(self, values)
+        return hyperparameters.with_current_values(self, values)
 
     # The remaining methods connect the rule to the engine.
 

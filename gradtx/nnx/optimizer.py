@@ -16,7 +16,7 @@ from gradtx.core.catching_up import views
 from gradtx.core.foreign import as_transform
 from gradtx.nnx.calls import Call, Flat
 from gradtx.paths import quote
-from gradtx.sparse.indexing import is_known
+from gradtx.sparse.indexing import is_concrete
 from gradtx.state import flush as flushing
 from gradtx.state import hyperparams
 from gradtx.state import migrate as migration
@@ -133,8 +133,8 @@ def _check_overwritten_tables(
     checked = dict(written)
     for path, variable in written.items():
         if view := tables.get(tuple(map(str, path[1:]))):
-            lags = view.arrears.any_lag([view.leaf])
-            if is_known(lags) and lags:
+            lags = view.lagging.any_lag([view.leaf])
+            if is_concrete(lags) and lags:
                 raise ValueError(
                     f"gradtx.nnx.up_to_date: the function overwrites {quote(view.leaf.path)}, "
                     "whose rows have yet to catch up.\n"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from flax import nnx
@@ -17,7 +17,8 @@ from gradtx.nnx.calls import Call, is_object
 from gradtx.nnx.optimizer import check_optimizer, params_of, put_state, state_of
 from gradtx.paths import Leaves, Path
 from gradtx.sparse.autodiff import value_and_grad
-from gradtx.training.arguments import StaticArguments, explaining_ties
+from gradtx.sparse.collective import AxisName
+from gradtx.training.arguments import StaticArguments, explain_donation_errors
 from gradtx.training.microbatches import Batch
 from gradtx.training.step import TrainingStep
 
@@ -27,7 +28,7 @@ def train_step(
     *,
     sparse: Selector = False,
     has_aux: bool = False,
-    axis_name: Hashable | Sequence[Hashable] = None,
+    axis_name: AxisName = None,
     fused: bool | None = None,
     microbatches: int = 1,
     static_argnames: str | Iterable[str] = (),
@@ -116,7 +117,9 @@ def train_step(
         ) -> Any:
             check_optimizer(optimizer, "train_step")
             tied = "give both modules the same nnx.Param"
-            with explaining_ties(lambda: (params_of(model, optimizer), (batch, keywords)), tied):
+            with explain_donation_errors(
+                lambda: (params_of(model, optimizer), (batch, keywords)), tied
+            ):
                 return jitted(model, optimizer, *static.wrapped(batch, keywords), rounding_key)
 
         return call

@@ -3,19 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 
-from typing_extensions import TypeAliasType
-
-from gradtx.aliases import ArrayLike, DType, Scalar, ScalarOrSchedule
+from gradtx.aliases import DType, Scalar, ScalarOrSchedule
 from gradtx.core.spec.fields import checked, momentum_rate, non_negative, rate, slot_dtype
 from gradtx.core.tree.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage, stage_if
 from gradtx.transforms.decay import decoupled_decay
 from gradtx.transforms.momentum import trace
-from gradtx.transforms.noise import add_noise, as_key
+from gradtx.transforms.noise import SeedOrKey, add_noise, as_key
 from gradtx.transforms.scale import scale_by_learning_rate
-
-KeyOrSeed = TypeAliasType("KeyOrSeed", ArrayLike | Sequence[int])
-"""An integer seed, a PRNG key, or the integers of a key's data."""
 
 
 class sgd(Optimizer):
@@ -126,9 +121,9 @@ class noisy_sgd(Optimizer):
     learning_rate: ScalarOrSchedule = rate()
     eta: Scalar = non_negative(default=0.01)
     gamma: Scalar = non_negative(default=0.55)
-    key: KeyOrSeed | None = checked(as_key, default=None)
+    key: SeedOrKey | None = checked(as_key, default=None)
     _: KW_ONLY
-    seed: KeyOrSeed | None = checked(as_key, default=None)
+    seed: SeedOrKey | None = checked(as_key, default=None)
 
     stage_types = add_noise, scale_by_learning_rate
 

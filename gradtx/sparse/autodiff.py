@@ -14,7 +14,7 @@ from gradtx.aliases import Selector, Updates
 from gradtx.paths import Leaves, Path, join, quote
 from gradtx.selectors import freeze_selector, select
 from gradtx.sparse.fence import fence
-from gradtx.sparse.indexing import usual_depth, zero_padding
+from gradtx.sparse.indexing import guess_depth, zero_padding
 from gradtx.sparse.loss_call import AsInput, LossCall
 from gradtx.sparse.rows import (
     SparseRows,
@@ -104,7 +104,7 @@ def differentiated(
         for path, gradient in gradients.items():
             rows = None
             if path in named:
-                rows = _as_rows(gradient, usual_depth(gradient.shape))
+                rows = _as_rows(gradient, guess_depth(gradient.shape))
             elif sparse is True:
                 rows = _as_rows(gradient, empty_lookups.get(path, 0))
             if path in named and rows is None:

@@ -11,7 +11,12 @@ from gradtx import dtypes, meshes
 from gradtx.aliases import Updates
 from gradtx.paths import Leaves
 from gradtx.sparse.duplicates import Total, outgrow_the_table
-from gradtx.sparse.rows import SparseRows, is_from_stored_rows, row_count, set_from_stored_rows
+from gradtx.sparse.rows import (
+    SparseRows,
+    row_count,
+    set_from_stored_rows,
+    was_read_without_catch_up,
+)
 
 AxisName = TypeAliasType("AxisName", Hashable | Sequence[Hashable])
 """The name of an axis of ``pmap``, ``shard_map`` or ``vmap``, or a tuple of such names."""
@@ -62,7 +67,7 @@ def all_reduce(grads: Updates, axis_name: AxisName, *, mean: bool = True) -> Upd
             if mean:  # Rows are sent in their own dtype, but divided in float32 or wider.
                 values = values.astype(dtypes.wide(values.dtype)) / lax.axis_size(axis_name)
             reduced[path] = SparseRows(ids, values, rows.num_rows)
-            set_from_stored_rows(reduced[path], is_from_stored_rows(rows))
+            set_from_stored_rows(reduced[path], was_read_without_catch_up(rows))
     return leaves.rebuild({**leaves, **reduced})
 
 

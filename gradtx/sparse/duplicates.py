@@ -16,7 +16,7 @@ from gradtx.sparse.indexing import (
     add_rows,
     gather,
     id_dtype,
-    is_more,
+    is_known_greater,
     per_row,
     scatter_add,
     set_rows,
@@ -48,7 +48,7 @@ def sum_duplicates(ids: Array, values: Array, num_rows: int) -> tuple[Array, Arr
 
 def outgrow_the_table(count: int, num_rows: int, row_size: int) -> bool:
     """Whether ``count`` rows take more memory than the whole table, by enough to matter."""
-    return is_more(count, num_rows) and is_more(count * row_size, _NEGLIGIBLE)
+    return is_known_greater(count, num_rows) and is_known_greater(count * row_size, _NEGLIGIBLE)
 
 
 class Total(NamedTuple):

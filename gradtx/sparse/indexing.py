@@ -34,20 +34,20 @@ PADDING = -1
 
 def is_stack(shape: Sequence[int]) -> bool:
     """Guesses if this is ``[fields, vocabulary, width]``, not ``[vocabulary, heads, width]``."""
-    return len(shape) > 2 and is_more(shape[1], shape[0])
+    return len(shape) > 2 and is_known_greater(shape[1], shape[0])
 
 
 def is_tall_stack(shape: Sequence[int]) -> bool:
     """Guesses if this is a stack of tables with more rows than columns. Few other weights are."""
-    return is_stack(shape) and is_more(shape[1], math.prod(shape[2:]))
+    return is_stack(shape) and is_known_greater(shape[1], math.prod(shape[2:]))
 
 
-def usual_depth(shape: Sequence[int]) -> int:
+def guess_depth(shape: Sequence[int]) -> int:
     """Guesses the depth of a leaf's ids from the leaf's shape alone."""
     return 2 if is_stack(shape) else 1
 
 
-def is_more(a: object, b: object) -> bool:
+def is_known_greater(a: object, b: object) -> bool:
     """Returns ``a > b``, or false if either is a symbolic size from ``jax.export``."""
     return isinstance(a, int) and isinstance(b, int) and a > b
 
@@ -74,7 +74,7 @@ def as_ids(ids: ArrayOrList) -> AnyArray:
     return array if array.size else array.astype(np.int32)
 
 
-def is_known(x: object) -> bool:
+def is_concrete(x: object) -> bool:
     """Returns whether this process can read the values: ``x`` is neither traced nor remote."""
     return not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)
 
@@ -167,7 +167,9 @@ def gather(table: AnyArray, ids: Array, depth: int = 1) -> Array:
     table = jnp.asarray(table)
     rows = table.at[*unravel_ids(ids, table.shape[:depth])]
     return rows.get(
-        mode="clip", wrap_negative_indices=False, out_sharding=own and meshes.everywhere(own)
+        mode="clip",
+        wrap_negative_indices=False,
+        out_sharding=own and meshes.replicated_sharding(own),
     )
 
 

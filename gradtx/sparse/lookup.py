@@ -69,7 +69,10 @@ def lookup(
     _check_arguments(table, ids, weights, combine)
     is_real = _is_not_padding(ids, padding_id)
     inside = indexing.in_table(ids, table.shape[0])
-    if indexing.is_known(ids) and (outside := np.asarray(ids)[np.asarray(is_real & ~inside)]).size:
+    if (
+        indexing.is_concrete(ids)
+        and (outside := np.asarray(ids)[np.asarray(is_real & ~inside)]).size
+    ):
         raise ValueError(
             f"lookup: id {outside[0]} is outside a table of {table.shape[0]} rows, and padding_id "
             f"is {padding_id}. Ids must be in [0, {table.shape[0]}), or padding."

@@ -14,7 +14,7 @@ from gradtx.aliases import PyTree
 from gradtx.mutation import without_changes
 from gradtx.paths import Leaves, Path
 from gradtx.sparse import substitution
-from gradtx.sparse.indexing import Shape, usual_depth
+from gradtx.sparse.indexing import Shape, guess_depth
 from gradtx.sparse.tracing.evaluate import cotangent_of, evaluate
 from gradtx.sparse.tracing.forward import plain_table
 from gradtx.sparse.tracing.values import (
@@ -126,7 +126,7 @@ class LossCall:
                 x for x in empty_shapes if not any(_is_rows_of(x, table) for table in tables)
             }
         return {
-            path: usual_depth(shape)
+            path: guess_depth(shape)
             for path, shape in unused.items()
             if any(_is_rows_of(rows_shape, shape) for rows_shape in empty_shapes)
         }
@@ -224,5 +224,5 @@ def _is_empty(x: object) -> bool:
 
 
 def _is_rows_of(shape: Shape, table: Shape) -> bool:
-    row = table[usual_depth(table) :]
+    row = table[guess_depth(table) :]
     return shape[-len(row) :] == row if row else shape[-1] == 0

@@ -173,7 +173,7 @@ class SparseRows(Atom):
         ids, values = self.flat()
         if not is_coalesced(self):
             ids, values = sum_duplicates(ids, values, row_count(self.num_rows))
-        rows = distinct_rows(ids, values, self.num_rows)
+        rows = coalesced_rows(ids, values, self.num_rows)
         return rows if self._checksum is None else with_checksum(rows)
 
     def check_ids(self) -> None:
@@ -344,7 +344,7 @@ def at_depth(rows: SparseRows, depth: int) -> SparseRows:
         return plain_rows(ids, values.reshape(ids.size, *shape), (tables, size))
     ids, _ = sum_duplicates(ids // size, jnp.zeros(len(ids)), tables)
     whole = rows.coalesce().to_dense()
-    return distinct_rows(ids, indexing.zero_padding(ids, indexing.read_rows(whole, ids)), tables)
+    return coalesced_rows(ids, indexing.zero_padding(ids, indexing.read_rows(whole, ids)), tables)
 
 
 def plain_rows(ids: Array, values: Array, num_rows: NumRows) -> SparseRows:
@@ -352,15 +352,15 @@ def plain_rows(ids: Array, values: Array, num_rows: NumRows) -> SparseRows:
     return _unchecked_rows(ids, values, num_rows, None, None, False)
 
 
-def distinct_rows(ids: Array, values: Array, num_rows: NumRows) -> SparseRows:
+def coalesced_rows(ids: Array, values: Array, num_rows: NumRows) -> SparseRows:
     """Builds ``plain_rows`` from ids that the caller knows to be coalesced."""
     return _unchecked_rows(ids, values, num_rows, ids.shape, None, False)
 
 
-def blank_rows(ids: Array, shape: tuple[int, ...], depth: int, dtype: DType) -> SparseRows:
+def zero_rows(ids: Array, shape: tuple[int, ...], depth: int, dtype: DType) -> SparseRows:
     """Builds a zero gradient at coalesced ids, to catch rows up without training them."""
     values = jnp.zeros((len(ids), *shape[depth:]), dtypes.wide(dtype))
-    return distinct_rows(ids, values, num_rows_of(shape, depth))
+    return coalesced_rows(ids, values, num_rows_of(shape, depth))
 
 
 def with_values(rows: SparseRows, values: Array) -> SparseRows:
@@ -379,10 +379,10 @@ def with_checksum(rows: SparseRows) -> SparseRows:
 
 def without_checksum(rows: SparseRows) -> SparseRows:
     """Validates the user's rows, and returns them with flat, clean ids and no checksum."""
-    return (distinct_rows if is_coalesced(rows) else plain_rows)(*rows.flat(), rows.num_rows)
+    return (coalesced_rows if is_coalesced(rows) else plain_rows)(*rows.flat(), rows.num_rows)
 
 
-def is_from_stored_rows(grad: object) -> bool:
+def was_read_without_catch_up(grad: object) -> bool:
     """Returns whether this gradient is known to have been taken without ``up_to_date``."""
     return isinstance(grad, SparseRows) and grad._from_stored_rows
 
@@ -413,9 +413,9 @@ def _verify_checksum(ids: Array, values: Array, hashes: Array, count: int) -> tu
     if dtypes.shape_of(hashes) != ids.shape:
         raise ValueError(checksum.MESSAGE)
     same, intact = checksum.compare(ids, values, hashes)
-    if indexing.is_known(intact) and not intact:
+    if indexing.is_concrete(intact) and not intact:
         raise ValueError(checksum.MESSAGE)
-    if indexing.is_known(intact):
+    if indexing.is_concrete(intact):
         _check_range(jnp.where(same, ids, 0), count)
     rows = jnp.where(same, indexing.clean_ids(ids, count), indexing.PADDING)
     anywhere = ids.astype(rows.dtype) % max(count, 1)
@@ -467,7 +467,7 @@ def _check_types(indices: AnyArray, values: AnyArray) -> None:
 
 
 def _check_range(indices: AnyArray, num_rows: int) -> None:
-    if not indexing.is_known(indices):
+    if not indexing.is_concrete(indices):
         return
     ids = np.asarray(indices).ravel()
     out_of_range = ids[indexing.is_out_of_range(ids, num_rows)]

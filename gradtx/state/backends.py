@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from gradtx import dtypes
 from gradtx.aliases import OptState, Params, Selector
 from gradtx.combinators.accumulate import MultiSteps
-from gradtx.core.apply_gradients import check_may_fuse, dense_leaves, stepped
+from gradtx.core.apply_gradients import check_may_fuse, dense_leaves, fused_step
 from gradtx.core.backends.dispatch import Kernels
 from gradtx.core.backends.native.availability import Unavailable
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree.flow import Flow
 from gradtx.paths import Path, join
-from gradtx.sparse.indexing import usual_depth
+from gradtx.sparse.indexing import guess_depth
 from gradtx.sparse.rows import SparseRows, num_rows_of
 
 
@@ -40,12 +40,12 @@ def backends(
     flow, kernels = Flow.of_params(params), Kernels(is_dry_run=True)
     id_counts = dict.fromkeys(flow.select(sparse, "summary: sparse"), 2)
     for stage in pipeline_of(tx).walk():
-        id_counts |= stage.room(flow) if isinstance(stage, MultiSteps) else {}
+        id_counts |= stage.max_rows_by_leaf(flow) if isinstance(stage, MultiSteps) else {}
 
     def gradient(path: Path, param: jax.Array) -> jax.Array | SparseRows:
         if path not in id_counts or not param.ndim:
             return param
-        depth = usual_depth(param.shape)
+        depth = guess_depth(param.shape)
         values = jnp.zeros((id_counts[path], *param.shape[depth:]), param.dtype)
         return SparseRows(
             jnp.zeros(id_counts[path], jnp.int32), values, num_rows_of(param.shape, depth)
@@ -54,7 +54,7 @@ def backends(
     def step(trained: dict[Path, jax.Array], state: OptState) -> None:
         grads = flow.grads.rebuild({path: gradient(path, x) for path, x in trained.items()})
         params = flow.grads.rebuild({**flow.grads, **trained})
-        stepped(tx, params, grads, state, kernels, None, {"value": 0.0}, dense_leaves(grads))
+        fused_step(tx, params, grads, state, kernels, None, {"value": 0.0}, dense_leaves(grads))
 
     types = {x.path: (dtypes.shape_of(x.param), dtypes.dtype_of(x.param)) for x in flow}
     try:

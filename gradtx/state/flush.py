@@ -19,7 +19,7 @@ from gradtx.core.tree.clock import LAST_FLUSH
 from gradtx.core.tree.layout import codecs_of
 from gradtx.frameworks import with_static_leaves, without_static_leaves
 from gradtx.paths import Leaves
-from gradtx.sparse.indexing import is_known
+from gradtx.sparse.indexing import is_concrete
 from gradtx.state import histories, replay
 from gradtx.state.migrate import carry_over
 from gradtx.state.old_state import OldState
@@ -112,7 +112,7 @@ def check_rows_reachable(tx: TransformationLike, state: OptState, caller: str) -
         arrays = Leaves(stage_state) if stage.is_foreign else {}
         for path in (path for path in arrays if path[-2:] == (CLOCK, LAST_FLUSH)):
             lags = jnp.any(arrays[path] != arrays[*path[:-1], LEAF_COUNTS])
-            if not is_known(lags) or lags:
+            if not is_concrete(lags) or lags:
                 raise TypeError(
                     f"{caller}: an optimizer that catches up is inside a transformation that is "
                     "not gradtx's own, such as optax.chain, where its rows cannot be reached.\n"

@@ -108,8 +108,10 @@ def _map_chain_link(
         )
     if isinstance(tx, partition):
         groups = {
-            label: map_owners(x, edit, (*keys, str(label)), (*labels, name, str(label)))
-            for label, x in tx.transforms.items()
+            label: map_owners(
+                tx.group(label), edit, (*keys, str(label)), (*labels, name, str(label))
+            )
+            for label in tx.transforms
         }
         return dataclasses.replace(tx, transforms=groups)
     if isinstance(tx, Wrapper):
@@ -158,7 +160,7 @@ def _recipe_hyperparams(
 
 def _settable_fields(stage: Runner | Injected) -> list[str]:
     names = [name for name, value in stage.hyperparameters().items() if value is not None]
-    if isinstance(stage, Injected) and stage.is_declared:
+    if isinstance(stage, Injected) and stage.factory_declares_fields:
         read = {hyperparam.name for hyperparam in hyperparams_of(stage.wrapped).values()}
         return [name for name in names if name in read]
     return names

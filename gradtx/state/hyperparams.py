@@ -13,7 +13,7 @@ from jax import Array
 from gradtx import dtypes
 from gradtx.aliases import ArrayLike, OptState, TransformationLike
 from gradtx.combinators.inject import Injected
-from gradtx.core.foreign import owner_of
+from gradtx.core.foreign import checked_transform
 from gradtx.core.spec import fields
 from gradtx.core.spec.slots import COUNT, OVERRIDES
 from gradtx.core.spec.value import with_values
@@ -45,7 +45,7 @@ def hyperparams(tx: TransformationLike, state: OptState) -> dict[str, Array]:
         >>> {name: float(value) for name, value in gradtx.hyperparams(tx, state).items()}
         {'learning_rate': 0.75, 'momentum': 0.5}
     """
-    settable = hyperparams_of(owner_of(tx, state, "hyperparams"))
+    settable = hyperparams_of(checked_transform(tx, state, "hyperparams"))
     with jax.numpy_dtype_promotion("standard"):
         return {name: _current_value(x.locations[0], state) for name, x in settable.items()}
 
@@ -85,7 +85,7 @@ def set_hyperparams(
         >>> print(tx.update(2.0, state)[0])
         -2.0
     """
-    settable = hyperparams_of(transform := owner_of(tx, state, "set_hyperparams"))
+    settable = hyperparams_of(transform := checked_transform(tx, state, "set_hyperparams"))
     names = sorted(values, key=lambda name: not _is_glob(name))  # Exact names override globs.
     chosen = {key: values[name] for name in names for key in _matching_names(name, settable)}
     changes = [(settable[key], value) for key, value in chosen.items()]
@@ -114,7 +114,7 @@ def with_live_values(tx: TransformationLike, state: OptState) -> Transform:
         changed = {name: value for name, value in values.items() if value is not None}
         return with_values(owner, **changed) if changed else owner
 
-    return map_owners(owner_of(tx, state, "to_config"), edit)
+    return map_owners(checked_transform(tx, state, "to_config"), edit)
 
 
 def _is_glob(name: str) -> bool:

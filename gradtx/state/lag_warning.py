@@ -14,7 +14,7 @@ from gradtx.core.spec.slots import LEAF_COUNTS
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.core.tree import nested
 from gradtx.core.tree.clock import LAST_FLUSH, Clock
-from gradtx.sparse.indexing import is_known
+from gradtx.sparse.indexing import is_concrete
 from gradtx.state.hyperparam_names import Hyperparam
 
 
@@ -24,7 +24,7 @@ def warn_if_rows_lag(tx: Transform, state: OptState, hyperparam: Hyperparam) -> 
         if isinstance(part.stage, Clock) and _is_unrecorded(hyperparam, part.stage, part.keys):
             clock_state = nested.get(state, part.keys)
             lags = jnp.any(jnp.asarray(clock_state[LEAF_COUNTS]) != clock_state[LAST_FLUSH])
-            if is_known(lags) and lags:
+            if is_concrete(lags) and lags:
                 warnings.warn(
                     f"set_hyperparams: rows that have yet to catch up would get the new "
                     f"{hyperparam.name} for the steps that they have already missed.\n"

@@ -11,7 +11,7 @@ from gradtx import containers
 from gradtx.aliases import OptState, Selector, TransformationLike, Updates
 from gradtx.combinators.guard import apply_if_finite
 from gradtx.combinators.precision import dynamic_loss_scale
-from gradtx.core.foreign import owner_of
+from gradtx.core.foreign import checked_transform
 from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree import nested
 from gradtx.core.tree.flow import Flow
@@ -63,7 +63,7 @@ def metrics(
         >>> {name: value.item() for name, value in logged.items()}
         {'learning_rate': 0.5, 'steps_skipped': 0, 'grad_norm': 3.0, 'rows_touched': 1}
     """
-    transform, zero = owner_of(tx, state, "metrics"), jnp.zeros((), jnp.int32)
+    transform, zero = checked_transform(tx, state, "metrics"), jnp.zeros((), jnp.int32)
     found = {k: x for k, x in hyperparams(tx, state).items() if k.endswith("learning_rate")}
     found["steps_skipped"] = zero
     for stage, stage_state in pipeline_of(transform).walk_with_state(state):

@@ -181,7 +181,7 @@ class _Migration:
                     warnings.warn(histories.renamed_warning(leaf), stacklevel=4)
 
     def report(self) -> Report:
-        if self.old.arrays and not self.old.is_known():
+        if self.old.arrays and not self.old.is_concrete():
             raise ValueError(
                 "migrate: old_state is not an optimizer state that gradtx recognizes. "
                 f"It holds {quote_all(self.old.arrays)}. Call migrate(old_state, tx, params)."

@@ -64,7 +64,7 @@ class OldState:
             self.arrays |= {path: x.astype(np.float32) for path, x in halves.items()}
         self.node = functools.cache(self._node)
 
-    def is_known(self) -> bool:
+    def is_concrete(self) -> bool:
         """Returns whether the tree looks like an optimizer's state."""
         return bool(
             self.holding({COUNT}) or any(self.from_optax(name, True) for name in _OPTAX_FIELDS)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradtx.aliases import OptState, Params, Selector, TransformationLike
 from gradtx.core.catching_up import catches_up, views
-from gradtx.core.foreign import owner_of
+from gradtx.core.foreign import checked_transform
 from gradtx.core.leaf.codec import SCALES, Codec
 from gradtx.core.leaf.narrow import MARKER
 from gradtx.core.spec import fields
@@ -19,7 +19,7 @@ from gradtx.core.tree.layout import Layout, Role, codecs_of, keys_of, with_role
 from gradtx.core.tree.store import counted_paths
 from gradtx.paths import Leaves, Path, quote
 from gradtx.selectors import freeze_selector, select
-from gradtx.sparse.indexing import is_known, per_row
+from gradtx.sparse.indexing import is_concrete, per_row
 
 
 def reset(
@@ -66,7 +66,7 @@ def reset(
         >>> print(momentum["body"], momentum["head"])
         1.0 0.0
     """
-    transform, leaves = owner_of(tx, state, "reset"), Leaves(params)
+    transform, leaves = checked_transform(tx, state, "reset"), Leaves(params)
     keep_step = fields.as_flag(keep_step, "reset: keep_step")
     paths = None
     if where is not None:
@@ -88,9 +88,9 @@ def _warn_of_lagging_rows(
     tx: Transform, params: Params, state: OptState, paths: set[Path] | None
 ) -> None:
     for path, view in views(tx, params, state, may_fuse=False).items() if catches_up(tx) else ():
-        if view.arrears.parts and (paths is None or path in paths):
-            lags = view.arrears.any_lag([view.leaf])
-            if is_known(lags) and lags:
+        if view.lagging.parts and (paths is None or path in paths):
+            lags = view.lagging.any_lag([view.leaf])
+            if is_concrete(lags) and lags:
                 warnings.warn(
                     f"reset: rows of {quote(path)} have yet to catch up, and will lose the "
                     "momentum updates of the steps that they missed.\n"

@@ -9,7 +9,7 @@ from gradtx.core.foreign import as_transform
 from gradtx.core.rule import Rule
 from gradtx.core.spec.idle import Idle
 from gradtx.core.transformation import pipeline_of
-from gradtx.core.tree.arrears import Arrears
+from gradtx.core.tree.lagging_rows import LaggingRows
 from gradtx.paths import Path
 from gradtx.sparse.rows import SparseRows
 from gradtx.testing.subject import ROWS, Subject, tree
@@ -62,9 +62,9 @@ def _final_table(subject: Subject, *, zeros: bool) -> np.ndarray:
 def _table_catches_up(tx: TransformationLike) -> bool:
     found: list[Path] = []
 
-    def look(arrears: Arrears) -> None:
-        if any(runner.moves_late for runner in arrears.clock.rules.values()):
-            found.extend(leaf.path for leaf in arrears.flow)
+    def look(lagging: LaggingRows) -> None:
+        if any(runner.requires_catch_up for runner in lagging.clock.rules.values()):
+            found.extend(leaf.path for leaf in lagging.flow)
 
     flushed(as_transform(tx, "tx"), tree(0), tx.init(tree(0)), action=look)
     return ("table",) in found

@@ -20,7 +20,7 @@ from gradtx.mutation import without_changes
 from gradtx.paths import Path
 from gradtx.sparse.autodiff import value_and_grad
 from gradtx.sparse.collective import AxisName
-from gradtx.training.arguments import StaticArguments, explaining_ties
+from gradtx.training.arguments import StaticArguments, explain_donation_errors
 from gradtx.training.microbatches import Batch
 from gradtx.training.step import TrainingStep
 
@@ -145,7 +145,7 @@ class _JittedStep:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call, has_static_leaves = self._bind_arguments(args, kwargs)
         tied = "keep the array under one key, and read it twice in the loss"
-        with explaining_ties(lambda: (call.args[0], (call.args[2:], call.keywords)), tied):
+        with explain_donation_errors(lambda: (call.args[0], (call.args[2:], call.keywords)), tied):
             params, state, output = call()
         if isinstance(output[0] if isinstance(output, tuple) else output, jax.core.Tracer):
             params = self._watch.attach(params, state)

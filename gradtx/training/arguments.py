@@ -51,7 +51,9 @@ class StaticArguments:
 
 
 @contextlib.contextmanager
-def explaining_ties(given: Callable[[], tuple[Params, PyTree]], advice: str) -> Iterator[None]:
+def explain_donation_errors(
+    given: Callable[[], tuple[Params, PyTree]], advice: str
+) -> Iterator[None]:
     """Replaces JAX's donation error with one that names the array that was passed twice.
 
     Args:

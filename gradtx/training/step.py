@@ -16,9 +16,9 @@ from gradtx import dtypes, frameworks, meshes
 from gradtx.aliases import OptState, Params, PyTree, Selector, Updates
 from gradtx.combinators.accumulate import MultiSteps
 from gradtx.combinators.precision import master_weights, scale_loss
-from gradtx.core.apply_gradients import applied, dense_leaves, kernels_for
+from gradtx.core.apply_gradients import apply_step, dense_leaves, kernels_for
 from gradtx.core.backends.native import lookup
-from gradtx.core.catching_up import catches_up, views, with_current
+from gradtx.core.catching_up import catches_up, flush_dense, views
 from gradtx.core.foreign import Foreign, sparse_rows_error
 from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of
 from gradtx.core.tree.apply import check_key
@@ -102,7 +102,7 @@ class TrainingStep:
             extra |= self._objective_keywords(lambda params: gradients(params, state), grads, state)
         params = old.rebuild({**old, **found.written})
         tx = self.tx.pair if isinstance(self.tx, Foreign) else self.tx
-        new = applied(tx, params, grads, state, self.fused, key, extra, dense_leaves(grads))
+        new = apply_step(tx, params, grads, state, self.fused, key, extra, dense_leaves(grads))
         return StepResult(*new, found.model_state, (loss, found.aux) if self.has_aux else loss)
 
     def _loss_and_descent_grads(self, found: GradResult) -> tuple[Array, Updates]:
@@ -172,7 +172,7 @@ class TrainingStep:
     ) -> tuple[Params, OptState, GradResult]:
         """Flushes the dense leaves, and takes the gradients at the caught-up parameters."""
         if self.sparse is False:
-            params, state = with_current(self.tx, params, state, Leaves(params), may_fuse=may_fuse)
+            params, state = flush_dense(self.tx, params, state, Leaves(params), may_fuse=may_fuse)
             return params, state, gradients(params, state)
         given = Leaves(params)
 
@@ -191,7 +191,7 @@ class TrainingStep:
 
         traced = traced_once.eval_shape(trained(params), state, trained(params))
         dense = dense_leaves(traced.grads) | traced.written.keys()
-        params, state = with_current(self.tx, params, state, dense, may_fuse=may_fuse)
+        params, state = flush_dense(self.tx, params, state, dense, may_fuse=may_fuse)
         lagging = views(self.tx, params, state, may_fuse=False)
         whole_tables = {path: x.whole() for path, x in lagging.items() if path not in dense}
         return params, state, traced_once(trained(params), state, trained(params) | whole_tables)

@@ -49,7 +49,7 @@ def mu_weight(rule: _HasFirstMoment, count: Array, nesterov: bool, ahead: bool) 
     return 1 / rule.one_minus("b1", count)
 
 
-def scaled(
+def divide_by_rms(
     mean: Array, nu: Array, bias: Scalar, eps: Scalar, eps_root: Scalar = 0.0, eps_hat: bool = False
 ) -> Array:
     """Divides ``mean`` by the root of the bias-corrected second moment, ``nu / bias``."""
@@ -105,7 +105,7 @@ def idle_total(mu: Array, nu: Array, sums: Arrays, eps: Scalar, eps_root: Scalar
     The result is exact in both limits, and interpolates between them.
     """
     ratio = divide(sums["eps_alone"], sums["without_eps"])
-    return scaled(sums["eps_alone"] * mu, ratio**2 * nu, 1.0, eps, eps_root)
+    return divide_by_rms(sums["eps_alone"] * mu, ratio**2 * nu, 1.0, eps, eps_root)
 
 
 class scale_by_adam(Rule):
@@ -140,7 +140,7 @@ class scale_by_adam(Rule):
         debias_ahead: With ``nesterov``, whether the bias correction of ``mu`` uses ``t + 1``, as
             optax does. Otherwise it uses ``t``, as TensorFlow does.
         catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
-            so that training matches the dense run. Otherwise it is frozen.
+            so that training closely follows the dense run. Otherwise it is frozen.
 
     Raises:
         ValueError: With ``catch_up``, if ``b1 >= sqrt(b2)``. A ``b1`` above ``b2`` gives a warning.
@@ -185,7 +185,10 @@ class scale_by_adam(Rule):
         nu = self.blend("b2", slots["nu"], self._square(grad))
         mean = corrected_mean(self, mu, grad, step.count, self.nesterov, self.debias_ahead)
         bias = self.one_minus("b2", step.count)
-        return scaled(mean, nu, bias, self.eps, self.eps_root, self.eps_hat), {"mu": mu, "nu": nu}
+        return divide_by_rms(mean, nu, bias, self.eps, self.eps_root, self.eps_hat), {
+            "mu": mu,
+            "nu": nu,
+        }
 
     def idle_start(self) -> Mapping[str, float]:
         return IDLE_START
@@ -233,7 +236,7 @@ class scale_by_rowwise_adam(scale_by_adam):
         debias_ahead: With ``nesterov``, whether the bias correction of ``mu`` uses ``t + 1``, as
             optax does. Otherwise it uses ``t``, as TensorFlow does.
         catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
-            so that training matches the dense run. Otherwise it is frozen.
+            so that training closely follows the dense run. Otherwise it is frozen.
 
     Raises:
         ValueError: With ``catch_up``, if ``b1 >= sqrt(b2)``. A ``b1`` above ``b2`` gives a warning.

@@ -30,10 +30,10 @@ from gradtx.transforms.adam import (
     check_idle_steps_shrink,
     corrected_mean,
     decayed_factors,
+    divide_by_rms,
     idle_terms,
     idle_total,
     mu_weight,
-    scaled,
 )
 
 
@@ -72,7 +72,7 @@ class scale_by_amsgrad(Rule):
         eps_hat: Whether to add ``eps`` before the bias correction, as TensorFlow and Keras do. It
             needs ``max_first=True``.
         catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
-            so that training matches the dense run. Otherwise it is frozen.
+            so that training closely follows the dense run. Otherwise it is frozen.
 
     Examples:
         One large gradient keeps the later updates small, though ``nu`` has forgotten it.
@@ -122,7 +122,7 @@ class scale_by_amsgrad(Rule):
         bias = self.one_minus("b2", step.count) if self.bias_correction_nu else 1.0
         before, after = (1.0, bias) if self.max_first else (bias, 1.0)
         nu_max = jnp.maximum(slots["nu_max"], nu / before)
-        update = scaled(mean, nu_max, after, self.eps, self.eps_root, self.eps_hat)
+        update = divide_by_rms(mean, nu_max, after, self.eps, self.eps_root, self.eps_hat)
         return update, {"mu": mu, "nu": nu, "nu_max": nu_max}
 
     def idle_step(self, factors: Arrays, step: Step) -> tuple[Arrays, Arrays]:
@@ -165,7 +165,7 @@ class scale_by_adamax(Rule):
         eps_in_max: Whether ``eps`` goes inside the maximum, as in optax and PyTorch. Otherwise it
             is added to the denominator, as in Keras.
         catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
-            so that training matches the dense run. Otherwise it is frozen.
+            so that training closely follows the dense run. Otherwise it is frozen.
 
     Raises:
         ValueError: With ``catch_up``, if ``b1 >= b2``. A ``b1`` above ``b2**2`` gives a warning.
@@ -251,7 +251,7 @@ class scale_by_belief(Rule):
             including those in which a parameter's gradient was ``None``.
         nesterov: Whether to use Nesterov momentum.
         catch_up: Whether a row that sparse gradients skipped makes up the momentum that it missed,
-            so that training matches the dense run. Otherwise it is frozen.
+            so that training closely follows the dense run. Otherwise it is frozen.
 
     Raises:
         ValueError: With ``catch_up``, if ``b1 >= sqrt(b2)``. A ``b1`` above ``b2`` gives a warning.
@@ -379,7 +379,7 @@ class scale_by_yogi(Rule):
         mu, squared = self.blend("b1", slots["mu"], grad), square(grad)
         nu = slots["nu"] + self.one_minus("b2") * jnp.sign(squared - slots["nu"]) * squared
         mean = corrected_mean(self, mu, grad, step.count)
-        update = scaled(mean, nu, self.one_minus("b2", step.count), self.eps, self.eps_root)
+        update = divide_by_rms(mean, nu, self.one_minus("b2", step.count), self.eps, self.eps_root)
         return update, {"mu": mu, "nu": nu}
 
 
@@ -449,7 +449,7 @@ class scale_by_radam(Rule):
         rho = self._rho(step.count, rho_max)
         now, limit = _rectification(rho), _rectification(rho_max)
         bias = self.one_minus("b2", step.count)
-        adaptive = scaled(mean, nu, bias, self.eps, self.eps_root, self.eps_hat)
+        adaptive = divide_by_rms(mean, nu, bias, self.eps, self.eps_root, self.eps_hat)
         update = jnp.where(rho >= self.threshold, root(divide(now, limit)) * adaptive, mean)
         return update, {"mu": mu, "nu": nu}
 
@@ -538,7 +538,7 @@ class scale_by_nadam(Rule):
         own = {} if self.global_step else {"product": slots["product"] * now}
         product = (own or step.shared)["product"]
         mean = ahead / (1 - product * ahead) * mu + (1 - now) / (1 - product) * grad
-        update = scaled(mean, nu, self.one_minus("b2", step.count), self.eps)
+        update = divide_by_rms(mean, nu, self.one_minus("b2", step.count), self.eps)
         return update, {"mu": mu, "nu": nu, **own}
 
     def _momentum(self, count: Array) -> Array:

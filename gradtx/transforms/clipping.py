@@ -8,7 +8,7 @@ from jax import Array, lax
 from typing_extensions import TypeAliasType
 
 from gradtx.aliases import OptState, Scalar, Selector, Updates
-from gradtx.core.leaf.arithmetic import norm, shortened
+from gradtx.core.leaf.arithmetic import clip_norm, norm
 from gradtx.core.rule import LeafRule, Rule
 from gradtx.core.spec.fields import as_axes, checked, limit, non_negative, optional, selector
 from gradtx.core.spec.idle import Idle
@@ -158,7 +158,7 @@ class clip_by_block_rms(LeafRule):
     threshold: Scalar = limit()
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        return shortened(grad, self.threshold * grad.size**0.5), {}
+        return clip_norm(grad, self.threshold * grad.size**0.5), {}
 
 
 class clip_by_block_norm(LeafRule):
@@ -189,7 +189,7 @@ class clip_by_block_norm(LeafRule):
     max_norm: Scalar = limit()
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        return shortened(grad, self.max_norm), {}
+        return clip_norm(grad, self.max_norm), {}
 
 
 class adaptive_grad_clip(LeafRule):
@@ -233,7 +233,7 @@ class adaptive_grad_clip(LeafRule):
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         axes = self._axes(grad.shape, step)
         max_norm = self.clipping * jnp.maximum(norm(step.param, axes), self.eps)
-        return shortened(grad, max_norm, axes), {}
+        return clip_norm(grad, max_norm, axes), {}
 
     def _axes(self, shape: tuple[int, ...], step: Step) -> tuple[int, ...] | None:
         rank = len(shape)
@@ -286,5 +286,5 @@ class cap_row_norms(Rule):
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
         rows = step.param + grad
         axes = tuple(range(1, rows.ndim))
-        capped = shortened(rows, self.max_norm, axes)
+        capped = clip_norm(rows, self.max_norm, axes)
         return jnp.where(norm(rows, axes) > self.max_norm, capped - step.param, grad), {}

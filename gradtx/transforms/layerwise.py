@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.aliases import DType, Scalar, ScalarOrSchedule, Selector
-from gradtx.core.leaf.arithmetic import divide, norm, normalized, root, shortened
+from gradtx.core.leaf.arithmetic import clip_norm, divide, norm, normalized, root
 from gradtx.core.leaf.squares import square_limit
 from gradtx.core.rule import LeafRule, Rule
 from gradtx.core.spec.fields import (
@@ -200,7 +200,7 @@ class scale_by_novograd(LeafRule):
         return {"mu": Slot(dtype=self.mu_dtype), "nu": Slot(real=True, axes=())}
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        grad = shortened(grad, square_limit(grad.dtype))
+        grad = clip_norm(grad, square_limit(grad.dtype))
         squared = norm(grad) ** 2
         nu = jnp.where(step.count > 1, self.blend("b2", slots["nu"], squared), squared)
         decay: Any = self.weight_decay

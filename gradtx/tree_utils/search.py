@@ -87,6 +87,13 @@ def tree_get_all_with_path(
         ScaleByAdamState.nu 0.0
         ScaleByRmsState.nu 0.0
     """
+    found = _find(tree, key, filtering)
+    if any(match.is_slot for match in found):
+        stage_states.warn_of_lagging_rows(tree, "tree_get")
+    return [(match.path, match.value) for match in found]
+
+
+def _find(tree: PyTree, key: Hashable, filtering: Filter | None) -> list[_Match]:
     found: list[_Match] = []
 
     def collect(match: _Match, name: Hashable) -> Any:
@@ -96,10 +103,8 @@ def tree_get_all_with_path(
     _Editor({key}, filtering, collect).tree(tree)
     best = min((match.priority for match in found), default=0)
     found = [match for match in found if match.priority == best][: 1 if best else None]
-    if any(match.is_slot for match in found):
-        stage_states.warn_of_lagging_rows(tree, "tree_get")
     # As in optax, the outer entries come first.
-    return [(x.path, x.value) for x in sorted(found, key=lambda match: len(match.path))]
+    return sorted(found, key=lambda match: len(match.path))
 
 
 def tree_get(
@@ -134,7 +139,10 @@ def tree_get(
         >>> print(gradtx.tree.get(state, "count"), gradtx.tree.get(state, "mu"))
         1 1.5
     """
-    found = tree_get_all_with_path(tree, key, filtering)
+    matches = _find(tree, key, filtering)
+    if any(match.is_slot for match in matches):
+        stage_states.warn_of_lagging_rows(tree, "tree_get")
+    found = [(match.path, match.value) for match in matches]
     if len(found) > 1:
         places = ", ".join("".join(map(_shown, path)) for path, _ in found)
         raise KeyError(f"Found multiple values for {key!r}, at {places}. Pick one with filtering=.")

@@ -20,7 +20,7 @@ from gradtx.core.leaf.catch_up import CLOCK
 from gradtx.core.leaf.codec import SCALES, Codec
 from gradtx.core.spec.slots import COUNT, IS_SET, LEAF_COUNTS, OVERRIDES, Slot
 from gradtx.paths import Leaves, Path, quote
-from gradtx.sparse.indexing import is_known
+from gradtx.sparse.indexing import is_concrete
 from gradtx.state.histories import lagging_leaves
 from gradtx.state.old_state import OldState
 
@@ -126,7 +126,7 @@ def _tuple_type(name: str, fields: tuple[str, ...]) -> Any:
 def warn_of_lagging_rows(state: OptState, caller: str) -> None:
     """Warns if any rows have yet to catch up. Under ``jit`` it cannot tell, and stays silent."""
     arrays = {path: x for path, x in Leaves(state).items() if CLOCK in path and x is not None}
-    if not (arrays and all(isinstance(x, jax.Array) and is_known(x) for x in arrays.values())):
+    if not (arrays and all(isinstance(x, jax.Array) and is_concrete(x) for x in arrays.values())):
         return
     for leaf in (x for node in OldState(state).named(CLOCK) for x in lagging_leaves(node)):
         warnings.warn(

@@ -17,7 +17,7 @@ import pytest
 
 import gradtx as g
 from gradtx.sparse import indexing
-from gradtx.sparse.rows import distinct_rows
+from gradtx.sparse.rows import coalesced_rows
 from gradtx.testing.subject import assert_same_to_rounding
 from tests.catalogue import TRANSFORMS, name
 from tests.native.steps import calls, stepper, steps, unchecked_rows
@@ -137,7 +137,7 @@ def test_no_id_outside_the_table_changes_anything(dtype, x64):
 
 
 def test_a_kernel_checks_ids_itself_even_in_rows_that_claim_to_be_coalesced():
-    rows = distinct_rows(np.int32([2**30, -7, 4]), np.ones((3, 2), np.float32), 9)
+    rows = coalesced_rows(np.int32([2**30, -7, 4]), np.ones((3, 2), np.float32), 9)
     table = jnp.zeros((9, 2))
     with mock.patch.object(indexing, "clean_ids", lambda ids, num_rows: ids):
         got, _ = steps(g.sgd(1.0, 0.5), table, [rows], True)

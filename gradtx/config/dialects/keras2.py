@@ -51,7 +51,7 @@ def with_decay(kind: str, rate: ScalarOrSchedule, options: Options) -> ScalarOrS
         raise unsupported("decay", options["decay"], "Only the legacy classes have it.")
     if callable(rate):
         raise unsupported("decay", options["decay"], "Put it into the learning rate's schedule.")
-    return inverse_time_schedule(rate, options["decay"])
+    return inverse_time_schedule(float(rate), options["decay"])
 
 
 def legacy_stages(kind: str, rate: ScalarOrSchedule, options: Options) -> list[Transform] | None:

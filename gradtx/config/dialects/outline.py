@@ -88,7 +88,7 @@ class Outline:
             stage = self._merge_preceding_decay(stage)
         self.stages.append(stage)
         if isinstance(stage, MultiSteps):
-            for inner in stages_of(stage.opt):
+            for inner in stages_of(stage.wrapped):
                 self._add(inner.value)
             self.stages.append(_EndOfMultiSteps())
 

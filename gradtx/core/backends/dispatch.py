@@ -39,14 +39,14 @@ class Kernels:
         """Records why these leaves cannot have a kernel, or raises if kernels are required."""
         if self.required and paths:
             raise required_error(f"{quote(paths[0])} cannot have one: {reason}")
-        self.leave_to_xla(paths, reason)
+        self.note_xla_stage(paths, reason)
 
     def keep_on_xla(self, paths: Sequence[Path], reason: str) -> None:
         """Keeps these leaves on XLA for the rest of the step."""
-        self.leave_to_xla(paths, reason)
+        self.note_xla_stage(paths, reason)
         self.staying.update(paths)
 
-    def leave_to_xla(self, paths: Sequence[Path], reason: str) -> None:
+    def note_xla_stage(self, paths: Sequence[Path], reason: str) -> None:
         """Records that XLA runs one stage of these leaves. Later stages may still get a kernel."""
         for path in paths:
             self.reasons.setdefault(path, reason)

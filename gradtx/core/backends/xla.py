@@ -18,7 +18,7 @@ from gradtx.core.spec import marks
 from gradtx.jaxprs import Node
 from gradtx.sparse import indexing
 from gradtx.sparse.fence import computed_apart, fence
-from gradtx.sparse.rows import SparseRows, depth_of, distinct_rows, row_count
+from gradtx.sparse.rows import SparseRows, coalesced_rows, depth_of, row_count
 
 _MANY_LEAVES = 3  # With at least this many, sharing kernels saves more than it costs.
 _LARGE_LEAF = 16_384  # Above this many elements, a temporary costs more than recomputing it.
@@ -159,4 +159,4 @@ def _write_back(step: LeafStep, member: Member, outputs: Outputs[Array]) -> Resu
         return indexing.write_rows(table, ids, new, depth_of(member.grad)).reshape(old.shape)
 
     slots = {stage: {k: write(stage, k, x) for k, x in own.items()} for stage, own in rows.items()}
-    return Result(slots, distinct_rows(ids, update, member.grad.num_rows), drift)
+    return Result(slots, coalesced_rows(ids, update, member.grad.num_rows), drift)

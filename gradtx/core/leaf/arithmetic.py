@@ -40,7 +40,7 @@ def divide(x: ArrayLike, y: Array) -> Array:
     return jnp.divide(x, jnp.where(y == 0, jnp.inf, y))
 
 
-def polar(x: Array, axis: Axes = None) -> tuple[Array, Array]:
+def norm_and_direction(x: Array, axis: Axes = None) -> tuple[Array, Array]:
     """Returns the L2 norm, with ``keepdims``, and the unit vector ``x / norm``.
 
     Both are right even if the squares of ``x`` would overflow or underflow.
@@ -53,18 +53,18 @@ def polar(x: Array, axis: Axes = None) -> tuple[Array, Array]:
 
 
 def norm(x: Array, axis: Axes = None) -> Array:
-    return polar(x, axis)[0]
+    return norm_and_direction(x, axis)[0]
 
 
 def normalized(
     x: Array, axis: Axes = None, at_least: ArrayLike = 0.0, eps: ArrayLike = 0.0
 ) -> Array:
     """Returns ``x / (max(norm, at_least) + eps)``, even if the norm overflows the dtype."""
-    size, direction = polar(x, axis)
+    size, direction = norm_and_direction(x, axis)
     return jnp.where(jnp.isinf(size), direction, divide(x, jnp.maximum(size, at_least) + eps))
 
 
-def shortened(x: Array, limit: ArrayLike, axis: Axes = None) -> Array:
+def clip_norm(x: Array, limit: ArrayLike, axis: Axes = None) -> Array:
     """Clips ``x`` by its L2 norm: scales it down so that the norm is at most ``limit``."""
-    size, direction = polar(x, axis)
+    size, direction = norm_and_direction(x, axis)
     return jnp.where(size > limit, direction * jnp.where(size > limit, limit, 0), x)

@@ -16,9 +16,9 @@ from jax import Array
 
 from gradtx.aliases import ArrayLike
 from gradtx.core.leaf.codec import Format
-from gradtx.core.leaf.history import WEIGHTS, Ledger, Name
-from gradtx.core.leaf.hyperparameters import bound
-from gradtx.core.leaf.link import LeafIndex, Link, Numbers, leaf_count
+from gradtx.core.leaf.history import WEIGHTS, HistoryLayout, Name
+from gradtx.core.leaf.hyperparameters import with_current_values
+from gradtx.core.leaf.link import LeafIndex, Link, RuleScalars, leaf_count
 from gradtx.core.spec.idle import Idle
 from gradtx.core.spec.marks import COEFFICIENT, marked
 from gradtx.core.spec.slots import Arrays, incremented
@@ -28,7 +28,7 @@ CLOCK = "catch_up"
 LAST_STEP, HISTORY = "last_step", "history"
 
 
-class Time(NamedTuple):
+class ClockValues(NamedTuple):
     """The clock's traced values, for leaves of one type.
 
     Attributes:
@@ -62,7 +62,7 @@ class CatchUp:
     """The catch-up of one type of leaf, as a pure function.
 
     Attributes:
-        ledger: The layout of the history.
+        history_layout: The layout of the history.
         parts: The rules whose slots catch up, wherever in the chain they are.
         stamp: How the timestamps are stored.
         moves: Whether any rule moves a row that has no gradient.
@@ -70,7 +70,7 @@ class CatchUp:
             new timestamps.
     """
 
-    ledger: Ledger
+    history_layout: HistoryLayout
     parts: tuple[Link, ...]
     stamp: Format
     moves: bool
@@ -78,11 +78,11 @@ class CatchUp:
 
     def __call__(
         self,
-        time: Time,
+        time: ClockValues,
         leaf_index: LeafIndex,
         stamps: Array,
         history: Array,
-        numbers: Mapping[str, Numbers],
+        numbers: Mapping[str, RuleScalars],
         slots: Mapping[str, Arrays],
         weights: Array | None,
     ) -> CaughtUp:
@@ -98,10 +98,15 @@ class CatchUp:
             )
 
         def idle_end(link: Link, variable: Name) -> tuple[ArrayLike, Arrays]:
-            ledger, rule = self.ledger, bound(link.rule, numbers[link.key].in_force)
-            factors = {x[1]: recorded(n) for x, n in ledger.factor_rows.items() if x[0] == link.key}
-            terms = (x for x in ledger.terms if x[0] == link.key)
-            sums = {x[1]: recorded(ledger.row_of(variable, x)) for x in terms}
+            history_layout, rule = (
+                self.history_layout,
+                with_current_values(link.rule, numbers[link.key].in_force),
+            )
+            factors = {
+                x[1]: recorded(n) for x, n in history_layout.factor_rows.items() if x[0] == link.key
+            }
+            terms = (x for x in history_layout.terms if x[0] == link.key)
+            sums = {x[1]: recorded(history_layout.row_of(variable, x)) for x in terms}
             return rule.idle_end(slots[link.key], factors, sums)
 
         drift = (
@@ -142,7 +147,7 @@ class CatchUp:
             elif link.role is Idle.LINEAR or link.key == variable[0]:
                 sources |= {(link.key, name): x for name, x in slots[link.key].items()}
         for source, value in sources.items():
-            coefficient = recorded(self.ledger.row_of(variable, source))
+            coefficient = recorded(self.history_layout.row_of(variable, source))
             # A weight may be infinite, and 0 * inf is NaN.
             parts.append(jnp.where(coefficient == 0, 0, coefficient * value))
         return functools.reduce(jnp.add, parts) if parts else None

@@ -20,8 +20,8 @@ from jax import Array, lax
 
 from gradtx import jax_internals
 from gradtx.aliases import ArrayLike, DType, PyTree
-from gradtx.core.leaf.hyperparameters import bound
-from gradtx.core.leaf.link import LeafIndex, Link, Numbers
+from gradtx.core.leaf.hyperparameters import with_current_values
+from gradtx.core.leaf.link import LeafIndex, Link, RuleScalars
 from gradtx.core.spec.idle import INERT, Idle
 from gradtx.core.spec.slots import Arrays, Shape
 from gradtx.core.spec.step import Step
@@ -36,7 +36,7 @@ WEIGHTS: Name = ("", "")
 
 
 @dataclasses.dataclass(frozen=True)
-class Ledger:
+class HistoryLayout:
     """The layout of a history: which coefficient each of its rows holds.
 
     The first rows are a flattened matrix that maps the sources to the variables' current values.
@@ -75,13 +75,13 @@ class Ledger:
         return np.array([[x == source] for x in self.sources], dtype)
 
 
-class Passage(NamedTuple):
+class StageRecord(NamedTuple):
     """A record of what one stage did to a leaf in this step, to be replayed on its history.
 
     Attributes:
-        kind: A key that is equal for passages that differ at most in ``leaf_index``.
+        kind: A key that is equal for records that differ at most in ``leaf_index``.
         link: The rule, or ``None`` if the stage only multiplied the update by a number.
-        numbers: The rule's ``Numbers``, or else that multiplier.
+        numbers: The rule's ``RuleScalars``, or else that multiplier.
         leaf_index: The leaf's position in the rule's ``leaf_counts``.
     """
 
@@ -91,15 +91,15 @@ class Passage(NamedTuple):
     leaf_index: LeafIndex = 0
 
 
-class Likeness(NamedTuple):
+class LeafIdentity(NamedTuple):
     """What a user's rule can observe about a leaf, and so must also see when run on its history."""
 
     path: Path
     row_shape: Shape
 
 
-def advanced(
-    plan: tuple[Ledger, Sequence[Link | None], Likeness | None],
+def record_step(
+    plan: tuple[HistoryLayout, Sequence[Link | None], LeafIdentity | None],
     history: Array,
     count: Array,
     numbers: Sequence[Any],
@@ -108,15 +108,15 @@ def advanced(
     """Records one step in a leaf's history, and returns the new history.
 
     Args:
-        plan: The static arguments: the history's layout, each passage's link, and the leaf's path
+        plan: The static arguments: the history's layout, each record's link, and the leaf's path
             and row shape if a user's rule may depend on them.
         history: The coefficients, of shape ``[coefficients, span]``.
         count: How many sparse steps the leaf took before this one.
-        numbers: Each passage's ``numbers``.
-        leaf_indices: Each passage's ``leaf_index``.
+        numbers: Each record's ``numbers``.
+        leaf_indices: Each record's ``leaf_index``.
     """
-    ledger, links, likeness = plan
-    recorder = _HistoryStep(ledger, history, count, likeness)
+    history_layout, links, identity = plan
+    recorder = _HistoryStep(history_layout, history, count, identity)
     for link, values, leaf_index in zip(links, numbers, leaf_indices, strict=True):
         if link:
             recorder.apply_rule(link, values, leaf_index)
@@ -134,23 +134,29 @@ class _HistoryStep:
     """
 
     def __init__(
-        self, ledger: Ledger, history: Array, count: Array, likeness: Likeness | None
+        self,
+        history_layout: HistoryLayout,
+        history: Array,
+        count: Array,
+        identity: LeafIdentity | None,
     ) -> None:
-        self.span, width = history.shape[1], len(ledger.sources)
+        self.span, width = history.shape[1], len(history_layout.sources)
         is_new = jnp.arange(self.span, dtype=jnp.int32)[None] == (count & (self.span - 1))
-        rows = jnp.where(is_new, ledger.start()[:, None].astype(history.dtype), history)
-        self.ledger, self.dtype, self.likeness = ledger, history.dtype, likeness
-        self.variables = {x: rows[n * width :][:width] for n, x in enumerate(ledger.variables)}
-        self.factors = {name: rows[n] for name, n in ledger.factor_rows.items()}
+        rows = jnp.where(is_new, history_layout.start()[:, None].astype(history.dtype), history)
+        self.history_layout, self.dtype, self.identity = history_layout, history.dtype, identity
+        self.variables = {
+            x: rows[n * width :][:width] for n, x in enumerate(history_layout.variables)
+        }
+        self.factors = {name: rows[n] for name, n in history_layout.factor_rows.items()}
         self.update: Array | None = None
 
-    def apply_rule(self, link: Link, numbers: Numbers, leaf_index: LeafIndex) -> None:
+    def apply_rule(self, link: Link, numbers: RuleScalars, leaf_index: LeafIndex) -> None:
         if link.role in INERT and self.update is None:
             return
         change, key = self.variables[WEIGHTS], link.key
-        weights = self.ledger.unit(WEIGHTS, self.dtype) + change
-        rule = bound(link.rule, numbers.in_force)
-        path = self.likeness.path if self.likeness else ()
+        weights = self.history_layout.unit(WEIGHTS, self.dtype) + change
+        rule = with_current_values(link.rule, numbers.in_force)
+        path = self.identity.path if self.identity else ()
         step = Step(
             link.count(numbers, leaf_index),
             path,
@@ -161,8 +167,11 @@ class _HistoryStep:
             terms, factors = self._call_on_full_rows(
                 rule.idle_step, step, (self.span,), _entries_of(key, self.factors)
             )
-            own_terms = (name for name in self.ledger.terms if name[0] == key)
-            parts = [self.ledger.unit(x, self.dtype) * self._as_row(terms[x[1]]) for x in own_terms]
+            own_terms = (name for name in self.history_layout.terms if name[0] == key)
+            parts = [
+                self.history_layout.unit(x, self.dtype) * self._as_row(terms[x[1]])
+                for x in own_terms
+            ]
             self.update = functools.reduce(jnp.add, parts) if parts else None
             self.factors |= _keyed_by(key, factors)
         else:
@@ -173,8 +182,8 @@ class _HistoryStep:
             self.variables |= _keyed_by(key, slots)
 
     def history(self) -> Array:
-        change, *slots = (self.variables[name] for name in self.ledger.variables)
-        factors = (self._as_row(self.factors[name]) for name in self.ledger.factor_rows)
+        change, *slots = (self.variables[name] for name in self.history_layout.variables)
+        factors = (self._as_row(self.factors[name]) for name in self.history_layout.factor_rows)
         change = change if self.update is None else change + self.update
         return jnp.concatenate([change, *slots, *factors])
 
@@ -185,17 +194,17 @@ class _HistoryStep:
 
         Only the first element of each row is kept, so XLA computes no others.
         """
-        if not self.likeness:
+        if not self.identity:
             return method(*arrays, step)
-        rows = math.prod(shape), *self.likeness.row_shape
-        first = [0] * len(self.likeness.row_shape)
+        rows = math.prod(shape), *self.identity.row_shape
+        first = [0] * len(self.identity.row_shape)
         results = method(*jax.tree.map(self._as_full_rows, arrays), step)
         return jax.tree.map(lambda x: jnp.broadcast_to(x, rows)[:, *first].reshape(shape), results)
 
     def _as_full_rows(self, x: Array) -> Array:
-        if not self.likeness:
+        if not self.identity:
             return x
-        return lax.broadcast_in_dim(jnp.ravel(x), (x.size, *self.likeness.row_shape), [0])
+        return lax.broadcast_in_dim(jnp.ravel(x), (x.size, *self.identity.row_shape), [0])
 
     def _as_row(self, value: ArrayLike) -> Array:
         return jnp.broadcast_to(value, (1, self.span))
@@ -209,7 +218,7 @@ def term_names(rule: Any, factors: Sequence[str], shared: Arrays) -> list[str]:
 
     def run(number: Array) -> PyTree:
         live = (name for name, value in hyperparameters_of(rule).items() if value is not None)
-        now = bound(rule, dict.fromkeys(live, (number, number)))
+        now = with_current_values(rule, dict.fromkeys(live, (number, number)))
         return now.idle_step(
             dict.fromkeys(factors, number[None]), Step(number, (), shared, no_weights)
         )
@@ -224,17 +233,19 @@ def term_names(rule: Any, factors: Sequence[str], shared: Arrays) -> list[str]:
     return list(terms)
 
 
-def read_at_the_end(rule: Any, factors: Sequence[str], terms: Sequence[str]) -> list[str]:
+def read_by_idle_end(rule: Any, factors: Sequence[str], terms: Sequence[str]) -> list[str]:
     """Lists the hyperparameters that ``idle_end`` reads. The history lacks their past values."""
     live = [name for name, value in hyperparameters_of(rule).items() if value is not None]
 
     def run(*values: Array) -> PyTree:
-        now = bound(rule, {name: (x, x) for name, x in zip(live, values, strict=True)})
+        now = with_current_values(
+            rule, {name: (x, x) for name, x in zip(live, values, strict=True)}
+        )
         ones = jnp.ones((1, 1))
         return now.idle_end(*(dict.fromkeys(x, ones) for x in (rule.slots(), factors, terms)))
 
     with jax.numpy_dtype_promotion("standard"):
-        jaxpr, _ = jax_internals.opened(jax.make_jaxpr(run)(*[np.float32(0)] * len(live)))
+        jaxpr, _ = jax_internals.open_jaxpr(jax.make_jaxpr(run)(*[np.float32(0)] * len(live)))
     used = {id(x) for eqn in jaxpr.eqns for x in eqn.invars}
     return [name for name, x in zip(live, jaxpr.invars, strict=True) if id(x) in used]
 

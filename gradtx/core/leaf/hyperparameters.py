@@ -47,7 +47,7 @@ def resolve(
     return _overridden(pairs, dtypes.real(dtype)) if pairs else {}
 
 
-def bound(rule: R, values: InForce, /, **fields: object) -> R:
+def with_current_values(rule: R, values: InForce, /, **fields: object) -> R:
     """Copies the rule with these hyperparameters and fields, unchecked since they may be traced."""
     new = object.__new__(type(rule))
     attributes = {name: value for name, value in vars(rule).items() if name not in CACHES}
@@ -59,7 +59,7 @@ def bound(rule: R, values: InForce, /, **fields: object) -> R:
 
 
 def one_minus(rule: object, name: str, power: ArrayLike | None = None) -> Array:
-    """Returns ``1 - value`` or ``1 - value**power`` accurately, for a rule made by ``bound``."""
+    """Returns an accurate ``1 - value**power``, for a rule from ``with_current_values``."""
     if power is None:
         return getattr(rule, _COMPLEMENTS)[name]
     return -jnp.expm1(power * log_of(rule, name))

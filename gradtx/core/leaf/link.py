@@ -25,7 +25,7 @@ LeafIndex: TypeAlias = int | np.integer | Array
 """A leaf's position in a stage's ``leaf_counts``."""
 
 
-class Numbers(NamedTuple):
+class RuleScalars(NamedTuple):
     """The traced values that a rule reads, apart from the leaf's own arrays.
 
     Attributes:
@@ -43,7 +43,7 @@ class Numbers(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Link:
-    """The static description of one rule on one type of leaf. ``Numbers`` has the traced part.
+    """The static description of one rule on one type of leaf. ``RuleScalars`` has the traced part.
 
     Attributes:
         key: Identifies the rule among the rules of its run.
@@ -69,7 +69,7 @@ class Link:
     def decode(self, stored: Arrays, rank: int) -> Arrays:
         return {each.name: each.decode(stored, rank, self.dtype) for each in self.formats}
 
-    def count(self, numbers: Numbers, leaf_index: LeafIndex | None) -> Array:
+    def count(self, numbers: RuleScalars, leaf_index: LeafIndex | None) -> Array:
         """Returns the number of the current step, counted from 1, as a float."""
         if numbers.leaf_counts is None or self.global_step:
             before = numbers.tree_count

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from gradtx.core.leaf.rounding import bfloat16_bits, round_stochastically, rounds_up
-from gradtx.sparse.indexing import Shape, usual_depth
+from gradtx.sparse.indexing import Shape, guess_depth
 
 BITS, HALF, BLOCKS = np.dtype(np.uint16), np.dtype(np.float16), np.dtype(np.uint8)
 """The stored dtypes for bfloat16 (as raw bits), float16 and ``"int8"`` (as codes)."""
@@ -141,7 +141,7 @@ def _fraction_of_scale(code: Array, codes: _Quantizer) -> Array:
 
 
 def _row_size(shape: Shape) -> int:
-    return math.prod(shape[usual_depth(shape) :])
+    return math.prod(shape[guess_depth(shape) :])
 
 
 def _in_blocks(x: Array, size: int) -> Array:

@@ -14,10 +14,10 @@ def square_limit(dtype: DType) -> float:
 
 
 @jax.jit(inline=True)
-def squarable(x: Array) -> Array:
+def clip_for_squaring(x: Array) -> Array:
     """Clips finite values to ``square_limit``. Infinities become NaN, so they are not hidden."""
     if jnp.iscomplexobj(x):
-        return lax.complex(squarable(x.real), squarable(x.imag))
+        return lax.complex(clip_for_squaring(x.real), clip_for_squaring(x.imag))
     limit = np.asarray(square_limit(x.dtype), x.dtype)
     return lax.clamp(-limit, x, limit) + (x - x)
 

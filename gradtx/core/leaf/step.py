@@ -12,11 +12,11 @@ from jax import Array
 
 from gradtx import dtypes
 from gradtx.aliases import DType
-from gradtx.core.leaf.catch_up import CLOCK, HISTORY, CatchUp, Time
+from gradtx.core.leaf.catch_up import CLOCK, HISTORY, CatchUp, ClockValues
 from gradtx.core.leaf.codec import Format
-from gradtx.core.leaf.hyperparameters import bound
-from gradtx.core.leaf.link import LeafIndex, Link, Numbers, apply_rule, noise_for
-from gradtx.core.leaf.squares import squarable
+from gradtx.core.leaf.hyperparameters import with_current_values
+from gradtx.core.leaf.link import LeafIndex, Link, RuleScalars, apply_rule, noise_for
+from gradtx.core.leaf.squares import clip_for_squaring
 from gradtx.core.leaf.weights import added
 from gradtx.core.spec.marks import GUARDED, marked
 from gradtx.core.spec.slots import Arrays, Shape
@@ -38,8 +38,8 @@ class Scalars(NamedTuple):
         enabled: Whether the leaf has a gradient, if that is known only at run time.
     """
 
-    numbers: Mapping[str, Numbers]
-    time: Time | None
+    numbers: Mapping[str, RuleScalars]
+    time: ClockValues | None
     factors: tuple[Array, ...]
     enabled: Array | None
 
@@ -166,9 +166,9 @@ class LeafStep:
             numbers, leaf_index = scalars.numbers[link.key], leaf_indices.get(link.key)
             param = functools.partial(weights, link.label, link.dtype)
             grad = update.astype(link.dtype)
-            grad = marked(squarable(grad), GUARDED) if link.guards else grad
+            grad = marked(clip_for_squaring(grad), GUARDED) if link.guards else grad
             step = step_type(link.count(numbers, leaf_index), self.path, numbers.shared, param)
-            rule = bound(link.rule, numbers.in_force)
+            rule = with_current_values(link.rule, numbers.in_force)
             update, stored[link.key] = apply_rule(
                 link, rule, grad, slots[link.key], step, noise(link), self.path
             )

@@ -13,7 +13,7 @@ from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows, depth_of
 
 
-def moved(param: Any, update: ArrayLike | SparseRows, key: Array | None) -> Array:
+def add_update(param: Any, update: ArrayLike | SparseRows, key: Array | None) -> Array:
     """Adds a dense update or coalesced rows to ``param``. ``key`` makes the rounding stochastic."""
     if not isinstance(update, SparseRows):
         return added(param, update, rounding_noise(key, dtypes.shape_of(param)))

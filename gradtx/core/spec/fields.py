@@ -197,7 +197,7 @@ def one_of(*choices: str, default: str = REQUIRED) -> Any:
             raise ValueError(f"{what} must be one of {list(choices)}, got {value!r}.")
         return value
 
-    return checked(check, default=default)
+    return checked(check, default=default, text=True)
 
 
 def slot_dtype(*, default: DType | None) -> Any:

@@ -13,7 +13,7 @@ from jax import Array
 
 from gradtx.aliases import ArrayLike, DType
 from gradtx.sparse.indexing import Shape as Shape
-from gradtx.sparse.indexing import usual_depth
+from gradtx.sparse.indexing import guess_depth
 
 Arrays: TypeAlias = dict[str, Array]
 StageState: TypeAlias = Mapping[str, Any]
@@ -81,7 +81,7 @@ class Slot:
             return self.axes(shape)
         if self.axes is not None:
             return self.axes
-        return tuple(range(len(shape)))[: usual_depth(shape) if self.per_row else None]
+        return tuple(range(len(shape)))[: guess_depth(shape) if self.per_row else None]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from jax import Array
 
 from gradtx import dtypes
 from gradtx.aliases import ArrayLike, Params, Updates
-from gradtx.core.leaf.weights import moved
+from gradtx.core.leaf.weights import add_update
 from gradtx.core.tree import matching
 from gradtx.core.tree.flow import checked_rows
 from gradtx.paths import Leaves, Path, join
@@ -72,7 +72,7 @@ def add(
     ):
         return param
     update = checked_rows(update, path) if isinstance(update, SparseRows) else update
-    return moved(param, update, rounding_key(param, path, key))
+    return add_update(param, update, rounding_key(param, path, key))
 
 
 def rounding_key(param: ArrayLike | None, path: Path, key: Array | None) -> Array | None:

@@ -18,7 +18,7 @@ from gradtx.aliases import OptState
 from gradtx.core.leaf import history
 from gradtx.core.leaf.catch_up import CLOCK, HISTORY, LAST_STEP
 from gradtx.core.leaf.codec import Codec
-from gradtx.core.leaf.history import WEIGHTS, Ledger
+from gradtx.core.leaf.history import WEIGHTS, HistoryLayout
 from gradtx.core.spec.idle import MOVES_IDLE_ROWS, NEEDS_CATCH_UP, Idle
 from gradtx.core.spec.slots import LEAF_COUNTS, Shape, Slot, StageState
 from gradtx.core.tree import matching, recording
@@ -80,9 +80,11 @@ class Clock(Stage):
     def for_stages(cls, stages: Mapping[str, Stage]) -> "Clock | None":
         """Returns the clock that these stages need, or ``None`` if none of them catches up."""
         rules: dict[str, LeafRunner] = {}
-        moves_late = any(stage.moves_late for stage in stages.values())
+        requires_catch_up = any(stage.requires_catch_up for stage in stages.values())
         for name, stage in stages.items():
-            takes_part = stage.when_idle in NEEDS_CATCH_UP and (stage.catches_up or moves_late)
+            takes_part = stage.when_idle in NEEDS_CATCH_UP and (
+                stage.catches_up or requires_catch_up
+            )
             if isinstance(stage, LeafRunner) and (
                 takes_part or (rules and stage.when_idle is Idle.SCALES)
             ):
@@ -94,7 +96,7 @@ class Clock(Stage):
         return None
 
     @functools.cached_property
-    def ledger(self) -> Ledger:
+    def history_layout(self) -> HistoryLayout:
         """What each row of a history holds."""
         variables, terms, factors = [WEIGHTS], [], []
         for key, runner in self.rules.items():
@@ -106,7 +108,7 @@ class Clock(Stage):
                 terms += [(key, name) for name in names if role is Idle.COASTS]
             else:
                 variables += [(key, name) for name in rule.slots()]
-        return Ledger(tuple(variables), tuple(terms), tuple(factors))
+        return HistoryLayout(tuple(variables), tuple(terms), tuple(factors))
 
     def unrecorded(self, key: str) -> list[str]:
         """Returns the rule's hyperparameters whose past values the history does not record.
@@ -115,9 +117,9 @@ class Clock(Stage):
         """
         if self.rules[key].when_idle not in (Idle.FADES, Idle.COASTS):
             return []
-        factors = [name for (owner, name), _ in self.ledger.factors if owner == key]
-        terms = [name for owner, name in self.ledger.terms if owner == key]
-        return history.read_at_the_end(self.rules[key].rule, factors, terms)
+        factors = [name for (owner, name), _ in self.history_layout.factors if owner == key]
+        terms = [name for owner, name in self.history_layout.terms if owner == key]
+        return history.read_by_idle_end(self.rules[key].rule, factors, terms)
 
     def layout(self) -> Layout:
         stamp = Slot(0, dtype=jnp.int32, real=True, per_row=True, axes=_stamped_axes)
@@ -129,7 +131,10 @@ class Clock(Stage):
         }
 
     def init_stage(self, flow: Flow) -> dict[str, Any]:
-        state, start = init_slots(codecs_of(self.layout()), flow), self.ledger.start()[:, None]
+        state, start = (
+            init_slots(codecs_of(self.layout()), flow),
+            self.history_layout.start()[:, None],
+        )
         histories = {
             leaf.path: jnp.tile(jnp.asarray(start, dtypes.real(leaf.dtype)), (1, _span(shape)))
             for leaf in flow
@@ -154,11 +159,11 @@ class Clock(Stage):
 
         Call it once the flow has been through every stage. ``before`` is the state before the step.
         """
-        if not (leaves := [leaf for leaf in flow.leaves.values() if leaf.passages is not None]):
+        if not (leaves := [leaf for leaf in flow.leaves.values() if leaf.records is not None]):
             return state
         old, paths = Leaves(state[HISTORY]), counted_paths([Leaves(state[LAST_STEP])])
         counts = jnp.asarray(before[LEAF_COUNTS])[np.array([paths.index(x.path) for x in leaves])]
-        new = recording.recorded(self.ledger, leaves, old, counts)
+        new = recording.recorded(self.history_layout, leaves, old, counts)
         for leaf in leaves:
-            leaf.passages = None
+            leaf.records = None
         return {**state, HISTORY: old.rebuild({**old, **new})}

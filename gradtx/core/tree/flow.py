@@ -14,8 +14,8 @@ from gradtx.aliases import ArrayLike, Params, PyTree, Selector, Updates
 from gradtx.core.backends import xla
 from gradtx.core.backends.batch import Batch, Member
 from gradtx.core.backends.dispatch import Kernels
-from gradtx.core.leaf.history import Passage
-from gradtx.core.leaf.link import Link, Numbers
+from gradtx.core.leaf.history import StageRecord
+from gradtx.core.leaf.link import Link, RuleScalars
 from gradtx.core.leaf.step import LeafStep, Scalars, missing_params_error, rescaled
 from gradtx.core.spec.slots import Arrays
 from gradtx.core.tree import matching
@@ -25,8 +25,8 @@ from gradtx.selectors import select
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import (
     SparseRows,
+    coalesced_rows,
     depth_of,
-    distinct_rows,
     is_coalesced,
     with_checksum,
     without_checksum,
@@ -41,7 +41,7 @@ class Pending(NamedTuple):
 
     factors: tuple[Array, ...] = ()
     links: tuple[Link, ...] = ()
-    numbers: Mapping[str, Numbers] = {}
+    numbers: Mapping[str, RuleScalars] = {}
 
 
 @dataclasses.dataclass
@@ -63,7 +63,7 @@ class Leaf:
             finished update.
         pending: Work on the update that is deferred to the next run's kernel.
         stepped: The new parameter, once a kernel has applied the update.
-        passages: In a sparse step under catch-up, a record of each stage so far, for the history.
+        records: In a sparse step under catch-up, a record of each stage so far, for the history.
         row_shape: In such a step, the shape of one row as the rules see it.
         rounded: If ``param`` is a master copy, the model's low-precision parameter, which a flush
             must update too.
@@ -76,7 +76,7 @@ class Leaf:
     drift: Array | None = None
     pending: Pending = dataclasses.field(default_factory=Pending)
     stepped: Array | None = None
-    passages: tuple[Passage, ...] | None = None
+    records: tuple[StageRecord, ...] | None = None
     row_shape: tuple[int, ...] = ()
     rounded: Array | None = None
 
@@ -93,7 +93,7 @@ class Leaf:
         values = self.if_enabled(values, 0)
         if self.is_sparse:
             ids = self.update.indices
-            self.update = distinct_rows(
+            self.update = coalesced_rows(
                 ids, indexing.zero_padding(ids, values), self.update.num_rows
             )
         else:
@@ -105,13 +105,13 @@ class Leaf:
         known = (x for x in (self.update, self.param) if x is not None)
         return dtypes.wide(*map(dtypes.dtype_of, known))
 
-    def read(self, table: ArrayLike) -> Array:
+    def read(self, table: indexing.AnyArray) -> Array:
         """Returns the rows of ``table`` that the update has, or all of it for a dense update."""
         if self.is_sparse:
             return indexing.read_rows(table, self.update.indices, depth_of(self.update))
         return jnp.asarray(table)
 
-    def write(self, table: ArrayLike, new: Array) -> Array:
+    def write(self, table: indexing.AnyArray, new: Array) -> Array:
         """Returns ``table`` with the part that ``read`` returns replaced by ``new``."""
         if self.is_sparse:
             ids = self.if_enabled(self.update.indices, indexing.PADDING)
@@ -121,12 +121,12 @@ class Leaf:
     def scale(self, factor: Array) -> None:
         """Multiplies the update by ``factor``, including that of idle rows that catch up later."""
         self.values = (factor * self.values).astype(self.dtype)
-        self.note(Passage(id(factor), None, factor))
+        self.note(StageRecord(id(factor), None, factor))
 
-    def note(self, passage: Passage) -> None:
+    def note(self, record: StageRecord) -> None:
         """Records what a stage did, if this step is being added to a catch-up history."""
-        if self.passages is not None:
-            self.passages += (passage,)
+        if self.records is not None:
+            self.records += (record,)
 
     def if_enabled(self, value: ArrayLike, otherwise: ArrayLike) -> Any:
         return value if self.enabled is None else jnp.where(self.enabled, value, otherwise)

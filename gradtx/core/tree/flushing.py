@@ -15,15 +15,15 @@ from gradtx.core.backends.batch import Batch, Member, Result
 from gradtx.core.backends.dispatch import Kernels
 from gradtx.core.leaf.catch_up import HISTORY
 from gradtx.core.leaf.step import LeafStep
-from gradtx.core.leaf.weights import moved
+from gradtx.core.leaf.weights import add_update
 from gradtx.core.spec.slots import Arrays
-from gradtx.core.tree.arrears import Arrears
 from gradtx.core.tree.flow import Leaf
+from gradtx.core.tree.lagging_rows import LaggingRows
 from gradtx.core.tree.reuse import is_safe_to_cache
 from gradtx.jax_internals import CPU_KEEPS_BARRIERS
 from gradtx.paths import Path
 from gradtx.sparse import indexing
-from gradtx.sparse.rows import SparseRows, blank_rows, distinct_rows, row_count
+from gradtx.sparse.rows import SparseRows, coalesced_rows, row_count, zero_rows
 
 _CHUNK_ELEMENTS, _CHUNK_ROWS = 2**20, 2**17
 
@@ -44,60 +44,60 @@ class Tables(NamedTuple):
     slots: Mapping[str, Arrays]
 
 
-def flush_tables(arrears: Arrears) -> None:
+def flush_tables(lagging: LaggingRows) -> None:
     """Flushes the flow's leaves. Large ones go in chunks, to keep temporary memory small."""
-    leaves = filter(arrears.tracks, arrears.flow)
-    _flush(arrears, [in_chunks(arrears, leaf) for leaf in leaves], None)
+    leaves = filter(lagging.tracks, lagging.flow)
+    _flush(lagging, [in_chunks(lagging, leaf) for leaf in leaves], None)
 
 
-def flush_dense_leaves(arrears: Arrears, *, may_fuse: bool) -> None:
+def flush_dense_leaves(lagging: LaggingRows, *, may_fuse: bool) -> None:
     """Flushes without chunks, for use inside a step, where it seldom runs and must compile fast."""
-    leaves = [_with_dense_update(leaf) for leaf in arrears.flow if arrears.tracks(leaf)]
-    _flush(arrears, leaves, Kernels() if may_fuse else None)
+    leaves = [_with_dense_update(leaf) for leaf in lagging.flow if lagging.tracks(leaf)]
+    _flush(lagging, leaves, Kernels() if may_fuse else None)
 
 
-def _flush(arrears: Arrears, leaves: Sequence[Leaf], kernels: Kernels | None) -> None:
+def _flush(lagging: LaggingRows, leaves: Sequence[Leaf], kernels: Kernels | None) -> None:
     """Flushes the leaves if any of them lags, and otherwise runs nothing."""
     if not leaves:
         return
-    lagging, tables = arrears.any_lag(leaves), {x.path: tables_of(arrears, x) for x in leaves}
+    any_lag, tables = lagging.any_lag(leaves), {x.path: tables_of(lagging, x) for x in leaves}
     by_type: dict[Hashable, list[Leaf]] = {}
     for leaf in leaves:
-        arrays, structure = jax.tree.flatten(leaf.member(arrears.slots(leaf)))
+        arrays, structure = jax.tree.flatten(leaf.member(lagging.slots(leaf)))
         by_type.setdefault((structure, *map(jax.typeof, arrays)), []).append(leaf)
 
     def run(old: dict[Path, Tables]) -> dict[Path, Tables]:
         new: dict[Path, Tables] = {}
         for group in by_type.values():
-            step, batch = arrears.alone(group, only_reads=False)
+            step, batch = lagging.catch_up_step(group, only_reads=False)
             new |= caught_up(step, batch, {leaf.path: old[leaf.path] for leaf in group}, kernels)
         return new
 
-    if isinstance(lagging, jax.core.Tracer):
-        tables = lax.cond(lagging, run, lambda old: old, tables)
-    elif lagging:
+    if isinstance(any_lag, jax.core.Tracer):
+        tables = lax.cond(any_lag, run, lambda old: old, tables)
+    elif any_lag:
         tables = run(tables)
     for path, flushed in tables.items():
-        take(arrears, arrears.flow.leaves[path], flushed)
+        store_flushed(lagging, lagging.flow.leaves[path], flushed)
 
 
-def tables_of(arrears: Arrears, leaf: Leaf) -> Tables:
-    slots = {key: store.get(leaf) for key, store in arrears.stores(leaf).items()}
+def tables_of(lagging: LaggingRows, leaf: Leaf) -> Tables:
+    slots = {key: store.get(leaf) for key, store in lagging.stores(leaf).items()}
     return jax.tree.map(jnp.asarray, Tables(leaf.param, leaf.rounded, slots))
 
 
-def take(arrears: Arrears, leaf: Leaf, flushed: Tables) -> None:
+def store_flushed(lagging: LaggingRows, leaf: Leaf, flushed: Tables) -> None:
     """Writes a flush's result into the leaf and the stores."""
     leaf.param, leaf.rounded = flushed.param, flushed.rounded
-    for key, store in arrears.stores(leaf).items():
+    for key, store in lagging.stores(leaf).items():
         store.put(leaf, flushed.slots[key])
-    arrears.mark_flushed(leaf)
+    lagging.mark_flushed(leaf)
 
 
-def in_chunks(arrears: Arrears, leaf: Leaf) -> Leaf:
+def in_chunks(lagging: LaggingRows, leaf: Leaf) -> Leaf:
     """Returns the leaf with a blank update of one chunk's rows, or a dense one if it is small."""
     shape, dtype = dtypes.shape_of(leaf.param), dtypes.dtype_of(leaf.param)
-    for depth in range(indexing.usual_depth(shape), 0, -1):
+    for depth in range(indexing.guess_depth(shape), 0, -1):
         row_size = math.prod(shape[depth:])
         size = (
             min(max(_CHUNK_ELEMENTS // row_size, 1), _CHUNK_ROWS)
@@ -106,11 +106,11 @@ def in_chunks(arrears: Arrears, leaf: Leaf) -> Leaf:
         )
         # If XLA keeps optimization barriers, a dense pass is in place, and so needs less memory
         # than a chunk of one huge row.
-        is_huge = CPU_KEEPS_BARRIERS and indexing.is_more(row_size, _CHUNK_ELEMENTS)
-        if is_huge or not indexing.is_more(math.prod(shape[:depth]), size):
+        is_huge = CPU_KEEPS_BARRIERS and indexing.is_known_greater(row_size, _CHUNK_ELEMENTS)
+        if is_huge or not indexing.is_known_greater(math.prod(shape[:depth]), size):
             break
-        rows = blank_rows(jnp.zeros(size, jnp.int32), shape, depth, dtype)
-        if found := arrears.in_rows(leaf, rows):
+        rows = zero_rows(jnp.zeros(size, jnp.int32), shape, depth, dtype)
+        if found := lagging.in_rows(leaf, rows):
             return found
     return _with_dense_update(leaf)
 
@@ -122,7 +122,7 @@ def _with_dense_update(leaf: Leaf) -> Leaf:
 def caught_up(
     step: LeafStep, batch: Batch, tables: Mapping[Path, Tables], kernels: Kernels | None
 ) -> dict[Path, Tables]:
-    """Runs a step from ``Arrears.alone`` on ``tables``, in place of the arrays in ``batch``."""
+    """Runs a ``LaggingRows.catch_up_step`` on ``tables``, instead of on the batch's arrays."""
     members = [
         member._replace(param=old.param, slots={**member.slots, **old.slots})
         for member, old in zip(batch.members, tables.values(), strict=True)
@@ -143,7 +143,7 @@ def caught_up(
 
 
 def _applied(member: Member, result: Result) -> _ParamAndSlots:
-    param = moved(member.param, result.update, None) if result.param is None else result.param
+    param = add_update(member.param, result.update, None) if result.param is None else result.param
     return param, dict(result.slots)
 
 
@@ -154,7 +154,7 @@ def _chunk_by_chunk(step: LeafStep, batch: Batch) -> _ParamAndSlots:
     def chunk(number: Array, tables: _ParamAndSlots) -> _ParamAndSlots:
         dtype, (param, slots) = indexing.id_dtype(total), tables
         ids = indexing.clean_ids(number.astype(dtype) * size + jnp.arange(size, dtype=dtype), total)
-        rows = distinct_rows(ids, member.grad.values, member.grad.num_rows)
+        rows = coalesced_rows(ids, member.grad.values, member.grad.num_rows)
         own = member._replace(grad=rows, param=param, slots={**member.slots, **slots})
         return _applied(own, xla.run_directly(step, batch._replace(members=[own])))
 

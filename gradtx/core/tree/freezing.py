@@ -24,7 +24,7 @@ def warn_of_freezing_mistakes(stages: Stages, flow: Flow) -> None:
     every = list(stages.walk())
     if any(x.clips_jointly for x in every) and any(x.freezes for x in every):
         _warn_of_clipping(stages, flow)
-    masks = (inner for x in every if x.lets_the_rest_pass for inner in x.inners().values())
+    masks = (inner for x in every if x.passes_other_leaves for inner in x.inners().values())
     if any(x.applies_a_rate for inner in masks for x in inner.walk()):
         _warn_of_raw_gradients(stages, flow)
 

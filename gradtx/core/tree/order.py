@@ -22,13 +22,13 @@ def check_order(stages: Mapping[str, Stage]) -> None:
             )
         watches = stages[later].when_idle is Idle._WATCHES
         for last in (each for each in _with_inner(stage) if each.comes_last and not watches):
-            if not (stage.lets_the_rest_pass and stages[later].lets_the_rest_pass):
+            if not (stage.passes_other_leaves and stages[later].passes_other_leaves):
                 raise ValueError(
                     f"{last.user_facing_name} keeps track of the weights after its update, but "
                     f"{later} comes after {name} and would change that update. "
                     f"Move {later} inside {last.user_facing_name}."
                 )
-    if any(each.moves_late for stage in stages.values() for each in _with_inner(stage)):
+    if any(each.requires_catch_up for stage in stages.values() for each in _with_inner(stage)):
         _check_catch_up(stages)
 
 
@@ -37,11 +37,11 @@ def _check_catch_up(stages: Mapping[str, Stage]) -> None:
     # So far: the first stage that needs catch-up, the first that moves idle rows, and a wrapper
     # whose inner chain catches up.
     first = mover = wrapper = None
-    moves_late = any(stage.moves_late for stage in stages.values())
+    requires_catch_up = any(stage.requires_catch_up for stage in stages.values())
     for name, stage in stages.items():
         role = _role(stage)
         if role in NEEDS_CATCH_UP and (
-            stage.has_catch_up_off or not (moves_late or stage.catches_up)
+            stage.has_catch_up_off or not (requires_catch_up or stage.catches_up)
         ):
             raise _cannot_catch_up(
                 f"{name} would leave untouched rows frozen while the rest catches up",
@@ -66,7 +66,7 @@ def _check_catch_up(stages: Mapping[str, Stage]) -> None:
                 f"Move it inside {wrapper}, to the end of each inner chain. In a named_chain, "
                 "join the two with chain(), under one name",
             )
-        if any(each.moves_late for each in _with_inner(stage)[1:]) and not moves_late:
+        if any(each.requires_catch_up for each in _with_inner(stage)[1:]) and not requires_catch_up:
             wrapper = name
         elif role is Idle.UNKNOWN:
             raise _cannot_catch_up(
@@ -92,7 +92,7 @@ def _check_catch_up(stages: Mapping[str, Stage]) -> None:
 
 
 def _moves_idle_rows(stage: Stage) -> bool:
-    return stage.moves_late and stage.when_idle in MOVES_IDLE_ROWS
+    return stage.requires_catch_up and stage.when_idle in MOVES_IDLE_ROWS
 
 
 def _role(stage: Stage) -> Idle:

@@ -18,8 +18,8 @@ from gradtx.sparse import indexing
 from gradtx.sparse.indexing import PADDING, Shape
 from gradtx.sparse.rows import (
     SparseRows,
+    coalesced_rows,
     depth_of,
-    distinct_rows,
     is_coalesced,
     plain_rows,
     row_count,
@@ -49,10 +49,10 @@ def add_overdue_rows(
     by_table = depth_of(rows) < len(stamp_shape)
     total = len(rows.indices) + -(-size // period)
     # XLA splits a loop among threads only into equal parts, so pad the length to a multiple.
-    spare = -total % _THREAD_PARTS if indexing.is_more(total, _THREAD_PARTS**2) else 0
+    spare = -total % _THREAD_PARTS if indexing.is_known_greater(total, _THREAD_PARTS**2) else 0
     total += spare
     stays_distinct = is_coalesced(rows) and not by_table
-    stays_distinct &= indexing.is_more(row_count(rows.num_rows), total)
+    stays_distinct &= indexing.is_known_greater(row_count(rows.num_rows), total)
     phase = leaf_count(first_rows, *opaque([np.uint32(leaf_index)]))
     overdue = _overdue_ids(size, period, phase, rows.indices if stays_distinct else None)
     overdue = overdue // stamp_shape[1] if by_table else overdue
@@ -61,7 +61,7 @@ def add_overdue_rows(
 
     def with_zeros(values: Array) -> SparseRows:
         padded = jnp.pad(values, [(0, len(overdue)), *[(0, 0)] * (values.ndim - 1)])
-        new = (distinct_rows if stays_distinct else plain_rows)(ids, padded, rows.num_rows)
+        new = (coalesced_rows if stays_distinct else plain_rows)(ids, padded, rows.num_rows)
         # The drift must line up with the coalesced rows. Equal ids always coalesce in one order.
         return new if leaf.drift is None else new.coalesce()
 

@@ -9,9 +9,9 @@ from typing import Any
 from gradtx.aliases import OptState
 from gradtx.core.leaf.catch_up import CLOCK
 from gradtx.core.spec.idle import INERT
-from gradtx.core.tree.arrears import Action, Arrears
 from gradtx.core.tree.clock import Clock
 from gradtx.core.tree.flow import Flow
+from gradtx.core.tree.lagging_rows import Action, LaggingRows
 from gradtx.core.tree.order import check_order
 from gradtx.core.tree.run import Run, resolve_leaves
 from gradtx.core.tree.runner import LeafRunner
@@ -57,14 +57,14 @@ class Pipeline(Stages):
             states[CLOCK] = self._clock.recorded(flow, self.unpack(state)[CLOCK], states[CLOCK])
         return self.pack(states)
 
-    def with_arrears(self, flow: Flow, state: OptState, action: Action) -> OptState:
+    def visit_lagging_rows(self, flow: Flow, state: OptState, action: Action) -> OptState:
         """Calls ``action`` for each clock, inner chains first, and returns the new state."""
         states = dict(self.unpack(state))
         for name, stage in self.stages.items():
-            states[name] = stage.with_inner_arrears(flow, states[name], action)
+            states[name] = stage.visit_inner_lagging_rows(flow, states[name], action)
         if self._clock:
-            action(arrears := Arrears(self._clock, flow, states))
-            states |= arrears.next_states()
+            action(lagging := LaggingRows(self._clock, flow, states))
+            states |= lagging.next_states()
         return self.pack(states)
 
     def segments(self, flow: Flow) -> Iterator[tuple[Run | str, Flow]]:

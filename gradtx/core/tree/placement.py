@@ -38,7 +38,7 @@ def sharded_init(pipeline: Pipeline, params: Params) -> OptState:
         return init(params)
     shardings = shardings_for(pipeline, leaves, mesh)
     if mesh.explicit_axes:
-        return meshes.left_to_the_compiler(init, (params,), shardings)
+        return meshes.with_auto_axes(init, (params,), shardings)
     # Under jit, so that no device ever holds more than its share.
     placed = jax.jit(lambda x: init(leaves.rebuild({**leaves, **x})), out_shardings=shardings)
     return placed(arrays)
@@ -75,7 +75,7 @@ def sharded_update(
         )
 
     shardings = {path: kept(like.get(path)) for path in given}, whole, jax.tree.map(kept, state)
-    dense, rows, state = meshes.left_to_the_compiler(
+    dense, rows, state = meshes.with_auto_axes(
         dense_and_sparse_apart, (grads, state, params, *rest), shardings
     )
     return given.rebuild({**dense, **rows}), state

@@ -15,12 +15,12 @@ from gradtx.core.backends import dispatch, xla
 from gradtx.core.backends.batch import Batch
 from gradtx.core.backends.dispatch import Kernels
 from gradtx.core.leaf.step import LeafStep
-from gradtx.core.tree.arrears import Arrears
 from gradtx.core.tree.flow import Leaf
+from gradtx.core.tree.lagging_rows import LaggingRows
 from gradtx.core.tree.reuse import is_safe_to_cache, jit_if_safe
 from gradtx.sparse import indexing
 from gradtx.sparse.fence import computed_apart
-from gradtx.sparse.rows import blank_rows
+from gradtx.sparse.rows import zero_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,13 +28,13 @@ class View:
     """Computes the caught-up weights of one leaf on demand. No derivative passes through them.
 
     Attributes:
-        arrears: The catch-up state of the chain that trains the leaf.
+        lagging: The catch-up state of the chain that trains the leaf.
         leaf: The leaf, whose ``param`` may be a master copy.
         stored: The model's own parameter.
         may_fuse: Whether native kernels may be used.
     """
 
-    arrears: Arrears
+    lagging: LaggingRows
     leaf: Leaf
     stored: Array
     may_fuse: bool
@@ -46,13 +46,13 @@ class View:
         of leading axes that an id indexes.
         """
         shape, dtype = dtypes.shape_of(self.stored), dtypes.dtype_of(self.stored)
-        if depth > 2 or not indexing.is_more(math.prod(shape[:depth]), ids.shape[0]):
+        if depth > 2 or not indexing.is_known_greater(math.prod(shape[:depth]), ids.shape[0]):
             return None
         # Keeps the computation of the ids out of the kernel, so that all tables can share one.
         ids = computed_apart(ids)
-        if not (leaf := self.arrears.in_rows(self.leaf, blank_rows(ids, shape, depth, dtype))):
+        if not (leaf := self.lagging.in_rows(self.leaf, zero_rows(ids, shape, depth, dtype))):
             return None
-        step, batch = self.arrears.alone([leaf], only_reads=True)
+        step, batch = self.lagging.catch_up_step([leaf], only_reads=True)
         read, plan = jit_if_safe(_read_rows, step.rules), (step, self.may_fuse)
         return _run_without_gradient(
             lambda x: read(plan, x), batch, meshes.explicit_mesh(batch)
@@ -61,8 +61,8 @@ class View:
     def whole(self) -> Array:
         """Returns the whole caught-up leaf."""
         leaf = dataclasses.replace(self.leaf, update=jnp.asarray(self.leaf.param))
-        step, batch = self.arrears.alone([leaf], only_reads=True)
-        read, lagging = jit_if_safe(_read_whole, step.rules), self.arrears.any_lag([leaf])
+        step, batch = self.lagging.catch_up_step([leaf], only_reads=True)
+        read, lagging = jit_if_safe(_read_whole, step.rules), self.lagging.any_lag([leaf])
         operands = batch, lagging, jnp.asarray(self.stored)
         sharding = meshes.explicit_sharding(self.stored) or meshes.explicit_mesh(batch)
         return _run_without_gradient(lambda x: read(step, *x), operands, sharding)
@@ -75,9 +75,7 @@ def _run_without_gradient(
         lambda x: lax.stop_gradient(x) if dtypes.is_trainable(x) else x, operands
     )
     with jax.numpy_dtype_promotion("standard"):
-        return (
-            meshes.left_to_the_compiler(read, (operands,), sharding) if sharding else read(operands)
-        )
+        return meshes.with_auto_axes(read, (operands,), sharding) if sharding else read(operands)
 
 
 def _read_rows(plan: tuple[LeafStep, bool], batch: Batch) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradtx.core.leaf.hyperparameters import bound
+from gradtx.core.leaf.hyperparameters import with_current_values
 from gradtx.core.spec.value import Value, hyperparameters_of
 
 
@@ -21,7 +21,7 @@ def as_cache_key(rule: Value) -> Any:
     live = hyperparameters_of(rule).items()
     blank = {k: 0.0 for k, x in live if x is not None}
     selectors = (x.name for x in dataclasses.fields(rule) if x.metadata.get("selects"))
-    return bound(rule, {}, **blank, **dict.fromkeys(selectors))
+    return with_current_values(rule, {}, **blank, **dict.fromkeys(selectors))
 
 
 def jit_if_safe(fn: Callable[..., Any], rules: tuple[object, ...]) -> Callable[..., Any]:

@@ -13,11 +13,11 @@ from gradtx.core.backends.native.fused import is_empty
 from gradtx.core.leaf.step import LeafStep, Scalars
 from gradtx.core.spec.idle import INERT
 from gradtx.core.spec.slots import StageState
-from gradtx.core.tree.active import Active
 from gradtx.core.tree.apply import rounding_key
-from gradtx.core.tree.arrears import Arrears
+from gradtx.core.tree.bound_rule import BoundRule
 from gradtx.core.tree.clock import Clock
 from gradtx.core.tree.flow import Flow, Leaf, Pending
+from gradtx.core.tree.lagging_rows import LaggingRows
 from gradtx.core.tree.reuse import is_safe_to_cache
 from gradtx.core.tree.runner import LeafRunner, counted
 from gradtx.core.tree.store import SlotStore, leaf_indices
@@ -65,43 +65,43 @@ class _RunCall:
 
     def __init__(self, run: Run, flow: Flow, states: Mapping[str, StageState]) -> None:
         self.flow = flow
-        self.rules = [Active(k, x, flow, states[k], steps=True) for k, x in run.runners.items()]
-        self.arrears = run.clock and Arrears(run.clock, flow, states, self.rules)
+        self.rules = [BoundRule(k, x, flow, states[k], steps=True) for k, x in run.runners.items()]
+        self.lagging = run.clock and LaggingRows(run.clock, flow, states, self.rules)
 
     def run(self) -> dict[str, Any]:
         by_type: dict[Hashable, list[tuple[Leaf, Member]]] = {}
         key = self.flow.key if self.flow.is_final else None
         for leaf in self.flow:
-            rules, arrears = self._rules_of(leaf), self._arrears_of(leaf)
+            rules, lagging = self._rules_of(leaf), self._arrears_of(leaf)
             stores = self._stores_of(leaf, rules)
             if not all(each.holds(leaf) for each in stores.values()):
                 leaf.update = None
-            elif rules or arrears:
+            elif rules or lagging:
                 _fit_rows_to_slots(leaf, stores.values())
                 slots = {name: each.get(leaf) for name, each in stores.items()}
-                if arrears:
-                    _begin_step(arrears, leaf)
-                    slots |= arrears.slots(leaf)
+                if lagging:
+                    _begin_step(lagging, leaf)
+                    slots |= lagging.slots(leaf)
                 member = leaf.member(slots, rounding_key(leaf.param, leaf.path, key))
                 by_type.setdefault(self._type_of(leaf, member, rules), []).append((leaf, member))
         for group in by_type.values():
             self._step(*map(list, zip(*group, strict=True)))
         states = {each.key: counted(each.next_state()) for each in self.rules}
-        return states | (self.arrears.next_states() if self.arrears else {})
+        return states | (self.lagging.next_states() if self.lagging else {})
 
-    def _rules_of(self, leaf: Leaf) -> list[Active]:
+    def _rules_of(self, leaf: Leaf) -> list[BoundRule]:
         return [each for each in self.rules if leaf.path in each.paths]
 
-    def _arrears_of(self, leaf: Leaf) -> Arrears | None:
+    def _arrears_of(self, leaf: Leaf) -> LaggingRows | None:
         """Returns ``None`` for a leaf that has nothing to catch up, and so takes the plain step."""
         may_lag = leaf.is_sparse or leaf.path not in self.flow.current
-        return self.arrears if self.arrears and may_lag and self.arrears.tracks(leaf) else None
+        return self.lagging if self.lagging and may_lag and self.lagging.tracks(leaf) else None
 
-    def _stores_of(self, leaf: Leaf, rules: Sequence[Active]) -> dict[str, SlotStore]:
-        own, arrears = {x.key: x.store for x in rules if x.store}, self._arrears_of(leaf)
-        return own | (arrears.stores(leaf) if arrears else {})
+    def _stores_of(self, leaf: Leaf, rules: Sequence[BoundRule]) -> dict[str, SlotStore]:
+        own, lagging = {x.key: x.store for x in rules if x.store}, self._arrears_of(leaf)
+        return own | (lagging.stores(leaf) if lagging else {})
 
-    def _type_of(self, leaf: Leaf, member: Member, rules: Sequence[Active]) -> Hashable:
+    def _type_of(self, leaf: Leaf, member: Member, rules: Sequence[BoundRule]) -> Hashable:
         """Returns a key that is equal for leaves that can share a traced step and its scalars."""
         arrays, structure = jax.tree.flatten(member)
         fields = ((each.key, *each.fields_of(leaf).values()) for each in rules)
@@ -117,7 +117,7 @@ class _RunCall:
             links += (link,)
             numbers = {**numbers, link.key: each.numbers(first, link.dtype)}
             for leaf in leaves:
-                leaf.note(each.passage(leaf, link, numbers[link.key]))
+                leaf.note(each.record(leaf, link, numbers[link.key]))
         if not stores and self._can_wait(rules):
             # The links get numbers as keys, since a later run may have rules of the same names.
             links = tuple(dataclasses.replace(x, key=f"#{n}") for n, x in enumerate(links))
@@ -126,8 +126,8 @@ class _RunCall:
                 leaf.pending = Pending(factors, links, numbers)
             return
         catch_up = time = None
-        if arrears := self._arrears_of(first):
-            catch_up, time, of_parts = arrears.plan(first, ticks=first.is_sparse)
+        if lagging := self._arrears_of(first):
+            catch_up, time, of_parts = lagging.plan(first, ticks=first.is_sparse)
             numbers = {**of_parts, **numbers}
         step = LeafStep(links, catch_up, is_final=self.flow.is_final, path=first.path)
         results = dispatch.run(
@@ -144,39 +144,39 @@ class _RunCall:
         for leaf, result in zip(leaves, results, strict=True):
             _store_result(leaf, result, stores, rules)
 
-    def _can_wait(self, rules: Sequence[Active]) -> bool:
+    def _can_wait(self, rules: Sequence[BoundRule]) -> bool:
         """Returns whether to defer these rules, which have no slots, to the next run's kernel."""
-        apart = any(each.runner.stays_whole or each.runner.runs_alone for each in rules)
+        apart = any(each.runner.needs_xla or each.runner.runs_alone for each in rules)
         return self.flow.kernels is not None and not (self.flow.is_final or apart)
 
-    def _kernels_for(self, leaves: list[Leaf], rules: list[Active]) -> Kernels | None:
+    def _kernels_for(self, leaves: list[Leaf], rules: list[BoundRule]) -> Kernels | None:
         """Returns permission to use a native kernel, or records why not and returns ``None``."""
         if not (kernels := self.flow.kernels):
             return None
         paths, runners = [leaf.path for leaf in leaves], [each.runner for each in rules]
-        for runner in (x for x in runners if x.stays_whole):
+        for runner in (x for x in runners if x.needs_xla):
             kernels.keep_on_xla(paths, f"{runner.stage_name} needs the whole leaf")
         if is_empty(leaves[0].update):
             kernels.keep_on_xla(paths, "it has no elements")
         if alone := [x.stage_name for x in runners if x.runs_alone]:
-            kernels.leave_to_xla(paths, f"{alone[0]} runs on its own")
+            kernels.note_xla_stage(paths, f"{alone[0]} runs on its own")
         elif not (self.flow.is_final or leaves[0].is_sparse or kernels.required):
             # A kernel would write the whole update to memory, which XLA avoids by fusing.
             kernels.keep_on_xla(paths, "a later stage reads its dense update")
         return None if alone or paths[0] in kernels.staying else kernels
 
 
-def _begin_step(arrears: Arrears, leaf: Leaf) -> None:
+def _begin_step(lagging: LaggingRows, leaf: Leaf) -> None:
     if not leaf.is_sparse:
-        arrears.mark_flushed(leaf)
+        lagging.mark_flushed(leaf)
         return
     if any(link.role not in INERT for link in leaf.pending.links):
         leaf.resolve()  # Pending rules without catch_up must not see the overdue rows.
-    arrears.begin_sparse_step(leaf)
+    lagging.begin_sparse_step(leaf)
 
 
 def _store_result(
-    leaf: Leaf, result: Result, stores: Mapping[str, SlotStore], rules: list[Active]
+    leaf: Leaf, result: Result, stores: Mapping[str, SlotStore], rules: list[BoundRule]
 ) -> None:
     for key, arrays in result.slots.items():
         stores[key].put(leaf, arrays)

@@ -13,7 +13,7 @@ from gradtx import dtypes
 from gradtx.aliases import DType, OptState
 from gradtx.core.leaf import narrow
 from gradtx.core.leaf.codec import SCALES, Codec, codec_for
-from gradtx.core.leaf.hyperparameters import bound, resolve
+from gradtx.core.leaf.hyperparameters import resolve, with_current_values
 from gradtx.core.spec.idle import Idle, idle_role
 from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, OVERRIDES, Slot, StageState, incremented
 from gradtx.core.spec.value import field_of, hyperparameters_of
@@ -167,7 +167,9 @@ class Runner(Stage):
 
     def in_force(self, state: StageState, dtype: DType, count: Array | None = None) -> Any:
         """Returns the rule with its hyperparameters as arrays, at step ``count`` or else now."""
-        return bound(self.rule, resolve(self.rule, self.stage_name, state, dtype, count))
+        return with_current_values(
+            self.rule, resolve(self.rule, self.stage_name, state, dtype, count)
+        )
 
     def selected(self, flow: Flow) -> Flow:
         """Returns the leaves that the rule's selectors pick."""
@@ -214,7 +216,7 @@ class LeafRunner(Runner):
         return not self.rule.shared()
 
     @property
-    def stays_whole(self) -> bool:
+    def needs_xla(self) -> bool:
         """Whether the rule needs the whole leaf, and so must run on XLA."""
         return self.needs_whole_leaf or bool(self.array_rates)
 

@@ -37,7 +37,7 @@ class Stage:
     """False for a wrapper that passes the leaves inward unread, so they need not be resolved."""
     reads_updates: ClassVar[bool] = True
     """False for a wrapper that returns the inner updates unread, so a kernel may apply them."""
-    lets_the_rest_pass: ClassVar[bool] = False
+    passes_other_leaves: ClassVar[bool] = False
     """Whether leaves that a wrapper does not select pass through unchanged, as in ``masked``."""
 
     @property
@@ -69,7 +69,7 @@ class Stage:
         return False
 
     @property
-    def moves_late(self) -> bool:
+    def requires_catch_up(self) -> bool:
         """Whether the stage's catch-up obliges the rest of the chain to catch up too.
 
         That holds for every stage with ``catch_up=True`` except an average of the weights.
@@ -134,10 +134,10 @@ class Stage:
         """Changes the flow's updates in place, and returns the next state."""
         raise NotImplementedError
 
-    def with_inner_arrears(
+    def visit_inner_lagging_rows(
         self, flow: Flow, state: OptState, action: Callable[[Any], None]
     ) -> OptState:
-        """Calls ``Pipeline.with_arrears`` on a wrapper's inner chains, and returns its state."""
+        """Calls ``visit_lagging_rows`` on a wrapper's inner chains, and returns its state."""
         return state
 
     def check_stage_state(self, state: OptState) -> None:

@@ -297,7 +297,7 @@ def _summed_over_rows(eqn: JaxprEqn, inputs: Sequence[Value]) -> Array | None:
 def _resharded(eqn: JaxprEqn, term: Term) -> Term:
     """Reshards a term. Rows stay replicated, but mesh axes may switch between Auto and Explicit."""
     aval: Any = eqn.outvars[0].aval
-    move = functools.partial(jax.reshard, out_shardings=meshes.everywhere(aval.sharding))
+    move = functools.partial(jax.reshard, out_shardings=meshes.replicated_sharding(aval.sharding))
     return term._replace(
         ids=lazy_on_mesh(eqn, move, term.ids), values=lazy_on_mesh(eqn, move, term.values)
     )

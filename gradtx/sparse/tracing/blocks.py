@@ -148,4 +148,4 @@ def _side_by_side(
 def _if_static(blocks: list[Block]) -> list[Block] | None:
     """Returns the blocks, or ``None`` if any size is zero or symbolic."""
     sizes = (size for block in blocks for size in (*block.small, *block.large))
-    return blocks if all(indexing.is_more(size, 0) for size in sizes) else None
+    return blocks if all(indexing.is_known_greater(size, 0) for size in sizes) else None

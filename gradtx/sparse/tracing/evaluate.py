@@ -30,7 +30,7 @@ def cotangent_of(loss: Array) -> Array:
 
 def evaluate(program: Any, inputs: Sequence[Value]) -> list[Value]:
     """Evaluates an open or closed jaxpr."""
-    jaxpr, constants = jax_internals.opened(program)
+    jaxpr, constants = jax_internals.open_jaxpr(program)
     known: dict[Any, Value] = dict(zip(jaxpr.invars, inputs, strict=True))
     known.update(zip(jaxpr.constvars, map(Dense, constants), strict=True))
 

@@ -87,7 +87,7 @@ def _gathered(eqn: JaxprEqn, table: Dense, indices: indexing.AnyArray) -> Array 
     where, mode = Addressing.of(eqn), eqn.params["mode"]
     if not where.depth or mode not in (_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS):
         return None
-    if table.is_derived and indexing.is_more(where.size, where.num_rows):
+    if table.is_derived and indexing.is_known_greater(where.size, where.num_rows):
         return None
     if not table.is_derived and not (table.read_rows and where.has_whole_rows):
         return None
@@ -172,7 +172,7 @@ class Reader:
             return jnp.zeros(shape, value.aval.dtype)
         if isinstance(value, Dense):
             # With more ids than rows, computing the whole value takes less work and less memory.
-            origin = None if indexing.is_more(shape[0], num_rows) else value.origin
+            origin = None if indexing.is_known_greater(shape[0], num_rows) else value.origin
             if origin and (rows := self._recomputed(origin, ids, num_rows)) is not None:
                 return rows
             if (rows := _read_fast(value, ids, num_rows)) is not None:
@@ -208,7 +208,7 @@ class Reader:
         avals: Any = eqn.invars[0].aval, eqn.outvars[0].aval
         if (mesh := avals[0].sharding.mesh).empty:
             return None
-        old, new = (meshes.everywhere(aval.sharding) for aval in avals)
+        old, new = (meshes.replicated_sharding(aval.sharding) for aval in avals)
         with jax.sharding.use_abstract_mesh(mesh):
             rows = self.rows(table, jax.reshard(ids, old), num_rows)
         return jax.reshard(rows, new)

@@ -110,4 +110,4 @@ def bind_on_rows(eqn: JaxprEqn, *arrays: Any, **changes: object) -> Any:
 
 def on_every_device(x: Any) -> Any:
     sharding = meshes.explicit_sharding(x)
-    return jax.reshard(x, meshes.everywhere(sharding)) if sharding else x
+    return jax.reshard(x, meshes.replicated_sharding(sharding)) if sharding else x

@@ -9,7 +9,7 @@ from jax import Array
 
 from gradtx import dtypes
 from gradtx.jax_internals import JaxprEqn, bind
-from gradtx.sparse.indexing import is_more
+from gradtx.sparse.indexing import is_known_greater
 
 RowReader: TypeAlias = Callable[[Array, int], Array | None]
 """Maps clean ids and their depth to a table's rows. ``None`` means to read the array instead."""
@@ -194,7 +194,7 @@ def depth_for(shape: Sequence[int], num_rows: int) -> int:
 
 
 def has_elements(shape: Sequence[int]) -> bool:
-    return not any(is_more(1, size) for size in shape)
+    return not any(is_known_greater(1, size) for size in shape)
 
 
 def out_shape(eqn: JaxprEqn, result: int = 0) -> tuple[int, ...]:

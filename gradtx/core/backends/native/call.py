@@ -14,7 +14,7 @@ from gradtx.core.backends.native.emit import Kernel
 from gradtx.core.backends.native.split import Split
 from gradtx.core.leaf.weights import rounding_noise
 from gradtx.jaxprs import Node
-from gradtx.sparse.rows import SparseRows, distinct_rows, row_count
+from gradtx.sparse.rows import SparseRows, coalesced_rows, row_count
 
 # One call takes dense leaves with up to about this many elements in all. That is enough work for
 # every thread, and few enough leaves that the call need not wait for the whole backward pass.
@@ -123,4 +123,4 @@ class Call:
         update, drift = next(arrays), next(arrays) if outputs.drift else None
         if rows is None:
             return Result(slots, update, drift)
-        return Result(slots, distinct_rows(next(arrays), update, rows.num_rows), drift)
+        return Result(slots, coalesced_rows(next(arrays), update, rows.num_rows), drift)

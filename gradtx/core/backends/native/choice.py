@@ -93,5 +93,5 @@ _fused = jax_internals.new_operation(
     differentiated=lambda forms: forms.choose(
         "they have no derivative, and the step is differentiated"
     ),
-    vectorised=lambda forms: forms.choose("they do not run under vmap"),
+    vectorized=lambda forms: forms.choose("they do not run under vmap"),
 )

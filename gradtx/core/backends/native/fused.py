@@ -19,8 +19,8 @@ from gradtx.core.backends.native.operations import value_type
 from gradtx.core.backends.native.split import Split
 from gradtx.core.backends.program import Trace, traced
 from gradtx.core.leaf.step import LeafStep
-from gradtx.core.leaf.weights import moved
-from gradtx.sparse.rows import SparseRows, distinct_rows, leading_sizes, row_count, row_shape
+from gradtx.core.leaf.weights import add_update
+from gradtx.sparse.rows import SparseRows, coalesced_rows, leading_sizes, row_count, row_shape
 
 _MOST_IDS = 2**28  # The runtime indexes the ids with 32-bit integers.
 
@@ -84,7 +84,7 @@ def _as_if_coalesced(member: Member) -> Member:
     count = min(len(rows.indices), row_count(rows.num_rows))
     ids: Any = jax.ShapeDtypeStruct((count,), rows.indices.dtype)
     values: Any = jax.ShapeDtypeStruct((count, *row_shape(rows)), dtypes.wide(rows.dtype))
-    return member._replace(grad=distinct_rows(ids, values, rows.num_rows))
+    return member._replace(grad=coalesced_rows(ids, values, rows.num_rows))
 
 
 def _result_type(split: Split, member: Member, applies: bool) -> Result:
@@ -94,7 +94,7 @@ def _result_type(split: Split, member: Member, applies: bool) -> Result:
         return Result(slots, param=member.param)
     update, drift = outputs.update.aval, outputs.drift.aval if outputs.drift else None
     if isinstance(member.grad, SparseRows):
-        update = distinct_rows(_as_if_coalesced(member).grad.indices, update, member.grad.num_rows)
+        update = coalesced_rows(_as_if_coalesced(member).grad.indices, update, member.grad.num_rows)
     return Result(slots, update, drift)
 
 
@@ -103,4 +103,6 @@ def _with_xla(trace: Trace, constants: list[Array], batch: Batch) -> list[Result
     if not trace.step.is_final:
         return results
     pairs = zip(batch.members, results, strict=True)
-    return [Result(x.slots, param=moved(member.param, x.update, member.key)) for member, x in pairs]
+    return [
+        Result(x.slots, param=add_update(member.param, x.update, member.key)) for member, x in pairs
+    ]

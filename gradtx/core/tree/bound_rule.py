@@ -9,16 +9,16 @@ import jax.numpy as jnp
 
 from gradtx import dtypes
 from gradtx.aliases import DType
-from gradtx.core.leaf.history import Passage
-from gradtx.core.leaf.hyperparameters import bound, resolve
-from gradtx.core.leaf.link import Link, Numbers
+from gradtx.core.leaf.history import StageRecord
+from gradtx.core.leaf.hyperparameters import resolve, with_current_values
+from gradtx.core.leaf.link import Link, RuleScalars
 from gradtx.core.spec.slots import COUNT, StageState
 from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.core.tree.reuse import as_cache_key
 from gradtx.core.tree.runner import LeafRunner
 
 
-class Active:
+class BoundRule:
     """A rule bound to its state for one call. It prepares the inputs of each leaf's step.
 
     Args:
@@ -52,7 +52,7 @@ class Active:
             key=self.key,
             name=runner.stage_name,
             label=runner.user_facing_name,
-            rule=bound(as_cache_key(rule), {}, **fields),
+            rule=with_current_values(as_cache_key(rule), {}, **fields),
             dtype=dtypes.wide(dtype, *(each.dtype for each in formats)),
             formats=formats,
             guards=any(x.real and x.dtype is None and x.axes != () for x in slots),
@@ -64,7 +64,7 @@ class Active:
         """Returns the field values that the rule has set for this leaf alone."""
         return self.fields.get(leaf.path, {})
 
-    def numbers(self, leaf: Leaf, dtype: DType) -> Numbers:
+    def numbers(self, leaf: Leaf, dtype: DType) -> RuleScalars:
         """Returns the hyperparameters, counts and shared values for this leaf's step.
 
         Floats that vary by leaf are passed here as arrays, so that one kernel serves all leaves.
@@ -78,12 +78,14 @@ class Active:
         for name in self.runner.array_rates:
             rank, pair = leaf.update.ndim, self.in_force(real)[name]
             own[name] = jax.tree.map(lambda x, rank=rank: jax.lax.broadcast_to_rank(x, rank), pair)
-        return Numbers({**self.in_force(real), **own}, self.shared, count, counts)
+        return RuleScalars({**self.in_force(real), **own}, self.shared, count, counts)
 
-    def passage(self, leaf: Leaf, link: Link, numbers: Numbers) -> Passage:
+    def record(self, leaf: Leaf, link: Link, numbers: RuleScalars) -> StageRecord:
         """Returns a record of this step, to be applied to the leaf's catch-up history too."""
         kind = self, link.dtype, *self.fields_of(leaf).values()
-        return Passage(kind, link, numbers, self.store.positions[leaf.path] if self.store else 0)
+        return StageRecord(
+            kind, link, numbers, self.store.positions[leaf.path] if self.store else 0
+        )
 
     def next_state(self) -> dict[str, Any]:
         """Returns the stage's state after this call. The caller increments its step count."""

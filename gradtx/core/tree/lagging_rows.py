@@ -16,21 +16,21 @@ from jax import Array
 
 from gradtx import dtypes
 from gradtx.core.backends.batch import Batch
-from gradtx.core.leaf.catch_up import CLOCK, HISTORY, CatchUp, Time
-from gradtx.core.leaf.link import Numbers
+from gradtx.core.leaf.catch_up import CLOCK, HISTORY, CatchUp, ClockValues
+from gradtx.core.leaf.link import RuleScalars
 from gradtx.core.leaf.step import LeafStep, Scalars
 from gradtx.core.spec.slots import Arrays, StageState
 from gradtx.core.tree import matching
-from gradtx.core.tree.active import Active
+from gradtx.core.tree.bound_rule import BoundRule
 from gradtx.core.tree.clock import LAST_FLUSH, Clock
 from gradtx.core.tree.flow import Flow, Leaf
 from gradtx.core.tree.overdue_rows import add_overdue_rows, first_overdue_rows
 from gradtx.core.tree.store import SlotStore, leaf_indices
 from gradtx.paths import Leaves, quote
-from gradtx.sparse.rows import SparseRows, is_from_stored_rows, row_shape
+from gradtx.sparse.rows import SparseRows, row_shape, was_read_without_catch_up
 
 
-class Arrears:
+class LaggingRows:
     """Holds what lagging rows need to catch up: timestamps, histories and the rules' slots.
 
     Args:
@@ -45,12 +45,12 @@ class Arrears:
         clock: Clock,
         flow: Flow,
         states: Mapping[str, StageState],
-        stepping: Sequence[Active] = (),
+        stepping: Sequence[BoundRule] = (),
     ) -> None:
         self.clock, self.flow, self.states = clock, flow, states
         self._stepping = {each.key: each for each in stepping}
         self.parts = [
-            self._stepping.get(key) or Active(key, runner, flow, states[key], steps=False)
+            self._stepping.get(key) or BoundRule(key, runner, flow, states[key], steps=False)
             for key, runner in clock.rules.items()
             if runner.codecs
         ]
@@ -89,7 +89,9 @@ class Arrears:
         stored = {key: store.get(leaf) for key, store in self.stores(leaf).items()}
         return {**stored, HISTORY: {HISTORY: self._history(leaf).ravel()}}
 
-    def plan(self, leaf: Leaf, *, ticks: bool) -> tuple[CatchUp, Time, dict[str, Numbers]]:
+    def plan(
+        self, leaf: Leaf, *, ticks: bool
+    ) -> tuple[CatchUp, ClockValues, dict[str, RuleScalars]]:
         """Returns the catch-up function and its scalar inputs, for all leaves of this leaf's type.
 
         ``ticks`` says whether the call is a sparse step, which advances the timestamps.
@@ -98,10 +100,12 @@ class Arrears:
         links = tuple(each.link(leaf, leaf.dtype) for each in parts)
         numbers = {x.key: x.numbers(leaf, link.dtype) for x, link in zip(parts, links, strict=True)}
         (stamp,) = self.store.formats(leaf)
-        catch_up = CatchUp(self.clock.ledger, links, stamp, self.clock.moves_idle_rows, ticks)
-        return catch_up, Time(self.store.counts, np.int32(self.span(leaf))), numbers
+        catch_up = CatchUp(
+            self.clock.history_layout, links, stamp, self.clock.moves_idle_rows, ticks
+        )
+        return catch_up, ClockValues(self.store.counts, np.int32(self.span(leaf))), numbers
 
-    def alone(self, leaves: Sequence[Leaf], *, only_reads: bool) -> tuple[LeafStep, Batch]:
+    def catch_up_step(self, leaves: Sequence[Leaf], *, only_reads: bool) -> tuple[LeafStep, Batch]:
         """Returns a step that only catches rows up, with its operands, for leaves of one type.
 
         Each leaf's ``update`` selects the rows. With ``only_reads``, the step returns the caught-up
@@ -128,7 +132,7 @@ class Arrears:
 
     def begin_sparse_step(self, leaf: Leaf) -> None:
         """Adds overdue rows to the leaf's update, and starts recording the step for its history."""
-        if self.clock.moves_idle_rows and is_from_stored_rows(self.flow.grads.get(leaf.path)):
+        if self.clock.moves_idle_rows and was_read_without_catch_up(self.flow.grads.get(leaf.path)):
             warnings.warn(
                 f"the gradient of {quote(leaf.path)} was taken from rows that have yet to catch "
                 "up, so training will differ from dense training, and may diverge.\n"
@@ -144,7 +148,7 @@ class Arrears:
             leaf_index,
             self.span(leaf),
         )
-        leaf.passages, leaf.row_shape = (), row_shape(leaf.update)
+        leaf.records, leaf.row_shape = (), row_shape(leaf.update)
         self.store.count_step(leaf)
 
     def mark_flushed(self, leaf: Leaf) -> None:
@@ -166,7 +170,10 @@ class Arrears:
         return {**others, CLOCK: clock}
 
     def _history(self, leaf: Leaf) -> Array:
-        shape, rows = dtypes.shape_of(self.histories[leaf.path]), len(self.clock.ledger.start())
+        shape, rows = (
+            dtypes.shape_of(self.histories[leaf.path]),
+            len(self.clock.history_layout.start()),
+        )
         if len(shape) != 2 or shape[0] != rows or shape[1].bit_count() != 1 or shape[1] == 1:
             raise matching.foreign_state_error(
                 f"the history of {quote(leaf.path)} in {CLOCK} has shape {shape}, but this chain "
@@ -175,5 +182,5 @@ class Arrears:
         return jnp.asarray(self.histories[leaf.path])
 
 
-Action: TypeAlias = Callable[[Arrears], None]
+Action: TypeAlias = Callable[[LaggingRows], None]
 """Acts on one chain's lagging rows outside a step, for example by flushing them."""
