@@ -144,8 +144,8 @@ def tree_get(
         stage_states.warn_of_lagging_rows(tree, "tree_get")
     found = [(match.path, match.value) for match in matches]
     if len(found) > 1:
-        places = ", ".join("".join(map(_shown, path)) for path, _ in found)
-        raise KeyError(f"Found multiple values for {key!r}, at {places}. Pick one with filtering=.")
+        paths = ", ".join("".join(map(_shown, path)) for path, _ in found)
+        raise KeyError(f"Found multiple values for {key!r}, at {paths}. Pick one with filtering=.")
     return found[0][1] if found else default
 
 

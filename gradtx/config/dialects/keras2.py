@@ -7,7 +7,7 @@ the initial weights.
 from collections.abc import Mapping
 from typing import Any
 
-from gradtx.aliases import ScalarOrSchedule
+from gradtx.aliases import Scalar, ScalarOrSchedule, Schedule
 from gradtx.config.dialects.base import Options, unsupported
 from gradtx.config.validation import parse_scalar
 from gradtx.core.transformation import Transform
@@ -40,7 +40,7 @@ def normalize(kind: str, given: Mapping[str, Any]) -> dict[str, Any]:
     return {**renamed, LEGACY: is_legacy, IS_KERAS_2: LEGACY in given}
 
 
-def with_decay(kind: str, rate: ScalarOrSchedule, options: Options) -> ScalarOrSchedule:
+def with_decay(kind: str, rate: Scalar | Schedule, options: Options) -> ScalarOrSchedule:
     """Applies the legacy ``decay`` option, which gives ``rate / (1 + decay * step)``.
 
     In Nadam, ``decay`` belongs to the momentum schedule, and leaves the learning rate alone.
@@ -51,10 +51,10 @@ def with_decay(kind: str, rate: ScalarOrSchedule, options: Options) -> ScalarOrS
         raise unsupported("decay", options["decay"], "Only the legacy classes have it.")
     if callable(rate):
         raise unsupported("decay", options["decay"], "Put it into the learning rate's schedule.")
-    return inverse_time_schedule(float(rate), options["decay"])
+    return inverse_time_schedule(rate, options["decay"])
 
 
-def legacy_stages(kind: str, rate: ScalarOrSchedule, options: Options) -> list[Transform] | None:
+def legacy_stages(kind: str, rate: Scalar | Schedule, options: Options) -> list[Transform] | None:
     """Returns the stages of a legacy class, or ``None`` if the class matches Keras 3."""
     if kind == "Adagrad":
         rule = scale_by_rss(

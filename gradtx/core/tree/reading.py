@@ -62,8 +62,8 @@ class View:
         """Returns the whole caught-up leaf."""
         leaf = dataclasses.replace(self.leaf, update=jnp.asarray(self.leaf.param))
         step, batch = self.lagging.catch_up_step([leaf], only_reads=True)
-        read, lagging = jit_if_safe(_read_whole, step.rules), self.lagging.any_lag([leaf])
-        operands = batch, lagging, jnp.asarray(self.stored)
+        read, any_lag = jit_if_safe(_read_whole, step.rules), self.lagging.any_lag([leaf])
+        operands = batch, any_lag, jnp.asarray(self.stored)
         sharding = meshes.explicit_sharding(self.stored) or meshes.explicit_mesh(batch)
         return _run_without_gradient(lambda x: read(step, *x), operands, sharding)
 
