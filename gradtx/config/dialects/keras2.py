@@ -40,7 +40,7 @@ def normalize(kind: str, given: Mapping[str, Any]) -> dict[str, Any]:
     return {**renamed, LEGACY: is_legacy, IS_KERAS_2: LEGACY in given}
 
 
-def with_decay(kind: str, rate: Scalar | Schedule, options: Options) -> ScalarOrSchedule:
+def with_decay(kind: str, rate: Scalar | Schedule, options: Options) -> Scalar | Schedule:
     """Applies the legacy ``decay`` option, which gives ``rate / (1 + decay * step)``.
 
     In Nadam, ``decay`` belongs to the momentum schedule, and leaves the learning rate alone.
