@@ -117,3 +117,5 @@ def test_importing_gradtx_imports_no_other_framework():
     code = "import sys, gradtx; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True)
     assert not {"optax", "flax", "equinox", "orbax", "chex", "matplotlib"} & set(loaded.split())
+    # `make check-device` runs on machines that lack these.
+    assert not {"charset_normalizer", "platformdirs"} & set(loaded.split())

@@ -8,8 +8,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import charset_normalizer
-
 from gradtx.config.validation import (
     DECIMAL_COMMA,
     MAX_BYTES,
@@ -49,6 +47,8 @@ def parse(path: Path) -> object:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise too_large()
+    import charset_normalizer  # Not at the top, so that `make check-device` runs without it.
+
     decodings = charset_normalizer.from_bytes(
         data, threshold=99, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     )
