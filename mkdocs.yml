@@ -8,6 +8,7 @@ theme:
     - navigation.sections
 markdown_extensions:
   - pymdownx.highlight
+  - pymdownx.magiclink
   - pymdownx.superfences
 plugins:
   - search
@@ -19,6 +20,8 @@ plugins:
               - docs/signatures.py
             docstring_section_style: list
             docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
               warn_missing_types: false
             heading_level: 3
             line_length: 80
