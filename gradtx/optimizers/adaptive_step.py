@@ -98,8 +98,8 @@ class polyak_sgd(Transform):
         step_size = min((loss - f_min) / (norm(direction)**2 + eps), max_learning_rate)
         param -= step_size * direction
 
-    ``train_step`` passes the loss. In a loop of your own, call
-    ``update(grads, state, params, value=loss)``.
+    As in optax, the step size is 0 if the denominator is at most 2.2e-16. ``train_step`` passes the
+    loss. In a loop of your own, call ``update(grads, state, params, value=loss)``.
 
     Sparse gradients: takes ``SparseRows``, and updates only those rows. A zero gradient changes
     nothing, so sparse and dense runs agree without ``catch_up``.

@@ -1,6 +1,7 @@
 """Stages that scale all the updates by one factor, which depends on their joint norm."""
 
 import math
+import sys
 from typing import Literal
 
 import jax.numpy as jnp
@@ -72,7 +73,7 @@ class scale_by_polyak(TreeRule):
         step_size = min((value - f_min) / (global_norm(grads)**2 + eps), max_learning_rate)
         update = step_size * grad
 
-    The step size is 0 if the denominator is at most the dtype's machine epsilon. Pass the loss as
+    As in optax, the step size is 0 if the denominator is at most 2.2e-16. Pass the loss as
     ``update(grads, state, params, value=loss)``. ``train_step`` does so itself.
 
     Sparse gradients: takes ``SparseRows``, and gives the dense result. In a chain that catches up,
@@ -113,4 +114,4 @@ class scale_by_polyak(TreeRule):
         first = jnp.minimum(unit, 1)
         squared = (size * (first / unit)) ** 2 + now.eps * first**2
         second = jnp.minimum(divide(gap, squared) * first, now.max_learning_rate / first)
-        return scale_all(flow, first, jnp.where(squared <= jnp.finfo(size.dtype).eps, 0, second))
+        return scale_all(flow, first, jnp.where(squared <= sys.float_info.epsilon, 0, second))

@@ -161,6 +161,16 @@ def test_polyak_sgd_matches_optax(arguments, standard_promotion):
     )
 
 
+@pytest.mark.parametrize("size", [0.0, 1e-9, 1e-7, 1e-4])
+def test_polyak_sgd_steps_on_the_same_small_gradients_as_optax(size, standard_promotion):
+    weight = jnp.float32(size)
+    ours, theirs = (
+        tx.update(weight, tx.init(weight), weight, value=weight**2 / 2)[0]
+        for tx in (g.polyak_sgd(), optax.polyak_sgd())
+    )
+    assert float(ours) == pytest.approx(float(theirs), rel=1e-6, abs=0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("where", [None, "b"])
 def test_after_a_reset_lbfgs_starts_again_and_the_gradient_is_computed_anew(where):
