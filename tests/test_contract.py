@@ -68,6 +68,10 @@ def pair(init=lambda params: (), update=lambda grads, state, params: (grads, sta
         ("all_rows_equal_dense", gradtx.chain(MixesRows("norm"), gradtx.sgd(0.1))),
         ("no_table_scratch", gradtx.chain(gradtx.densify(), gradtx.adam(0.1))),
         ("converges", gradtx.scale_by_learning_rate(0.1, flip_sign=False)),
+        ("converges", gradtx.chain(gradtx.scale_by_adam(), gradtx.scale(0.05))),
+        ("converges", gradtx.chain(gradtx.adam(0.05), gradtx.scale(-1.0))),
+        ("converges", gradtx.sgd(lambda step: jnp.where(step < 20, 0.01, 0.0))),
+        ("converges", gradtx.sgd(0.05, momentum=1.0)),
         ("converges", gradtx.sgd(2.5)),
         ("converges", gradtx.sign_sgd(3.0)),
         ("converges", gradtx.selective_transform(gradtx.sgd(0.1), freeze_mask="table")),
@@ -90,6 +94,32 @@ def test_the_contract_catches_a_transformation_that_breaks_it(check, tx):
 @pytest.mark.parametrize("kind", [gradtx.adam, gradtx.sgd])
 def test_a_small_learning_rate_is_no_failure_to_converge(kind, rate):
     check_contract(kind(rate), skip=set(CHECKS) - {"converges"})
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gradtx.ftrl(0.01),
+        gradtx.lookahead(gradtx.sgd(0.01), 5, 0.5),
+        gradtx.contrib.schedule_free_adamw(),
+        gradtx.adagrad(1e-3),
+    ],
+    ids=name,
+)
+def test_a_slow_optimizer_converges_also_if_its_steps_cannot_be_scaled(tx):
+    check_contract(tx, skip=set(CHECKS) - {"converges"})
+
+
+@pytest.mark.slow
+def test_only_a_stage_may_return_the_uphill_direction():
+    uphill, others = gradtx.scale(0.5), set(CHECKS) - {"converges"}
+    with pytest.raises(AssertionError, match="fails converges"):
+        check_contract(gradtx.GradientTransformation(*uphill), skip=others, is_optimizer=True)
+    stage = gradtx.chain(gradtx.scale_by_adam(), uphill)
+    with pytest.raises(AssertionError, match="pass is_optimizer=False"):
+        check_contract(stage, skip=others)
+    check_contract(stage, skip=others, is_optimizer=False)
 
 
 def _clipped(grads):

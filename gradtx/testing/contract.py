@@ -42,6 +42,7 @@ def check_contract(
     *,
     skip: Collection[str] = (),
     extra_args: dict[str, Any] | None = None,
+    is_optimizer: bool | None = None,
 ) -> None:
     """Tests a transformation in the situations that a training step can put it in.
 
@@ -60,7 +61,8 @@ def check_contract(
     - ``catches_up``: rows that catch up end within 0.5% of the dense run.
     - ``backends_agree``: native kernels and XLA agree.
     - ``no_table_scratch``: a sparse step allocates nothing of the table's size.
-    - ``converges``: it minimizes a quadratic loss.
+    - ``converges``: it removes 95% of a quadratic loss, at its own learning rate, in at most
+      300,000 steps. If it is too slow but still improving, it gets one more run with longer steps.
     - ``mismatches``: gradients and states that do not fit raise clear errors.
     - ``odd_leaves``: empty, scalar, complex, integer and PRNG-key leaves work.
     - ``narrow_parameters``: 16-bit parameters get the same updates as float32 ones.
@@ -73,6 +75,11 @@ def check_contract(
         tx: The transformation to test.
         skip: The names of checks that do not apply to it.
         extra_args: Keyword arguments that its ``update`` needs.
+        is_optimizer: Whether its updates are ready to add to the parameters. If not, it is a stage
+            that may return the uphill direction, which ``converges`` then scales by -0.05. By
+            default it is an optimizer if it has a learning rate, or is a chain that ends with
+            ``scale`` or ``scale_by_schedule``. Pass ``True`` for an optimizer that is an
+            ``(init, update)`` pair, or else a wrong sign goes unnoticed.
 
     Raises:
         AssertionError: For the first check that fails, with its name and the cause.
@@ -93,7 +100,7 @@ def check_contract(
     skip = [skip] if isinstance(skip, str) else skip
     if unknown := sorted(set(skip) - set(CHECKS)):
         raise ValueError(f"check_contract: cannot skip {unknown}. The checks are {CHECKS}.")
-    subject = Subject(with_its_inputs(tx), extra_args or {})
+    subject = Subject(with_its_inputs(tx), extra_args or {}, is_optimizer)
     for name, check in _CHECKS.items():
         if name in skip:
             continue

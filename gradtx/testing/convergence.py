@@ -1,5 +1,6 @@
 """Checks that a transformation minimizes a quadratic loss."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -7,13 +8,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx.aliases import PyTree
+from gradtx.core.foreign import as_transform
+from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree.apply import apply_updates
 from gradtx.testing.subject import Subject, tree
 from gradtx.transforms.clipping import global_norm
+from gradtx.transforms.scale import scale, scale_by_schedule
 from gradtx.transforms.sign import scale_by_rprop
 
-_STEPS = 300
+_RUN_LENGTHS = 300, 3_000, 30_000, 300_000
+_TARGET = 0.05  # Of the first loss.
 _LEARNING_RATE = 0.05  # For a stage that has none.
+_LAST_STEPS = 100
 
 
 class _Outcome(NamedTuple):
@@ -22,29 +28,52 @@ class _Outcome(NamedTuple):
 
 
 def converges(subject: Subject) -> None:
-    """It removes 95% of a quadratic loss in 300 steps.
-
-    An optimizer runs at its own learning rate. A stage with no learning rate is given 0.05. If the
-    steps are too short to reach the minimum, they are scaled up once. They are never scaled down.
-    """
-    run = jax.jit(lambda scale: _minimize(subject, scale))
+    """It must remove 95% of a quadratic loss."""
+    run = jax.jit(lambda factor, steps: _minimize(subject, factor, steps))
+    factor, before = 1.0, 1.0
     with jax.debug_nans(False):
-        scale, outcome = 1.0, run(1.0)
-        if not outcome.loss_left <= 1 and _may_return_a_direction(subject):
-            scale, outcome = -_LEARNING_RATE, run(-_LEARNING_RATE)
-        if outcome.loss_left >= 0.05 and 0 < outcome.path_length < 3:
-            outcome = run(scale * 10 / float(outcome.path_length))
-    left = float(outcome.loss_left)
-    assert left < 0.05, f"{left:.0%} of the loss is left. Check the sign and the learning rate."
+        if not _is_optimizer(subject) and not run(factor, _RUN_LENGTHS[0]).loss_left <= 1:
+            factor = -_LEARNING_RATE
+        for steps in _RUN_LENGTHS:
+            left, path_length = map(float, run(factor, steps))
+            if left < _TARGET:
+                return
+            # A long warm-up may not yet have moved the parameters in the first run.
+            assert left < before or (left == 1 and steps == _RUN_LENGTHS[0]), _report(left, steps)
+            before = left
+        # Only an optimizer that is still improving gets here. Its steps are never shortened.
+        assert path_length < 3, _report(left, steps)
+        assert run(factor * 10 / path_length, steps).loss_left < _TARGET, _report(left, steps)
 
 
-def _may_return_a_direction(subject: Subject) -> bool:
+def _report(left: float, steps: int) -> str:
+    if not left <= 1:
+        outcome = "has grown" if math.isfinite(left) else "is not finite"
+        return (
+            f"After {steps:,} steps the loss {outcome}. Check the sign and the learning rate. "
+            "For a stage that returns the uphill direction, pass is_optimizer=False."
+        )
+    return (
+        f"After {steps:,} steps {left:.0%} of the loss is left. Check that every parameter keeps "
+        "moving, and test with a constant learning rate of the usual size."
+    )
+
+
+def _is_optimizer(subject: Subject) -> bool:
+    if subject.is_optimizer is not None:
+        return subject.is_optimizer
+    pipeline = pipeline_of(as_transform(subject.tx, "tx"))
+    outermost = [stage.value for stage in pipeline.stages.values()]
+    if len(outermost) > 1 and isinstance(outermost[-1], scale | scale_by_schedule):
+        return True
     # scale_by_rprop's learning rate is only its first step size, and does not flip the sign.
-    tx = subject.tx
-    return getattr(tx, "learning_rate", None) is None or isinstance(tx, scale_by_rprop)
+    return any(
+        getattr(x, "learning_rate", None) is not None and not isinstance(x, scale_by_rprop)
+        for x in (subject.tx, *(stage.value for stage in pipeline.walk()))
+    )
 
 
-def _minimize(subject: Subject, scale: Array) -> _Outcome:
+def _minimize(subject: Subject, factor: Array, steps: Array) -> _Outcome:
     start = tree(0)
     # The target has the row means of the start, so that gradient centralization can reach it.
     target = {name: x - x.mean(-1, keepdims=True) for name, x in tree(1).items()}
@@ -53,14 +82,15 @@ def _minimize(subject: Subject, scale: Array) -> _Outcome:
     def loss(params: PyTree) -> Array:
         return jnp.asarray(sum(jnp.sum((params[k] - x) ** 2) for k, x in target.items()) / 2)
 
-    def step(carry: PyTree, _: None) -> tuple[PyTree, tuple[Array, Array]]:
-        params, state = carry
+    def step(count: Array, carry: PyTree) -> PyTree:
+        params, state, losses, length = carry
         value, grads = jax.value_and_grad(loss)(params)
         updates, state = subject.tx.update(grads, state, params, **subject.extra_args)
-        updates = jax.tree.map(lambda x: scale * x, updates)
-        return (apply_updates(params, updates), state), (value, global_norm(updates))
+        updates = jax.tree.map(lambda x: factor * x, updates)
+        losses = losses.at[count % _LAST_STEPS].set(value)
+        return apply_updates(params, updates), state, losses, length + global_norm(updates)
 
-    _, (losses, lengths) = lax.scan(step, (start, subject.tx.init(start)), length=_STEPS)
-    distance = jnp.sqrt(2 * loss(start))
+    carry = start, subject.tx.init(start), jnp.zeros(_LAST_STEPS, jnp.float32), jnp.float32(0)
+    *_, losses, length = lax.fori_loop(0, steps, step, carry)
     # A median, so that an optimizer that oscillates is not judged by one step.
-    return _Outcome(jnp.median(losses[-100:]) / loss(start), lengths.sum() / distance)
+    return _Outcome(jnp.median(losses) / loss(start), length / jnp.sqrt(2 * loss(start)))

@@ -88,6 +88,7 @@ def assert_same_types(before: PyTree, after: PyTree) -> None:
 class Subject:
     tx: TransformationLike
     extra_args: dict[str, Any]
+    is_optimizer: bool | None = None
 
     def step(self, params: PyTree, state: OptState, grads: PyTree) -> tuple[PyTree, OptState]:
         updates, state = self.tx.update(grads, state, params, **self.extra_args)
