@@ -52,8 +52,8 @@ def other_names(
             return getattr(sys.modules[home], name)
         if name in _ABSENT.split():
             raise AttributeError(
-                f"{module} does not have optax's {name!r}. Import it from optax: it works with "
-                "gradtx's optimizers and inside gradtx.chain, on dense gradients."
+                f"{module} does not have optax's {name!r}. Import it from optax or optax.contrib: "
+                "it works with gradtx's optimizers and inside gradtx.chain, on dense gradients."
             )
         if (
             _FORWARDED.fullmatch(name)

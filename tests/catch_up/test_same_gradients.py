@@ -346,7 +346,11 @@ def inside(tx):
         (lambda: [g.adam(0.1, **CATCH_UP), g.params_ema(0.9)], "Give it catch_up=True too"),
         (lambda: [optax.clip(1.0), g.adam(0.1, **CATCH_UP)], "what custom does"),
         (lambda: [inside(g.scale_by_adam(**CATCH_UP)), g.scale(-1)], "Move it inside partition"),
-        (lambda: [g.scale_by_adam(**CATCH_UP), inside(g.clip(1.0))], "what partition then does"),
+        (lambda: [g.scale_by_adam(**CATCH_UP), inside(g.clip(1.0))], "partition cannot come"),
+        (
+            lambda: [g.add_decayed_weights(0.1), g.adam(0.1, **CATCH_UP)],
+            "scale_by_adam cannot come after add_decayed_weights",
+        ),
         (lambda: [g.scale_by_adam(**CATCH_UP), inside(g.trace(0.9))], "a whole chain of its own"),
         (lambda: [g.scale_by_rms(**CATCH_UP), g.densify(), g.sgd(0.1)], "Put densify first"),
         (lambda: [g.adam(0.1, 0.9, 0.5, **CATCH_UP)], "Keep b1 at most b2,"),

@@ -146,7 +146,7 @@ def test_up_to_date_reads_what_flush_stores_and_chunks_change_nothing(tx, option
             lambda p, s, f=fused: g.up_to_date(lambda p: p["table"][ids], tx, s, fused=f)(p)
         )
         assert_close(read(params, state), whole[0]["table"][ids])
-    monkeypatch.setattr(flushing, "_ROWS", 5)
+    monkeypatch.setattr(flushing, "_CHUNK_ROWS", 5)
     assert_close(jax.jit(lambda *x: g.flush(tx, *x))(params, state), whole)
 
 

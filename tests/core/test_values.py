@@ -121,6 +121,9 @@ def test_traced_hyperparameters_are_accepted():
         ),
         (lambda: g.chain(g.adam), "chain: argument 1 must be a transformation"),
         (lambda: g.chain([g.identity()]), "chain(*transforms)"),
+        (lambda: g.adam(lr=0.1), "argument 'lr'. Its arguments are learning_rate, b1, b2, eps,"),
+        (lambda: g.adam(0.1, weight_decay=0.1), "use adamw, or chain it with add_decayed_weights"),
+        (lambda: g.densify(eps=0.1), "It takes no arguments."),
         (lambda: g.GradientTransformation(1, 2), "takes two functions"),
     ],
 )

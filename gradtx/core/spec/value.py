@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import numpy as np
@@ -87,9 +87,28 @@ def _with_plain_arguments(init: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(init)
     def __init__(self: Value, /, *args: object, **kwargs: object) -> None:
-        init(self, *containers.plain(args), **containers.plain(kwargs))
+        try:
+            init(self, *containers.plain(args), **containers.plain(kwargs))
+        except TypeError:
+            _check_keywords(type(self), init, kwargs)
+            raise
 
     return __init__
+
+
+def _check_keywords(cls: type, init: Callable[..., None], given: Iterable[str]) -> None:
+    """Raises a more helpful error than Python's for a keyword that ``init`` does not take."""
+    _, *arguments = inspect.signature(init).parameters.values()
+    if any(x.kind in (x.VAR_KEYWORD, x.VAR_POSITIONAL) for x in arguments):
+        return
+    names = [x.name for x in arguments]
+    for name in (x for x in given if x not in names):
+        advice = f"Its arguments are {', '.join(names)}." if names else "It takes no arguments."
+        if name == "weight_decay" and not any(name in x for x in names):
+            advice += " To decay the weights, use adamw, or chain it with add_decayed_weights."
+        raise TypeError(
+            f"{shown(cls)} got an unexpected keyword argument {name!r}. {advice}"
+        ) from None
 
 
 V = TypeVar("V", bound=Value)

@@ -249,7 +249,7 @@ class Flow:
         value = self.extra_args.get("value")
         if dtypes.dtype_of(value) is None or dtypes.shape_of(value):
             raise TypeError(
-                f"{reader} needs one number to watch, got {value!r}. "
+                f"{reader} needs the loss as a single number, got {value!r}. "
                 "Call update(grads, state, params, value=loss)."
             )
         return jnp.asarray(value)

@@ -37,16 +37,14 @@ def _check_catch_up(stages: Mapping[str, Stage]) -> None:
     # So far: the first stage that needs catch-up, the first that moves idle rows, and a wrapper
     # whose inner chain catches up.
     first = mover = wrapper = None
+    frozen: list[str] = []
     requires_catch_up = any(stage.requires_catch_up for stage in stages.values())
     for name, stage in stages.items():
         role = _role(stage)
         if role in NEEDS_CATCH_UP and (
             stage.has_catch_up_off or not (requires_catch_up or stage.catches_up)
         ):
-            raise _cannot_catch_up(
-                f"{name} would leave untouched rows frozen while the rest catches up",
-                "Give it catch_up=True too, where it has that option, or else remove it",
-            )
+            frozen.append(name)
         if role is Idle._WATCHES:
             if wrapper and any(_moves_idle_rows(each) for each in _with_inner(stages[wrapper])):
                 warnings.warn(
@@ -83,12 +81,18 @@ def _check_catch_up(stages: Mapping[str, Stage]) -> None:
             )
         elif mover and role not in (Idle.SCALES, Idle.LINEAR):
             raise _cannot_catch_up(
-                f"{mover} moves rows that have no gradient, and there is no closed form for what "
-                f"{name} then does to that movement",
-                f"Only scaling, weight decay and momentum may follow it. {_DENSIFY_ADVICE}",
+                f"{name} cannot come after {mover}, which moves rows that have no gradient",
+                "Only scaling, weight decay and momentum may follow it, so remove or move one of "
+                f"the two. To freeze leaves, use selective_transform. {_DENSIFY_ADVICE}",
             )
         first = first or (name if role in NEEDS_CATCH_UP else None)
         mover = mover or (name if role in MOVES_IDLE_ROWS else None)
+    # This comes last, since its advice would not mend a wrong order.
+    if frozen:
+        raise _cannot_catch_up(
+            f"{frozen[0]} would leave untouched rows frozen while the rest catches up",
+            "Give it catch_up=True too, where it has that option, or else remove it",
+        )
 
 
 def _moves_idle_rows(stage: Stage) -> bool:
