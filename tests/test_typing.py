@@ -21,6 +21,9 @@ tx = gradtx.chain(
     gradtx.adamw(schedule, b1=np.float32(0.9), mu_dtype=jnp.bfloat16, mask=["!*/bias"]),
     gradtx.GradientTransformation(lambda p: (), lambda g, s, p=None: (g, s)),
 )
+stages: list[gradtx.GradientTransformation] = [gradtx.clip(1.0)]
+stages.append(gradtx.adam(0.1))
+schedules: list[gradtx.Schedule] = [schedule, gradtx.constant_schedule(0.1)]
 init, update = tx
 params = jnp.zeros((4, 2))
 updates, state = tx.update(params, tx.init(params), params)
@@ -36,6 +39,7 @@ gradtx.flush(gradtx.from_config(gradtx.to_config(tx)), params, state)
 
 gradtx.chain(1, 2)  # refused
 gradtx.chain([tx])  # refused
+gradtx.chain(gradtx.zero_nans, tx)  # refused
 gradtx.named_chain(("a", 1))  # refused
 gradtx.adam("0.1")  # refused
 gradtx.adam(0.1, beta1=0.9)  # refused

@@ -28,8 +28,8 @@ class chain(Transform):
 
     Sparse gradients: takes ``SparseRows`` if every stage does. A stage that is not gradtx's own
     refuses them. If a stage other than ``params_ema`` has ``catch_up=True``, every stage with
-    momentum, a running mean or weight decay needs it too, and only scaling, momentum, weight decay
-    and ``params_ema`` may follow a stage that moves rows without a gradient.
+    momentum, a running mean or weight decay needs it too. After momentum, weight decay or Adam,
+    only scaling, more momentum or weight decay, and ``params_ema`` may then follow.
 
     Args:
         *args: The transformations, in the order in which they run. With none, the updates pass

@@ -84,8 +84,8 @@ class conditionally_mask(_Conditional):
     skipped step leaves the state of ``inner`` unchanged, its step count included. To let the
     updates of skipped steps through, use ``conditionally_transform``.
 
-    Sparse gradients: takes ``SparseRows`` if ``inner`` does. ``inner`` may use ``catch_up``, but
-    this wrapper is refused in a chain beside a stage that does, so wrap the whole chain.
+    Sparse gradients: takes ``SparseRows`` if ``inner`` does.
+    To use ``catch_up``, put the whole chain inside this wrapper.
 
     Args:
         inner: The transformation to run in the chosen steps.

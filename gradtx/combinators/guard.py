@@ -40,9 +40,8 @@ class apply_if_finite(Wrapper):
     leaf, and leaves the state of ``inner`` unchanged. Only the incoming gradients are checked, not
     the updates that ``inner`` computes.
 
-    Sparse gradients: takes ``SparseRows`` if ``inner`` does, and checks only those rows. ``inner``
-    may use ``catch_up``, but this wrapper is refused in a chain beside a stage that does, so wrap
-    the whole chain.
+    Sparse gradients: takes ``SparseRows`` if ``inner`` does, and checks only those rows.
+    To use ``catch_up``, put the whole chain inside this wrapper.
 
     Args:
         inner: The optimizer to protect.

@@ -68,8 +68,7 @@ class selective_transform(Wrapper):
     ``clip_by_global_norm``.
 
     Sparse gradients: takes ``SparseRows`` for the trained leaves if ``optimizer`` does, and for the
-    frozen leaves always. ``optimizer`` may use ``catch_up``, but this wrapper is refused in a chain
-    beside a stage that does, so wrap the whole chain.
+    frozen leaves always. To use ``catch_up``, put the whole chain inside this wrapper.
 
     Args:
         optimizer: The optimizer of the parameters that are not frozen.

@@ -139,8 +139,8 @@ class dynamic_loss_scale(Wrapper):
     gradient is not finite, it skips the step and lowers the scale. It must be the outermost
     wrapper, and come before any other stage.
 
-    Sparse gradients: takes ``SparseRows`` if ``inner`` does. ``inner`` may use ``catch_up``, but
-    this wrapper is refused in a chain beside a stage that does, so wrap the whole chain.
+    Sparse gradients: takes ``SparseRows`` if ``inner`` does.
+    To use ``catch_up``, put the whole chain inside this wrapper.
 
     Paper: Micikevicius et al., 2018, https://arxiv.org/abs/1710.03740
 

@@ -192,7 +192,8 @@ class scale_by_muon(LeafRule):
 
     Args:
         ns_coeffs: The coefficients ``(a, b, c)`` of the Newton-Schulz iteration, a sequence with
-            one such triple for each iteration, or the preset ``"standard"`` or ``"dion"``.
+            one such triple for each iteration, or a preset: ``"standard"`` is the default triple,
+            and ``"dion"`` is the five triples that optax takes from Dion (Ahn et al., 2025).
         ns_steps: The number of Newton-Schulz iterations. If ``ns_coeffs`` has a triple for each
             iteration, this is only an upper bound on their number.
         beta: The decay rate of the momentum ``mu``, in [0, 1).
@@ -209,8 +210,8 @@ class scale_by_muon(LeafRule):
         adaptive: Whether to multiply the orthogonalized matrix by its inner product with the
             momentum (Bernstein and Newhouse, 2024, https://arxiv.org/abs/2409.20325).
         preconditioning: How to scale the matrix down before the iteration: by its ``"frobenius"``,
-            ``"spectral"`` or ``"schatten"`` (Schatten-4) norm, or with ``"aol"`` by a bound for
-            each row, taken from the Gram matrix.
+            ``"spectral"`` or ``"schatten"`` (Schatten-4) norm, or with ``"aol"`` each row by
+            the root of that row's sum in ``abs(x @ x.T)``. A tall matrix is transposed first.
 
     Examples:
         The gradient's singular values differ by a factor of 10, and the update's are both near 1.
@@ -299,11 +300,15 @@ class muon(Optimizer):
 
     Use it when most of a model's weights are in hidden matrices, as in a transformer. Muon moves
     the singular values of each matrix's momentum close to 1 with a Newton-Schulz iteration, so weak
-    directions get as large a step as strong ones. For a matrix of shape ``(inputs, outputs)``:
+    directions get as large a step as strong ones. For a matrix of shape ``(inputs, outputs)``, at
+    step ``t``, counted from 1:
 
         mu = beta * mu + (1 - beta) * grad
-        direction = orthogonalize(bias-corrected mu) * sqrt(max(1, outputs / inputs))
-        param -= learning_rate * (direction + weight_decay * param)
+        x = beta * mu / (1 - beta**(t + 1)) + (1 - beta) * grad / (1 - beta**t)     # nesterov
+        x = mu / (1 - beta**t)                                                      # otherwise
+        x = x / (norm(x) + eps)
+        x = a * x + b * (x @ x.T) @ x + c * (x @ x.T) @ (x @ x.T) @ x               # ns_steps times
+        param -= learning_rate * (x * sqrt(max(1, outputs / inputs)) + weight_decay * param)
 
     Embedding tables and the output layer usually do better with Adam. Leave them out with
     ``matrices``, an argument that optax lacks. ``update`` needs ``params``.
@@ -317,7 +322,8 @@ class muon(Optimizer):
     Args:
         learning_rate: The step size, as a number or a schedule.
         ns_coeffs: The coefficients ``(a, b, c)`` of the Newton-Schulz iteration, a sequence with
-            one such triple for each iteration, or the preset ``"standard"`` or ``"dion"``.
+            one such triple for each iteration, or a preset: ``"standard"`` is the default triple,
+            and ``"dion"`` is the five triples that optax takes from Dion (Ahn et al., 2025).
         ns_steps: The number of Newton-Schulz iterations. If ``ns_coeffs`` has a triple for each
             iteration, this is only an upper bound on their number.
         beta: The decay rate of the momentum ``mu``, in [0, 1).
@@ -333,8 +339,8 @@ class muon(Optimizer):
         adaptive: Whether to multiply the orthogonalized matrix by its inner product with the
             momentum (Bernstein and Newhouse, 2024, https://arxiv.org/abs/2409.20325).
         preconditioning: How to scale the matrix down before the iteration: by its ``"frobenius"``,
-            ``"spectral"`` or ``"schatten"`` (Schatten-4) norm, or with ``"aol"`` by a bound for
-            each row, taken from the Gram matrix.
+            ``"spectral"`` or ``"schatten"`` (Schatten-4) norm, or with ``"aol"`` each row by
+            the root of that row's sum in ``abs(x @ x.T)``. A tall matrix is transposed first.
         adam_b1: The decay rate of Adam's first moment, in [0, 1).
         adam_b2: The decay rate of Adam's second moment, in [0, 1).
         adam_eps_root: Added inside Adam's square root. Use it when differentiating through the

@@ -277,10 +277,15 @@ class soap(Optimizer):
         L = b2 * L + (1 - b2) * G @ G.T
         R = b2 * R + (1 - b2) * G.T @ G
 
-    The first step is a plain Adam step, and computes the eigenvectors. Until a matrix's gradients
-    span both of its sides, part of the basis is arbitrary, so two runs that differ only in rounding
-    soon take different steps. A parameter's last two axes are the matrix, and any axes before them
-    are a stack of layers. ``update`` needs ``params``.
+    ``QL`` and ``QR`` start as the identity, so the first step is a plain Adam step. At its end they
+    become the exact eigenvectors, and ``nu`` is computed again in that basis. At the end of each
+    step whose ``t`` is a multiple of ``precondition_frequency``, the columns of ``QL`` are sorted
+    by falling ``diag(QL.T @ L @ QL)``, the rows of ``nu`` are put in the same order, and ``QL``
+    becomes the Q factor of ``L @ QL``. The same is done for ``QR``, with the columns of ``nu``.
+
+    Until a matrix's gradients span both of its sides, part of the basis is arbitrary, so two runs
+    that differ only in rounding soon take different steps. A parameter's last two axes are the
+    matrix, and any axes before them are a stack of layers. ``update`` needs ``params``.
 
     Sparse gradients: takes ``SparseRows`` only for the parameters that Adam trains, so leave
     embedding tables out of ``matrices``. Supports ``catch_up`` for those parameters. It is refused

@@ -50,7 +50,7 @@ class polynomial_schedule(Curve):
         transition_steps: The length of the transition. As in optax, with 0 or less the value stays
             at ``init_value``.
         transition_begin: The step at which the change starts. Until then the value is
-            ``init_value``.
+            ``init_value``. A negative step counts as 0.
 
     Examples:
         A quadratic decay has fallen to a quarter by its midpoint.
@@ -87,7 +87,7 @@ class linear_schedule(Composite):
         transition_steps: The length of the transition. As in optax, with 0 or less the value stays
             at ``init_value``.
         transition_begin: The step at which the change starts. Until then the value is
-            ``init_value``.
+            ``init_value``. A negative step counts as 0.
 
     Examples:
         Hold the value for 50 steps, and then decay it over 100.
@@ -125,7 +125,7 @@ class exponential_decay(Curve):
         transition_steps: The length of one period.
         decay_rate: The factor for each period. Above 1, the value grows.
         transition_begin: The step at which the change starts. Until then the value is
-            ``init_value``.
+            ``init_value``. A negative step counts as 0.
         staircase: Whether to round ``periods`` down, so that the value changes only once every
             ``transition_steps`` steps.
         end_value: A bound at which the value stops: a lower bound if ``decay_rate`` is below 1, and

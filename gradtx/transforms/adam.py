@@ -219,6 +219,9 @@ class scale_by_rowwise_adam(scale_by_adam):
     Sparse gradients: takes ``SparseRows``, and updates only those rows. Supports ``catch_up``, if
     no momentum or weight decay comes before this stage.
 
+    Paper: none for this variant, which FBGEMM calls partial row-wise Adam. Adam is from Kingma and
+    Ba, 2015, https://arxiv.org/abs/1412.6980
+
     Args:
         b1: The decay rate of the first moment ``mu``, in [0, 1), as a number or a schedule.
         b2: The decay rate of the second moment ``nu``, in [0, 1).

@@ -192,6 +192,9 @@ class scale_by_rowwise_rss(scale_by_rss):
     Sparse gradients: takes ``SparseRows``, and gives the dense result. In a chain that catches up,
     it must come before momentum, weight decay and Adam.
 
+    Paper: none for this variant, which FBGEMM also implements. Adagrad is from Duchi et al., 2011,
+    https://jmlr.org/papers/v12/duchi11a.html
+
     Args:
         initial_accumulator_value: The initial value of the sum.
         eps: Added to the denominator, to avoid dividing by zero.

@@ -147,8 +147,8 @@ class scale_by_learning_rate(_Scaling):
         state_dtype: Has no effect, since this stage stores nothing per parameter.
         global_step: Has no effect, except that it cannot be combined with ``catch_up``.
         flip_sign: Whether to negate the update.
-        catch_up: Whether to require that the rest of the chain catches up. This stage has nothing
-            of its own to make up, and works in a chain that catches up either way.
+        catch_up: If true, it is an error for another stage in the chain not to catch up. This stage
+            has nothing of its own to make up, and works in a chain that catches up either way.
 
     Examples:
         Build Adam from its two stages.

@@ -64,9 +64,9 @@ def tree_get_all_with_path(
     """Finds every entry with a given name in a pytree, such as an optimizer's state.
 
     In a gradtx state, moments stored in a 16-bit or 8-bit ``state_dtype`` are decoded. Every gradtx
-    stage has a ``count``, but that key finds only the counts that optax would have, or else one of
-    the others. With ``catch_up=True``, call ``gradtx.flush`` before you read a moment. Outside
-    ``jit``, a warning says if you need to.
+    stage has a ``count``, but that name matches only the stages that have one in optax too. If
+    there are none, it matches one other stage. With ``catch_up=True``, call ``gradtx.flush`` before
+    you read a moment. Outside ``jit``, a warning says if you need to.
 
     Args:
         tree: The pytree to search.
@@ -113,9 +113,9 @@ def tree_get(
     """Returns the one entry with a given name in a pytree, such as Adam's ``mu`` in a state.
 
     In a gradtx state, moments stored in a 16-bit or 8-bit ``state_dtype`` are decoded. Every gradtx
-    stage has a ``count``, but that key finds only the counts that optax would have, or else one of
-    the others. With ``catch_up=True``, call ``gradtx.flush`` before you read a moment. Outside
-    ``jit``, a warning says if you need to.
+    stage has a ``count``, but that name matches only the stages that have one in optax too. If
+    there are none, it matches one other stage. With ``catch_up=True``, call ``gradtx.flush`` before
+    you read a moment. Outside ``jit``, a warning says if you need to.
 
     As in optax, ``learning_rate`` is in the state only under ``inject_hyperparams`` or a line
     search. ``gradtx.hyperparams`` reads it for any optimizer.

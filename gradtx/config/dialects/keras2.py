@@ -7,7 +7,7 @@ the initial weights.
 from collections.abc import Mapping
 from typing import Any
 
-from gradtx.aliases import Scalar, ScalarOrSchedule, Schedule
+from gradtx.aliases import Scalar, Schedule
 from gradtx.config.dialects.base import Options, unsupported
 from gradtx.config.validation import parse_scalar
 from gradtx.core.transformation import Transform

@@ -84,12 +84,13 @@ def hyperparameter(
         optional: Whether to also allow ``None``. It is always allowed if it is the default.
 
     Returns:
-        A dataclass field, to assign to an annotated name in the class body.
+        A dataclass field, to assign to an annotated name in the class body. With ``schedule=True``,
+        annotate the name as ``Any``: callers may pass a function, but ``apply`` sees a number.
 
     Examples:
-        >>> import gradtx
+        >>> import typing, gradtx
         >>> class Shrink(gradtx.Rule):
-        ...     factor: float = gradtx.hyperparameter(0.5, above=0, at_most=1, schedule=True)
+        ...     factor: typing.Any = gradtx.hyperparameter(0.5, above=0, at_most=1, schedule=True)
         ...
         ...     def apply(self, grad, slots, step):
         ...         return self.factor * grad, slots

@@ -39,8 +39,8 @@ class Slot:
         dtype: How to store the slot, whatever the rule's ``state_dtype`` is. By default it follows
             ``state_dtype``, or else is the parameter's dtype widened to at least float32.
         real: Whether the slot holds a magnitude, such as a sum of squares. It then stays real for a
-            complex parameter, and is never quantized to zero. Unless it has a ``dtype`` or
-            ``axes=()``, the rule's gradient is also clamped so that its square cannot overflow.
+            complex parameter, and is never quantized to zero. The rule's gradient is clamped so
+            that its square cannot overflow, unless this slot sets ``dtype`` or ``axes=()``.
         per_row: Whether the slot holds one number for each row of a table, or for each row of each
             table in a stack.
         axes: The parameter's axes that the slot keeps, such as ``()`` for a single number. Or a
