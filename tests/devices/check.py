@@ -43,6 +43,12 @@ def all_checks():
     return [check for turn in itertools.zip_longest(*groups) for check in turn if check]
 
 
+def start_worker():
+    # Compiling is most of the work. Without LLVM's optimizations, two CPU cores finish in time.
+    if jax.default_backend() == "cpu":
+        jax.config.update("jax_disable_most_optimizations", True)
+
+
 def run_check(check):
     """Its group, and the report of its failure or ``None``."""
     group, title, function, argument = check
@@ -65,7 +71,7 @@ def run_checks(checks, workers, deadline):
     outcomes = collections.defaultdict(collections.Counter)
     for group, *_ in checks:
         outcomes[group]["not run"] += 1
-    with multiprocessing.get_context("spawn").Pool(workers) as pool:
+    with multiprocessing.get_context("spawn").Pool(workers, start_worker) as pool:
         results = pool.imap_unordered(run_check, checks)
         for _ in checks:
             try:
