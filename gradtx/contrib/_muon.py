@@ -17,7 +17,8 @@ from gradtx.aliases import DType, Params, PyTree, Scalar, ScalarOrSchedule, Sele
 from gradtx.combinators.partition import Labels
 from gradtx.contrib._matrix_partition import matrices_and_others
 from gradtx.contrib._newton_schulz import orthogonalized
-from gradtx.core.leaf.squares import clip_for_squaring
+from gradtx.core.leaf.arithmetic import clip_norm
+from gradtx.core.leaf.squares import square_limit
 from gradtx.core.rule import LeafRule
 from gradtx.core.spec.fields import (
     as_axes,
@@ -212,6 +213,7 @@ class scale_by_muon(LeafRule):
         preconditioning: How to scale the matrix down before the iteration: by its ``"frobenius"``,
             ``"spectral"`` or ``"schatten"`` (Schatten-4) norm, or with ``"aol"`` each row by
             the root of that row's sum in ``abs(x @ x.T)``. A tall matrix is transposed first.
+            As in optax, the last two ignore ``eps``, and divide by at least 1e-4.
 
     Examples:
         The gradient's singular values differ by a factor of 10, and the update's are both near 1.
@@ -254,7 +256,8 @@ class scale_by_muon(LeafRule):
         return _checked_dimension_numbers(self.weight_dimension_numbers, flow, user_facing_name)
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        grad = clip_for_squaring(grad)  # The bias correction could otherwise overflow.
+        # The bias correction could otherwise overflow. Clipping by norm keeps the direction.
+        grad = clip_norm(grad, square_limit(grad.dtype))
         mu = self.blend("beta", slots["mu"], grad)
         mean = mu / self.one_minus("beta", step.count + int(self.nesterov))
         if self.nesterov:
@@ -341,6 +344,7 @@ class muon(Optimizer):
         preconditioning: How to scale the matrix down before the iteration: by its ``"frobenius"``,
             ``"spectral"`` or ``"schatten"`` (Schatten-4) norm, or with ``"aol"`` each row by
             the root of that row's sum in ``abs(x @ x.T)``. A tall matrix is transposed first.
+            As in optax, the last two ignore ``eps``, and divide by at least 1e-4.
         adam_b1: The decay rate of Adam's first moment, in [0, 1).
         adam_b2: The decay rate of Adam's second moment, in [0, 1).
         adam_eps_root: Added inside Adam's square root. Use it when differentiating through the

@@ -48,7 +48,8 @@ class differentially_private_aggregate(TreeRule):
         noise_multiplier: The standard deviation of the noise, as a multiple of ``l2_norm_clip``.
         key: An integer seed or a PRNG key. Keep it secret: whoever knows it can remove the noise,
             and it is saved in the config and in the state. Without one, the seed is 0 and there is
-            a warning. ``reset`` does not restart the noise.
+            a warning. ``reset`` does not restart the noise. In a ``partition``, each group needs a
+            key of its own.
         seed: Another name for ``key``. Give only one of the two.
 
     Examples:
@@ -79,6 +80,12 @@ class differentially_private_aggregate(TreeRule):
                 "which anyone can remove. Pass key=.",
                 stacklevel=2,
             )
+
+    @property
+    def _secret_key(self) -> SeedOrKey | None:
+        """The key that no other stage may have, or ``None`` if it is traced."""
+        key = next((x for x in (self.key, self.seed) if x is not None), 0)
+        return None if isinstance(key, jax.core.Tracer) else key
 
     def shared(self) -> dict[str, Any]:
         return {"key_data": key_data(self)}
@@ -123,6 +130,9 @@ class dpsgd(Optimizer):
     ``jax.vmap(jax.grad(loss), in_axes=(None, 0))`` gives it. gradtx does no privacy accounting:
     compute the privacy budget with another tool.
 
+    To accumulate gradients, chain ``differentially_private_aggregate`` with a ``MultiSteps`` around
+    ``sgd``. ``MultiSteps`` itself takes no per-example gradients.
+
     Sparse gradients: refuses ``SparseRows``, since every row needs noise. It is refused in a chain
     with ``catch_up``.
 
@@ -134,7 +144,8 @@ class dpsgd(Optimizer):
         noise_multiplier: The standard deviation of the noise, as a multiple of ``l2_norm_clip``.
         key: An integer seed or a PRNG key. Keep it secret: whoever knows it can remove the noise,
             and it is saved in the config and in the state. Without one, the seed is 0 and there is
-            a warning. ``reset`` does not restart the noise.
+            a warning. ``reset`` does not restart the noise. In a ``partition``, each group needs a
+            key of its own.
         momentum: The decay rate of the momentum ``trace``, in [0, 1]. By default there is no
             momentum.
         nesterov: Whether to use Nesterov momentum.

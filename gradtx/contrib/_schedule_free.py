@@ -95,7 +95,7 @@ class schedule_free(Transform):
     ``z``, ``x`` is a running average of ``z``, and the gradient is taken between the two:
 
         z += base_update
-        weight = (the largest learning rate from the second step to the next one)**weight_lr_power
+        weight = max(the learning rates of steps 2 to t + 1)**weight_lr_power     # at step t
         x += (z - x) * weight / (the sum of the weights so far)
         param = b1 * x + (1 - b1) * z
 
@@ -152,7 +152,7 @@ class schedule_free_sgd(Transform):
     the two:
 
         z -= learning_rate * (grad + weight_decay * param)
-        weight = (the largest learning rate from the second step to the next one)**weight_lr_power
+        weight = max(the learning rates of steps 2 to t + 1)**weight_lr_power     # at step t
         x += (z - x) * weight / (the sum of the weights so far)
         param = b1 * x + (1 - b1) * z
 
@@ -215,7 +215,7 @@ class schedule_free_adamw(Transform):
 
         nu = b2 * nu + (1 - b2) * grad**2
         z -= learning_rate * (grad / (sqrt(nu / (1 - b2**t)) + eps) + weight_decay * param)
-        weight = (the largest learning rate from the second step to the next one)**weight_lr_power
+        weight = max(the learning rates of steps 2 to t + 1)**weight_lr_power     # at step t
         x += (z - x) * weight / (the sum of the weights so far)
         param = b1 * x + (1 - b1) * z
 

@@ -287,4 +287,4 @@ class cap_row_norms(Rule):
         rows = step.param + grad
         axes = tuple(range(1, rows.ndim))
         capped = clip_norm(rows, self.max_norm, axes)
-        return jnp.where(norm(rows, axes) > self.max_norm, capped - step.param, grad), {}
+        return jnp.where(norm(rows, axes) <= self.max_norm, grad, capped - step.param), {}

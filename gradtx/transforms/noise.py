@@ -74,7 +74,8 @@ class add_noise(TreeRule):
     Args:
         eta: The variance of the noise in the first step.
         gamma: The exponent with which the variance falls. With 0 it stays constant.
-        key: An integer seed or a PRNG key. By default, the seed 0.
+        key: An integer seed or a PRNG key. By default, the seed 0. Two stages with the same key
+            draw the same numbers.
         seed: Another name for ``key``. Give only one of the two.
 
     Examples:

@@ -144,6 +144,18 @@ def test_dpsgd_refuses_a_batchs_gradient_and_warns_of_a_known_key():
         g.contrib.dpsgd(0.1, 1.0, 1.0)
 
 
+def test_dpsgd_warns_of_one_key_in_two_groups():
+    def noise(*keys):
+        groups = {k: g.contrib.dpsgd(1.0, 1.0, 1.0, key) for k, key in zip("ab", keys, strict=True)}
+        tx, zeros = g.partition(groups, {"a": "a", "b": "b"}), jnp.zeros((1, 2))
+        params = dict.fromkeys("ab", zeros[0])
+        return tx.update(dict.fromkeys("ab", zeros), tx.init(params), params)[0].values()
+
+    with pytest.warns(UserWarning, match="Give each a key of its own"):
+        assert np.array_equal(*noise(3, 3))
+    assert not np.array_equal(*noise(3, 4))
+
+
 @pytest.mark.slow
 def test_dpsgd_clips_an_example_whose_square_overflows():
     tx = g.contrib.dpsgd(1.0, 1.0, 0.0, key=1)

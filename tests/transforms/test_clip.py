@@ -29,3 +29,28 @@ def test_duplicate_rows_are_summed_before_they_are_clipped():
     tx = g.clip(1.0)
     updates, _ = tx.update(g.SparseRows([0, 0], [5.0, -4.5], 1), tx.init(jnp.ones(1)))
     assert updates.to_dense() == 0.5
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        g.clip_by_global_norm(1.0),
+        g.clip_by_block_rms(1.0),
+        g.clip_by_block_norm(1.0),
+        g.adaptive_grad_clip(1.0),
+        g.cap_row_norms(1.0),
+    ],
+    ids=repr,
+)
+def test_a_nan_does_not_let_the_other_elements_pass_unclipped(tx):
+    tx, params = g.chain(tx, g.zero_nans()), jnp.ones((1, 2))
+    updates, _ = tx.update(jnp.array([[jnp.nan, 1e3]]), tx.init(params), params)
+    np.testing.assert_array_equal(updates, [[0, 0]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [1e18, 1e30, 3e37])
+def test_muon_keeps_the_direction_of_a_huge_gradient(size):
+    tx, grad = g.contrib.scale_by_muon(), jnp.array([[1.0, 0], [10, 0]])
+    huge, plain = (tx.update(x * grad, tx.init(grad))[0] for x in (size, 1.0))
+    np.testing.assert_allclose(huge, plain, rtol=1e-4)

@@ -65,6 +65,10 @@ def normalized(
 
 
 def clip_norm(x: Array, limit: ArrayLike, axis: Axes = None) -> Array:
-    """Clips ``x`` by its L2 norm: scales it down so that the norm is at most ``limit``."""
+    """Clips ``x`` by its L2 norm: scales it down so that the norm is at most ``limit``.
+
+    A NaN spreads to all the elements that share its norm. They would otherwise pass unclipped.
+    """
     size, direction = norm_and_direction(x, axis)
-    return jnp.where(size > limit, direction * jnp.where(size > limit, limit, 0), x)
+    fits = size <= limit
+    return jnp.where(fits, x, direction * jnp.where(fits, 0, limit))

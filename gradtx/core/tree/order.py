@@ -30,6 +30,18 @@ def check_order(stages: Mapping[str, Stage]) -> None:
                 )
     if any(each.requires_catch_up for stage in stages.values() for each in _with_inner(stage)):
         _check_catch_up(stages)
+    _warn_of_a_shared_key(stages)
+
+
+def _warn_of_a_shared_key(stages: Mapping[str, Stage]) -> None:
+    values = (each.value for stage in stages.values() for each in _with_inner(stage))
+    keys = [key for x in values if (key := getattr(x, "_secret_key", None)) is not None]
+    if len(set(keys)) < len(keys):
+        warnings.warn(
+            "two differentially private stages have the same key. They add the same noise, which "
+            "cancels in the difference of their updates.\n  Give each a key of its own.",
+            stacklevel=2,
+        )
 
 
 def _check_catch_up(stages: Mapping[str, Stage]) -> None:
