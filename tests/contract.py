@@ -69,4 +69,4 @@ def check(tx):
         if kind in FOR_ANY_TREE:
             check_contract(FOR_ANY_TREE[kind], skip=set(CHECKS) - {"odd_leaves"})
             skip = [*skip, "odd_leaves"]
-        check_contract(tx, skip=skip, extra_args={"value": 1.0} if tx in TRANSFORMS else None)
+        check_contract(tx, skip=skip)

@@ -69,6 +69,12 @@ def pair(init=lambda params: (), update=lambda grads, state, params: (grads, sta
         ("no_table_scratch", gradtx.chain(gradtx.densify(), gradtx.adam(0.1))),
         ("converges", gradtx.scale_by_learning_rate(0.1, flip_sign=False)),
         ("converges", gradtx.chain(gradtx.scale_by_adam(), gradtx.scale(0.05))),
+        (
+            "converges",
+            gradtx.apply_if_finite(
+                gradtx.named_chain(("a", gradtx.trace(0.5)), ("b", gradtx.scale(0.01))), 3
+            ),
+        ),
         ("converges", gradtx.chain(gradtx.adam(0.05), gradtx.scale(-1.0))),
         ("converges", gradtx.sgd(lambda step: jnp.where(step < 20, 0.01, 0.0))),
         ("converges", gradtx.sgd(0.05, momentum=1.0)),
@@ -104,10 +110,12 @@ def test_a_small_learning_rate_is_no_failure_to_converge(kind, rate):
         gradtx.lookahead(gradtx.sgd(0.01), 5, 0.5),
         gradtx.contrib.schedule_free_adamw(),
         gradtx.adagrad(1e-3),
+        gradtx.dynamic_loss_scale(gradtx.sgd(0.1)),
+        gradtx.chain(gradtx.sgd(0.1), gradtx.contrib.reduce_on_plateau()),
     ],
     ids=name,
 )
-def test_a_slow_optimizer_converges_also_if_its_steps_cannot_be_scaled(tx):
+def test_optimizers_converge_that_are_slow_or_read_the_weights_or_the_loss(tx):
     check_contract(tx, skip=set(CHECKS) - {"converges"})
 
 

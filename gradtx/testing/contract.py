@@ -48,8 +48,8 @@ def check_contract(
 
     Call it from a test of your own rule or ``(init, update)`` pair. It takes several seconds. The
     parameters are a matrix ``"table"`` and a vector ``"bias"``. A stage that needs per-example
-    gradients or a loss function is given them. A transformation may refuse ``SparseRows``, with a
-    ``TypeError`` that names the leaf and points to ``densify()``.
+    gradients, the loss or a loss function is given them. A transformation may refuse
+    ``SparseRows``, with a ``TypeError`` that names the leaf and points to ``densify()``.
 
     The checks, whose names are also in ``gradtx.testing.CHECKS``:
 
@@ -62,7 +62,8 @@ def check_contract(
     - ``backends_agree``: native kernels and XLA agree.
     - ``no_table_scratch``: a sparse step allocates nothing of the table's size.
     - ``converges``: it removes 95% of a quadratic loss, at its own learning rate, in at most
-      300,000 steps. If it is too slow but still improving, it gets one more run with longer steps.
+      300,000 steps. If it is too slow but still improving, it gets one more run, with steps
+      scaled up to cover ten times the distance to the minimum.
     - ``mismatches``: gradients and states that do not fit raise clear errors.
     - ``odd_leaves``: empty, scalar, complex, integer and PRNG-key leaves work.
     - ``narrow_parameters``: 16-bit parameters get the same updates as float32 ones.
@@ -75,11 +76,11 @@ def check_contract(
         tx: The transformation to test.
         skip: The names of checks that do not apply to it.
         extra_args: Keyword arguments that its ``update`` needs.
-        is_optimizer: Whether its updates are ready to add to the parameters. If not, it is a stage
-            that may return the uphill direction, which ``converges`` then scales by -0.05. By
-            default it is an optimizer if it has a learning rate, or is a chain that ends with
-            ``scale`` or ``scale_by_schedule``. Pass ``True`` for an optimizer that is an
-            ``(init, update)`` pair, or else a wrong sign goes unnoticed.
+        is_optimizer: Whether its updates are ready to add to the parameters. If not, it is a stage,
+            which may have either sign: ``converges`` scales an uphill direction by -0.05. By
+            default it is an optimizer if it has a hyperparameter named ``learning_rate``, or its
+            last stage, after others, is ``scale`` or ``scale_by_schedule``. Pass ``True`` for any
+            other optimizer, such as an ``(init, update)`` pair, or a wrong sign goes unnoticed.
 
     Raises:
         AssertionError: For the first check that fails, with its name and the cause.
@@ -101,6 +102,7 @@ def check_contract(
     if unknown := sorted(set(skip) - set(CHECKS)):
         raise ValueError(f"check_contract: cannot skip {unknown}. The checks are {CHECKS}.")
     subject = Subject(with_its_inputs(tx), extra_args or {}, is_optimizer)
+    subject.extra_args = subject.extra_args_at(1.0) | subject.extra_args
     for name, check in _CHECKS.items():
         if name in skip:
             continue

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx.aliases import PyTree
+from gradtx.combinators.precision import scale_loss
 from gradtx.core.foreign import as_transform
 from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree.apply import apply_updates
 from gradtx.testing.subject import Subject, tree
+from gradtx.transforms.average import params_ema
 from gradtx.transforms.clipping import global_norm
 from gradtx.transforms.scale import scale, scale_by_schedule
 from gradtx.transforms.sign import scale_by_rprop
@@ -51,7 +53,7 @@ def _report(left: float, steps: int) -> str:
         outcome = "has grown" if math.isfinite(left) else "is not finite"
         return (
             f"After {steps:,} steps the loss {outcome}. Check the sign and the learning rate. "
-            "For a stage that returns the uphill direction, pass is_optimizer=False."
+            "Only if a later stage is meant to negate its result, pass is_optimizer=False."
         )
     return (
         f"After {steps:,} steps {left:.0%} of the loss is left. Check that every parameter keeps "
@@ -62,19 +64,19 @@ def _report(left: float, steps: int) -> str:
 def _is_optimizer(subject: Subject) -> bool:
     if subject.is_optimizer is not None:
         return subject.is_optimizer
-    pipeline = pipeline_of(as_transform(subject.tx, "tx"))
-    outermost = [stage.value for stage in pipeline.stages.values()]
-    if len(outermost) > 1 and isinstance(outermost[-1], scale | scale_by_schedule):
+    stages = list(pipeline_of(as_transform(subject.tx, "tx")).walk())
+    rules = [x.value for x in stages if not x.inners() and not isinstance(x.value, params_ema)]
+    if len(rules) > 1 and isinstance(rules[-1], scale | scale_by_schedule):
         return True
     # scale_by_rprop's learning rate is only its first step size, and does not flip the sign.
     return any(
         getattr(x, "learning_rate", None) is not None and not isinstance(x, scale_by_rprop)
-        for x in (subject.tx, *(stage.value for stage in pipeline.walk()))
+        for x in (subject.tx, *(stage.value for stage in stages))
     )
 
 
 def _minimize(subject: Subject, factor: Array, steps: Array) -> _Outcome:
-    start = tree(0)
+    tx, start = subject.tx, tree(0)
     # The target has the row means of the start, so that gradient centralization can reach it.
     target = {name: x - x.mean(-1, keepdims=True) for name, x in tree(1).items()}
     target = {name: x + start[name].mean(-1, keepdims=True) for name, x in target.items()}
@@ -84,13 +86,13 @@ def _minimize(subject: Subject, factor: Array, steps: Array) -> _Outcome:
 
     def step(count: Array, carry: PyTree) -> PyTree:
         params, state, losses, length = carry
-        value, grads = jax.value_and_grad(loss)(params)
-        updates, state = subject.tx.update(grads, state, params, **subject.extra_args)
+        value, grads = loss(params), jax.grad(lambda x: scale_loss(tx, state, loss(x)))(params)
+        updates, state = tx.update(grads, state, params, **subject.extra_args_at(value))
         updates = jax.tree.map(lambda x: factor * x, updates)
         losses = losses.at[count % _LAST_STEPS].set(value)
         return apply_updates(params, updates), state, losses, length + global_norm(updates)
 
-    carry = start, subject.tx.init(start), jnp.zeros(_LAST_STEPS, jnp.float32), jnp.float32(0)
+    carry = start, tx.init(start), jnp.zeros(_LAST_STEPS, jnp.float32), jnp.float32(0)
     *_, losses, length = lax.fori_loop(0, steps, step, carry)
     # A median, so that an optimizer that oscillates is not judged by one step.
     return _Outcome(jnp.median(losses) / loss(start), length / jnp.sqrt(2 * loss(start)))

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.aliases import DType, OptState, PyTree, TransformationLike
+from gradtx.core.foreign import as_transform
 from gradtx.core.leaf import narrow
+from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree.apply import apply_updates
 from gradtx.sparse import checksum
 from gradtx.sparse.rows import SparseRows
@@ -89,6 +91,11 @@ class Subject:
     tx: TransformationLike
     extra_args: dict[str, Any]
     is_optimizer: bool | None = None
+
+    def extra_args_at(self, loss: jax.Array | float) -> dict[str, Any]:
+        """The keyword arguments of ``update``, with this loss if a stage reads the loss."""
+        stages = pipeline_of(as_transform(self.tx, "tx")).walk()
+        return self.extra_args | ({"value": loss} if any(x.reads_loss for x in stages) else {})
 
     def step(self, params: PyTree, state: OptState, grads: PyTree) -> tuple[PyTree, OptState]:
         updates, state = self.tx.update(grads, state, params, **self.extra_args)
