@@ -47,6 +47,7 @@ class lookahead(Wrapper):
         slow_step_size: The fraction of the way that the slow weights move toward the fast weights,
             in [0, 1].
         reset_state: Whether to reset the state of ``fast_optimizer`` after each synchronization.
+            As in optax, that restarts the noise of ``add_noise`` too.
 
     Examples:
         Each step adds 1 to the weight, and every third step gives up half of the progress.

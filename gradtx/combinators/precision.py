@@ -136,8 +136,8 @@ class dynamic_loss_scale(Wrapper):
     ``scale_loss(tx, state, loss)``.
 
     The wrapper divides the gradients by the scale, in float32 or wider, and runs ``inner``. If any
-    gradient is not finite, it skips the step and lowers the scale. It must be the outermost
-    wrapper, and come before any other stage.
+    gradient is not finite, it skips the step and lowers the scale. Wrap the whole optimizer in
+    it, so that no stage sees scaled gradients.
 
     Sparse gradients: takes ``SparseRows`` if ``inner`` does.
     To use ``catch_up``, put the whole chain inside this wrapper.
