@@ -56,7 +56,7 @@ def per_example_global_norm_clip(grads: Updates, l2_norm_clip: ArrayLike) -> tup
         wide = jax.tree.map(lambda x: jnp.asarray(x, dtypes.wide(dtypes.dtype_of(x))), grads)
         leaf_norms = [norm(x, tuple(range(1, x.ndim))).ravel() for x in jax.tree.leaves(wide)]
         norms = norm(jnp.stack(leaf_norms), 0)[0]
-        clipped = norms > l2_norm_clip
-        factors = jnp.where(clipped, l2_norm_clip, 1) / jnp.where(clipped, norms, 1)
+        fits = norms <= l2_norm_clip  # False for a NaN, so that no example passes unclipped.
+        factors = jnp.where(fits, 1, l2_norm_clip) / jnp.where(fits, 1, norms)
         sums = jax.tree.map(lambda x: jnp.sum(per_example(factors, x) * x, 0, x.dtype), wide)
-    return sums, jnp.sum(clipped)
+    return sums, jnp.sum(norms > l2_norm_clip)

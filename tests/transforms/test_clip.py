@@ -48,6 +48,11 @@ def test_a_nan_does_not_let_the_other_elements_pass_unclipped(tx):
     np.testing.assert_array_equal(updates, [[0, 0]])
 
 
+def test_an_example_with_a_nan_is_not_added_unclipped():
+    total, _ = g.per_example_global_norm_clip(jnp.array([[jnp.nan, 1e3], [1, 0]]), 1.0)
+    assert np.isnan(total).all()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [1e18, 1e30, 3e37])
 def test_muon_keeps_the_direction_of_a_huge_gradient(size):
