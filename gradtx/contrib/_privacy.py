@@ -18,7 +18,7 @@ from gradtx.core.tree_rule import TreeRule
 from gradtx.optimizers.recipe import Optimizer, stage, stage_if
 from gradtx.paths import quote
 from gradtx.transforms.momentum import trace
-from gradtx.transforms.noise import SeedOrKey, as_key, check_one_key, key_data
+from gradtx.transforms.noise import SeedOrKey, as_key, check_one_key, key_data, key_or_seed
 from gradtx.transforms.per_example import per_example_global_norm_clip
 from gradtx.transforms.scale import scale_by_learning_rate
 
@@ -84,7 +84,7 @@ class differentially_private_aggregate(TreeRule):
     @property
     def _secret_key(self) -> SeedOrKey | None:
         """The key that no other stage may have, or ``None`` if it is traced."""
-        key = next((x for x in (self.key, self.seed) if x is not None), 0)
+        key = key_or_seed(self)
         return None if isinstance(key, jax.core.Tracer) else key
 
     def shared(self) -> dict[str, Any]:

@@ -51,9 +51,14 @@ def check_one_key(rule: _HasKey) -> None:
         raise ValueError(f"{name}: seed is another name for key. Give only one of them.")
 
 
+def key_or_seed(rule: _HasKey) -> SeedOrKey:
+    """Returns the rule's ``key`` or ``seed``, or else the seed 0."""
+    return next((x for x in (rule.key, rule.seed) if x is not None), 0)
+
+
 def key_data(rule: _HasKey) -> Array:
-    """Returns the raw PRNG key for the rule's ``key`` or ``seed``, or else for the seed 0."""
-    key: Any = next((x for x in (rule.key, rule.seed) if x is not None), 0)
+    """Returns the rule's raw PRNG key."""
+    key: Any = key_or_seed(rule)
     return jnp.asarray(key, jnp.uint32) if np.ndim(key) else jax.random.PRNGKey(key)
 
 
