@@ -8,11 +8,10 @@ from gradtx.core.catching_up import flushed
 from gradtx.core.foreign import as_transform
 from gradtx.core.rule import Rule
 from gradtx.core.spec.idle import Idle
-from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree.lagging_rows import LaggingRows
 from gradtx.paths import Path
 from gradtx.sparse.rows import SparseRows
-from gradtx.testing.subject import ROWS, Subject, tree
+from gradtx.testing.subject import ROWS, Subject, all_stages, tree
 
 _STEPS, _MAX_ERROR = 40, 0.005
 
@@ -21,7 +20,7 @@ def catches_up(subject: Subject) -> None:
     """Rows that catch up end within 0.5% of where the dense run would have moved them."""
     if not _table_catches_up(subject.tx):
         return
-    for stage in pipeline_of(as_transform(subject.tx, "tx")).walk():
+    for stage in all_stages(subject.tx):
         if stage.when_idle is Idle.RESTS and isinstance(stage.value, Rule) and stage.value.slots():
             _check_rests(stage.value)
     got, want = (_final_table(subject, zeros=zeros) for zeros in (False, True))

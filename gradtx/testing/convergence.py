@@ -9,10 +9,8 @@ from jax import Array, lax
 
 from gradtx.aliases import PyTree
 from gradtx.combinators.precision import scale_loss
-from gradtx.core.foreign import as_transform
-from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree.apply import apply_updates
-from gradtx.testing.subject import Subject, tree
+from gradtx.testing.subject import Subject, all_stages, tree
 from gradtx.transforms.average import params_ema
 from gradtx.transforms.clipping import global_norm
 from gradtx.transforms.scale import scale, scale_by_schedule
@@ -64,7 +62,7 @@ def _report(left: float, steps: int) -> str:
 def _is_optimizer(subject: Subject) -> bool:
     if subject.is_optimizer is not None:
         return subject.is_optimizer
-    stages = list(pipeline_of(as_transform(subject.tx, "tx")).walk())
+    stages = all_stages(subject.tx)
     rules = [x.value for x in stages if not x.inners() and not isinstance(x.value, params_ema)]
     if len(rules) > 1 and isinstance(rules[-1], scale | scale_by_schedule):
         return True

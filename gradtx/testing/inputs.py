@@ -9,16 +9,16 @@ import jax.numpy as jnp
 from gradtx.aliases import OptState, PyTree, TransformationLike
 from gradtx.combinators.chain import chain
 from gradtx.combinators.wrapper import Wrapper
-from gradtx.core.foreign import as_transform, stateless
+from gradtx.core.foreign import stateless
 from gradtx.core.leaf.arithmetic import square
-from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree.flow import Flow
 from gradtx.line_search.line import Objective
 from gradtx.paths import Leaves
+from gradtx.testing.subject import all_stages
 
 
 def with_its_inputs(tx: TransformationLike) -> TransformationLike:
-    stages = list(pipeline_of(as_transform(tx, "tx")).walk())
+    stages = all_stages(tx)
     if any(getattr(stage.value, "needs_examples", False) for stage in stages):
         return chain(stateless(lambda grads, _: jax.tree.map(lambda x: x[None], grads)), tx)
     return _WithLoss(tx) if any(stage.reads_objective for stage in stages) else tx

@@ -11,13 +11,12 @@ from jax import lax
 
 from gradtx.aliases import PyTree
 from gradtx.core.apply_gradients import apply_gradients
-from gradtx.core.foreign import as_transform
-from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree.runner import LeafRunner
 from gradtx.sparse.rows import SparseRows
 from gradtx.testing.rows import check_rows_are_independent
 from gradtx.testing.subject import (
     Subject,
+    all_stages,
     as_rows,
     assert_close,
     assert_same_to_rounding,
@@ -82,7 +81,7 @@ def all_rows_equal_dense(subject: Subject) -> None:
     """
     if not subject.refuses_rows:
         assert_close(subject.run([as_rows(grads) for grads in gradients()])[0], subject.expected)
-    for stage in pipeline_of(as_transform(subject.tx, "tx")).walk():
+    for stage in all_stages(subject.tx):
         if isinstance(stage, LeafRunner):
             check_rows_are_independent(stage.rule)
 

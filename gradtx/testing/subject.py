@@ -15,6 +15,7 @@ from gradtx.core.foreign import as_transform
 from gradtx.core.leaf import narrow
 from gradtx.core.transformation import pipeline_of
 from gradtx.core.tree.apply import apply_updates
+from gradtx.core.tree.stage import Stage
 from gradtx.sparse import checksum
 from gradtx.sparse.rows import SparseRows
 
@@ -86,6 +87,11 @@ def assert_same_types(before: PyTree, after: PyTree) -> None:
         assert old_type == new_type, f"a step turns {old_type} into {new_type}"
 
 
+def all_stages(tx: TransformationLike) -> list[Stage]:
+    """Returns every stage of ``tx``, including those inside wrappers."""
+    return list(pipeline_of(as_transform(tx, "tx")).walk())
+
+
 @dataclasses.dataclass
 class Subject:
     tx: TransformationLike
@@ -94,8 +100,8 @@ class Subject:
 
     def extra_args_at(self, loss: jax.Array | float) -> dict[str, Any]:
         """The keyword arguments of ``update``, with this loss if a stage reads the loss."""
-        stages = pipeline_of(as_transform(self.tx, "tx")).walk()
-        return self.extra_args | ({"value": loss} if any(x.reads_loss for x in stages) else {})
+        reads_loss = any(stage.reads_loss for stage in all_stages(self.tx))
+        return self.extra_args | ({"value": loss} if reads_loss else {})
 
     def step(self, params: PyTree, state: OptState, grads: PyTree) -> tuple[PyTree, OptState]:
         updates, state = self.tx.update(grads, state, params, **self.extra_args)
