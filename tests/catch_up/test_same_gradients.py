@@ -346,7 +346,10 @@ def inside(tx):
         (lambda: [g.adam(0.1, **CATCH_UP), g.params_ema(0.9)], "Give it catch_up=True too"),
         (lambda: [optax.clip(1.0), g.adam(0.1, **CATCH_UP)], "what custom does"),
         (lambda: [inside(g.scale_by_adam(**CATCH_UP)), g.scale(-1)], "Move it inside partition"),
-        (lambda: [g.scale_by_adam(**CATCH_UP), inside(g.clip(1.0))], "partition cannot come"),
+        (
+            lambda: [g.scale_by_adam(**CATCH_UP), inside(g.clip(1.0))],
+            "partition cannot come after scale_by_adam",
+        ),
         (
             lambda: [g.add_decayed_weights(0.1), g.adam(0.1, **CATCH_UP)],
             "scale_by_adam cannot come after add_decayed_weights",
@@ -393,6 +396,16 @@ def test_the_advice_for_wrappers_gives_the_dense_result():
     groups = {"a": g.chain(*stages), "b": g.chain(stages[0], stages[2])}
     for tx in g.chain(*stages), g.partition(groups, {"a": "a", "b": "b"}):
         assert_close(flushed(tx, params, grads)[0], want)
+
+
+@pytest.mark.slow
+def test_the_advice_for_freezing_gives_the_dense_result():
+    params, grads = {"a": TABLE, "b": TABLE}, [{"a": x, "b": x} for x in GRADS[:20]]
+    tx, frozen = g.sgd(0.1, 0.9, **CATCH_UP), {"a": False, "b": True}
+    with pytest.raises(ValueError, match="To freeze leaves, use selective_transform"):
+        g.chain(tx, g.freeze(frozen))
+    want = run_optax(optax.chain(optax.sgd(0.1, 0.9), optax.freeze(frozen)), params, grads)
+    assert_close(flushed(g.selective_transform(tx, freeze_mask=frozen), params, grads)[0], want)
 
 
 @pytest.mark.slow
