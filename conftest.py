@@ -23,7 +23,7 @@ jax.config.update("jax_disable_most_optimizations", True)
 def pytest_ignore_collect(collection_path):
     from tests.flax_nnx import nnx
 
-    return True if nnx is None and collection_path.match("gradtx/nnx") else None
+    return True if nnx is None and collection_path.stem == "nnx" else None
 
 
 @pytest.hookimpl(tryfirst=True)

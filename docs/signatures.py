@@ -8,7 +8,7 @@ from typing import Any
 
 import griffe
 
-from gradtx.core.spec.value import Value, shown
+from gradtx.rule.value import Value, shown
 
 
 class GeneratedConstructors(griffe.Extension):

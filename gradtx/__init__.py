@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from gradtx import contrib, schedules, transforms, tree, tree_utils
-from gradtx.aliases import OptState, Params, ScalarOrSchedule, Schedule, Updates
+from gradtx.base.aliases import OptState, Params, ScalarOrSchedule, Schedule, Updates
 from gradtx.combinators.accumulate import MultiSteps, MultiStepsState, ShouldSkipUpdateFunction
 from gradtx.combinators.chain import chain, named_chain
 from gradtx.combinators.conditional import (
@@ -26,19 +26,12 @@ from gradtx.combinators.lookahead import lookahead
 from gradtx.combinators.mask import masked, selective_transform
 from gradtx.combinators.partition import partition
 from gradtx.combinators.precision import dynamic_loss_scale, master_weights, scale_loss
-from gradtx.config.api import from_config, load_config, to_config
 from gradtx.config.registry import register
-from gradtx.config.torch_run.api import from_torch
-from gradtx.copies import explain_copies
 from gradtx.core.apply_gradients import apply_gradients
-from gradtx.core.as_optax import as_optax
+from gradtx.core.apply_updates import apply_updates
 from gradtx.core.foreign import stateless, stateless_with_tree_map, with_extra_args_support
 from gradtx.core.min_rank import min_rank
 from gradtx.core.rule import LeafRule, Rule
-from gradtx.core.spec.fields import hyperparameter
-from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import Slot
-from gradtx.core.spec.step import Step
 from gradtx.core.transformation import (
     ArrayTree,
     EmptyState,
@@ -50,16 +43,18 @@ from gradtx.core.transformation import (
     TransformUpdateFn,
     init_empty_state,
 )
-from gradtx.core.tree.apply import apply_updates
-from gradtx.core.tree.slow_weights import LookaheadParams
+from gradtx.engine.slow_weights import LookaheadParams
+from gradtx.interop.importers.api import from_config, load_config, to_config
+from gradtx.interop.importers.torch_run.api import from_torch
+from gradtx.interop.masked_node import MaskedNode
+from gradtx.interop.optax.as_optax import as_optax
+from gradtx.interop.optax_names import other_names as _other_names
 from gradtx.line_search.stages import (
     ZoomLinesearchInfo,
     scale_by_backtracking_linesearch,
     scale_by_zoom_linesearch,
     value_and_grad_from_state,
 )
-from gradtx.masked_node import MaskedNode
-from gradtx.optax_names import other_names as _other_names
 from gradtx.optimizers.adam import (
     adabelief,
     adam,
@@ -79,6 +74,10 @@ from gradtx.optimizers.layerwise import fromage, lamb, lars, novograd
 from gradtx.optimizers.rms import adadelta, adafactor, adagrad, rmsprop, rowwise_adagrad, sm3
 from gradtx.optimizers.sgd import noisy_sgd, sgd
 from gradtx.optimizers.sign import lion, rprop, sign_sgd, signum
+from gradtx.rule.fields import hyperparameter
+from gradtx.rule.idle import Idle
+from gradtx.rule.slots import Slot
+from gradtx.rule.step import Step
 from gradtx.schedules import (
     constant_schedule,
     cosine_decay_schedule,
@@ -112,6 +111,7 @@ from gradtx.state.summary import summary
 from gradtx.state.up_to_date import up_to_date
 from gradtx.train_state.state import TrainState
 from gradtx.training.api import train_step
+from gradtx.training.copies import explain_copies
 from gradtx.transforms.adam import scale_by_adam, scale_by_rowwise_adam
 from gradtx.transforms.adam_variants import (
     scale_by_adamax,

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 import gradtx
 from gradtx.core.transformation import pipeline_of
-from gradtx.core.tree.runner import Runner
+from gradtx.engine.rule_stage import Runner
 from gradtx.testing import CHECKS, check_contract
 from tests.catalogue import TRANSFORMS, WITH_MORE_INPUTS, name
 

@@ -76,7 +76,7 @@ def test_no_files_import_each_other_in_a_circle_not_even_for_type_checking():
         for module, file in files.items()
     }
     order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("gradtx.core.leaf.step") < order.index("gradtx.core.rule")
+    assert order.index("gradtx.engine.leaf_step") < order.index("gradtx.core.rule")
 
 
 def test_each_folder_of_the_core_imports_only_from_those_above_it():

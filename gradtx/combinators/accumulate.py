@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 from typing_extensions import TypeAliasType
 
-from gradtx import dtypes
-from gradtx.aliases import (
+from gradtx.base import dtypes
+from gradtx.base.aliases import (
     ArrayLike,
     DType,
     OptState,
@@ -22,19 +22,19 @@ from gradtx.aliases import (
     TransformationLike,
     Updates,
 )
+from gradtx.base.paths import Leaves, Path, quote
+from gradtx.base.selectors import FrozenMap, first_matches, freeze_selector
 from gradtx.combinators.accumulators import DenseAccumulator, RowBuffer
 from gradtx.combinators.guard import all_finite, apply_if_finite
 from gradtx.combinators.wrapper import Wrapper, update_if
 from gradtx.core.foreign import as_transform
-from gradtx.core.leaf.codec import Codec
-from gradtx.core.spec import fields
-from gradtx.core.spec.fields import checked
-from gradtx.core.spec.slots import Slot, incremented
-from gradtx.core.tree import matching
-from gradtx.core.tree.flow import Flow, Leaf
-from gradtx.core.tree.layout import Entry, Layout, Role
-from gradtx.paths import Leaves, Path, quote
-from gradtx.selectors import FrozenMap, first_matches, freeze_selector
+from gradtx.engine import matching
+from gradtx.engine.flow import Flow, Leaf
+from gradtx.engine.layout import Entry, Layout, Role
+from gradtx.rule import fields
+from gradtx.rule.fields import checked
+from gradtx.rule.slots import Slot, incremented
+from gradtx.storage.codec import Codec
 
 ShouldSkipUpdateFunction = TypeAliasType(
     "ShouldSkipUpdateFunction", Callable[[Updates, Array, Params], tuple[ArrayLike, PyTree]]

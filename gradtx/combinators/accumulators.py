@@ -8,13 +8,13 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx import dtypes
-from gradtx.aliases import DType
-from gradtx.core.spec.slots import Shape
-from gradtx.core.tree import matching
-from gradtx.core.tree.flow import Leaf
-from gradtx.core.tree.layout import Axes
-from gradtx.paths import Path, quote
+from gradtx.base import dtypes
+from gradtx.base.aliases import DType
+from gradtx.base.paths import Path, quote
+from gradtx.engine import matching
+from gradtx.engine.flow import Leaf
+from gradtx.engine.layout import Axes
+from gradtx.rule.slots import Shape
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows, at_depth, leading_sizes, num_rows_of, plain_rows
 

@@ -3,14 +3,14 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from gradtx.aliases import TransformationLike
+from gradtx.base.aliases import TransformationLike
+from gradtx.base.selectors import FrozenMap
 from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.foreign import as_transform
-from gradtx.core.spec.idle import Idle
 from gradtx.core.transformation import Transform, stages_of
-from gradtx.core.tree.runner import LeafRunner
-from gradtx.core.tree.stage import Stage
-from gradtx.selectors import FrozenMap
+from gradtx.engine.rule_stage import LeafRunner
+from gradtx.engine.stage import Stage
+from gradtx.rule.idle import Idle
 from gradtx.transforms.scale import identity
 
 

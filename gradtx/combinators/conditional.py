@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jax import Array
 from typing_extensions import TypeAliasType
 
-from gradtx import dtypes
-from gradtx.aliases import ArrayLike, OptState, TransformationLike
+from gradtx.base import dtypes
+from gradtx.base.aliases import ArrayLike, OptState, TransformationLike
+from gradtx.base.paths import Path
 from gradtx.combinators.wrapper import Wrapper, update_if
 from gradtx.core.foreign import as_transform
-from gradtx.core.spec.fields import as_function, checked
-from gradtx.core.spec.slots import incremented
-from gradtx.core.tree.flow import Flow, checked_rows
-from gradtx.core.tree.layout import Entry, Layout, Role
-from gradtx.paths import Path
+from gradtx.engine.flow import Flow, checked_rows
+from gradtx.engine.layout import Entry, Layout, Role
+from gradtx.rule.fields import as_function, checked
+from gradtx.rule.slots import incremented
 
 ConditionFn = TypeAliasType("ConditionFn", Callable[..., ArrayLike])
 """A function ``(step, **extra_args) -> bool`` that says whether to run in this step."""

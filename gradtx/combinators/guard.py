@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import meshes
-from gradtx.aliases import ArrayLike, OptState, Params, TransformationLike, Updates
+from gradtx.base import meshes
+from gradtx.base.aliases import ArrayLike, OptState, Params, TransformationLike, Updates
 from gradtx.combinators.wrapper import Wrapper, update_if
 from gradtx.core.foreign import as_transform
-from gradtx.core.spec.fields import checked, whole_number
-from gradtx.core.spec.slots import incremented
-from gradtx.core.tree.flow import Flow
+from gradtx.engine.flow import Flow
+from gradtx.rule.fields import checked, whole_number
+from gradtx.rule.slots import incremented
 from gradtx.transforms.clipping import global_norm
 
 

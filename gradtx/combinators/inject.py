@@ -12,24 +12,25 @@ import numpy as np
 from jax import Array
 from typing_extensions import TypeAliasType
 
-from gradtx import dtypes
-from gradtx.aliases import ArrayLike, DType, OptState, Schedule, TransformationLike
+from gradtx.base import dtypes
+from gradtx.base.aliases import ArrayLike, DType, OptState, Schedule, TransformationLike
+from gradtx.base.jax_internals import Tracer
+from gradtx.base.selectors import FrozenMap
+from gradtx.catch_up.clock import Clock
+from gradtx.catch_up.lagging_rows import Action
 from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.foreign import as_transform
-from gradtx.core.spec import fields
-from gradtx.core.spec.fields import checked
-from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.secret import Secret
-from gradtx.core.spec.slots import COUNT, incremented
-from gradtx.core.spec.value import Value, arguments_of, is_default, shown
 from gradtx.core.transformation import Transform, pipeline_of
-from gradtx.core.tree.clock import Clock
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.lagging_rows import Action
-from gradtx.core.tree.layout import Entry, Layout, Role
-from gradtx.core.tree.order import CannotCatchUp
-from gradtx.core.tree.stage import Stage
-from gradtx.selectors import FrozenMap
+from gradtx.engine.flow import Flow
+from gradtx.engine.layout import Entry, Layout, Role
+from gradtx.engine.order import CannotCatchUp
+from gradtx.engine.stage import Stage
+from gradtx.rule import fields
+from gradtx.rule.fields import checked
+from gradtx.rule.idle import Idle
+from gradtx.rule.secret import Secret
+from gradtx.rule.slots import COUNT, incremented
+from gradtx.rule.value import Value, arguments_of, is_default, shown
 
 OptimizerFactory = TypeAliasType("OptimizerFactory", Callable[..., TransformationLike])
 """A function or class that builds a transformation from keyword arguments."""
@@ -352,7 +353,7 @@ def _secrets(tx: Transform) -> list[Secret]:
 def _as_python_number(argument: Any) -> Any:
     """Converts a scalar array to a Python number, which can be compared and saved."""
     is_array = isinstance(argument, np.generic | np.ndarray | jax.Array)
-    if not is_array or argument.shape or isinstance(argument, jax.core.Tracer):
+    if not is_array or argument.shape or isinstance(argument, Tracer):
         return argument
     return argument if dtypes.is_kind(argument, jax.dtypes.prng_key) else argument.item()
 

@@ -3,11 +3,11 @@
 import copy
 from collections.abc import Sequence
 
-from gradtx.aliases import TransformationLike
+from gradtx.base.aliases import TransformationLike
 from gradtx.core.foreign import as_transform
-from gradtx.core.spec.fields import checked
 from gradtx.core.transformation import Transform, pipeline_of, stages_of
-from gradtx.core.tree.stage import Stage
+from gradtx.engine.stage import Stage
+from gradtx.rule.fields import checked
 
 
 class lazy(Transform):

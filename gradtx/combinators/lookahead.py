@@ -5,17 +5,17 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gradtx.aliases import OptState, Scalar, TransformationLike
+from gradtx.base.aliases import OptState, Scalar, TransformationLike
+from gradtx.base.paths import Leaves, quote
 from gradtx.combinators.wrapper import Wrapper, restarted_if
 from gradtx.core.foreign import as_transform
-from gradtx.core.leaf.codec import Codec
-from gradtx.core.spec.fields import checked, momentum_rate, whole_number
-from gradtx.core.spec.slots import Slot
-from gradtx.core.tree import matching
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.layout import Entry, Layout, Role
-from gradtx.core.tree.slow_weights import SLOW
-from gradtx.paths import Leaves, quote
+from gradtx.engine import matching
+from gradtx.engine.flow import Flow
+from gradtx.engine.layout import Entry, Layout, Role
+from gradtx.engine.slow_weights import SLOW
+from gradtx.rule.fields import checked, momentum_rate, whole_number
+from gradtx.rule.slots import Slot
+from gradtx.storage.codec import Codec
 
 _SLOW = Codec(SLOW, Slot(jnp.asarray))
 

@@ -3,13 +3,13 @@
 import dataclasses
 from dataclasses import KW_ONLY
 
-from gradtx.aliases import Selector, TransformationLike
+from gradtx.base.aliases import Selector, TransformationLike
+from gradtx.base.paths import Path
 from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.foreign import as_transform
-from gradtx.core.spec.fields import checked, selector
-from gradtx.core.spec.idle import Idle
-from gradtx.core.tree.flow import Flow
-from gradtx.paths import Path
+from gradtx.engine.flow import Flow
+from gradtx.rule.fields import checked, selector
+from gradtx.rule.idle import Idle
 
 
 class masked(Wrapper):

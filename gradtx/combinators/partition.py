@@ -8,19 +8,25 @@ from typing import Any, ClassVar
 import jax
 from typing_extensions import TypeAliasType
 
-from gradtx.aliases import OptState, TransformationLike
+from gradtx.base.aliases import OptState, TransformationLike
+from gradtx.base.paths import Path, quote
+from gradtx.base.selectors import (
+    FrozenMap,
+    FrozenTree,
+    broadcast_prefix,
+    first_matches,
+    freeze_selector,
+)
+from gradtx.catch_up.lagging_rows import Action
 from gradtx.core.foreign import as_transform
-from gradtx.core.spec.fields import checked
-from gradtx.core.spec.idle import Idle
 from gradtx.core.transformation import Transform, pipeline_of
-from gradtx.core.tree import matching
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.lagging_rows import Action
-from gradtx.core.tree.nested import Keys
-from gradtx.core.tree.pipeline import Pipeline
-from gradtx.core.tree.stage import Stage
-from gradtx.paths import Path, quote
-from gradtx.selectors import FrozenMap, FrozenTree, broadcast_prefix, first_matches, freeze_selector
+from gradtx.engine import matching
+from gradtx.engine.flow import Flow
+from gradtx.engine.nested import Keys
+from gradtx.engine.pipeline import Pipeline
+from gradtx.engine.stage import Stage
+from gradtx.rule.fields import checked
+from gradtx.rule.idle import Idle
 
 TransformationsByLabel = TypeAliasType("TransformationsByLabel", Mapping[Any, TransformationLike])
 """Maps each label, which may be any hashable value, to a transformation."""

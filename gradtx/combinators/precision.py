@@ -6,25 +6,25 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import dtypes
-from gradtx.aliases import ArrayLike, OptState, Scalar, TransformationLike
+from gradtx.base import dtypes
+from gradtx.base.aliases import ArrayLike, OptState, Scalar, TransformationLike
+from gradtx.base.paths import Leaves, Path, quote
+from gradtx.catch_up.lagging_rows import Action
 from gradtx.combinators.guard import all_finite
 from gradtx.combinators.scaled_loss import if_in_gradients
 from gradtx.combinators.wrapper import Wrapper, update_if
 from gradtx.core.foreign import as_transform
-from gradtx.core.leaf.codec import Codec
-from gradtx.core.leaf.rounding import nearest
-from gradtx.core.leaf.step import missing_params_error
-from gradtx.core.spec.fields import checked, hyperparameter, whole_number
-from gradtx.core.spec.idle import INERT, Idle
-from gradtx.core.spec.slots import Slot, incremented
 from gradtx.core.transformation import pipeline_of
-from gradtx.core.tree import matching
-from gradtx.core.tree.flow import Flow, Leaf
-from gradtx.core.tree.lagging_rows import Action
-from gradtx.core.tree.layout import Entry, Layout, Role
-from gradtx.paths import Leaves, Path, quote
+from gradtx.engine import matching
+from gradtx.engine.flow import Flow, Leaf
+from gradtx.engine.layout import Entry, Layout, Role
+from gradtx.engine.leaf_step import missing_params_error
+from gradtx.rule.fields import checked, hyperparameter, whole_number
+from gradtx.rule.idle import INERT, Idle
+from gradtx.rule.slots import Slot, incremented
 from gradtx.sparse.fence import fence
+from gradtx.storage.codec import Codec
+from gradtx.storage.rounding import nearest
 
 Loss = TypeVar("Loss", bound=ArrayLike)
 

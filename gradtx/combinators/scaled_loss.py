@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from jax import Array
 
-from gradtx import jax_internals
+from gradtx.base import jax_internals
 
 
 def if_in_gradients(scale: Array, grads: Sequence[Array]) -> Array:

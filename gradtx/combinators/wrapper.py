@@ -11,17 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.aliases import OptState
-from gradtx.core.spec.value import with_values
+from gradtx.base.aliases import OptState
+from gradtx.base.jax_internals import Tracer
+from gradtx.base.paths import Leaves, Path
+from gradtx.catch_up.lagging_rows import Action
 from gradtx.core.transformation import Transform, pipeline_of
-from gradtx.core.tree import matching, nested
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.lagging_rows import Action
-from gradtx.core.tree.layout import Role, with_role
-from gradtx.core.tree.nested import Keys
-from gradtx.core.tree.pipeline import Pipeline
-from gradtx.core.tree.stage import Stage
-from gradtx.paths import Leaves, Path
+from gradtx.engine import matching, nested
+from gradtx.engine.flow import Flow
+from gradtx.engine.layout import Role, with_role
+from gradtx.engine.nested import Keys
+from gradtx.engine.pipeline import Pipeline
+from gradtx.engine.stage import Stage
+from gradtx.rule.value import with_values
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows, coalesced_rows
 
@@ -149,7 +150,7 @@ def restarted_if(due: Array, pipeline: Pipeline, flow: Flow, state: OptState) ->
 def _run_or_skip(
     due: Array, run: Callable[[OptState], _Branch], flow: Flow, state: OptState
 ) -> _Branch:
-    if not isinstance(due, jax.core.Tracer) and due:
+    if not isinstance(due, Tracer) and due:
         return run(state)
     traced = jax.jit(run, inline=True)  # One trace serves both eval_shape and the cond.
     updates, stepped, enabled, *_ = traced.eval_shape(state)
@@ -160,7 +161,7 @@ def _run_or_skip(
         return zeros, old, jax.tree.map(jnp.zeros_like, enabled), state, False
 
     # lax.cond and not jnp.where, which would read and write every embedding table in full.
-    return lax.cond(due, traced, skip, state) if isinstance(due, jax.core.Tracer) else skip(state)
+    return lax.cond(due, traced, skip, state) if isinstance(due, Tracer) else skip(state)
 
 
 def _zero_update_like(update: Array | SparseRows) -> Array | SparseRows:

@@ -1,1 +1,1 @@
-"""Optimizers as JSON, in gradtx's own format and in other frameworks'."""
+"""gradtx's own JSON format. ``to_config`` and ``from_config`` are in ``interop/importers/``."""

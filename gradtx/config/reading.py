@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from gradtx.base.selectors import freeze_selector
 from gradtx.combinators.chain import chain, named_chain
 from gradtx.combinators.inject import inject_hyperparams
 from gradtx.config import registry
@@ -22,8 +23,7 @@ from gradtx.config.validation import (
     parse_scalar,
     unique_dict,
 )
-from gradtx.core.spec.fields import as_count
-from gradtx.selectors import freeze_selector
+from gradtx.rule.fields import as_count
 
 VERSION_KEY = "format_version"
 VERSION = 1

@@ -10,14 +10,18 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
-from gradtx.config.torch_rules import scale_by_torch_muon, torch_adafactor, transformers_adafactor
-from gradtx.core.spec.value import Value
-from gradtx.schedules.imported import (
+from gradtx.interop.importers.schedules import (
     cosine_cycles_schedule,
     deepspeed_schedule,
     rescaled_schedule,
     windowed_schedule,
 )
+from gradtx.interop.importers.torch_rules import (
+    scale_by_torch_muon,
+    torch_adafactor,
+    transformers_adafactor,
+)
+from gradtx.rule.value import Value
 
 ClassOrFunction = TypeVar("ClassOrFunction", bound=Callable[..., object])
 

@@ -5,17 +5,17 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
+from gradtx.base.jax_internals import Tracer
+from gradtx.base.selectors import FrozenMap, FrozenTree
 from gradtx.combinators.chain import named_chain
 from gradtx.combinators.inject import Injected
 from gradtx.config import registry
 from gradtx.core.foreign import Foreign
-from gradtx.core.spec.frozen_array import FrozenArray
-from gradtx.core.spec.secret import Secret
-from gradtx.core.spec.value import Value, arguments_of, is_default
-from gradtx.selectors import FrozenMap, FrozenTree
+from gradtx.rule.frozen_array import FrozenArray
+from gradtx.rule.secret import Secret
+from gradtx.rule.value import Value, arguments_of, is_default
 
 
 def encode(value: object, location: str) -> Any:
@@ -95,7 +95,7 @@ def _encode_injection(tx: Injected, location: str) -> dict[str, object]:
 def _why_not_saved(value: object) -> str:
     if isinstance(value, Foreign):
         return "it is not gradtx's own transformation. Use gradtx's equivalent, or write a Rule."
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(value, Tracer):
         return "it is traced. Call to_config outside jit."
     if dataclasses.is_dataclass(value):
         kind = value if isinstance(value, type) else type(value)

@@ -18,7 +18,7 @@ from gradtx.contrib._schedule_free import (
     schedule_free_sgd,
 )
 from gradtx.contrib._shampoo import shampoo, soap
-from gradtx.optax_names import other_names as _other_names
+from gradtx.interop.optax_names import other_names as _other_names
 
 __all__ = [
     "MuonDimensionNumbers",

@@ -4,20 +4,13 @@ from typing import Any
 
 from jax import Array
 
-from gradtx.aliases import DType, Scalar, ScalarOrSchedule, Selector
-from gradtx.core.leaf.arithmetic import square
+from gradtx.base.aliases import DType, Scalar, ScalarOrSchedule, Selector
 from gradtx.core.rule import Rule
-from gradtx.core.spec.fields import (
-    decay_rate,
-    hyperparameter,
-    non_negative,
-    rate,
-    selector,
-    slot_dtype,
-)
-from gradtx.core.spec.slots import Arrays, Slot, Slots
-from gradtx.core.spec.step import Step
 from gradtx.optimizers.recipe import Optimizer
+from gradtx.rule.arithmetic import square
+from gradtx.rule.fields import decay_rate, hyperparameter, non_negative, rate, selector, slot_dtype
+from gradtx.rule.slots import Arrays, Slot, Slots
+from gradtx.rule.step import Step
 from gradtx.transforms.adam import divide_by_rms
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.scale import scale_by_learning_rate

@@ -11,7 +11,7 @@ from typing import TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.core.spec.slots import Shape, ShapedSlot
+from gradtx.rule.slots import Shape, ShapedSlot
 
 SIDES = {"left": -2, "right": -1}
 """The axis whose length is the size of each side's statistic."""

@@ -2,7 +2,7 @@
 
 from gradtx.combinators.partition import Labels, partition
 from gradtx.core.transformation import StageList
-from gradtx.core.tree.stage import Stage
+from gradtx.engine.stage import Stage
 
 
 class _MatricesAndOthers(partition):

@@ -12,15 +12,19 @@ import numpy as np
 from jax import Array
 from typing_extensions import TypeAliasType
 
-from gradtx import dtypes
-from gradtx.aliases import DType, Params, PyTree, Scalar, ScalarOrSchedule, Selector
+from gradtx.base import dtypes
+from gradtx.base.aliases import DType, Params, PyTree, Scalar, ScalarOrSchedule, Selector
+from gradtx.base.paths import Leaves, Path, quote
+from gradtx.base.selectors import FrozenMap, FrozenTree, broadcast_prefix
 from gradtx.combinators.partition import Labels
 from gradtx.contrib._matrix_partition import matrices_and_others
 from gradtx.contrib._newton_schulz import orthogonalized
-from gradtx.core.leaf.arithmetic import clip_norm
-from gradtx.core.leaf.squares import square_limit
 from gradtx.core.rule import LeafRule
-from gradtx.core.spec.fields import (
+from gradtx.engine.flow import Flow
+from gradtx.engine.stage import Stage
+from gradtx.optimizers.recipe import Optimizer, stage
+from gradtx.rule.arithmetic import clip_norm
+from gradtx.rule.fields import (
     as_axes,
     as_number,
     checked,
@@ -32,14 +36,10 @@ from gradtx.core.spec.fields import (
     slot_dtype,
     whole_number,
 )
-from gradtx.core.spec.slots import Arrays, Shape, Slot, Slots
-from gradtx.core.spec.step import Step
-from gradtx.core.spec.value import Value
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.stage import Stage
-from gradtx.optimizers.recipe import Optimizer, stage
-from gradtx.paths import Leaves, Path, quote
-from gradtx.selectors import FrozenMap, FrozenTree, broadcast_prefix
+from gradtx.rule.slots import Arrays, Shape, Slot, Slots
+from gradtx.rule.squares import square_limit
+from gradtx.rule.step import Step
+from gradtx.rule.value import Value
 from gradtx.transforms.adam import scale_by_adam
 from gradtx.transforms.clipping import Axes
 from gradtx.transforms.decay import add_decayed_weights

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.aliases import Scalar
-from gradtx.core.leaf.arithmetic import divide, norm, norm_and_direction, normalized, root
+from gradtx.base.aliases import Scalar
+from gradtx.rule.arithmetic import divide, norm, norm_and_direction, normalized, root
 
 
 def orthogonalized(

@@ -5,13 +5,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.aliases import OptState, Scalar
-from gradtx.core.spec.fields import hyperparameter, momentum_rate, non_negative, whole_number
-from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import incremented
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.runner import Runner
+from gradtx.base.aliases import OptState, Scalar
 from gradtx.core.tree_rule import TreeRule
+from gradtx.engine.flow import Flow
+from gradtx.engine.rule_stage import Runner
+from gradtx.rule.fields import hyperparameter, momentum_rate, non_negative, whole_number
+from gradtx.rule.idle import Idle
+from gradtx.rule.slots import incremented
 
 
 class reduce_on_plateau(TreeRule):

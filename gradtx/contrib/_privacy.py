@@ -8,10 +8,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx import dtypes, meshes
-from gradtx.aliases import OptState, Scalar, ScalarOrSchedule
+from gradtx.base import dtypes, meshes
+from gradtx.base.aliases import OptState, Scalar, ScalarOrSchedule
+from gradtx.base.paths import Leaves, path_of, quote
 from gradtx.contrib._private_axes import division_of
-from gradtx.core.spec.fields import (
+from gradtx.core.tree_rule import TreeRule
+from gradtx.engine.flow import Flow
+from gradtx.engine.order import PRIVACY_ADVICE
+from gradtx.engine.rule_stage import Runner
+from gradtx.engine.stage import Stage
+from gradtx.interop.frameworks import is_masked
+from gradtx.optimizers.recipe import Optimizer, stage, stage_if
+from gradtx.rule.fields import (
     check_of,
     checked,
     hyperparameter,
@@ -21,15 +29,7 @@ from gradtx.core.spec.fields import (
     optional,
     rate,
 )
-from gradtx.core.spec.secret import Secret
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.order import PRIVACY_ADVICE
-from gradtx.core.tree.runner import Runner
-from gradtx.core.tree.stage import Stage
-from gradtx.core.tree_rule import TreeRule
-from gradtx.masked_node import is_masked
-from gradtx.optimizers.recipe import Optimizer, stage, stage_if
-from gradtx.paths import Leaves, path_of, quote
+from gradtx.rule.secret import Secret
 from gradtx.sparse.collective import AxisName
 from gradtx.sparse.rows import is_rows
 from gradtx.transforms.momentum import trace

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import jax
 
-from gradtx import meshes
-from gradtx.core.tree.flow import Flow
-from gradtx.meshes import MeshAxes
-from gradtx.paths import Path, quote
+from gradtx.base import meshes
+from gradtx.base.meshes import MeshAxes
+from gradtx.base.paths import Path, quote
+from gradtx.engine.flow import Flow
 
 
 class Division(NamedTuple):

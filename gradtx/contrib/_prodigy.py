@@ -8,12 +8,13 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx import meshes
-from gradtx.aliases import DType, OptState, Scalar, ScalarOrSchedule, Selector
-from gradtx.core.leaf.arithmetic import divide, root, square
-from gradtx.core.leaf.hyperparameters import blend, one_minus
-from gradtx.core.leaf.squares import clip_for_squaring
-from gradtx.core.spec.fields import (
+from gradtx.base import meshes
+from gradtx.base.aliases import DType, OptState, Scalar, ScalarOrSchedule, Selector
+from gradtx.core.tree_rule import TreeRule
+from gradtx.engine.flow import Flow
+from gradtx.engine.rule_stage import Runner
+from gradtx.rule.arithmetic import divide, root, square
+from gradtx.rule.fields import (
     as_state_dtype,
     check_of,
     checked,
@@ -23,10 +24,9 @@ from gradtx.core.spec.fields import (
     rate,
     selector,
 )
-from gradtx.core.spec.slots import COUNT, Slot, Slots
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.runner import Runner
-from gradtx.core.tree_rule import TreeRule
+from gradtx.rule.hyperparameters import blend, one_minus
+from gradtx.rule.slots import COUNT, Slot, Slots
+from gradtx.rule.squares import clip_for_squaring
 
 
 def _as_betas(value: object, what: str) -> tuple[Scalar, ...]:

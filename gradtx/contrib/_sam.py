@@ -7,26 +7,26 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import dtypes
-from gradtx.aliases import OptState, TransformationLike
+from gradtx.base import dtypes
+from gradtx.base.aliases import OptState, TransformationLike
+from gradtx.base.paths import Leaves, Path
 from gradtx.combinators.wrapper import Wrapper, restarted_if, update_if
 from gradtx.core.foreign import as_transform
-from gradtx.core.leaf.arithmetic import divide
-from gradtx.core.leaf.codec import Codec
-from gradtx.core.spec.fields import checked, whole_number
-from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import Slot
-from gradtx.core.tree import matching
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.layout import Entry, Layout, Role
-from gradtx.core.tree.nested import Keys
-from gradtx.core.tree.norm import joint_norm
-from gradtx.core.tree.pipeline import Pipeline
-from gradtx.core.tree.runner import Runner
 from gradtx.core.tree_rule import TreeRule
-from gradtx.paths import Leaves, Path
+from gradtx.engine import matching
+from gradtx.engine.flow import Flow
+from gradtx.engine.layout import Entry, Layout, Role
+from gradtx.engine.nested import Keys
+from gradtx.engine.norm import joint_norm
+from gradtx.engine.pipeline import Pipeline
+from gradtx.engine.rule_stage import Runner
+from gradtx.rule.arithmetic import divide
+from gradtx.rule.fields import checked, whole_number
+from gradtx.rule.idle import Idle
+from gradtx.rule.slots import Slot
 from gradtx.sparse.collective import AxisName, reduced
 from gradtx.sparse.rows import SparseRows
+from gradtx.storage.codec import Codec
 from gradtx.transforms.global_scale import scale_all
 
 _CACHE = Codec("cache", Slot(jnp.asarray))

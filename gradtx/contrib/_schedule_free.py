@@ -7,13 +7,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx import dtypes
-from gradtx.aliases import DType, OptState, Params, Scalar, ScalarOrSchedule, TransformationLike
+from gradtx.base import dtypes
+from gradtx.base.aliases import (
+    DType,
+    OptState,
+    Params,
+    Scalar,
+    ScalarOrSchedule,
+    TransformationLike,
+)
+from gradtx.base.paths import Leaves
 from gradtx.core.foreign import as_transform
-from gradtx.core.leaf.arithmetic import divide
-from gradtx.core.leaf.codec import Codec
 from gradtx.core.rule import Rule
-from gradtx.core.spec.fields import (
+from gradtx.core.transformation import Transform, stages_of
+from gradtx.engine import nested
+from gradtx.engine.stage import Stage
+from gradtx.optimizers.recipe import stage, stage_if
+from gradtx.rule.arithmetic import divide
+from gradtx.rule.fields import (
     as_state_dtype,
     checked,
     decay_rate,
@@ -22,13 +33,9 @@ from gradtx.core.spec.fields import (
     rate,
     whole_number,
 )
-from gradtx.core.spec.slots import COUNT, Arrays, Slot, Slots, incremented
-from gradtx.core.spec.step import Step
-from gradtx.core.transformation import Transform, stages_of
-from gradtx.core.tree import nested
-from gradtx.core.tree.stage import Stage
-from gradtx.optimizers.recipe import stage, stage_if
-from gradtx.paths import Leaves
+from gradtx.rule.slots import COUNT, Arrays, Slot, Slots, incremented
+from gradtx.rule.step import Step
+from gradtx.storage.codec import Codec
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.rms import scale_by_rms
 

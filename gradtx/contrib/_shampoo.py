@@ -8,16 +8,19 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.aliases import Scalar, ScalarOrSchedule, Selector
+from gradtx.base.aliases import Scalar, ScalarOrSchedule, Selector
+from gradtx.base.paths import Path, quote
+from gradtx.base.selectors import FrozenMap
 from gradtx.contrib import _kronecker
 from gradtx.contrib._kronecker import SIDES, adjoint, gram, product, refreshed, with_unit_scale
 from gradtx.contrib._matrix_partition import matrices_and_others
-from gradtx.core.leaf.arithmetic import norm, normalized, square
-from gradtx.core.leaf.shards import check_whole
-from gradtx.core.leaf.squares import clip_for_squaring
 from gradtx.core.min_rank import min_rank
 from gradtx.core.rule import LeafRule
-from gradtx.core.spec.fields import (
+from gradtx.engine.flow import Flow
+from gradtx.engine.stage import Stage
+from gradtx.optimizers.recipe import Optimizer, stage
+from gradtx.rule.arithmetic import norm, normalized, square
+from gradtx.rule.fields import (
     decay_rate,
     hyperparameter,
     non_negative,
@@ -25,13 +28,10 @@ from gradtx.core.spec.fields import (
     selector,
     whole_number,
 )
-from gradtx.core.spec.slots import Arrays, Slot, Slots, WideSlot
-from gradtx.core.spec.step import Step
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.stage import Stage
-from gradtx.optimizers.recipe import Optimizer, stage
-from gradtx.paths import Path, quote
-from gradtx.selectors import FrozenMap
+from gradtx.rule.shards import check_whole
+from gradtx.rule.slots import Arrays, Slot, Slots, WideSlot
+from gradtx.rule.squares import clip_for_squaring
+from gradtx.rule.step import Step
 from gradtx.transforms.adam import divide_by_rms, scale_by_adam
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.scale import scale_by_learning_rate

@@ -1,1 +1,1 @@
-"""The engine that runs optimizers, and the base classes of optimizers and rules."""
+"""Where a step enters: the base classes with ``init`` and ``update``, and applying updates."""

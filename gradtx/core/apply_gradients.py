@@ -7,21 +7,22 @@ from typing import Any
 import jax
 from jax import Array
 
-from gradtx.aliases import OptState, Params, PyTree, TransformationLike, Updates
-from gradtx.core.backends.dispatch import Kernels
-from gradtx.core.backends.native.availability import Unavailable, check_environment
-from gradtx.core.backends.native.build import begin_step
-from gradtx.core.backends.native.choice import required_error
-from gradtx.core.catching_up import catches_up, flush_dense
+from gradtx.backends.dispatch import Kernels
+from gradtx.backends.native.availability import Unavailable, check_environment
+from gradtx.backends.native.build import begin_step
+from gradtx.backends.native.choice import required_error
+from gradtx.base.aliases import OptState, Params, PyTree, TransformationLike, Updates
+from gradtx.base.dtypes import is_narrow
+from gradtx.base.paths import Leaves, Path
+from gradtx.catch_up.optimizer import catches_up, flush_dense
+from gradtx.core import apply_updates as apply
 from gradtx.core.foreign import NEEDS_WHOLE_ARRAY, Foreign, as_transform
-from gradtx.core.spec.fields import as_flag
 from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of, run, updated
-from gradtx.core.tree import apply, slow_weights
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.freezing import check_no_raw_gradients
-from gradtx.core.tree.seeds import step_seed
-from gradtx.dtypes import is_narrow
-from gradtx.paths import Leaves, Path
+from gradtx.engine import slow_weights
+from gradtx.engine.flow import Flow
+from gradtx.engine.freezing import check_no_raw_gradients
+from gradtx.engine.seeds import step_seed
+from gradtx.rule.fields import as_flag
 from gradtx.sparse.rows import densified, is_rows
 
 

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from gradtx.core.spec.value import are_equal
+from gradtx.rule.value import are_equal
 
 T = TypeVar("T")
 

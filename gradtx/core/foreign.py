@@ -9,19 +9,21 @@ import jax
 import jax.numpy as jnp
 from typing_extensions import TypeAliasType
 
-from gradtx import containers, dtypes
-from gradtx.aliases import OptState, Params, TransformationLike, Updates
-from gradtx.core.leaf.shards import check_no_local_reduction
-from gradtx.core.spec.fields import as_function, checked
-from gradtx.core.spec.slots import StageState
+from gradtx.base import dtypes
+from gradtx.base.aliases import OptState, Params, TransformationLike, Updates
+from gradtx.base.paths import Leaves, Path, path_of, quote
 from gradtx.core.transformation import GradientTransformationExtraArgs, Transform, pipeline_of
-from gradtx.core.tree import matching
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.runner import Runner
-from gradtx.core.tree.stage import Stage
 from gradtx.core.tree_rule import TreeRule
-from gradtx.masked_node import MaskedNode, is_masked
-from gradtx.paths import Leaves, Path, path_of, quote
+from gradtx.engine import matching
+from gradtx.engine.flow import Flow
+from gradtx.engine.rule_stage import Runner
+from gradtx.engine.stage import Stage
+from gradtx.interop import containers
+from gradtx.interop.frameworks import is_masked
+from gradtx.interop.masked_node import MaskedNode
+from gradtx.rule.fields import as_function, checked
+from gradtx.rule.shards import check_no_local_reduction
+from gradtx.rule.slots import StageState
 
 _NO_KERNEL_REASON = "it goes through a transformation that is not gradtx's own"
 NEEDS_WHOLE_ARRAY = "a transformation that is not gradtx's own needs the whole array"

@@ -1,10 +1,10 @@
 """A selector that picks parameters by their number of axes."""
 
-from gradtx import dtypes
-from gradtx.aliases import Params, PyTree
-from gradtx.core.spec.fields import whole_number
-from gradtx.core.spec.value import Value
-from gradtx.paths import Leaves
+from gradtx.base import dtypes
+from gradtx.base.aliases import Params, PyTree
+from gradtx.base.paths import Leaves
+from gradtx.rule.fields import whole_number
+from gradtx.rule.value import Value
 
 
 class min_rank(Value):

@@ -8,18 +8,18 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.aliases import ArrayLike, DType
-from gradtx.core.leaf import hyperparameters
-from gradtx.core.spec.fields import as_state_dtype, checked
-from gradtx.core.spec.idle import Idle, idle_role
-from gradtx.core.spec.slots import Arrays, Shape, Slots, StageState
-from gradtx.core.spec.step import Step
-from gradtx.core.spec.value import field_of, with_values
+from gradtx.base.aliases import ArrayLike, DType
+from gradtx.base.paths import Path
 from gradtx.core.transformation import Transform
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.runner import LeafRunner
-from gradtx.core.tree.stage import Stage, snake_case
-from gradtx.paths import Path
+from gradtx.engine.flow import Flow
+from gradtx.engine.rule_stage import LeafRunner
+from gradtx.engine.stage import Stage, snake_case
+from gradtx.rule import hyperparameters
+from gradtx.rule.fields import as_state_dtype, checked
+from gradtx.rule.idle import Idle, idle_role
+from gradtx.rule.slots import Arrays, Shape, Slots, StageState
+from gradtx.rule.step import Step
+from gradtx.rule.value import field_of, with_values
 from gradtx.sparse.indexing import guess_depth
 
 _ALWAYS_CALLED = "init", "update", "apply", "slots", "shared", "next_shared"

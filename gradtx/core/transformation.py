@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import jax
 
-from gradtx.aliases import OptState, Params, PyTree, Updates
+from gradtx.base.aliases import OptState, Params, PyTree, Updates
+from gradtx.base.paths import Path
 from gradtx.core.compiled import Compiled, shared_by_equals
-from gradtx.core.spec.value import CACHES, Value
-from gradtx.core.tree import placement, slow_weights
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.freezing import check_no_raw_gradients
-from gradtx.core.tree.order import check_privacy_comes_first
-from gradtx.core.tree.pipeline import Pipeline
-from gradtx.core.tree.seeds import dithered
-from gradtx.core.tree.stage import Stage
-from gradtx.paths import Path
+from gradtx.engine import placement, slow_weights
+from gradtx.engine.flow import Flow
+from gradtx.engine.freezing import check_no_raw_gradients
+from gradtx.engine.order import check_privacy_comes_first
+from gradtx.engine.pipeline import Pipeline
+from gradtx.engine.seeds import dithered
+from gradtx.engine.stage import Stage
+from gradtx.rule.value import CACHES, Value
 
 T = TypeVar("T")
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import Slots, StageState
 from gradtx.core.transformation import Transform
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.runner import Runner, TreeRunner
-from gradtx.core.tree.stage import Stage, snake_case
+from gradtx.engine.flow import Flow
+from gradtx.engine.rule_stage import Runner, TreeRunner
+from gradtx.engine.stage import Stage, snake_case
+from gradtx.rule.idle import Idle
+from gradtx.rule.slots import Slots, StageState
 
 
 class TreeRule(Transform):

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import dtypes
-from gradtx.aliases import ArrayLike, DType, Params, Updates
-from gradtx.core.tree import matching
-from gradtx.core.tree.flow import Flow
-from gradtx.paths import Leaves, Path
+from gradtx.base import dtypes
+from gradtx.base.aliases import ArrayLike, DType, Params, Updates
+from gradtx.base.paths import Leaves, Path
+from gradtx.engine import matching
+from gradtx.engine.flow import Flow
 from gradtx.sparse.rows import SparseRows
 
 Grads: TypeAlias = dict[Path, Array]

@@ -10,23 +10,17 @@ import numpy as np
 from jax import Array, lax
 from typing_extensions import TypeAliasType
 
-from gradtx import dtypes
-from gradtx.aliases import ArrayLike, OptState, Params, Scalar, Updates
-from gradtx.core.spec.fields import (
-    hyperparameter,
-    momentum_rate,
-    non_negative,
-    one_of,
-    whole_number,
-)
-from gradtx.core.spec.slots import IS_SET, Slot, Slots
-from gradtx.core.tree import nested
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.runner import Runner
+from gradtx.base import dtypes
+from gradtx.base.aliases import ArrayLike, OptState, Params, Scalar, Updates
+from gradtx.base.paths import Leaves, quote
 from gradtx.core.tree_rule import TreeRule
+from gradtx.engine import nested
+from gradtx.engine.flow import Flow
+from gradtx.engine.rule_stage import Runner
 from gradtx.line_search import wolfe
 from gradtx.line_search.line import Grads, Line, excess
-from gradtx.paths import Leaves, quote
+from gradtx.rule.fields import hyperparameter, momentum_rate, non_negative, one_of, whole_number
+from gradtx.rule.slots import IS_SET, Slot, Slots
 
 LossFn = TypeAliasType("LossFn", Callable[..., ArrayLike])
 """A function ``(params, *args, **kwargs) -> loss``."""

@@ -4,17 +4,10 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import ClassVar
 
-from gradtx.aliases import DType, Scalar, ScalarOrSchedule, Selector
-from gradtx.core.spec.fields import (
-    decay_rate,
-    hyperparameter,
-    non_negative,
-    rate,
-    selector,
-    slot_dtype,
-)
-from gradtx.core.tree.stage import Stage
+from gradtx.base.aliases import DType, Scalar, ScalarOrSchedule, Selector
+from gradtx.engine.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, StageTypes, stage, stage_if
+from gradtx.rule.fields import decay_rate, hyperparameter, non_negative, rate, selector, slot_dtype
 from gradtx.transforms.adam import scale_by_adam, scale_by_rowwise_adam
 from gradtx.transforms.adam_variants import (
     scale_by_adamax,

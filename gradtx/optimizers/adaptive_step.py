@@ -4,9 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from gradtx.aliases import Scalar, ScalarOrSchedule, TransformationLike
+from gradtx.base.aliases import Scalar, ScalarOrSchedule, TransformationLike
 from gradtx.core.foreign import as_transform
-from gradtx.core.spec.fields import (
+from gradtx.core.transformation import Transform, stages_of
+from gradtx.engine.stage import Stage
+from gradtx.line_search.stages import scale_by_zoom_linesearch
+from gradtx.optimizers.recipe import stage
+from gradtx.rule.fields import (
     checked,
     finite,
     hyperparameter,
@@ -16,10 +20,6 @@ from gradtx.core.spec.fields import (
     rate,
     whole_number,
 )
-from gradtx.core.transformation import Transform, stages_of
-from gradtx.core.tree.stage import Stage
-from gradtx.line_search.stages import scale_by_zoom_linesearch
-from gradtx.optimizers.recipe import stage
 from gradtx.transforms.global_scale import scale_by_polyak
 from gradtx.transforms.lbfgs import scale_by_lbfgs
 from gradtx.transforms.scale import scale, scale_by_learning_rate

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from gradtx.aliases import Scalar, ScalarOrSchedule, Selector
-from gradtx.core.spec.fields import decay_rate, momentum_rate, non_negative, rate, selector
-from gradtx.core.tree.stage import Stage
+from gradtx.base.aliases import Scalar, ScalarOrSchedule, Selector
+from gradtx.engine.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage
+from gradtx.rule.fields import decay_rate, momentum_rate, non_negative, rate, selector
 from gradtx.transforms.adam import scale_by_adam
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.layerwise import fromage_step, scale_by_novograd, scale_by_trust_ratio

@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import ClassVar, TypeAlias
 
-from gradtx.aliases import DType
-from gradtx.core.spec.fields import as_state_dtype, checked
+from gradtx.base.aliases import DType
 from gradtx.core.transformation import Transform, stages_of
-from gradtx.core.tree.runner import Runner
-from gradtx.core.tree.stage import Stage
+from gradtx.engine.rule_stage import Runner
+from gradtx.engine.stage import Stage
+from gradtx.rule.fields import as_state_dtype, checked
 
 StageTypes: TypeAlias = Sequence[type[Transform]]
 

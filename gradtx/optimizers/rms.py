@@ -5,9 +5,12 @@ from dataclasses import KW_ONLY
 
 import jax.numpy as jnp
 
-from gradtx.aliases import DType, Scalar, ScalarOrSchedule, Selector
-from gradtx.core.spec import fields
-from gradtx.core.spec.fields import (
+from gradtx.base.aliases import DType, Scalar, ScalarOrSchedule, Selector
+from gradtx.engine.stage import Stage
+from gradtx.optimizers.recipe import Optimizer, stage, stage_if
+from gradtx.optimizers.sgd import decoupled_decay_stages
+from gradtx.rule import fields
+from gradtx.rule.fields import (
     checked,
     decay_rate,
     limit,
@@ -18,9 +21,6 @@ from gradtx.core.spec.fields import (
     starting_value,
     whole_number,
 )
-from gradtx.core.tree.stage import Stage
-from gradtx.optimizers.recipe import Optimizer, stage, stage_if
-from gradtx.optimizers.sgd import decoupled_decay_stages
 from gradtx.transforms.clipping import clip_by_block_rms
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.factored import scale_by_factored_rms

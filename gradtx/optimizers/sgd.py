@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 
-from gradtx.aliases import DType, Scalar, ScalarOrSchedule
-from gradtx.core.spec.fields import checked, momentum_rate, non_negative, rate, slot_dtype
-from gradtx.core.tree.stage import Stage
+from gradtx.base.aliases import DType, Scalar, ScalarOrSchedule
+from gradtx.engine.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage, stage_if
+from gradtx.rule.fields import checked, momentum_rate, non_negative, rate, slot_dtype
 from gradtx.transforms.decay import decoupled_decay
 from gradtx.transforms.momentum import trace
 from gradtx.transforms.noise import SeedOrKey, add_noise, as_key

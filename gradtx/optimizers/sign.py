@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 
-from gradtx.aliases import DType, Scalar, ScalarOrSchedule, Selector
-from gradtx.core.spec.fields import (
+from gradtx.base.aliases import DType, Scalar, ScalarOrSchedule, Selector
+from gradtx.engine.stage import Stage
+from gradtx.optimizers.recipe import Optimizer, stage
+from gradtx.rule.fields import (
     decay_rate,
     hyperparameter,
     limit,
@@ -15,8 +17,6 @@ from gradtx.core.spec.fields import (
     slot_dtype,
     starting_value,
 )
-from gradtx.core.tree.stage import Stage
-from gradtx.optimizers.recipe import Optimizer, stage
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.momentum import ema
 from gradtx.transforms.scale import scale, scale_by_learning_rate

@@ -5,7 +5,7 @@ place of a number, or call it with a step or an array of steps. Unlike plain fun
 schedules can be compared, printed and saved in a config.
 """
 
-from gradtx.optax_names import other_names as _other_names
+from gradtx.interop.optax_names import other_names as _other_names
 from gradtx.schedules.piecewise import (
     cosine_onecycle_schedule,
     join_schedules,

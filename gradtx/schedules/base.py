@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 from typing_extensions import TypeAliasType
 
-from gradtx.aliases import ArrayLike, Scalar
-from gradtx.core.spec.value import Value
+from gradtx.base.aliases import ArrayLike, Scalar
+from gradtx.rule.value import Value
 
 Steps = TypeAliasType("Steps", float | np.integer | np.floating | Array)
 """A number of steps. It may be traced, and need not be whole, as in ``0.1 * total_steps``."""

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 from typing_extensions import TypeAliasType
 
-from gradtx.aliases import Scalar, Schedule
-from gradtx.core.spec import fields
-from gradtx.core.spec.fields import checked, hyperparameter, level, one_of, steps
+from gradtx.base.aliases import Scalar, Schedule
+from gradtx.base.selectors import FrozenMap
+from gradtx.rule import fields
+from gradtx.rule.fields import checked, hyperparameter, level, one_of, steps
 from gradtx.schedules.base import Composite, Counts, Curve, Steps
 from gradtx.schedules.smooth import constant_schedule, half_cosine
-from gradtx.selectors import FrozenMap
 
 # A Mapping is invariant in its keys, so any narrower key type would reject a dict[int, float].
 ScalesByStep = TypeAliasType("ScalesByStep", Mapping[Any, Scalar])

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.aliases import Schedule
-from gradtx.core.spec.fields import as_count, as_function
+from gradtx.base.aliases import Schedule
+from gradtx.rule.fields import as_count, as_function
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,8 +6,8 @@ from dataclasses import KW_ONLY
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.aliases import Scalar
-from gradtx.core.spec.fields import finite, level, non_negative, steps
+from gradtx.base.aliases import Scalar
+from gradtx.rule.fields import finite, level, non_negative, steps
 from gradtx.schedules.base import Composite, Curve, Steps
 
 

@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 from jax import Array
 
-from gradtx.aliases import Scalar
-from gradtx.core.spec.fields import checked, level, non_negative, one_of, steps
+from gradtx.base.aliases import Scalar
+from gradtx.base.selectors import FrozenMap
+from gradtx.rule.fields import checked, level, non_negative, one_of, steps
 from gradtx.schedules.base import Composite, Curve, Steps
 from gradtx.schedules.piecewise import as_tuple, join_schedules
 from gradtx.schedules.smooth import (
@@ -20,7 +21,6 @@ from gradtx.schedules.smooth import (
     linear_schedule,
     progress,
 )
-from gradtx.selectors import FrozenMap
 
 
 class _CosineBetween(Curve):

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.aliases import Selector, Updates
-from gradtx.paths import Leaves, Path, join, quote
-from gradtx.selectors import freeze_selector, select
+from gradtx.base.aliases import Selector, Updates
+from gradtx.base.paths import Leaves, Path, join, quote
+from gradtx.base.selectors import freeze_selector, select
 from gradtx.sparse.fence import fence
 from gradtx.sparse.indexing import check_fits_32_bits, guess_depth, zero_padding
 from gradtx.sparse.loss_call import AsInput, LossCall

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from typing_extensions import TypeAliasType
 
-from gradtx import dtypes, meshes
-from gradtx.aliases import Updates
-from gradtx.paths import Leaves, quote
+from gradtx.base import dtypes, meshes
+from gradtx.base.aliases import Updates
+from gradtx.base.paths import Leaves, quote
 from gradtx.sparse.duplicates import Total, outgrow_the_table
 from gradtx.sparse.rows import (
     SparseRows,

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradtx import dtypes, meshes
-from gradtx.aliases import DType
+from gradtx.base import dtypes, meshes
+from gradtx.base.aliases import DType
 from gradtx.sparse.indexing import (
     PADDING,
     add_rows,

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx import meshes
-from gradtx.jax_internals import CPU_KEEPS_BARRIERS
+from gradtx.base import meshes
+from gradtx.base.jax_internals import CPU_KEEPS_BARRIERS, Tracer
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ def fence(tree: T) -> T:
     # So arrays share a barrier only if they vary over the same mesh axes.
     groups: dict[Any, dict[int, Any]] = {}
     for position, leaf in enumerate(leaves):
-        if isinstance(leaf, jax.core.Tracer):
+        if isinstance(leaf, Tracer):
             groups.setdefault(meshes.varying_axes(leaf), {})[position] = leaf
     fenced = {i: leaf for group in groups.values() for i, leaf in _fence(group).items()}
     return jax.tree.unflatten(structure, [fenced.get(i, leaf) for i, leaf in enumerate(leaves)])
@@ -35,7 +35,7 @@ def computed_apart(x: Array) -> Array:
 
     Gathers are memory-bound: a shorter loop body keeps more cache misses in flight.
     """
-    if not (CPU_KEEPS_BARRIERS and isinstance(x, jax.core.Tracer)):
+    if not (CPU_KEEPS_BARRIERS and isinstance(x, Tracer)):
         return x
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 

@@ -19,8 +19,9 @@ import numpy as np
 from jax import Array
 from typing_extensions import TypeAliasType
 
-from gradtx import dtypes, meshes
-from gradtx.aliases import ArrayLike
+from gradtx.base import dtypes, meshes
+from gradtx.base.aliases import ArrayLike
+from gradtx.base.jax_internals import Tracer
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -95,7 +96,7 @@ def check_fits_32_bits(arguments: tuple[Sequence[Any], Mapping[str, Any]], calle
 
 def is_concrete(x: object) -> bool:
     """Returns whether this process can read the values: ``x`` is neither traced nor remote."""
-    return not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)
+    return not isinstance(x, Tracer) and getattr(x, "is_fully_addressable", True)
 
 
 def in_table(ids: AnyArray, num_rows: int) -> AnyArray:

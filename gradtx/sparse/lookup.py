@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx import dtypes, meshes
+from gradtx.base import dtypes, meshes
 from gradtx.sparse import indexing
 from gradtx.sparse.indexing import AnyArray, ArrayOrList
 

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import dtypes, jax_internals
-from gradtx.aliases import PyTree
-from gradtx.jax_internals import is_traced
-from gradtx.mutation import without_changes
-from gradtx.paths import Leaves, Path
+from gradtx.base import dtypes, jax_internals
+from gradtx.base.aliases import PyTree
+from gradtx.base.jax_internals import Tracer, is_traced
+from gradtx.base.paths import Leaves, Path
+from gradtx.interop.mutation import without_changes
 from gradtx.sparse import substitution
 from gradtx.sparse.indexing import Shape, guess_depth
 from gradtx.sparse.tracing.evaluate import cotangent_of, evaluate
@@ -163,8 +163,8 @@ class LossCall:
             leaves, structure = jax.tree.flatten(output)
             structures.append(structure)
             # aux may hold strings or other objects, which a jaxpr cannot return.
-            outputs.extend(None if isinstance(x, jax.core.Tracer) else x for x in leaves)
-            return pull_back(), [x for x in leaves if isinstance(x, jax.core.Tracer)]
+            outputs.extend(None if isinstance(x, Tracer) else x for x in leaves)
+            return pull_back(), [x for x in leaves if isinstance(x, Tracer)]
 
         parameters = list(map(self.as_input, self.paths, primals))
         self.substituted = [k for k, x in zip(self.paths, parameters, strict=True) if x.is_computed]

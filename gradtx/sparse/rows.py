@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx import dtypes, meshes
-from gradtx.aliases import ArrayLike, DType, PyTree
-from gradtx.paths import Atom
+from gradtx.base import dtypes, meshes
+from gradtx.base.aliases import ArrayLike, DType, PyTree
+from gradtx.base.paths import Atom
 from gradtx.sparse import indexing, sealing
 from gradtx.sparse.duplicates import sum_duplicates
 from gradtx.sparse.indexing import AnyArray, ArrayOrList

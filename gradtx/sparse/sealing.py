@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx import dtypes, jax_internals
+from gradtx.base import dtypes, jax_internals
 from gradtx.sparse.indexing import id_dtype
 
 # JAX prints the dtype's name when it refuses an operation, so the name gives the way out.

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from gradtx import dtypes, jax_internals, meshes
-from gradtx.aliases import Params
-from gradtx.paths import Leaves, Path
+from gradtx.base import dtypes, jax_internals, meshes
+from gradtx.base.aliases import Params
+from gradtx.base.jax_internals import Tracer
+from gradtx.base.paths import Leaves, Path
 from gradtx.sparse import indexing
 from gradtx.sparse.tracing.evaluate import evaluate
 from gradtx.sparse.tracing.values import Deferred, Dense, Lazy
@@ -44,7 +45,7 @@ def call_with(
         given = dict(zip(substitutes, tables, strict=True))
         results.append(jax.tree.flatten(fn(leaves.rebuild({**leaves, **given}))))
         # A result may hold strings or other objects, which a jaxpr cannot return.
-        return [x for x in results[0][0] if isinstance(x, jax.core.Tracer)]
+        return [x for x in results[0][0] if isinstance(x, Tracer)]
 
     inputs = {path: _as_input(leaves[path], each) for path, each in substitutes.items()}
     try:
@@ -53,7 +54,7 @@ def call_with(
         return fn(leaves.rebuild({**leaves, **{path: x.array for path, x in inputs.items()}}))
     computed = (value.array for value in evaluate(program, list(inputs.values())))
     found, structure = results[0]
-    filled = (next(computed) if isinstance(x, jax.core.Tracer) else x for x in found)
+    filled = (next(computed) if isinstance(x, Tracer) else x for x in found)
     return jax.tree.unflatten(structure, filled)
 
 

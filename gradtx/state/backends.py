@@ -5,15 +5,15 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from gradtx import dtypes
-from gradtx.aliases import OptState, Params, Selector
+from gradtx.backends.dispatch import Kernels
+from gradtx.backends.native.availability import Unavailable
+from gradtx.base import dtypes
+from gradtx.base.aliases import OptState, Params, Selector
+from gradtx.base.paths import Path, join
 from gradtx.combinators.accumulate import MultiSteps
 from gradtx.core.apply_gradients import check_may_fuse, dense_leaves, fused_step
-from gradtx.core.backends.dispatch import Kernels
-from gradtx.core.backends.native.availability import Unavailable
 from gradtx.core.transformation import Transform, pipeline_of
-from gradtx.core.tree.flow import Flow
-from gradtx.paths import Path, join
+from gradtx.engine.flow import Flow
 from gradtx.sparse.indexing import guess_depth
 from gradtx.sparse.rows import SparseRows, num_rows_of
 

@@ -7,20 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from gradtx import dtypes, jaxprs, meshes
-from gradtx.aliases import OptState, Params, TransformationLike
-from gradtx.core.catching_up import catches_up, flushed
+from gradtx.base import dtypes, jax_internals, meshes
+from gradtx.base.aliases import OptState, Params, TransformationLike
+from gradtx.base.paths import Leaves
+from gradtx.catch_up.clock import LAST_FLUSH
+from gradtx.catch_up.optimizer import catches_up, flushed
+from gradtx.catch_up.rows import CLOCK
 from gradtx.core.foreign import as_transform
-from gradtx.core.leaf.catch_up import CLOCK
-from gradtx.core.spec.slots import LEAF_COUNTS
 from gradtx.core.transformation import Transform, cached_with, pipeline_of
-from gradtx.core.tree.clock import LAST_FLUSH
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.layout import codecs_of
-from gradtx.frameworks import with_static_leaves, without_static_leaves
-from gradtx.paths import Leaves
+from gradtx.engine.flow import Flow
+from gradtx.engine.layout import codecs_of
+from gradtx.interop.frameworks import with_static_leaves, without_static_leaves
+from gradtx.rule.slots import LEAF_COUNTS
 from gradtx.sparse.indexing import is_concrete
-from gradtx.state import histories, replay
+from gradtx.state import formats as replay
+from gradtx.state import histories
 from gradtx.state.migrate import carry_over
 from gradtx.state.old_state import OldState
 from gradtx.transforms.average import params_ema
@@ -75,7 +76,7 @@ def flush(tx: TransformationLike, params: Params, state: OptState) -> tuple[Para
         state = carry_over(state, transform, params)[0]
         return flushed(transform, params, state, action=replay.flush)
     check_rows_reachable(transform, state, "flush")
-    if not catches_up(transform) or jaxprs.is_staging() or not _is_hashable(transform):
+    if not catches_up(transform) or jax_internals.is_staging() or not _is_hashable(transform):
         return flushed(transform, params, state)
     leaves, structure = jax.tree.flatten(with_static_leaves((params, state)))
     shardings = tuple(map(meshes.known_sharding, leaves))

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 from jax import Array
 
-from gradtx.core.leaf.catch_up import CLOCK, HISTORY, LAST_STEP
-from gradtx.core.spec.slots import LEAF_COUNTS
-from gradtx.core.tree.clock import IN_FORMAT_1
-from gradtx.core.tree.store import counted_paths
-from gradtx.paths import Path, quote
+from gradtx.base.paths import Path, quote
+from gradtx.catch_up.clock import IN_FORMAT_1
+from gradtx.catch_up.rows import CLOCK, HISTORY, LAST_STEP
+from gradtx.engine.store import counted_paths
+from gradtx.rule.slots import LEAF_COUNTS
 from gradtx.state.old_state import Node, OldState
 
 _FLUSH_FIRST = (

@@ -12,11 +12,11 @@ from gradtx.combinators.inject import Injected
 from gradtx.combinators.lazy import lazy
 from gradtx.combinators.partition import partition
 from gradtx.combinators.wrapper import Wrapper
-from gradtx.core.spec.value import with_values
 from gradtx.core.transformation import Transform, pipeline_of, stages_of
-from gradtx.core.tree.nested import Keys
-from gradtx.core.tree.runner import Runner
-from gradtx.core.tree.stage import Stage
+from gradtx.engine.nested import Keys
+from gradtx.engine.rule_stage import Runner
+from gradtx.engine.stage import Stage
+from gradtx.rule.value import with_values
 
 
 @dataclasses.dataclass(frozen=True)

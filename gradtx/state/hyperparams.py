@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx import dtypes
-from gradtx.aliases import ArrayLike, OptState, TransformationLike
+from gradtx.base import dtypes
+from gradtx.base.aliases import ArrayLike, OptState, TransformationLike
 from gradtx.combinators.inject import Injected
 from gradtx.core.foreign import checked_transform
-from gradtx.core.spec import fields
-from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import COUNT, OVERRIDES
-from gradtx.core.spec.value import with_values
 from gradtx.core.transformation import Transform
-from gradtx.core.tree import nested
+from gradtx.engine import nested
+from gradtx.rule import fields
+from gradtx.rule.idle import Idle
+from gradtx.rule.slots import COUNT, OVERRIDES
+from gradtx.rule.value import with_values
 from gradtx.state.hyperparam_names import Hyperparam, Location, hyperparams_of, map_owners
 from gradtx.state.unrecorded import check_no_rows_lag
 

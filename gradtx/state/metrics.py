@@ -7,16 +7,16 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import containers
-from gradtx.aliases import OptState, Selector, TransformationLike, Updates
+from gradtx.base.aliases import OptState, Selector, TransformationLike, Updates
+from gradtx.base.paths import Path, join
+from gradtx.base.selectors import freeze_selector, select
 from gradtx.combinators.guard import apply_if_finite
 from gradtx.combinators.precision import dynamic_loss_scale
 from gradtx.core.foreign import checked_transform
 from gradtx.core.transformation import pipeline_of
-from gradtx.core.tree import nested
-from gradtx.core.tree.flow import Flow
-from gradtx.paths import Path, join
-from gradtx.selectors import freeze_selector, select
+from gradtx.engine import nested
+from gradtx.engine.flow import Flow
+from gradtx.interop import containers
 from gradtx.state.hyperparams import hyperparams
 from gradtx.transforms.clipping import global_norm
 

@@ -10,27 +10,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx import dtypes
-from gradtx.aliases import ArrayLike, OptState, Params, TransformationLike
-from gradtx.core.catching_up import flushed
+from gradtx.base import dtypes
+from gradtx.base.aliases import ArrayLike, OptState, Params, TransformationLike
+from gradtx.base.paths import Leaves, Path, join, quote_all
+from gradtx.catch_up.clock import Clock
+from gradtx.catch_up.optimizer import flushed
+from gradtx.catch_up.rows import CLOCK, HISTORY, LAST_STEP
 from gradtx.core.foreign import as_transform
-from gradtx.core.leaf.catch_up import CLOCK, HISTORY, LAST_STEP
-from gradtx.core.leaf.codec import Codec
-from gradtx.core.leaf.narrow import MARKER
-from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, OVERRIDES, ShapedSlot, Slot
 from gradtx.core.transformation import Transform, pipeline_of
-from gradtx.core.tree import slow_weights
-from gradtx.core.tree.clock import Clock
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.layout import Role, codecs_of, keys_of, with_role
-from gradtx.core.tree.runner import Runner
-from gradtx.core.tree.stage import Part
-from gradtx.core.tree.store import counted_paths
-from gradtx.paths import Leaves, Path, join, quote_all
-from gradtx.state import histories, replay
+from gradtx.engine import slow_weights
+from gradtx.engine.flow import Flow
+from gradtx.engine.layout import Role, codecs_of, keys_of, with_role
+from gradtx.engine.rule_stage import Runner
+from gradtx.engine.stage import Part
+from gradtx.engine.store import counted_paths
+from gradtx.rule.slots import COUNT, LEAF_COUNTS, OVERRIDES, ShapedSlot, Slot
+from gradtx.state import formats as replay
+from gradtx.state import histories
 from gradtx.state.old_state import Node, OldState
 from gradtx.state.origins import Origins
 from gradtx.state.places import Place, places_of
+from gradtx.storage.codec import Codec
+from gradtx.storage.narrow import MARKER
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from gradtx import dtypes
-from gradtx.aliases import OptState
-from gradtx.core.spec.slots import COUNT, LEAF_COUNTS, OVERRIDES
-from gradtx.core.tree.store import counted_paths
-from gradtx.paths import Leaves, Path
+from gradtx.base import dtypes
+from gradtx.base.aliases import OptState
+from gradtx.base.paths import Leaves, Path
+from gradtx.engine.store import counted_paths
+from gradtx.rule.slots import COUNT, LEAF_COUNTS, OVERRIDES
 
 # Maps a gradtx stage to the sets of fields by which the matching optax state is recognized.
 _OPTAX_FIELDS = {

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradtx import dtypes
+from gradtx.base import dtypes
+from gradtx.base.paths import Path, quote, quote_all
 from gradtx.combinators.wrapper import Wrapper
-from gradtx.core.spec.slots import COUNT, OVERRIDES
 from gradtx.core.transformation import Transform, pipeline_of
-from gradtx.core.tree.layout import Role, codecs_of, keys_of, with_role
-from gradtx.core.tree.runner import Runner
-from gradtx.core.tree.stage import Part
-from gradtx.paths import Path, quote, quote_all
+from gradtx.engine.layout import Role, codecs_of, keys_of, with_role
+from gradtx.engine.rule_stage import Runner
+from gradtx.engine.stage import Part
+from gradtx.rule.slots import COUNT, OVERRIDES
 from gradtx.state.old_state import Node, OldState
 from gradtx.state.pairing import Pairing, Places
 from gradtx.state.places import Place, numbered, places_of

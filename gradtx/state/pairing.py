@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-from gradtx.core.spec.value import are_equal
-from gradtx.core.tree.nested import Keys
+from gradtx.engine.nested import Keys
+from gradtx.rule.value import are_equal
 from gradtx.state.places import Place, arguments_of, numbered
 
 Places: TypeAlias = Sequence[Place]

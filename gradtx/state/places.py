@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gradtx.base.paths import Path
 from gradtx.combinators.chain import _Link
 from gradtx.combinators.partition import partition
 from gradtx.core.transformation import Transform
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.nested import Keys
-from gradtx.core.tree.stage import Part, Stage, Stages
-from gradtx.paths import Path
+from gradtx.engine.flow import Flow
+from gradtx.engine.nested import Keys
+from gradtx.engine.stage import Part, Stage, Stages
 
 _NUMBERED = re.compile(r"(?:(.*)_)?(\d+)")
 _SAME_STATE_WITH_ANY = "state_dtype", "catch_up"

@@ -5,20 +5,20 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.aliases import OptState, Params, Selector, TransformationLike
-from gradtx.core.catching_up import catches_up, views
+from gradtx.base.aliases import OptState, Params, Selector, TransformationLike
+from gradtx.base.paths import Leaves, Path, quote
+from gradtx.base.selectors import freeze_selector, select
+from gradtx.catch_up.optimizer import catches_up, views
 from gradtx.core.foreign import checked_transform
-from gradtx.core.leaf.codec import SCALES, Codec
-from gradtx.core.leaf.narrow import MARKER
-from gradtx.core.spec import fields
-from gradtx.core.spec.slots import COUNT, LEAF_COUNTS
 from gradtx.core.transformation import Transform, pipeline_of
-from gradtx.core.tree import nested
-from gradtx.core.tree.layout import Layout, Role, codecs_of, keys_of, with_role
-from gradtx.core.tree.store import counted_paths
-from gradtx.paths import Leaves, Path, quote
-from gradtx.selectors import freeze_selector, select
+from gradtx.engine import nested
+from gradtx.engine.layout import Layout, Role, codecs_of, keys_of, with_role
+from gradtx.engine.store import counted_paths
+from gradtx.rule import fields
+from gradtx.rule.slots import COUNT, LEAF_COUNTS
 from gradtx.sparse.indexing import is_concrete, per_row
+from gradtx.storage.codec import SCALES, Codec
+from gradtx.storage.narrow import MARKER
 
 
 def reset(

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradtx.aliases import Params, PyTree, TransformationLike
+from gradtx.base.aliases import Params, PyTree, TransformationLike
+from gradtx.base.paths import Leaves
 from gradtx.core.foreign import as_transform
 from gradtx.core.transformation import pipeline_of
-from gradtx.core.tree import placement
-from gradtx.paths import Leaves
+from gradtx.engine import placement
 
 
 def state_shardings(

@@ -10,16 +10,16 @@ from collections.abc import Iterator, Mapping, Sequence
 import jax
 import numpy as np
 
-from gradtx import dtypes
-from gradtx.aliases import Params, Selector, TransformationLike
+from gradtx.base import dtypes
+from gradtx.base.aliases import Params, Selector, TransformationLike
+from gradtx.base.paths import Leaves, Path, join
+from gradtx.base.selectors import freeze_selector
 from gradtx.core.foreign import as_transform
-from gradtx.core.spec.value import arguments_of, is_default, shown
 from gradtx.core.transformation import pipeline_of
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.nested import Keys
-from gradtx.core.tree.stage import Stage, Stages
-from gradtx.paths import Leaves, Path, join
-from gradtx.selectors import freeze_selector
+from gradtx.engine.flow import Flow
+from gradtx.engine.nested import Keys
+from gradtx.engine.stage import Stage, Stages
+from gradtx.rule.value import arguments_of, is_default, shown
 from gradtx.sparse.autodiff import Sparsity
 from gradtx.state.backends import Backend, backends
 

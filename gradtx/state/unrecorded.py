@@ -6,12 +6,12 @@ The catch-up history records the effect of most hyperparameters at each step. A 
 
 import jax.numpy as jnp
 
-from gradtx.aliases import OptState
+from gradtx.base.aliases import OptState
+from gradtx.catch_up.clock import LAST_FLUSH, Clock
 from gradtx.combinators.inject import Injected
-from gradtx.core.spec.slots import LEAF_COUNTS
 from gradtx.core.transformation import Transform, pipeline_of
-from gradtx.core.tree import nested
-from gradtx.core.tree.clock import LAST_FLUSH, Clock
+from gradtx.engine import nested
+from gradtx.rule.slots import LEAF_COUNTS
 from gradtx.sparse.indexing import is_concrete
 from gradtx.state.hyperparam_names import Hyperparam
 

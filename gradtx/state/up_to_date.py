@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from gradtx.aliases import OptState, Params, TransformationLike
+from gradtx.base.aliases import OptState, Params, TransformationLike
+from gradtx.catch_up.optimizer import catches_up, views
 from gradtx.core.apply_gradients import checked_fused, kernels_for
-from gradtx.core.catching_up import catches_up, views
 from gradtx.core.transformation import GradientTransformation
-from gradtx.mutation import without_changes
+from gradtx.interop.mutation import without_changes
 from gradtx.sparse.indexing import check_fits_32_bits
 from gradtx.sparse.substitution import call_with
 from gradtx.state.flush import check_rows_reachable

@@ -3,13 +3,13 @@
 import jax
 import numpy as np
 
-from gradtx.aliases import TransformationLike
-from gradtx.core.catching_up import flushed
+from gradtx.base.aliases import TransformationLike
+from gradtx.base.paths import Path
+from gradtx.catch_up.lagging_rows import LaggingRows
+from gradtx.catch_up.optimizer import flushed
 from gradtx.core.foreign import as_transform
 from gradtx.core.rule import Rule
-from gradtx.core.spec.idle import Idle
-from gradtx.core.tree.lagging_rows import LaggingRows
-from gradtx.paths import Path
+from gradtx.rule.idle import Idle
 from gradtx.sparse.rows import SparseRows
 from gradtx.testing.subject import ROWS, Subject, all_stages, tree
 

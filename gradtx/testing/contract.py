@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any
 
-from gradtx.aliases import TransformationLike
+from gradtx.base.aliases import TransformationLike
 from gradtx.core.foreign import as_transform
 from gradtx.testing import catch_up, convergence, hard_input, structure
 from gradtx.testing.inputs import with_its_inputs

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.aliases import PyTree
+from gradtx.base.aliases import PyTree
 from gradtx.combinators.precision import scale_loss
-from gradtx.core.tree.apply import apply_updates
+from gradtx.core.apply_updates import apply_updates
 from gradtx.testing.subject import Subject, all_stages, tree
 from gradtx.transforms.average import params_ema
 from gradtx.transforms.clipping import global_norm

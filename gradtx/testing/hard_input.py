@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.aliases import DType, PyTree
-from gradtx.core.leaf.catch_up import CLOCK
-from gradtx.core.spec.slots import COUNT, LEAF_COUNTS
-from gradtx.paths import path_of
+from gradtx.base.aliases import DType, PyTree
+from gradtx.base.paths import path_of
+from gradtx.catch_up.rows import CLOCK
+from gradtx.rule.slots import COUNT, LEAF_COUNTS
 from gradtx.testing.subject import Subject, assert_close, assert_same_types, gradients, tree
 from gradtx.transforms.momentum import ema, trace
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gradtx.aliases import OptState, PyTree, TransformationLike
+from gradtx.base.aliases import OptState, PyTree, TransformationLike
+from gradtx.base.paths import Leaves
 from gradtx.combinators.wrapper import Wrapper
-from gradtx.core.leaf.arithmetic import square
-from gradtx.core.tree.flow import Flow
+from gradtx.engine.flow import Flow
 from gradtx.line_search.line import Objective
-from gradtx.paths import Leaves
+from gradtx.rule.arithmetic import square
 from gradtx.testing.subject import all_stages
 
 

@@ -5,7 +5,7 @@ import contextlib
 import jax
 import jax.numpy as jnp
 
-from gradtx import dtypes, jaxprs
+from gradtx.base import dtypes, jaxprs
 from gradtx.combinators.mask import selective_transform
 from gradtx.core.rule import Rule
 from gradtx.testing.subject import (

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradtx.aliases import PyTree
+from gradtx.base.aliases import PyTree
 from gradtx.core.apply_gradients import apply_gradients
-from gradtx.core.tree.runner import LeafRunner
+from gradtx.engine.rule_stage import LeafRunner
 from gradtx.sparse.rows import SparseRows, densified
 from gradtx.testing.rows import check_rows_are_independent
 from gradtx.testing.subject import (

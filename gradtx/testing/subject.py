@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.aliases import DType, OptState, PyTree, TransformationLike
+from gradtx.base.aliases import DType, OptState, PyTree, TransformationLike
 from gradtx.combinators.lazy import lazy
+from gradtx.core.apply_updates import apply_updates
 from gradtx.core.foreign import as_transform
-from gradtx.core.leaf import narrow
 from gradtx.core.transformation import pipeline_of
-from gradtx.core.tree.apply import apply_updates
-from gradtx.core.tree.flow import CannotSkipRows
-from gradtx.core.tree.stage import Stage
+from gradtx.engine.flow import CannotSkipRows
+from gradtx.engine.stage import Stage
 from gradtx.sparse.rows import SparseRows
+from gradtx.storage import narrow
 
 ROWS = 6
 SHAPES = {"table": (ROWS, 4), "bias": (4,)}

@@ -9,27 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx import dtypes, jax_internals, jaxprs, meshes
-from gradtx.aliases import ArrayLike, OptState, Params, PyTree, TransformationLike
-from gradtx.core.catching_up import catches_up
+from gradtx.base import dtypes, jax_internals, meshes
+from gradtx.base.aliases import ArrayLike, OptState, Params, PyTree, TransformationLike
+from gradtx.base.flat_tree import flattened, mismatch
+from gradtx.base.jax_internals import is_deleted, is_traced
+from gradtx.catch_up.optimizer import catches_up
 from gradtx.core.foreign import as_transform
-from gradtx.core.tree import nested
-from gradtx.core.tree.nested import Keys
-from gradtx.jax_internals import is_deleted, is_traced
+from gradtx.engine import nested
+from gradtx.engine.nested import Keys
 from gradtx.state.hyperparam_names import Hyperparam, hyperparams_of
 from gradtx.state.hyperparams import set_hyperparams
 from gradtx.train_state import lag
-from gradtx.train_state.flat_tree import flattened
-from gradtx.train_state.plan import (
-    LOSS_SCALE,
-    OPTIMIZER,
-    WEIGHTS,
-    Plan,
-    Stored,
-    mismatch,
-    placed_like,
-    start,
-)
+from gradtx.train_state.plan import LOSS_SCALE, OPTIMIZER, WEIGHTS, Plan, Stored, placed_like, start
 
 T = TypeVar("T")
 
@@ -175,7 +166,7 @@ def is_transformed(arguments: PyTree) -> bool:
     """Returns whether a call with these arguments is inside ``jit`` or another transformation."""
     if jax_internals.is_outside_any_trace():
         return False
-    return jaxprs.is_staging() or is_traced(arguments)
+    return jax_internals.is_staging() or is_traced(arguments)
 
 
 def outside_any_trace_if_concrete(stored: Stored) -> contextlib.AbstractContextManager[Any]:

@@ -8,19 +8,18 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
-import jax
-
+from gradtx.base.jax_internals import Tracer
+from gradtx.catch_up.clock import Clock
 from gradtx.combinators.inject import Injected
 from gradtx.core.apply_gradients import is_own_update
 from gradtx.core.foreign import Foreign
-from gradtx.core.spec.idle import NEEDS_CATCH_UP, Idle
-from gradtx.core.spec.slots import Arrays, StageState
 from gradtx.core.transformation import StageList, Transform, pipeline_of, stages_of
-from gradtx.core.tree.clock import Clock
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.order import NOT_CLOSE, CannotCatchUp
-from gradtx.core.tree.runner import LeafRunner, Runner
-from gradtx.core.tree.stage import Stage
+from gradtx.engine.flow import Flow
+from gradtx.engine.order import NOT_CLOSE, CannotCatchUp
+from gradtx.engine.rule_stage import LeafRunner, Runner
+from gradtx.engine.stage import Stage
+from gradtx.rule.idle import NEEDS_CATCH_UP, Idle
+from gradtx.rule.slots import Arrays, StageState
 from gradtx.transforms.densify import densify
 
 
@@ -119,9 +118,9 @@ def _traced_rates(tx: Transform) -> Iterator[str]:
     for clock in clocks:
         for key, runner in clock.rules.items():
             values = runner.hyperparameters()
-            traced = [name for name, x in values.items() if isinstance(x, jax.core.Tracer)]
+            traced = [name for name, x in values.items() if isinstance(x, Tracer)]
             yield from (name for name in traced if name in clock.unrecorded(key))
-            if isinstance(runner.rule._catches_up_closely(), jax.core.Tracer):
+            if isinstance(runner.rule._catches_up_closely(), Tracer):
                 yield from traced
 
 

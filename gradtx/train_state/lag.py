@@ -11,20 +11,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx import dtypes
-from gradtx.aliases import Updates
+from gradtx.base import dtypes
+from gradtx.base.aliases import Updates
+from gradtx.base.flat_tree import Flat, flattened
+from gradtx.base.paths import Leaves, Path
+from gradtx.catch_up.lagging_rows import LaggingRows
+from gradtx.catch_up.optimizer import flushed, views, visit_lagging_rows
 from gradtx.combinators.scaled_loss import if_in_gradients
 from gradtx.core.apply_gradients import apply_gradients, is_own_update
-from gradtx.core.catching_up import flushed, views, visit_lagging_rows
-from gradtx.core.leaf.hyperparameters import with_current_values
-from gradtx.core.spec.idle import Idle
 from gradtx.core.transformation import cached_with
-from gradtx.core.tree.lagging_rows import LaggingRows
-from gradtx.paths import Leaves, Path
+from gradtx.rule.hyperparameters import with_current_values
+from gradtx.rule.idle import Idle
 from gradtx.sparse.indexing import is_concrete
 from gradtx.sparse.rows import is_rows, set_from_stored_rows
 from gradtx.sparse.substitution import with_tangent_of
-from gradtx.train_state.flat_tree import Flat, flattened
 from gradtx.train_state.plan import OPTIMIZER, WEIGHTS, Plan, Stored
 from gradtx.training.jitting import ShardingKeepingJit
 

@@ -1,30 +1,30 @@
 """The static half of a ``TrainState``: how its arrays map to the engine's and the user's trees."""
 
 import collections
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 
-from gradtx import dtypes, meshes
-from gradtx.aliases import OptState, Params, PyTree, TransformationLike
+from gradtx.base import dtypes, meshes
+from gradtx.base.aliases import OptState, Params, PyTree, TransformationLike
+from gradtx.base.flat_tree import Flat, Form, flattened, mismatch
+from gradtx.base.jax_internals import Tracer, is_traced
+from gradtx.base.paths import Leaves, join
+from gradtx.catch_up.clock import Clock
+from gradtx.catch_up.optimizer import catches_up
+from gradtx.catch_up.rows import LAST_STEP
 from gradtx.combinators.precision import dynamic_loss_scale
-from gradtx.core.catching_up import catches_up
 from gradtx.core.foreign import Foreign, as_transform
-from gradtx.core.leaf.catch_up import LAST_STEP
-from gradtx.core.spec.slots import LEAF_COUNTS
 from gradtx.core.transformation import StageList, Transform, pipeline_of
-from gradtx.core.tree import nested
-from gradtx.core.tree.clock import Clock
-from gradtx.core.tree.layout import keys_of
-from gradtx.core.tree.nested import Keys
-from gradtx.core.tree.stage import Part
-from gradtx.jax_internals import is_traced
-from gradtx.paths import Leaves, join
+from gradtx.engine import nested
+from gradtx.engine.layout import keys_of
+from gradtx.engine.nested import Keys
+from gradtx.engine.stage import Part
+from gradtx.rule.slots import LEAF_COUNTS
 from gradtx.state.flush import flush
 from gradtx.train_state.engine import engine_for
-from gradtx.train_state.flat_tree import Flat, Form, flattened
 from gradtx.transforms.scale import identity
 
 WEIGHTS, OPTIMIZER, LOSS_SCALE = "stored_weights", "optimizer", "loss_scale"
@@ -175,23 +175,12 @@ def placed_like(arrays: Flat, like: Flat) -> Flat:
 
     def one(new: Any, old: Any) -> Any:
         new, sharding = jnp.array(new, old.dtype), meshes.known_sharding(old)
-        is_placed = not sharding or meshes.known_sharding(new) or isinstance(old, jax.core.Tracer)
+        is_placed = not sharding or meshes.known_sharding(new) or isinstance(old, Tracer)
         return new if is_placed else jax.device_put(new, sharding)
 
     return {
         key: jax.tree.map(one, _in_box_of(like[key], x), like[key]) for key, x in arrays.items()
     }
-
-
-def mismatch(given: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | None:
-    """Describes the first difference in keys or shapes, or returns ``None`` if there is none."""
-    for key in sorted(wanted.keys() ^ given.keys()):
-        return f"{key!r} is {'missing' if key in wanted else 'not expected'}"
-    for key in wanted:
-        got, want = (dtypes.shape_of(jax.tree.leaves(x[key])[0]) for x in (given, wanted))
-        if got != want:
-            return f"{key!r} has shape {got}, where {want} is needed"
-    return None
 
 
 def _in_box_of(like: Any, value: Any) -> Any:

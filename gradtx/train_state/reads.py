@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from gradtx import jax_internals
-from gradtx.aliases import PyTree
+from gradtx.base import jax_internals
+from gradtx.base.aliases import PyTree
 
 
 class Read(NamedTuple):

@@ -13,16 +13,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import dtypes
-from gradtx.aliases import ArrayLike, OptState, Params, Selector, TransformationLike, Updates
-from gradtx.core.spec.slots import incremented
+from gradtx.base import dtypes
+from gradtx.base.aliases import ArrayLike, OptState, Params, Selector, TransformationLike, Updates
+from gradtx.interop import flax_checkpoints as checkpoints
+from gradtx.rule.slots import incremented
 from gradtx.sparse.collective import AxisName
 from gradtx.sparse.indexing import check_fits_32_bits
 from gradtx.state import flush, hyperparams, migrate, reset
 from gradtx.state.migrate import Report
 from gradtx.state.summary import Summary
 from gradtx.state.up_to_date import up_to_date
-from gradtx.train_state import checkpoints, editing, lag
+from gradtx.train_state import editing, lag
 from gradtx.train_state.fields import check_known, declared_fields, is_static, with_defaults
 from gradtx.train_state.lag import Lag
 from gradtx.train_state.plan import Plan, Stored, start

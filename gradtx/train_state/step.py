@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from gradtx import dtypes, jax_internals, jaxprs
-from gradtx.copies import DonationWatch
-from gradtx.core.spec.slots import incremented
+from gradtx.base import dtypes, jax_internals
+from gradtx.base.paths import Path, join, quote
+from gradtx.catch_up.clock import TOO_SMALL
 from gradtx.core.transformation import cached_with, pipeline_of
-from gradtx.core.tree.clock import TOO_SMALL
-from gradtx.core.tree.dense_cost import LARGE_TABLE
-from gradtx.core.tree.order import NOT_CLOSE
-from gradtx.paths import Path, join, quote
+from gradtx.engine.dense_cost import LARGE_TABLE
+from gradtx.engine.order import NOT_CLOSE
+from gradtx.rule.slots import incremented
 from gradtx.sparse.indexing import Shape
 from gradtx.train_state import lag
 from gradtx.train_state.lag import Lag
 from gradtx.train_state.plan import LOSS_SCALE, WEIGHTS, Plan, Stored
 from gradtx.training.arguments import StaticArguments
+from gradtx.training.copies import DonationWatch
 from gradtx.training.jitting import ShardingKeepingJit
 from gradtx.training.microbatches import Batch
 from gradtx.training.step import Options, TrainingStep, plain_loss
@@ -108,7 +108,7 @@ class Step:
         stored, (count, output, facts) = self._jit(True, False)(stored, count, batch, key)
         sparse = (x for x in facts.value.tables.items() if x[0] not in facts.value.densified)
         self._tables.update({(join(path) or "root",): shape for path, shape in sparse})
-        if jaxprs.is_staging():
+        if jax_internals.is_staging():
             others = {name: x for name, x in stored.items() if name != WEIGHTS}
             stored = {**others, WEIGHTS: self._watch.attach(stored[WEIGHTS], others)}
         return stored, count, output
@@ -204,7 +204,7 @@ def _new_step(plan: Plan, key: Any, names: tuple[str, ...], *given: Any) -> Step
             f"minimize: the loss must be a function, got {loss!r:.80}. "
             "Call state.minimize(loss, *batch)."
         )
-    if not jaxprs.is_staging():
+    if not jax_internals.is_staging():
         _warn_of_new_functions(plan, getattr(loss, "func", loss))
     return Step(plan, loss, options, StaticArguments(loss, names))
 

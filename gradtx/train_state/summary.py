@@ -6,8 +6,8 @@ from typing import Any
 
 from jax import Array
 
-from gradtx.core.tree.order import NOT_CLOSE
-from gradtx.paths import Leaves, join
+from gradtx.base.paths import Leaves, join
+from gradtx.engine.order import NOT_CLOSE
 from gradtx.sparse.autodiff import Sparsity, explain_sparsity
 from gradtx.state.summary import Summary, summary
 from gradtx.train_state import lag

@@ -11,14 +11,16 @@ from typing import Any
 import jax
 from jax import Array
 
-from gradtx import frameworks, jax_internals
-from gradtx.aliases import OptState, Params, Selector, TransformationLike
-from gradtx.copies import DonationWatch
+from gradtx.base import jax_internals
+from gradtx.base.aliases import OptState, Params, Selector, TransformationLike
+from gradtx.base.jax_internals import Tracer
 from gradtx.core.foreign import as_transform
-from gradtx.frameworks import with_static_leaves, without_static_leaves
+from gradtx.interop import frameworks
+from gradtx.interop.frameworks import with_static_leaves, without_static_leaves
 from gradtx.sparse.autodiff import value_and_grad
 from gradtx.sparse.collective import AxisName
 from gradtx.training.arguments import StaticArguments, explain_donation_errors
+from gradtx.training.copies import DonationWatch
 from gradtx.training.interrupts import Undo, if_never_received, place_of, without_losing
 from gradtx.training.jitting import ShardingKeepingJit
 from gradtx.training.microbatches import Batch, Weight
@@ -149,10 +151,10 @@ class _JittedStep:
             with explain_donation_errors(lambda: (given[0], (call.args[2:], call.keywords)), tied):
                 params, state, output = call()
             loss = output[0] if isinstance(output, tuple) else output
-            if isinstance(loss, jax.core.Tracer):
+            if isinstance(loss, Tracer):
                 params = self._watch.attach(params, state)
             params = without_static_leaves(params) if has_static_leaves else params
-            if _are_dicts(given) and not isinstance(loss, jax.core.Tracer):
+            if _are_dicts(given) and not isinstance(loss, Tracer):
                 # A tuple frees its last item first, so the pair is still there when the loss goes.
                 pair = _weakly_held((params, state))
                 self._receipt = if_never_received(loss, caller, lambda: _refill(given, pair()))

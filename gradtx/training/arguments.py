@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from gradtx.aliases import Params, PyTree
-from gradtx.frameworks import Static, with_static_leaves
-from gradtx.paths import Leaves, Path, quote
+from gradtx.base.aliases import Params, PyTree
+from gradtx.base.paths import Leaves, Path, quote
+from gradtx.interop.frameworks import Static, with_static_leaves
 from gradtx.sparse.indexing import check_fits_32_bits
 from gradtx.training.microbatches import Batch
 

@@ -5,10 +5,11 @@ from typing import Any
 import jax
 from jax import Array
 
-from gradtx import dtypes, frameworks, meshes
-from gradtx.aliases import Params
-from gradtx.meshes import MeshAxes
-from gradtx.paths import Leaves, quote
+from gradtx.base import dtypes, meshes
+from gradtx.base.aliases import Params
+from gradtx.base.meshes import MeshAxes
+from gradtx.base.paths import Leaves, quote
+from gradtx.interop import frameworks
 
 
 def check_replicated(params: Params, over: MeshAxes) -> None:

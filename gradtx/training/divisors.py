@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import dtypes, frameworks, jax_internals, jaxprs, meshes
-from gradtx.aliases import PyTree
-from gradtx.jaxprs import Node
-from gradtx.meshes import MeshAxes
+from gradtx.base import dtypes, jax_internals, jaxprs, meshes
+from gradtx.base.aliases import PyTree
+from gradtx.base.jaxprs import Node
+from gradtx.base.meshes import MeshAxes
+from gradtx.interop import frameworks
 from gradtx.training.microbatches import Batch
 
 _TOTALS = "reduce_sum", "reduce_max", "reduce_min", "dot_general"

@@ -16,8 +16,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import jax
 
-from gradtx.aliases import PyTree
-from gradtx.jax_internals import is_deleted
+from gradtx.base.aliases import PyTree
+from gradtx.base.jax_internals import is_deleted
 
 T = TypeVar("T")
 Undo: TypeAlias = Callable[[], object]

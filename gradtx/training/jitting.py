@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from gradtx import meshes
+from gradtx.base import meshes
+from gradtx.base.jax_internals import Tracer
 
 
 class ShardingKeepingJit:
@@ -28,7 +29,7 @@ class ShardingKeepingJit:
     def jitted_for(self, args: Sequence[Any]) -> Any:
         leaves, structure = jax.tree.flatten(tuple(args[: self._kept]))
         first = leaves[0] if leaves else None
-        if isinstance(first, jax.core.Tracer) or not meshes.known_sharding(first):
+        if isinstance(first, Tracer) or not meshes.known_sharding(first):
             return self.default
         key = structure, tuple(map(meshes.known_sharding, leaves))
         if key not in self._by_sharding:

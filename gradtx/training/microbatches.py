@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from typing_extensions import TypeAliasType
 
-from gradtx import dtypes, frameworks, meshes
-from gradtx.aliases import ArrayLike, PyTree, Updates
-from gradtx.paths import Leaves, Path, quote, quote_all
+from gradtx.base import dtypes, meshes
+from gradtx.base.aliases import ArrayLike, PyTree, Updates
+from gradtx.base.paths import Leaves, Path, quote, quote_all
+from gradtx.interop import frameworks
 from gradtx.sparse.duplicates import Total, outgrow_the_table
 from gradtx.sparse.rows import SparseRows, plain_rows, row_count, row_shape
 

@@ -12,22 +12,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import dtypes, frameworks, meshes
-from gradtx.aliases import OptState, Params, PyTree, Selector, Updates
+from gradtx.backends.native import lookup
+from gradtx.base import dtypes, meshes
+from gradtx.base.aliases import OptState, Params, PyTree, Selector, Updates
+from gradtx.base.paths import Leaves, Path
+from gradtx.base.selectors import freeze_selector
+from gradtx.catch_up.optimizer import catches_up, flush_dense, views
 from gradtx.combinators.accumulate import MultiSteps
 from gradtx.combinators.precision import scale_loss
 from gradtx.core.apply_gradients import apply_step, checked_fused, dense_leaves, kernels_for
-from gradtx.core.backends.native import lookup
-from gradtx.core.catching_up import catches_up, flush_dense, views
+from gradtx.core.apply_updates import check_key
 from gradtx.core.foreign import Foreign
-from gradtx.core.spec.fields import as_count
 from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of, stages_of
-from gradtx.core.tree.apply import check_key
-from gradtx.core.tree.stage import Stage
+from gradtx.engine.stage import Stage
+from gradtx.interop import frameworks
+from gradtx.interop.mutation import without_changes
 from gradtx.line_search.line import Objective
-from gradtx.mutation import without_changes
-from gradtx.paths import Leaves, Path
-from gradtx.selectors import freeze_selector
+from gradtx.rule.fields import as_count
 from gradtx.sparse.autodiff import differentiated
 from gradtx.sparse.collective import AxisName, reduced
 from gradtx.sparse.indexing import Shape

@@ -10,7 +10,7 @@ its key in the state all use the name that users call. The names of ``optax.tran
 imported from here too.
 """
 
-from gradtx.optax_names import other_names as _other_names
+from gradtx.interop.optax_names import other_names as _other_names
 
 _AS_IN_OPTAX = """
     ApplyIfFiniteState ConditionFn ConditionallyMaskState ConditionallyTransformState MaskedNode

@@ -11,13 +11,13 @@ from typing import Any, Protocol
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.aliases import DType, Scalar, ScalarOrSchedule
-from gradtx.core.leaf.arithmetic import divide, root, row_mean, square
+from gradtx.base.aliases import DType, Scalar, ScalarOrSchedule
 from gradtx.core.rule import Rule
-from gradtx.core.spec.fields import decay_rate, non_negative, scheduled_decay, slot_dtype
-from gradtx.core.spec.idle import FINER_TERMS, Idle
-from gradtx.core.spec.slots import Arrays, Slot, Slots, momentum_slot
-from gradtx.core.spec.step import Step
+from gradtx.rule.arithmetic import divide, root, row_mean, square
+from gradtx.rule.fields import decay_rate, non_negative, scheduled_decay, slot_dtype
+from gradtx.rule.idle import FINER_TERMS, Idle
+from gradtx.rule.slots import Arrays, Slot, Slots, momentum_slot
+from gradtx.rule.step import Step
 
 
 class _HasFirstMoment(Protocol):

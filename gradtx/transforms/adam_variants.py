@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx.aliases import ArrayLike, DType, OptState, Scalar, ScalarOrSchedule
-from gradtx.core.leaf.arithmetic import divide, root, square
+from gradtx.base.aliases import ArrayLike, DType, OptState, Scalar, ScalarOrSchedule
 from gradtx.core.rule import Rule
-from gradtx.core.spec.fields import (
+from gradtx.rule.arithmetic import divide, root, square
+from gradtx.rule.fields import (
     decay_rate,
     hyperparameter,
     non_negative,
@@ -23,9 +23,9 @@ from gradtx.core.spec.fields import (
     slot_dtype,
     starting_value,
 )
-from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import COUNT, Arrays, HalfSlot, Slot, Slots, momentum_slot
-from gradtx.core.spec.step import Step
+from gradtx.rule.idle import Idle
+from gradtx.rule.slots import COUNT, Arrays, HalfSlot, Slot, Slots, momentum_slot
+from gradtx.rule.step import Step
 from gradtx.transforms.adam import (
     IDLE_START,
     corrected_mean,

@@ -5,17 +5,17 @@ from dataclasses import KW_ONLY
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import dtypes
-from gradtx.aliases import Scalar
-from gradtx.core.leaf.arithmetic import divide
+from gradtx.base import dtypes
+from gradtx.base.aliases import Scalar
+from gradtx.base.paths import Path
 from gradtx.core.rule import Rule
-from gradtx.core.spec.fields import decay_rate, whole_number
-from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import Arrays, Slot, Slots
-from gradtx.core.spec.step import Step
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.order import CannotCatchUp
-from gradtx.paths import Path
+from gradtx.engine.flow import Flow
+from gradtx.engine.order import CannotCatchUp
+from gradtx.rule.arithmetic import divide
+from gradtx.rule.fields import decay_rate, whole_number
+from gradtx.rule.idle import Idle
+from gradtx.rule.slots import Arrays, Slot, Slots
+from gradtx.rule.step import Step
 
 
 class params_ema(Rule):

@@ -7,19 +7,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from typing_extensions import TypeAliasType
 
-from gradtx import meshes
-from gradtx.aliases import OptState, Scalar, Selector, Updates
-from gradtx.core.leaf.arithmetic import clip_norm, norm
+from gradtx.base import meshes
+from gradtx.base.aliases import OptState, Scalar, Selector, Updates
+from gradtx.base.paths import quote
 from gradtx.core.rule import LeafRule, Rule
-from gradtx.core.spec.fields import as_axes, checked, limit, non_negative, optional, selector
-from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import Arrays, Shape
-from gradtx.core.spec.step import Step
-from gradtx.core.tree.flow import Flow, Pending
-from gradtx.core.tree.norm import joint_norm
-from gradtx.core.tree.runner import Runner
 from gradtx.core.tree_rule import TreeRule
-from gradtx.paths import quote
+from gradtx.engine.flow import Flow, Pending
+from gradtx.engine.norm import joint_norm
+from gradtx.engine.rule_stage import Runner
+from gradtx.rule.arithmetic import clip_norm, norm
+from gradtx.rule.fields import as_axes, checked, limit, non_negative, optional, selector
+from gradtx.rule.idle import Idle
+from gradtx.rule.slots import Arrays, Shape
+from gradtx.rule.step import Step
 from gradtx.sparse.indexing import guess_depth
 
 Axes = TypeAliasType("Axes", int | Sequence[int])

@@ -5,12 +5,12 @@ from typing import Any
 
 from jax import Array
 
-from gradtx.aliases import ScalarOrSchedule, Selector
+from gradtx.base.aliases import ScalarOrSchedule, Selector
 from gradtx.core.rule import Rule
-from gradtx.core.spec.fields import hyperparameter, rate, selector
-from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import Arrays
-from gradtx.core.spec.step import Step
+from gradtx.rule.fields import hyperparameter, rate, selector
+from gradtx.rule.idle import Idle
+from gradtx.rule.slots import Arrays
+from gradtx.rule.step import Step
 
 
 class add_decayed_weights(Rule):

@@ -1,11 +1,11 @@
 """The stage that turns sparse gradients into dense ones."""
 
-from gradtx.aliases import OptState
-from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import Arrays
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.runner import Runner
+from gradtx.base.aliases import OptState
 from gradtx.core.tree_rule import TreeRule
+from gradtx.engine.flow import Flow
+from gradtx.engine.rule_stage import Runner
+from gradtx.rule.idle import Idle
+from gradtx.rule.slots import Arrays
 
 
 class densify(TreeRule):

@@ -3,16 +3,16 @@
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import meshes
-from gradtx.aliases import Selector
-from gradtx.core.leaf.arithmetic import row_mean
+from gradtx.base import meshes
+from gradtx.base.aliases import Selector
+from gradtx.base.paths import Path
 from gradtx.core.rule import Rule
-from gradtx.core.spec.fields import selector
-from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import Arrays, Shape, Slot, Slots
-from gradtx.core.spec.step import Step
-from gradtx.core.tree.flow import Flow
-from gradtx.paths import Path
+from gradtx.engine.flow import Flow
+from gradtx.rule.arithmetic import row_mean
+from gradtx.rule.fields import selector
+from gradtx.rule.idle import Idle
+from gradtx.rule.slots import Arrays, Shape, Slot, Slots
+from gradtx.rule.step import Step
 
 
 class set_to_zero(Rule):

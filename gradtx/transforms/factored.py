@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 from typing_extensions import TypeAliasType
 
-from gradtx.aliases import Scalar
-from gradtx.core.leaf.arithmetic import divide, root, square
-from gradtx.core.leaf.shards import check_whole
+from gradtx.base.aliases import Scalar
 from gradtx.core.rule import LeafRule
-from gradtx.core.spec.fields import as_function, checked, non_negative, optional, whole_number
-from gradtx.core.spec.slots import Arrays, Shape, Slot, Slots
-from gradtx.core.spec.step import Step
+from gradtx.rule.arithmetic import divide, root, square
+from gradtx.rule.fields import as_function, checked, non_negative, optional, whole_number
+from gradtx.rule.shards import check_whole
+from gradtx.rule.slots import Arrays, Shape, Slot, Slots
+from gradtx.rule.step import Step
 
 # The arguments are traced scalars, which users may annotate as arrays or as numbers.
 DecayRateFn = TypeAliasType("DecayRateFn", Callable[[Any, Any], Scalar])

@@ -7,15 +7,15 @@ from typing import Literal
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.aliases import OptState, Scalar
-from gradtx.core.leaf.arithmetic import divide
-from gradtx.core.spec.fields import finite, hyperparameter, non_negative, one_of
-from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import Arrays
-from gradtx.core.tree.flow import Flow, Pending
-from gradtx.core.tree.norm import joint_norm
-from gradtx.core.tree.runner import Runner
+from gradtx.base.aliases import OptState, Scalar
 from gradtx.core.tree_rule import TreeRule
+from gradtx.engine.flow import Flow, Pending
+from gradtx.engine.norm import joint_norm
+from gradtx.engine.rule_stage import Runner
+from gradtx.rule.arithmetic import divide
+from gradtx.rule.fields import finite, hyperparameter, non_negative, one_of
+from gradtx.rule.idle import Idle
+from gradtx.rule.slots import Arrays
 
 
 def scale_all(flow: Flow, *factors: Array) -> Arrays:

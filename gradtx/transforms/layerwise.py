@@ -6,21 +6,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import meshes
-from gradtx.aliases import DType, Scalar, ScalarOrSchedule, Selector
-from gradtx.core.leaf.arithmetic import clip_norm, divide, norm, normalized, root
-from gradtx.core.leaf.squares import square_limit
+from gradtx.base import meshes
+from gradtx.base.aliases import DType, Scalar, ScalarOrSchedule, Selector
 from gradtx.core.rule import LeafRule, Rule
-from gradtx.core.spec.fields import (
-    decay_rate,
-    momentum_rate,
-    non_negative,
-    rate,
-    selector,
-    slot_dtype,
-)
-from gradtx.core.spec.slots import Arrays, Slot, Slots
-from gradtx.core.spec.step import Step
+from gradtx.rule.arithmetic import clip_norm, divide, norm, normalized, root
+from gradtx.rule.fields import decay_rate, momentum_rate, non_negative, rate, selector, slot_dtype
+from gradtx.rule.slots import Arrays, Slot, Slots
+from gradtx.rule.squares import square_limit
+from gradtx.rule.step import Step
 
 
 class scale_by_trust_ratio(LeafRule):

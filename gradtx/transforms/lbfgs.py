@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.aliases import OptState, PyTree, Scalar
-from gradtx.core.leaf.arithmetic import divide
-from gradtx.core.spec.fields import whole_number
-from gradtx.core.spec.slots import IS_SET, ShapedSlot, Slot, Slots
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.norm import scaled_norm
-from gradtx.core.tree.runner import Runner
+from gradtx.base.aliases import OptState, PyTree, Scalar
 from gradtx.core.tree_rule import TreeRule
+from gradtx.engine.flow import Flow
+from gradtx.engine.norm import scaled_norm
+from gradtx.engine.rule_stage import Runner
+from gradtx.rule.arithmetic import divide
+from gradtx.rule.fields import whole_number
+from gradtx.rule.slots import IS_SET, ShapedSlot, Slot, Slots
 
 # A move is a step's change in the parameters, s. A change is that in the gradient, y.
 _MOVES, _CHANGES = "diff_params_memory", "diff_updates_memory"

@@ -6,12 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.aliases import DType, Scalar, ScalarOrSchedule
+from gradtx.base.aliases import DType, Scalar, ScalarOrSchedule
 from gradtx.core.rule import Rule
-from gradtx.core.spec.fields import decay_rate, momentum_rate, slot_dtype
-from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import Arrays, Slots, momentum_slot
-from gradtx.core.spec.step import Step
+from gradtx.rule.fields import decay_rate, momentum_rate, slot_dtype
+from gradtx.rule.idle import Idle
+from gradtx.rule.slots import Arrays, Slots, momentum_slot
+from gradtx.rule.step import Step
 
 
 class trace(Rule):

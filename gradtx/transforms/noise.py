@@ -10,13 +10,14 @@ import numpy as np
 from jax import Array
 from typing_extensions import TypeAliasType
 
-from gradtx import dtypes, meshes
-from gradtx.aliases import ArrayLike, OptState, Scalar
-from gradtx.core.spec.fields import as_count, checked, non_negative
-from gradtx.core.spec.slots import COUNT, Arrays
-from gradtx.core.tree.flow import Flow
-from gradtx.core.tree.runner import Runner
+from gradtx.base import dtypes, meshes
+from gradtx.base.aliases import ArrayLike, OptState, Scalar
+from gradtx.base.jax_internals import Tracer
 from gradtx.core.tree_rule import TreeRule
+from gradtx.engine.flow import Flow
+from gradtx.engine.rule_stage import Runner
+from gradtx.rule.fields import as_count, checked, non_negative
+from gradtx.rule.slots import COUNT, Arrays
 
 SeedOrKey = TypeAliasType("SeedOrKey", ArrayLike | Sequence[int])
 """An integer seed, a PRNG key, or the integers of a key's data."""
@@ -36,7 +37,7 @@ def as_key(value: Any, what: str) -> SeedOrKey | None:
         return None
     if dtypes.is_kind(value, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(value, Tracer):
         return value
     if np.ndim(value) == 0:
         is_int = type(value) is int

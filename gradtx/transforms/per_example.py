@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import dtypes
-from gradtx.aliases import ArrayLike, Updates
-from gradtx.core.leaf.arithmetic import norm
-from gradtx.meshes import MeshAxes
-from gradtx.paths import Leaves, Path, quote
+from gradtx.base import dtypes
+from gradtx.base.aliases import ArrayLike, Updates
+from gradtx.base.meshes import MeshAxes
+from gradtx.base.paths import Leaves, Path, quote
+from gradtx.rule.arithmetic import norm
 from gradtx.sparse.rows import SparseRows
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.aliases import Scalar, ScalarOrSchedule
-from gradtx.core.leaf.arithmetic import divide, square
-from gradtx.core.leaf.squares import saturated
+from gradtx.base.aliases import Scalar, ScalarOrSchedule
 from gradtx.core.rule import Rule
-from gradtx.core.spec.fields import hyperparameter, non_negative, rate, starting_value
-from gradtx.core.spec.slots import Arrays, Slots, WideSlot
-from gradtx.core.spec.step import Step
+from gradtx.rule.arithmetic import divide, square
+from gradtx.rule.fields import hyperparameter, non_negative, rate, starting_value
+from gradtx.rule.slots import Arrays, Slots, WideSlot
+from gradtx.rule.squares import saturated
+from gradtx.rule.step import Step
 
 
 class ftrl(Rule):

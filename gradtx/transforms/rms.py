@@ -5,14 +5,14 @@ from dataclasses import KW_ONLY
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.aliases import Scalar
-from gradtx.core.leaf.arithmetic import divide, root, row_mean, square
-from gradtx.core.leaf.squares import saturated
+from gradtx.base.aliases import Scalar
 from gradtx.core.rule import Rule
-from gradtx.core.spec.fields import decay_rate, non_negative, starting_value
-from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import Arrays, HalfSlot, Slot, Slots, WideSlot
-from gradtx.core.spec.step import Step
+from gradtx.rule.arithmetic import divide, root, row_mean, square
+from gradtx.rule.fields import decay_rate, non_negative, starting_value
+from gradtx.rule.idle import Idle
+from gradtx.rule.slots import Arrays, HalfSlot, Slot, Slots, WideSlot
+from gradtx.rule.squares import saturated
+from gradtx.rule.step import Step
 
 
 class scale_by_rms(Rule):

@@ -10,17 +10,17 @@ import numpy as np
 from jax import Array
 from typing_extensions import TypeAliasType
 
-from gradtx.aliases import ArrayLike, Scalar, ScalarOrSchedule, Selector
+from gradtx.base.aliases import ArrayLike, Scalar, ScalarOrSchedule, Selector
+from gradtx.base.jax_internals import is_traced
+from gradtx.base.paths import Path
+from gradtx.base.selectors import FrozenMap, first_matches, freeze_selector
 from gradtx.core.rule import Rule
-from gradtx.core.spec import fields
-from gradtx.core.spec.fields import checked, finite, hyperparameter, non_negative, rate
-from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import Arrays, Slot, Slots
-from gradtx.core.spec.step import Step
-from gradtx.core.tree.flow import Flow
-from gradtx.jax_internals import is_traced
-from gradtx.paths import Path
-from gradtx.selectors import FrozenMap, first_matches, freeze_selector
+from gradtx.engine.flow import Flow
+from gradtx.rule import fields
+from gradtx.rule.fields import checked, finite, hyperparameter, non_negative, rate
+from gradtx.rule.idle import Idle
+from gradtx.rule.slots import Arrays, Slot, Slots
+from gradtx.rule.step import Step
 
 GroupFactors = TypeAliasType("GroupFactors", Mapping[Selector, Scalar])
 

@@ -7,9 +7,10 @@ from typing import Literal
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.aliases import DType, Scalar
+from gradtx.base.aliases import DType, Scalar
 from gradtx.core.rule import Rule
-from gradtx.core.spec.fields import (
+from gradtx.engine.order import CannotCatchUp
+from gradtx.rule.fields import (
     decay_rate,
     hyperparameter,
     momentum_rate,
@@ -18,10 +19,9 @@ from gradtx.core.spec.fields import (
     slot_dtype,
     starting_value,
 )
-from gradtx.core.spec.idle import Idle
-from gradtx.core.spec.slots import Arrays, Slot, Slots
-from gradtx.core.spec.step import Step
-from gradtx.core.tree.order import CannotCatchUp
+from gradtx.rule.idle import Idle
+from gradtx.rule.slots import Arrays, Slot, Slots
+from gradtx.rule.step import Step
 
 
 class scale_by_sign(Rule):

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx.aliases import Scalar
-from gradtx.core.leaf.arithmetic import divide, root, square
-from gradtx.core.leaf.squares import saturated
+from gradtx.base.aliases import Scalar
 from gradtx.core.rule import LeafRule
-from gradtx.core.spec.fields import decay_rate, momentum_rate, non_negative
-from gradtx.core.spec.slots import Arrays, ShapedSlot, Slot, Slots
-from gradtx.core.spec.step import Step
+from gradtx.rule.arithmetic import divide, root, square
+from gradtx.rule.fields import decay_rate, momentum_rate, non_negative
+from gradtx.rule.slots import Arrays, ShapedSlot, Slot, Slots
+from gradtx.rule.squares import saturated
+from gradtx.rule.step import Step
 
 
 class scale_by_sm3(LeafRule):

@@ -1,16 +1,16 @@
 """Functions that move one pytree toward another, and keep no state."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from typing_extensions import TypeAliasType
 
-from gradtx import dtypes
-from gradtx.aliases import ArrayLike, DType, PyTree, Scalar
-from gradtx.core.spec import fields
-from gradtx.core.tree import matching
-from gradtx.paths import Leaves, quote
+from gradtx.base import dtypes
+from gradtx.base.aliases import ArrayLike, DType, PyTree, Scalar
+from gradtx.base.jax_internals import Tracer
+from gradtx.base.paths import Leaves, quote
+from gradtx.engine import matching
+from gradtx.rule import fields
 from gradtx.sparse.rows import SparseRows
 
 StepCount = TypeAliasType("StepCount", int | np.integer | np.ndarray | Array)
@@ -141,7 +141,7 @@ def periodic_update(
         20.0
         20.0
     """
-    if not isinstance(update_period, jax.core.Tracer):
+    if not isinstance(update_period, Tracer):
         update_period = fields.as_count(update_period, "periodic_update: update_period")
     _matching_leaves(new_tensors, old_tensors, "periodic_update")
     return lax.cond(steps % update_period == 0, lambda: new_tensors, lambda: old_tensors)

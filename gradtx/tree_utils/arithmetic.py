@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import dtypes, meshes
-from gradtx.aliases import ArrayLike, PyTree
-from gradtx.core.leaf.arithmetic import square
-from gradtx.core.tree.norm import scaled_norm
+from gradtx.base import dtypes, meshes
+from gradtx.base.aliases import ArrayLike, PyTree
+from gradtx.engine.norm import scaled_norm
+from gradtx.rule.arithmetic import square
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows, depth_of, row_count
 from gradtx.tree_utils.leaves import dense, each_value, is_rows, leaves_of, map_leaves

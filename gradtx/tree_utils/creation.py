@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx import dtypes
-from gradtx.aliases import ArrayLike, DType, PyTree
+from gradtx.base import dtypes
+from gradtx.base.aliases import ArrayLike, DType, PyTree
 from gradtx.tree_utils.leaves import dense, each_value, is_rows, leaves_of, map_leaves, on_values
 from gradtx.tree_utils.stage_states import check_no_narrow_slots
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from gradtx.aliases import PyTree
+from gradtx.base.aliases import PyTree
 from gradtx.sparse.rows import is_rows as is_rows
 from gradtx.sparse.rows import with_values
 

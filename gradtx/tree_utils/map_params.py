@@ -7,9 +7,9 @@ from typing import Any, Protocol, TypeAlias
 
 import jax
 
-from gradtx.aliases import OptState, Params, PyTree
-from gradtx.core.leaf.catch_up import CLOCK
-from gradtx.masked_node import is_masked
+from gradtx.base.aliases import OptState, Params, PyTree
+from gradtx.catch_up.rows import CLOCK
+from gradtx.interop.frameworks import is_masked
 from gradtx.tree_utils import stage_states
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from typing_extensions import TypeAliasType
 
-from gradtx import dtypes
-from gradtx.aliases import ArrayLike, PyTree, Updates
-from gradtx.core.leaf.arithmetic import square
+from gradtx.base import dtypes
+from gradtx.base.aliases import ArrayLike, PyTree, Updates
+from gradtx.rule.arithmetic import square
 from gradtx.tree_utils.leaves import dense, is_rows, map_leaves, on_values
 
 Exponent = TypeAliasType("Exponent", float | np.integer | np.floating | np.ndarray | Array)

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import jax
 
-from gradtx.aliases import PyTree
+from gradtx.base.aliases import PyTree
+from gradtx.catch_up.rows import CLOCK
 from gradtx.combinators.inject import InjectHyperparamsState
-from gradtx.core.leaf.catch_up import CLOCK
-from gradtx.core.spec.slots import COUNT, LEAF_COUNTS
+from gradtx.rule.slots import COUNT, LEAF_COUNTS
 from gradtx.tree_utils import stage_states
 
 KeyPath: TypeAlias = tuple[Any, ...]

@@ -12,16 +12,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx import dtypes
-from gradtx.aliases import OptState, PyTree
-from gradtx.core.leaf import narrow
-from gradtx.core.leaf.catch_up import CLOCK
-from gradtx.core.leaf.codec import SCALES, Codec
-from gradtx.core.spec.slots import COUNT, IS_SET, LEAF_COUNTS, OVERRIDES, Slot
-from gradtx.paths import Leaves, Path, quote
+from gradtx.base import dtypes
+from gradtx.base.aliases import OptState, PyTree
+from gradtx.base.paths import Leaves, Path, quote
+from gradtx.catch_up.rows import CLOCK
+from gradtx.rule.slots import COUNT, IS_SET, LEAF_COUNTS, OVERRIDES, Slot
 from gradtx.sparse.indexing import is_concrete
 from gradtx.state.histories import lagging_leaves
 from gradtx.state.old_state import OldState
+from gradtx.storage import narrow
+from gradtx.storage.codec import SCALES, Codec
 
 _OPTAX_CLASSES_WITH_COUNT = {
     "add_noise": "AddNoiseState",

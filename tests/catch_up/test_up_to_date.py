@@ -8,8 +8,8 @@ import pytest
 from jax import lax
 
 import gradtx as g
-from gradtx.core.tree import flushing
-from gradtx.jax_internals import CPU_KEEPS_BARRIERS
+from gradtx.base.jax_internals import CPU_KEEPS_BARRIERS
+from gradtx.catch_up import flushing
 from tests.runs import abstract, assert_close, assert_equal, dense, is_rows, normal, run
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")

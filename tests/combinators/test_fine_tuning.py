@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import gradtx as g
-from gradtx.paths import Leaves, join
+from gradtx.base.paths import Leaves, join
 from tests.runs import assert_close, assert_equal, normal, run, run_optax
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")

@@ -15,7 +15,7 @@ import pytest
 
 import gradtx as g
 from gradtx.core import compiled
-from gradtx.core.leaf import codec
+from gradtx.storage import codec
 from tests.runs import assert_equal, normal
 
 IDS = np.int32([1, 2])

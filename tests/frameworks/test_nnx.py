@@ -166,7 +166,7 @@ def test_a_step_inside_another_jit_leaves_the_model_up_to_date():
 
 @pytest.mark.slow
 def test_steps_evaluations_and_new_rates_do_not_flush(monkeypatch):
-    from gradtx.nnx import lagging
+    from gradtx.interop.nnx import lagging
 
     flushes, pair = [], start(g)
     monkeypatch.setattr(lagging, "flush", lambda *x: flushes.append(x) or g.flush(*x))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import gradtx as g
-from gradtx.core.backends.native import compiler, fused
+from gradtx.backends.native import compiler, fused
 
 pytestmark = pytest.mark.slow
 

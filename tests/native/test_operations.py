@@ -193,7 +193,7 @@ def test_a_rule_may_close_over_a_traced_value():
 
 @pytest.mark.slow
 def test_the_contract_catches_a_kernel_that_differs_from_xla(monkeypatch):
-    from gradtx.core.backends.native import operations
+    from gradtx.backends.native import operations
 
     monkeypatch.setitem(operations._FOR_ALL, "sign", "{0}")
     with pytest.raises(AssertionError, match="fails backends_agree"):

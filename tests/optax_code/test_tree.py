@@ -5,11 +5,11 @@ import optax
 import pytest
 
 import gradtx as g
-from gradtx.core.spec.value import with_values
 from gradtx.core.transformation import pipeline_of
-from gradtx.core.tree import nested
-from gradtx.core.tree.layout import codecs_of
-from gradtx.core.tree.runner import Runner
+from gradtx.engine import nested
+from gradtx.engine.layout import codecs_of
+from gradtx.engine.rule_stage import Runner
+from gradtx.rule.value import with_values
 from tests.catalogue import TRANSFORMS, name
 from tests.runs import assert_close, assert_equal, dense, is_rows, normal, run, tree
 

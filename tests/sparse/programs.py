@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import Literal
 
 import gradtx
-from gradtx import jax_internals
+from gradtx.base import jax_internals
 from gradtx.sparse import autodiff, duplicates, indexing
 from gradtx.sparse.tracing import forward
 from tests.runs import dense, is_rows

@@ -8,7 +8,7 @@ import pytest
 from flax import serialization
 
 import gradtx as g
-from gradtx.core.spec.value import with_values
+from gradtx.rule.value import with_values
 from tests.recorded import DATA
 from tests.runs import assert_close, normal, run
 

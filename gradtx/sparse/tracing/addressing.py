@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradtx.jax_internals import JaxprEqn
+from gradtx.base.jax_internals import JaxprEqn
 from gradtx.sparse import indexing
 from gradtx.sparse.tracing.values import in_shape, out_shape
 

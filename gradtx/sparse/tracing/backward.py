@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx import dtypes, meshes
-from gradtx.jax_internals import JaxprEqn
+from gradtx.base import dtypes, meshes
+from gradtx.base.jax_internals import JaxprEqn
 from gradtx.sparse import indexing
 from gradtx.sparse.collective import summed_rows
 from gradtx.sparse.duplicates import Total, outgrow_the_table

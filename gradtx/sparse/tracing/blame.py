@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from gradtx.jax_internals import JaxprEqn
-from gradtx.jaxprs import source_line
+from gradtx.base.jax_internals import JaxprEqn
+from gradtx.base.jaxprs import source_line
 from gradtx.sparse.tracing.values import Dense, Value
 
 # These operations only pass a gradient on, so a dense gradient is blamed on the one before them.

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradtx.aliases import ArrayLike, DType
-from gradtx.jax_internals import JaxprEqn
+from gradtx.base.aliases import ArrayLike, DType
+from gradtx.base.jax_internals import JaxprEqn
 from gradtx.sparse import indexing
 from gradtx.sparse.tracing.values import Value, in_shape, out_shape
 

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx import meshes
-from gradtx.jax_internals import JaxprEqn, jaxpr_as_fun
+from gradtx.base import meshes
+from gradtx.base.jax_internals import JaxprEqn, jaxpr_as_fun
 from gradtx.sparse.indexing import PADDING, id_dtype
 from gradtx.sparse.tracing import terms
 from gradtx.sparse.tracing.values import Dense, Lazy, Rows, Term, Value, for_inner_trace

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from gradtx import dtypes, jax_internals
-from gradtx.jax_internals import JaxprEqn, Literal
+from gradtx.base import dtypes, jax_internals
+from gradtx.base.jax_internals import JaxprEqn, Literal
 from gradtx.sparse.tracing import backward, cond, forward
 from gradtx.sparse.tracing.blame import blame
 from gradtx.sparse.tracing.scan import Scan

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx import meshes
-from gradtx.jax_internals import JaxprEqn
+from gradtx.base import meshes
+from gradtx.base.jax_internals import JaxprEqn
 from gradtx.sparse import indexing
 from gradtx.sparse.tracing import blocks, rowwise
 from gradtx.sparse.tracing.addressing import Addressing

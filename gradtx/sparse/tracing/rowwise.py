@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx import meshes
-from gradtx.jax_internals import JaxprEqn, bind
+from gradtx.base import meshes
+from gradtx.base.jax_internals import JaxprEqn, bind
 from gradtx.sparse.indexing import per_row
 from gradtx.sparse.tracing.addressing import Addressing
 from gradtx.sparse.tracing.values import Value, in_shape, out_shape

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx import jax_internals, meshes
-from gradtx.jax_internals import JaxprEqn
+from gradtx.base import jax_internals, meshes
+from gradtx.base.jax_internals import JaxprEqn
 from gradtx.sparse.duplicates import Total
 from gradtx.sparse.tracing import terms
 from gradtx.sparse.tracing.values import (

@@ -9,8 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import dtypes, meshes
-from gradtx.aliases import DType
+from gradtx.base import dtypes, meshes
+from gradtx.base.aliases import DType
 from gradtx.sparse import indexing
 from gradtx.sparse.duplicates import Total, outgrow_the_table
 from gradtx.sparse.tracing.values import Lazy, Rows, Term, depth_for

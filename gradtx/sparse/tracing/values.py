@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jax import Array
 
-from gradtx import dtypes
-from gradtx.jax_internals import JaxprEqn, bind
+from gradtx.base import dtypes
+from gradtx.base.jax_internals import JaxprEqn, bind
 from gradtx.sparse.indexing import is_known_greater
 
 RowReader: TypeAlias = Callable[[Array, int], Array | None]

@@ -1,0 +1,88 @@
+"""Bringing a whole optimizer's tables up to date outside its step.
+
+With ``catch_up=True``, a row *lags* until it has made up the steps that sparse gradients skipped. A
+*flush* catches every row up and stores the result. A *view* computes caught-up rows on demand, and
+stores nothing.
+"""
+
+import functools
+from collections.abc import Collection
+
+import jax
+
+from gradtx.base.aliases import OptState, Params, Updates
+from gradtx.base.paths import Leaves, Path
+from gradtx.catch_up.flushing import flush_dense_leaves, flush_tables
+from gradtx.catch_up.lagging_rows import Action, LaggingRows
+from gradtx.catch_up.reading import View
+from gradtx.core.transformation import Transform, pipeline_of
+from gradtx.engine.flow import Flow, Leaf
+from gradtx.engine.placement import sharded_update
+
+
+def catches_up(tx: Transform) -> bool:
+    """Returns whether any stage of ``tx``, inside wrappers too, catches rows up."""
+    return any(part.stage.is_clock for part in pipeline_of(tx).parts())
+
+
+def flushed(
+    tx: Transform,
+    params: Params,
+    state: OptState,
+    only: Collection[Path] | None = None,
+    action: Action = flush_tables,
+) -> tuple[Params, OptState]:
+    """Returns the parameters and state with all leaves caught up, or ``only`` those paths."""
+
+    def run(_: Updates, state: OptState, params: Params) -> tuple[Params, OptState]:
+        flow = _flow_of(params)
+        for leaf in flow:
+            leaf.update = leaf.update if only is None or leaf.path in only else None
+        state = pipeline_of(tx).visit_lagging_rows(flow, state, action)
+        return flow.grads.rebuild({path: leaf.param for path, leaf in flow.leaves.items()}), state
+
+    with jax.numpy_dtype_promotion("standard"):
+        trained, state = sharded_update(run, params, state, params)
+    old, new = Leaves(params), Leaves(trained)
+    return old.rebuild(
+        {path: x if new.get(path) is None else new[path] for path, x in old.items()}
+    ), state
+
+
+def flush_dense(
+    tx: Transform, params: Params, state: OptState, dense: Collection[Path], *, may_fuse: bool
+) -> tuple[Params, OptState]:
+    """Flushes the leaves that are about to get a dense gradient.
+
+    Their step then needs no catch-up arithmetic. The flush costs nothing unless one of them lags.
+    """
+    action = functools.partial(flush_dense_leaves, may_fuse=may_fuse)
+    return flushed(tx, params, state, dense, action) if dense else (params, state)
+
+
+def views(tx: Transform, params: Params, state: OptState, *, may_fuse: bool) -> dict[Path, View]:
+    """Returns a caught-up view of each leaf whose weights can lag."""
+    found = {}
+
+    def collect(lagging: LaggingRows) -> None:
+        for leaf in filter(lagging.tracks, lagging.flow) if lagging.clock.moves_idle_rows else ():
+            # Computes the cached hyperparameters now. Cached inside a lax.cond, they would leak.
+            lagging.plan(leaf, ticks=False)
+            found[leaf.path] = View(lagging, leaf, lagging.flow.grads[leaf.path], may_fuse)
+
+    visit_lagging_rows(tx, params, state, collect)
+    return found
+
+
+def visit_lagging_rows(tx: Transform, params: Params, state: OptState, look: Action) -> None:
+    """Calls ``look`` for each chain that catches up, and stores nothing."""
+    with jax.numpy_dtype_promotion("standard"):
+        pipeline_of(tx).visit_lagging_rows(_flow_of(params), state, look)
+
+
+def _flow_of(params: Params) -> Flow:
+    """Makes a flow that skips ``None`` and Python floats, which never lag and may lack slots."""
+    flow = Flow.of_params(params)
+    skipped = (path for path, x in flow.grads.items() if x is None or type(x) in (float, complex))
+    flow.leaves |= {path: Leaf(path) for path in skipped}
+    return flow

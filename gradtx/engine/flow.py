@@ -1,0 +1,402 @@
+"""The flow: the parameters and their updates so far, as they pass from stage to stage."""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradtx.backends import xla
+from gradtx.backends.batch import Batch, Member
+from gradtx.backends.dispatch import Kernels
+from gradtx.base import dtypes, meshes
+from gradtx.base.aliases import ArrayLike, Params, PyTree, Selector, Updates
+from gradtx.base.meshes import MeshAxes
+from gradtx.base.paths import Leaves, Path, quote
+from gradtx.base.selectors import select
+from gradtx.catch_up.history import StageRecord
+from gradtx.engine import matching
+from gradtx.engine.leaf_step import LeafStep, Scalars, missing_params_error, rescaled
+from gradtx.engine.rule_step import Link, RuleScalars
+from gradtx.interop.masked_node import MaskedNode
+from gradtx.rule.shards import split_error
+from gradtx.rule.slots import Arrays
+from gradtx.sparse import indexing
+from gradtx.sparse.rows import (
+    SparseRows,
+    coalesced_rows,
+    depth_of,
+    is_coalesced,
+    sealed,
+    unsealed,
+)
+from gradtx.storage.weights import followed
+
+
+class CannotSkipRows(TypeError):
+    """A stage that needs the whole array got rows that must stay sparse."""
+
+
+class Pending(NamedTuple):
+    """Deferred work on an update: a scaling by ``factors``, and then rules that have no slots.
+
+    It needs no pass over the leaf of its own, so it waits for the kernel of the next run.
+    """
+
+    factors: tuple[Array, ...] = ()
+    links: tuple[Link, ...] = ()
+    numbers: Mapping[str, RuleScalars] = {}
+
+
+@dataclasses.dataclass
+class Leaf:
+    """One parameter and its update so far.
+
+    ``values``, ``read`` and ``write`` work on the rows of a sparse update, and on the whole array
+    otherwise, so stages need not tell the two apart. They need a leaf that ``resolve`` has been
+    called on.
+
+    Attributes:
+        path: The leaf's keys in the pytree.
+        param: The parameter, or ``None`` if ``update`` was called without parameters.
+        update: An array, ``SparseRows``, or ``None`` to skip the leaf. After ``resolve``, rows are
+            coalesced and their padding is zero. Before it, ids may repeat, which native kernels
+            allow.
+        enabled: Whether the leaf takes this step, where that is only known at run time.
+        drift: Under catch-up, how far the missed steps move the weights. It is added to the
+            finished update.
+        pending: Work on the update that is deferred to the next run's kernel.
+        stepped: The new parameter, once a kernel has applied the update.
+        records: In a sparse step under catch-up, a record of each stage so far, for the history.
+        row_shape: In such a step, the shape of one row as the rules see it.
+        rounded: If ``param`` is a master copy, the model's low-precision parameter. The user may
+            have edited it, and a flush must update it too.
+    """
+
+    path: Path
+    param: Any = None
+    update: Any = None
+    enabled: Array | None = None
+    drift: Array | None = None
+    pending: Pending = dataclasses.field(default_factory=Pending)
+    stepped: Array | None = None
+    records: tuple[StageRecord, ...] | None = None
+    row_shape: tuple[int, ...] = ()
+    rounded: Array | None = None
+
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.update, SparseRows)
+
+    @property
+    def values(self) -> Array:
+        return self.update.values if self.is_sparse else self.update
+
+    @values.setter
+    def values(self, values: Array) -> None:
+        values = self.if_enabled(values, 0)
+        if self.is_sparse:
+            ids = self.update.indices
+            self.update = coalesced_rows(
+                ids, indexing.zero_padding(ids, values), self.update.num_rows
+            )
+        else:
+            self.update = values
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype to compute in."""
+        known = (x for x in (self.update, self.param) if x is not None)
+        return dtypes.wide(*map(dtypes.dtype_of, known))
+
+    def read(self, table: indexing.AnyArray) -> Array:
+        """Returns the rows of ``table`` that the update has, or all of it for a dense update."""
+        if self.is_sparse:
+            return indexing.read_rows(table, self.update.indices, depth_of(self.update))
+        return jnp.asarray(table)
+
+    def write(self, table: indexing.AnyArray, new: Array) -> Array:
+        """Returns ``table`` with the part that ``read`` returns replaced by ``new``."""
+        if self.is_sparse:
+            ids = self.if_enabled(self.update.indices, indexing.PADDING)
+            return indexing.write_rows(table, ids, new, depth_of(self.update))
+        return self.if_enabled(new.astype(dtypes.dtype_of(table)), table)
+
+    def scale(self, factor: Array) -> None:
+        """Multiplies the update by ``factor``, including that of idle rows that catch up later."""
+        self.values = (factor * self.values).astype(self.dtype)
+        self.note(StageRecord(id(factor), None, factor))
+
+    def note(self, record: StageRecord) -> None:
+        """Records what a stage did, if this step is being added to a catch-up history."""
+        if self.records is not None:
+            self.records += (record,)
+
+    def if_enabled(self, value: ArrayLike, otherwise: ArrayLike) -> Any:
+        return value if self.enabled is None else jnp.where(self.enabled, value, otherwise)
+
+    def enable_only_if(self, flag: Array) -> None:
+        self.enabled = flag if self.enabled is None else self.enabled & flag
+
+    def weights(self, reader: str) -> Array:
+        """Returns the caught-up weights that the update is for. ``reader`` is named in errors."""
+        if self.param is None:
+            raise missing_params_error(reader, self.path)
+        weights = self.read(self.param)
+        if self.rounded is not None:
+            weights = followed(weights, self.read(self.rounded))
+        weights = weights.astype(self.dtype)
+        return weights if self.drift is None else weights + self.drift
+
+    def resolve(self) -> None:
+        """Coalesces the rows and does the pending work, so that a stage can read the update."""
+        if self.is_sparse and not is_coalesced(self.update):
+            self.update = self.update.coalesce()
+        (factors, links, numbers), self.pending = self.pending, Pending()
+        if links and self.update is not None:
+            batch = Batch(Scalars(numbers, None, factors, self.enabled), {}, [self.member({})])
+            step = LeafStep(links, path=self.path)
+            self.update = xla.run_directly(step, batch).update
+        elif factors and self.update is not None:
+            self.values = rescaled(self.values, factors, self.dtype)
+
+    def member(self, slots: Mapping[str, Arrays], seed: Array | None = None) -> Member:
+        """Returns the leaf and its slots in the form that back ends take."""
+        param, rounded = (None if x is None else jnp.asarray(x) for x in (self.param, self.rounded))
+        return Member(self.update, param, self.drift, slots, seed, rounded)
+
+    def follow_edits(self) -> None:
+        """Takes the user's edits into the whole master copy, for stages that read ``param``."""
+        if self.rounded is not None:
+            self.param, self.rounded = followed(self.param, jnp.asarray(self.rounded)), None
+
+    def settle(self) -> None:
+        """Finishes the update: resolves it, and adds the drift from catch-up."""
+        self.resolve()
+        if self.drift is not None and self.update is not None:
+            self.values, self.drift = self.values + self.drift, None
+
+
+@dataclasses.dataclass
+class Flow:
+    """The leaves that a stage acts on. Stages change the leaves in place.
+
+    Attributes:
+        leaves: Each leaf by its path.
+        grads: The gradients as they were given. For ``init`` and ``flush``, the parameters.
+        params: All the parameters, if they were given.
+        extra_args: The keyword arguments of ``update``.
+        kernels: Permission to use native kernels, or ``None`` to use only XLA.
+        is_final: Whether no later stage changes these updates, so that a kernel may apply them.
+        seed: The seed with which such a kernel rounds narrow parameters.
+        current: The leaves that are known to have no lagging row.
+        per_example: Whether updates may have leading batch axes, for a stage that reduces them.
+        is_lazy: Whether the stage is inside ``lazy``, and so must leave idle rows alone.
+        has_slow_params: Whether the user passed ``LookaheadParams``, and so owns the slow weights.
+        gradient_flags: The values of ``Leaf.enabled`` that only say whether a leaf had a gradient.
+            The step counts for the whole tree even if they are all false.
+        split: For each leaf that ``shard_map`` has split, the mesh axes that split it.
+        frozen: The leaves that an enclosing chain has frozen. They have no update.
+        densified: For each leaf whose ``SparseRows`` a stage has made dense, the reason. All the
+            flows of one step share it.
+    """
+
+    leaves: dict[Path, Leaf]
+    grads: Leaves
+    params: Leaves | None
+    extra_args: dict[str, Any] = dataclasses.field(default_factory=dict)
+    kernels: Kernels | None = None
+    is_final: bool = False
+    seed: Array | None = None
+    current: Collection[Path] = ()
+    per_example: bool = False
+    is_lazy: bool = False
+    has_slow_params: bool = False
+    gradient_flags: tuple[Array | None, ...] = ()
+    split: Mapping[Path, MeshAxes] = dataclasses.field(default_factory=dict)
+    frozen: frozenset[Path] = frozenset()
+    densified: dict[Path, str] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of_params(cls, tree: Params) -> "Flow":
+        """Makes a flow for ``init``. Each parameter stands in for its own dense update."""
+        params = Leaves(tree)
+        matching.check_against_params(params, params, "gradient")
+        trained = (path for path, param in params.items() if dtypes.is_trainable(param))
+        return cls(
+            {path: Leaf(path, params[path], params[path]) for path in trained}, params, params
+        )
+
+    @classmethod
+    def of_grads(
+        cls,
+        tree: Updates,
+        params_tree: Params,
+        extra_args: dict[str, Any],
+        kernels: Kernels | None = None,
+        *,
+        coalesce: bool = True,
+        per_example: bool = False,
+    ) -> "Flow":
+        """Checks the gradients against the parameters, and makes the flow for a step.
+
+        Without ``coalesce``, repeated row ids are kept until a stage needs them summed.
+        """
+        grads = Leaves(tree)
+        params = None if params_tree is None else Leaves(params_tree)
+        if params is not None:
+            matching.check_against_params(grads, params, "gradient", per_example=per_example)
+        leaves, split = {}, {}
+        for path, grad in grads.items():
+            param = None if params is None else params.get(path)
+            trained = param is None or dtypes.is_trainable(param)
+            update = _as_update(grad, path, coalesce=coalesce) if trained else None
+            leaf = leaves[path] = Leaf(path, param, update)
+            known = (leaf.values,) if param is None else (leaf.values, param)
+            if update is not None and (over := meshes.split_axes(*known)):
+                split[path] = over
+        return cls(leaves, grads, params, extra_args, kernels, per_example=per_example, split=split)
+
+    def __iter__(self) -> Iterator[Leaf]:
+        """Yields the leaves that have an update."""
+        return (leaf for leaf in self.leaves.values() if leaf.update is not None)
+
+    @property
+    def real_dtype(self) -> np.dtype:
+        """The dtype for numbers that all the leaves share."""
+        return dtypes.real(dtypes.wide(*(leaf.dtype for leaf in self)))
+
+    @property
+    def is_enabled(self) -> Array | None:
+        """Whether any leaf takes this step, or ``None`` if one is sure to."""
+        flags = {id(leaf.enabled): leaf.enabled for leaf in self}
+        is_sure = not flags or any(id(x) in flags for x in (None, *self.gradient_flags))
+        return None if is_sure else jnp.any(jnp.array(list(flags.values())))
+
+    def split_of(self, leaf: Leaf) -> MeshAxes:
+        return self.split.get(leaf.path, ())
+
+    def check_not_split(self, reader: str) -> None:
+        for leaf in filter(self.split_of, self):
+            raise split_error(reader, leaf.path, self.split_of(leaf))
+
+    def densify(self, reason: str) -> None:
+        """Turns each ``SparseRows`` update into the array that it means, for the stated reason."""
+        for leaf in (x for x in self if x.is_sparse):
+            if self.is_lazy or leaf.records is not None:
+                raise CannotSkipRows(
+                    f"{reason}, so it cannot {'be lazy' if self.is_lazy else 'catch up'} on the "
+                    f"SparseRows gradient of {quote(leaf.path)}.\n"
+                    f"  Do without {'lazy' if self.is_lazy else 'catch_up'}, or give that leaf "
+                    "another optimizer with partition()."
+                )
+            leaf.settle()
+            leaf.update, self.densified[leaf.path] = leaf.update.to_dense(), reason
+            leaf.follow_edits()
+
+    def loss(self, reader: str) -> Array:
+        """Returns the ``value`` argument of ``update``. ``reader`` is named in errors."""
+        value = self.extra_args.get("value")
+        if dtypes.dtype_of(value) is None or dtypes.shape_of(value):
+            raise TypeError(
+                f"{reader} needs the loss as a single number, got {value!r}. "
+                "Call update(grads, state, params, value=loss)."
+            )
+        return jnp.asarray(value)
+
+    def check_reduced(self) -> None:
+        """Raises an error if per-example gradients still have their batch axes."""
+        for leaf in (x for x in self if x.param is not None) if self.per_example else ():
+            what = f"the gradient of {quote(leaf.path)}"
+            matching.check_shape(leaf.update, dtypes.shape_of(leaf.param), what, "the parameter")
+
+    def for_init(self) -> "Flow":
+        """Returns the same leaves as ``init`` would see them. The flow must have parameters."""
+        whole = Flow.of_params(None if self.params is None else self.params.tree)
+        own = whole.only({x for x in whole.leaves if self.grads.covering(x) in self.leaves})
+        for path in own.leaves.keys() & self.leaves.keys():  # A wrapper may have replaced these.
+            own.leaves[path].param = own.leaves[path].update = self.leaves[path].param
+        return own
+
+    def copy(self) -> "Flow":
+        """Returns a flow with copies of the leaves, which a ``lax.cond`` branch may change."""
+        leaves = {path: dataclasses.replace(leaf) for path, leaf in self.leaves.items()}
+        return dataclasses.replace(self, leaves=leaves)
+
+    @property
+    def reference(self) -> Leaves:
+        """The tree that selectors see: the parameters, or else the gradients."""
+        if self.params is not None:
+            return self.params
+        shapes = {
+            path: jax.ShapeDtypeStruct(grad.shape, grad.dtype)
+            for path, grad in self.grads.items()
+            if isinstance(grad, SparseRows)
+        }
+        return Leaves(self.grads.rebuild({**self.grads, **shapes}))
+
+    def select(self, selector: Selector, what: str) -> set[Path]:
+        return select(selector, self.reference, what, whole=self.params is not None)
+
+    def only(self, paths: Collection[Path]) -> "Flow":
+        leaves = {path: leaf for path, leaf in self.leaves.items() if path in paths}
+        return dataclasses.replace(self, leaves=leaves)
+
+    def part(self, paths: Collection[Path]) -> "Flow":
+        """Returns these leaves, as ``only`` does, and any ``None`` gradient that covers them."""
+        above = {path[:length] for path in paths for length in range(len(path))}
+        return self.only(above.union(paths))
+
+    def own_extra_args(self) -> dict[str, Any]:
+        """Returns the extra arguments. In any gradient-shaped one, other leaves are masked out."""
+
+        def own(argument: PyTree) -> PyTree:
+            leaves = Leaves(argument)
+            if leaves.keys() != self.grads.keys():
+                return argument
+            others = {path: MaskedNode() for path, x in leaves.items() if dtypes.is_trainable(x)}
+            return leaves.rebuild(others | {path: leaves[path] for path in self.leaves})
+
+        return {name: own(argument) for name, argument in self.extra_args.items()}
+
+    def updates(self) -> Updates:
+        """Returns the finished updates, in the structure of the gradients."""
+        updates = {}
+        for path, leaf in self.leaves.items():
+            leaf.settle()
+            grad = self.grads[path]
+            if leaf.update is not None:
+                updates[path] = sealed(leaf.update) if leaf.is_sparse else leaf.update
+            elif dtypes.dtype_of(grad) is not None:
+                # Zeros and not None, so that code which adds with `p + u` leaves integers alone.
+                like = grad if leaf.param is None else leaf.param
+                usable = dtypes.is_kind(like, jnp.number) or dtypes.is_kind(like, jnp.bool_)
+                dtype = dtypes.dtype_of(like) if usable else jnp.int32
+                updates[path] = jnp.zeros(dtypes.shape_of(grad), dtype)
+        return self.grads.rebuild(updates)
+
+
+def _as_update(
+    grad: ArrayLike | SparseRows | None, path: Path, *, coalesce: bool
+) -> Array | SparseRows | None:
+    if grad is None:
+        return None
+    matching.check_is_array(grad, path, "gradient")
+    if isinstance(grad, SparseRows):
+        return checked_rows(grad, path, coalesce=coalesce)
+    if dtypes.is_trainable(grad):
+        return jnp.asarray(grad)
+    return jnp.asarray(grad, jnp.float32) if dtypes.is_kind(grad, jnp.integer) else None
+
+
+def checked_rows(rows: SparseRows, path: Path, *, coalesce: bool = True) -> SparseRows:
+    """Checks the rows and flattens their ids, coalescing if asked. Errors name the leaf's path."""
+    try:
+        rows = unsealed(rows)
+        return rows.coalesce() if coalesce else rows
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"at {quote(path)}, {error}") from None

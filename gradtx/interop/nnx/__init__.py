@@ -1,0 +1,1 @@
+"""The code behind ``gradtx.nnx``. No other folder imports Flax."""

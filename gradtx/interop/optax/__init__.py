@@ -1,0 +1,1 @@
+"""gradtx's optimizers as optax's own types."""
