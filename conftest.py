@@ -35,9 +35,6 @@ def pytest_collection_modifyitems(items):
                 is_quick = case.callspec.id in marker.args if marker.args else index == 0
                 if not is_quick:
                     case.add_marker("slow")
-            # An odd stride also alternates between the values of a two-valued parameter.
-            if index % 5 and case.get_closest_marker("slow"):
-                case.add_marker("weekly")
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from gradtx import contrib, schedules, transforms, tree, tree_utils
+from gradtx import schedules, transforms
 from gradtx.base.aliases import OptState, Params, ScalarOrSchedule, Schedule, Updates
 from gradtx.combinators.accumulate import MultiSteps, MultiStepsState, ShouldSkipUpdateFunction
 from gradtx.combinators.chain import chain, named_chain
@@ -26,8 +26,6 @@ from gradtx.combinators.lookahead import lookahead
 from gradtx.combinators.mask import masked, selective_transform
 from gradtx.combinators.partition import partition
 from gradtx.combinators.precision import dynamic_loss_scale, master_weights, scale_loss
-from gradtx.config.registry import register
-from gradtx.core.apply_gradients import apply_gradients
 from gradtx.core.apply_updates import apply_updates
 from gradtx.core.foreign import stateless, stateless_with_tree_map, with_extra_args_support
 from gradtx.core.min_rank import min_rank
@@ -44,10 +42,7 @@ from gradtx.core.transformation import (
     init_empty_state,
 )
 from gradtx.engine.slow_weights import LookaheadParams
-from gradtx.interop.importers.api import from_config, load_config, to_config
-from gradtx.interop.importers.torch_run.api import from_torch
 from gradtx.interop.masked_node import MaskedNode
-from gradtx.interop.optax.as_optax import as_optax
 from gradtx.interop.optax_names import other_names as _other_names
 from gradtx.line_search.stages import (
     ZoomLinesearchInfo,
@@ -97,21 +92,9 @@ from gradtx.schedules import (
     warmup_stable_decay_schedule,
 )
 from gradtx.schedules.plot import plot_schedule
-from gradtx.sparse.autodiff import explain_sparsity, grad, value_and_grad
 from gradtx.sparse.collective import all_reduce
 from gradtx.sparse.lookup import lookup
 from gradtx.sparse.rows import SparseRows
-from gradtx.state.flush import averaged_params, flush
-from gradtx.state.hyperparams import hyperparams, set_hyperparams
-from gradtx.state.metrics import metrics
-from gradtx.state.migrate import migrate
-from gradtx.state.reset import reset
-from gradtx.state.shardings import state_shardings
-from gradtx.state.summary import summary
-from gradtx.state.up_to_date import up_to_date
-from gradtx.train_state.state import TrainState
-from gradtx.training.api import train_step
-from gradtx.training.copies import explain_copies
 from gradtx.transforms.adam import scale_by_adam, scale_by_rowwise_adam
 from gradtx.transforms.adam_variants import (
     scale_by_adamax,
@@ -172,14 +155,6 @@ from gradtx.transforms.scale import (
 from gradtx.transforms.sign import scale_by_lion, scale_by_rprop, scale_by_sign
 from gradtx.transforms.sm3 import scale_by_sm3
 from gradtx.transforms.tracking import incremental_update, moving_average, periodic_update
-from gradtx.tree_utils.map_params import tree_map_params
-from gradtx.tree_utils.moments import (
-    bias_correction,
-    safe_increment,
-    update_infinity_moment,
-    update_moment,
-    update_moment_per_elem_norm,
-)
 
 __version__ = "0.1.0"
 
@@ -187,7 +162,6 @@ __version__ = "0.1.0"
 multi_transform = partition
 inject_stateful_hyperparams = inject_hyperparams
 InjectStatefulHyperparamsState = InjectHyperparamsState
-safe_int32_increment = safe_increment
 
 __all__ = [
     "ApplyIfFiniteState",
@@ -390,13 +364,67 @@ __all__ = [
     "zero_nans",
 ]
 
+# These are imported on first use, so that a program pays only for what it needs.
 if TYPE_CHECKING:
-    import gradtx.nnx as nnx  # noqa: F401
+    from gradtx import contrib, nnx, tree, tree_utils  # noqa: F401
+    from gradtx.config.registry import register
+    from gradtx.core.apply_gradients import apply_gradients
+    from gradtx.interop.importers.api import from_config, load_config, to_config
+    from gradtx.interop.importers.torch_run.api import from_torch
+    from gradtx.interop.optax.as_optax import as_optax
+    from gradtx.sparse.autodiff import explain_sparsity, grad, value_and_grad
+    from gradtx.state.flush import averaged_params, flush, up_to_date
+    from gradtx.state.hyperparams import hyperparams, set_hyperparams
+    from gradtx.state.metrics import metrics
+    from gradtx.state.migrate import migrate
+    from gradtx.state.reset import reset
+    from gradtx.state.shardings import state_shardings
+    from gradtx.state.summary import summary
+    from gradtx.train_state.state import TrainState
+    from gradtx.training.api import train_step
+    from gradtx.training.copies import explain_copies
+    from gradtx.tree_utils.map_params import tree_map_params
+    from gradtx.tree_utils.moments import (
+        bias_correction,
+        safe_increment,
+        safe_int32_increment,
+        update_infinity_moment,
+        update_moment,
+        update_moment_per_elem_norm,
+    )
 else:
+    _LATER = {
+        "config.registry": "register",
+        "core.apply_gradients": "apply_gradients",
+        "interop.importers.api": "from_config load_config to_config",
+        "interop.importers.torch_run.api": "from_torch",
+        "interop.optax.as_optax": "as_optax",
+        "sparse.autodiff": "explain_sparsity grad value_and_grad",
+        "state.flush": "averaged_params flush up_to_date",
+        "state.hyperparams": "hyperparams set_hyperparams",
+        "state.metrics": "metrics",
+        "state.migrate": "migrate",
+        "state.reset": "reset",
+        "state.shardings": "state_shardings",
+        "state.summary": "summary",
+        "train_state.state": "TrainState",
+        "training.api": "train_step",
+        "training.copies": "explain_copies",
+        "tree_utils.map_params": "tree_map_params",
+        "tree_utils.moments": "bias_correction safe_increment safe_int32_increment "
+        "update_infinity_moment update_moment update_moment_per_elem_norm",
+    }
     _missing = _other_names(
         __name__, __all__, {"gradtx.contrib": ("differentially_private_aggregate", "dpsgd")}
     )
 
     def __getattr__(name: str) -> object:
-        # That module imports Flax, so it waits until it is used.
-        return importlib.import_module("gradtx.nnx") if name == "nnx" else _missing(name)
+        if name in ("contrib", "nnx", "tree", "tree_utils"):
+            return importlib.import_module(f"gradtx.{name}")
+        for module in (x for x, names in _LATER.items() if name in names.split()):
+            globals()[name] = getattr(importlib.import_module(f"gradtx.{module}"), name)
+            return globals()[name]
+        return _missing(name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

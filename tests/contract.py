@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 import gradtx
 from gradtx.core.transformation import pipeline_of
-from gradtx.engine.rule_stage import Runner
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.testing import CHECKS, check_contract
 from tests.catalogue import TRANSFORMS, WITH_MORE_INPUTS, name
 
@@ -23,7 +23,7 @@ IN_A_RECIPE = {
     type(stage.value).__name__
     for tx in TRANSFORMS + WITH_MORE_INPUTS
     for stage in pipeline_of(tx).walk()
-    if isinstance(stage, Runner) and stage.recipe
+    if isinstance(stage, RuleStage) and stage.recipe
 }
 SKIPPED = {
     "densify": ["no_table_scratch"],

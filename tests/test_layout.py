@@ -1,48 +1,38 @@
 import ast
 import graphlib
+import os
 import re
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 import gradtx
 
 PACKAGE = Path(gradtx.__file__).parent
-LAYERS = [
-    "aliases",
-    "frameworks",
-    "optax_names",
-    "masked_node",
-    "containers",
-    "paths",
-    "dtypes",
-    "meshes",
-    "jax_internals",
-    "jaxprs",
-    "mutation",
-    "selectors",
-    "sparse",
-    "core",
-    "schedules",
-    "transforms",
-    "line_search",
-    "combinators",
-    "optimizers",
-    "contrib",
-    "state",
-    "tree_utils",
-    "tree",
-    "config",
-    "copies",
-    "training",
-    "train_state",
-    "nnx",
-    "testing",
-    "__init__",
-    "examples",
-]
+# Each may import those before it.
+LAYERS = """
+    base sparse rule storage engine backends catch_up core schedules transforms line_search
+    combinators optimizers contrib state tree_utils tree interop.rules config interop.importers
+    interop.optax training train_state interop.nnx nnx testing __init__ examples
+""".split()  # noqa: SIM905
+
+
+def layer_of(module):
+    """The files directly in interop/ are as free to import as those of base/."""
+    name = module.removeprefix("gradtx").strip(".")
+    found = [x for x in LAYERS if f"{name}.".startswith(f"{x}.")]
+    return (
+        LAYERS.index(found[0])
+        if found
+        else 0
+        if name.startswith("interop")
+        else LAYERS.index("__init__")
+    )
 
 
 def imports(file):
@@ -55,11 +45,10 @@ def imports(file):
 
 def test_each_layer_imports_only_from_those_above_it_and_only_public_jax():
     for file in PACKAGE.rglob("*.py"):
-        own = LAYERS.index(file.relative_to(PACKAGE).parts[0].removesuffix(".py"))
         for name in imports(file):
-            package, layer, *_ = [*name.split("."), "__init__"]
-            assert package != "gradtx" or LAYERS.index(layer) <= own, f"{file} imports {name}"
-            assert package != "optax" or file.name == "as_optax.py", file  # For an annotation.
+            package = name.partition(".")[0]
+            assert package != "gradtx" or layer_of(name) <= layer_of(module_of(file)), (file, name)
+            assert package not in ("optax", "flax") or file.stem == "nnx" or "interop" in file.parts
             assert "._src" not in name, file
 
 
@@ -79,25 +68,56 @@ def test_no_files_import_each_other_in_a_circle_not_even_for_type_checking():
     assert order.index("gradtx.engine.leaf_step") < order.index("gradtx.core.rule")
 
 
-def test_each_folder_of_the_core_imports_only_from_those_above_it():
-    folders = ["spec", "leaf", "backends", "tree"]
-    for number, folder in enumerate(folders):
-        for file in (PACKAGE / "core" / folder).rglob("*.py"):
-            used = {x.split(".")[2] for x in imports(file) if x.startswith("gradtx.core.")}
-            assert used <= set(folders[: number + 1]), file
+def test_few_modules_stand_loose_and_few_files_outside_catch_up_import_it():
+    assert len(list(PACKAGE.glob("*.py"))) <= 6
+    outside = (file for file in PACKAGE.rglob("*.py") if file.parent.name != "catch_up")
+    users = [x for x in outside if any(name.startswith("gradtx.catch_up") for name in imports(x))]
+    assert 0 < len(users) <= 12, users
+
+
+def entered(fn):
+    """The package's files that ``fn`` enters, and how many of its frames end in a rule's apply."""
+    files, depths = set(), [0]
+
+    def watch(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(str(PACKAGE)):
+            files.add(frame.f_code.co_filename)
+            if frame.f_code.co_qualname == "scale_by_adam.apply":
+                stack = [x.f_code.co_filename for x, _ in traceback.walk_stack(frame)]
+                depths.append(sum(x.startswith(str(PACKAGE)) for x in stack))
+
+    sys.setprofile(watch)
+    try:
+        fn()
+    finally:
+        sys.setprofile(None)
+    return files, max(depths)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.make_jaxpr], ids=["eager", "jit"])
+def test_a_dense_adam_update_enters_at_most_25_files_and_10_frames(wrap):
+    tx, params = gradtx.adam(0.1), {"w": jnp.ones((41, 3)), "b": jnp.ones(41)}
+    state = tx.init(params)
+    files, depth = entered(lambda: wrap(tx.update)(params, state, params))
+    assert len(files) <= 25, files
+    assert 0 < depth <= 10
+
+
+def test_apply_is_as_near_where_the_leaves_share_a_trace():
+    tx, params = gradtx.adam(0.1), [jnp.ones(20_000)] * 3
+    state = tx.init(params)
+    assert 0 < entered(lambda: jax.make_jaxpr(tx.update)(params, state))[1] <= 10
 
 
 def test_one_file_holds_what_depends_on_jaxs_version_and_extension_points():
-    pattern = re.compile(r"jax\.extend|jax\.interpreters|jax\.__version")
+    pattern = re.compile(r"jax\.core|jax\.extend|jax\.interpreters|jax\.__version")
     users = [file.name for file in PACKAGE.rglob("*.py") if pattern.search(file.read_text())]
     assert users == ["jax_internals.py"]
 
 
 def test_no_rule_knows_about_xla_or_storage():
     for file in [*(PACKAGE / "transforms").glob("*.py"), *(PACKAGE / "optimizers").glob("*.py")]:
-        assert not re.search(r"as_stored|barrier|fence|XLA|backends|narrow\b", file.read_text()), (
-            file
-        )
+        assert not re.search(r"barrier|fence|XLA|backends|narrow\b", file.read_text()), file
 
 
 def test_no_value_is_changed_through_vars():
@@ -114,8 +134,17 @@ def test_a_rule_shows_at_most_18_members():
     assert len([name for name in dir(gradtx.Rule()) if not name.startswith("_")]) <= 18
 
 
+def test_importing_gradtx_creates_no_array_and_leaves_the_larger_tools_for_later():
+    code = "import sys, gradtx; early = list(sys.modules); from gradtx import *; print(*early)"
+    env = {**os.environ, "JAX_PLATFORMS": "none"}  # Creating an array would then be an error.
+    command = [sys.executable, "-c", code]
+    early = subprocess.check_output(command, cwd=PACKAGE.parent, env=env, text=True).split()
+    later = "contrib", "state", "training", "config", "interop.importers", "backends.native"
+    assert not {f"gradtx.{x}" for x in later} & set(early)
+
+
 def test_importing_gradtx_imports_no_other_framework():
-    code = "import sys, gradtx; print(*sys.modules)"
+    code = "import sys; from gradtx import *; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True)
     assert not {"optax", "flax", "equinox", "orbax", "chex", "matplotlib"} & set(loaded.split())
     # `make check-device` runs on machines that lack these.

@@ -1,1 +1,1 @@
-"""The back ends, which run a leaf's step on whole arrays, or on the rows that have a gradient."""
+"""The back ends, which implement ``engine/backend.py``: XLA, and native kernels for the CPU."""

@@ -14,7 +14,7 @@ from jax import Array, lax
 from gradtx.backends.program import Program, size_of
 from gradtx.base import jaxprs
 from gradtx.base.jaxprs import Node
-from gradtx.catch_up.rows import CLOCK, HISTORY
+from gradtx.rule.slots import CLOCK
 from gradtx.sparse.fence import never_repeated
 
 
@@ -24,9 +24,9 @@ def elementwise_part(program: Program) -> set[Node] | None:
     Returns ``None`` otherwise, or if the step writes no slot. XLA writes the operand of a reduction
     to memory anyway, so recomputing that operand would only cost time.
     """
-    inputs, size = program.inputs, size_of(program.inputs.grad)
-    slots = {key: arrays for key, arrays in inputs.slots.items() if key not in (CLOCK, HISTORY)}
-    arrays = jax.tree.leaves((inputs.grad, inputs.param, inputs.drift, slots))
+    inputs, size = program.inputs, size_of(program.inputs.update)
+    slots = {key: arrays for key, arrays in inputs.slots.items() if key != CLOCK}
+    arrays = jax.tree.leaves((inputs.update, inputs.param, inputs.drift, slots))
     part = jaxprs.downstream(program.nodes, (node for node in arrays if size_of(node) == size))
     is_elementwise = all(size_of(x) == size and x.operation != "dot_general" for x in part)
     return part if is_elementwise and program.outputs.slots else None

@@ -7,7 +7,7 @@ timestamp up to date.
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,21 +18,21 @@ from gradtx.base.aliases import OptState
 from gradtx.base.paths import Leaves
 from gradtx.catch_up import history, recording
 from gradtx.catch_up.history import WEIGHTS, HistoryLayout
-from gradtx.catch_up.rows import CLOCK, HISTORY, LAST_STEP
+from gradtx.catch_up.lagging_rows import LaggingRows
+from gradtx.catch_up.rows import HISTORY, LAST_FLUSH, LAST_STEP
 from gradtx.engine import matching
 from gradtx.engine.flow import Flow
 from gradtx.engine.layout import Entry, Layout, Role, codecs_of, keys_of
-from gradtx.engine.rule_stage import LeafRunner
+from gradtx.engine.nested import Keys
+from gradtx.engine.pipeline import Pipeline
+from gradtx.engine.rule_stage import BoundRule, RuleStage, joins_runs
+from gradtx.engine.seam import ClockStage
 from gradtx.engine.stage import Stage
 from gradtx.engine.store import SlotStore, counted_paths, init_slots
-from gradtx.rule.idle import FINER_TERMS, MOVES_IDLE_ROWS, NEEDS_CATCH_UP, Idle
-from gradtx.rule.slots import LEAF_COUNTS, Shape, Slot, StageState
-from gradtx.sparse.indexing import is_known_greater, is_tall_stack
+from gradtx.rule.idle import FINER_TERMS, NEEDS_CATCH_UP, Idle
+from gradtx.rule.slots import CLOCK, LEAF_COUNTS, Shape, Slot, StageState
+from gradtx.sparse.indexing import is_known_greater, tracked_depth
 from gradtx.storage.codec import Codec
-
-LAST_FLUSH = "last_flush"
-IN_FORMAT_1 = "last_tree_step"
-"""A key that identifies a clock's state as being in the old format 1."""
 
 TOO_SMALL = "it is so small that a dense step costs no more"
 """Why a leaf has no timestamps under ``TrainState``."""
@@ -42,11 +42,7 @@ _MIN_ROWS, _MIN_SIZE = 1000, 8000
 
 
 def _stamped_axes(shape: Shape) -> Shape:
-    """Returns the axes that have timestamps: the first, or the first two for stacked tables.
-
-    Other weights of rank 3 catch up exactly with one timestamp for each slice of the first axis.
-    """
-    return tuple(range(len(shape)))[: 2 if is_tall_stack(shape) else 1]
+    return tuple(range(len(shape)))[: tracked_depth(shape)]
 
 
 def _span(shape: Shape) -> int:
@@ -66,40 +62,33 @@ def _is_large(shape: Shape) -> bool:
     return not (is_known_greater(_MIN_ROWS, rows) or is_known_greater(_MIN_SIZE, math.prod(shape)))
 
 
-class Clock(Stage):
+class Clock(ClockStage):
     """The stage that owns a chain's timestamps and histories.
 
     It counts only a leaf's sparse steps. A dense step moves all the rows together, so it leaves
     their timestamps and the history alone.
 
     Attributes:
-        rules: The chain's rules that take part in catch-up, by their key in the state.
-        first: The key of the first of those rules. Rows catch up in the run that holds it.
-        moves_idle_rows: Whether the weights of an idle row lag, and not only its slots.
         is_automatic: Whether ``TrainState`` has turned catch-up on. The clock then covers only the
             large leaves, and records the finer terms.
     """
 
-    is_clock = True
+    why_dense = TOO_SMALL
 
-    def __init__(self, rules: Mapping[str, LeafRunner]) -> None:
+    def __init__(self, rules: Mapping[str, RuleStage]) -> None:
         self.rules = rules
-        self.first = next(iter(rules))
-        self.moves_idle_rows = any(runner.when_idle in MOVES_IDLE_ROWS for runner in rules.values())
-        self.is_automatic = any(runner.catch_up for runner in rules.values())
+        self.is_automatic = any(stage.catch_up for stage in rules.values())
 
     @classmethod
     def for_stages(cls, stages: Mapping[str, Stage]) -> "Clock | None":
         """Returns the clock that these stages need, or ``None`` if none of them catches up."""
-        rules: dict[str, LeafRunner] = {}
+        rules: dict[str, RuleStage] = {}
         requires_catch_up = any(stage.requires_catch_up for stage in stages.values())
         for name, stage in stages.items():
             takes_part = stage.when_idle in NEEDS_CATCH_UP and (
                 stage.catches_up or requires_catch_up
             )
-            if isinstance(stage, LeafRunner) and (
-                takes_part or (rules and stage.when_idle is Idle.SCALES)
-            ):
+            if joins_runs(stage) and (takes_part or (rules and stage.when_idle is Idle.SCALES)):
                 rules[name] = stage
         return cls(rules) if rules else None
 
@@ -111,8 +100,8 @@ class Clock(Stage):
     def history_layout(self) -> HistoryLayout:
         """What each row of a history holds."""
         variables, terms, factors = [WEIGHTS], [], []
-        for key, runner in self.rules.items():
-            rule, role = runner.rule, runner.when_idle
+        for key, stage in self.rules.items():
+            rule, role = stage.rule, stage.when_idle
             if role in (Idle.FADES, Idle.COASTS):
                 start = rule.idle_start()
                 factors += [((key, name), float(value)) for name, value in start.items()]
@@ -150,10 +139,8 @@ class Clock(Stage):
 
     def init_stage(self, flow: Flow) -> dict[str, Any]:
         flow = self.acts_on(flow)
-        state, start = (
-            init_slots(codecs_of(self.layout()), flow),
-            self.history_layout.start()[:, None],
-        )
+        state = init_slots(codecs_of(self.layout()), flow)
+        start = self.history_layout.start()[:, None]
         histories = {
             leaf.path: jnp.tile(jnp.asarray(start, dtypes.real(leaf.dtype)), (1, _span(shape)))
             for leaf in flow
@@ -163,21 +150,15 @@ class Clock(Stage):
         return {**state, LAST_FLUSH: jnp.zeros_like(state[LEAF_COUNTS])}
 
     def check_stage_state(self, state: OptState) -> None:
-        if isinstance(state, Mapping) and IN_FORMAT_1 in state:
-            raise ValueError(
-                "this state's catch_up entry is in format 1. Convert it once, with "
-                "params, state = gradtx.flush(tx, params, state)."
-            )
         matching.check_keys(state, keys_of(self.layout()), repr(CLOCK))
 
-    def store(self, flow: Flow, state: StageState) -> SlotStore:
-        return SlotStore(codecs_of(self.layout()), state, self.acts_on(flow), CLOCK)
+    def lagging(
+        self, flow: Flow, states: Mapping[str, StageState], stepping: Sequence[BoundRule] = ()
+    ) -> LaggingRows:
+        store = SlotStore(codecs_of(self.layout()), states[CLOCK], self.acts_on(flow), CLOCK)
+        return LaggingRows(self.rules, self.history_layout, store, flow, states, stepping)
 
     def recorded(self, flow: Flow, before: StageState, state: StageState) -> StageState:
-        """Returns the clock's state with this step added to the histories.
-
-        Call it once the flow has been through every stage. ``before`` is the state before the step.
-        """
         if not (leaves := [leaf for leaf in flow.leaves.values() if leaf.records is not None]):
             return state
         old, paths = Leaves(state[HISTORY]), counted_paths([Leaves(state[LAST_STEP])])
@@ -186,3 +167,8 @@ class Clock(Stage):
         for leaf in leaves:
             leaf.records = None
         return {**state, HISTORY: old.rebuild({**old, **new})}
+
+
+def clocks_of(pipeline: Pipeline) -> dict[Keys, Clock]:
+    """Returns the clock of each chain that has one, by the keys of its state."""
+    return {part.keys: part.stage for part in pipeline.parts() if isinstance(part.stage, Clock)}

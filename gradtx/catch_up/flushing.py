@@ -2,75 +2,57 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.backends import dispatch, xla
-from gradtx.backends.batch import Batch, Member, Result
-from gradtx.backends.dispatch import Kernels
+from gradtx.backends import xla
 from gradtx.base import dtypes
 from gradtx.base.jax_internals import CPU_KEEPS_BARRIERS, Tracer
 from gradtx.base.paths import Path
 from gradtx.catch_up.lagging_rows import LaggingRows
-from gradtx.catch_up.rows import HISTORY
+from gradtx.engine.backend import Backend
 from gradtx.engine.flow import Leaf
-from gradtx.engine.leaf_step import LeafStep
-from gradtx.engine.reuse import is_safe_to_cache
-from gradtx.rule.slots import Arrays
+from gradtx.engine.leaf_step import Goal, LeafArrays, LeafStep
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows, coalesced_rows, row_count, zero_rows
 from gradtx.storage.weights import add_update, followed
 
 _CHUNK_ELEMENTS, _CHUNK_ROWS = 2**20, 2**17
 
-_ParamAndSlots: TypeAlias = tuple[Array, dict[str, Arrays]]
-
-
-class Tables(NamedTuple):
-    """The arrays of one leaf that a flush changes.
-
-    Attributes:
-        param: The weights.
-        rounded: The model's low-precision weights, if ``param`` is a master copy.
-        slots: The slots and timestamps, by stage.
-    """
-
-    param: Array
-    rounded: Array | None
-    slots: Mapping[str, Arrays]
+_Leaf: TypeAlias = LeafArrays[Array]
 
 
 def flush_tables(lagging: LaggingRows) -> None:
     """Flushes the flow's leaves. Large ones go in chunks, to keep temporary memory small."""
-    leaves = filter(lagging.tracks, lagging.flow)
-    _flush(lagging, [in_chunks(lagging, leaf) for leaf in leaves], None)
+    _flush(lagging, [in_chunks(lagging, leaf) for leaf in lagging.leaves()], xla.Xla())
 
 
-def flush_dense_leaves(lagging: LaggingRows, *, may_fuse: bool) -> None:
+def flush_dense_leaves(lagging: LaggingRows, backend: Backend) -> None:
     """Flushes without chunks, for use inside a step, where it seldom runs and must compile fast."""
-    leaves = [_with_dense_update(leaf) for leaf in lagging.flow if lagging.tracks(leaf)]
-    _flush(lagging, leaves, Kernels() if may_fuse else None)
+    _flush(lagging, list(map(_with_dense_update, lagging.leaves())), backend)
 
 
-def _flush(lagging: LaggingRows, leaves: Sequence[Leaf], kernels: Kernels | None) -> None:
+def _flush(lagging: LaggingRows, leaves: Sequence[Leaf], backend: Backend) -> None:
     """Flushes the leaves if any of them lags, and otherwise runs nothing."""
     if not leaves:
         return
     any_lag, tables = lagging.any_lag(leaves), {x.path: tables_of(lagging, x) for x in leaves}
     by_type: dict[Hashable, list[Leaf]] = {}
     for leaf in leaves:
-        arrays, structure = jax.tree.flatten(leaf.member(lagging.slots(leaf)))
+        arrays, structure = jax.tree.flatten(lagging.arrays(leaf))
         by_type.setdefault((structure, *map(jax.typeof, arrays)), []).append(leaf)
 
-    def run(old: dict[Path, Tables]) -> dict[Path, Tables]:
-        new: dict[Path, Tables] = {}
+    def run(old: dict[Path, _Leaf]) -> dict[Path, _Leaf]:
+        new: dict[Path, _Leaf] = {}
         for group in by_type.values():
-            step, batch = lagging.catch_up_step(group, only_reads=False)
-            new |= caught_up(step, batch, {leaf.path: old[leaf.path] for leaf in group}, kernels)
+            step = lagging.step_without_rules(group, Goal.FLUSH)
+            arrays = [lagging.arrays(leaf, lagging.seed(leaf)) for leaf in group]
+            flushed = caught_up(step, arrays, [old[leaf.path] for leaf in group], backend)
+            new |= zip(step.paths, flushed, strict=True)
         return new
 
     if isinstance(any_lag, Tracer):
@@ -81,12 +63,13 @@ def _flush(lagging: LaggingRows, leaves: Sequence[Leaf], kernels: Kernels | None
         store_flushed(lagging, lagging.flow.leaves[path], flushed)
 
 
-def tables_of(lagging: LaggingRows, leaf: Leaf) -> Tables:
+def tables_of(lagging: LaggingRows, leaf: Leaf) -> _Leaf:
+    """Returns the arrays that a flush changes: the weights, the slots and the timestamps."""
     slots = {key: store.get(leaf) for key, store in lagging.stores(leaf).items()}
-    return jax.tree.map(jnp.asarray, Tables(leaf.param, leaf.rounded, slots))
+    return jax.tree.map(jnp.asarray, LeafArrays(None, slots, leaf.param, rounded=leaf.rounded))
 
 
-def store_flushed(lagging: LaggingRows, leaf: Leaf, flushed: Tables) -> None:
+def store_flushed(lagging: LaggingRows, leaf: Leaf, flushed: _Leaf) -> None:
     """Writes a flush's result into the leaf and the stores."""
     leaf.param, leaf.rounded = flushed.param, flushed.rounded
     for key, store in lagging.stores(leaf).items():
@@ -120,51 +103,47 @@ def _with_dense_update(leaf: Leaf) -> Leaf:
 
 
 def caught_up(
-    step: LeafStep, batch: Batch, tables: Mapping[Path, Tables], kernels: Kernels | None
-) -> dict[Path, Tables]:
-    """Runs a ``LaggingRows.catch_up_step`` on ``tables``, instead of on the batch's arrays."""
-    members = [
-        member._replace(param=_with_edits(old), rounded=None, slots={**member.slots, **old.slots})
-        for member, old in zip(batch.members, tables.values(), strict=True)
+    step: LeafStep, leaves: Sequence[_Leaf], tables: Sequence[_Leaf], backend: Backend
+) -> list[_Leaf]:
+    """Runs a flush's step on ``leaves``, with their weights and slots taken from ``tables``."""
+    given = [
+        leaf._replace(param=_with_edits(old), rounded=None, slots=old.slots)
+        for leaf, old in zip(leaves, tables, strict=True)
     ]
-    batch = batch._replace(members=members)
-    if isinstance(members[0].grad, SparseRows):
-        results = [_chunk_by_chunk(step, batch.only(n, n + 1)) for n in range(len(members))]
+    if isinstance(given[0].update, SparseRows):
+        results = [_chunk_by_chunk(step.only([n]), leaf) for n, leaf in enumerate(given)]
     else:
-        reusable = is_safe_to_cache(step.rules)
-        done = dispatch.run(step, batch, list(tables), kernels, reusable=reusable)
-        results = list(map(_applied, members, done))
-    return {
-        path: Tables(
-            param, old.rounded if old.rounded is None else param.astype(old.rounded.dtype), slots
-        )
-        for (path, old), (param, slots) in zip(tables.items(), results, strict=True)
-    }
+        results = list(map(_applied, given, backend.run(step, given)))
+    return [
+        new
+        if old.rounded is None
+        else new._replace(rounded=jnp.asarray(new.param, old.rounded.dtype))
+        for old, new in zip(tables, results, strict=True)
+    ]
 
 
-def _with_edits(tables: Tables) -> Array:
-    return tables.param if tables.rounded is None else followed(tables.param, tables.rounded)
-
-
-def _applied(member: Member, result: Result) -> _ParamAndSlots:
-    param = (
-        add_update(member.param, result.update, member.seed)
-        if result.param is None
-        else result.param
+def _with_edits(tables: LeafArrays[Any]) -> Any:
+    return (
+        tables.param
+        if tables.rounded is None
+        else followed(cast(Array, tables.param), tables.rounded)
     )
-    return param, dict(result.slots)
 
 
-def _chunk_by_chunk(step: LeafStep, batch: Batch) -> _ParamAndSlots:
-    (member,) = batch.members
-    size, total = len(member.grad.indices), row_count(member.grad.num_rows)
+def _applied(old: _Leaf, new: _Leaf) -> _Leaf:
+    param = add_update(old.param, new.update, old.seed) if new.param is None else new.param
+    return LeafArrays(None, {**old.slots, **new.slots}, param)
 
-    def chunk(number: Array, tables: _ParamAndSlots) -> _ParamAndSlots:
-        dtype, (param, slots) = indexing.id_dtype(total), tables
+
+def _chunk_by_chunk(step: LeafStep, leaf: _Leaf) -> _Leaf:
+    blank = leaf.update
+    size, total = len(blank.indices), row_count(blank.num_rows)
+
+    def chunk(number: Array, tables: _Leaf) -> _Leaf:
+        dtype = indexing.id_dtype(total)
         ids = indexing.clean_ids(number.astype(dtype) * size + jnp.arange(size, dtype=dtype), total)
-        rows = coalesced_rows(ids, member.grad.values, member.grad.num_rows)
-        own = member._replace(grad=rows, param=param, slots={**member.slots, **slots})
-        return _applied(own, xla.run_directly(step, batch._replace(members=[own])))
+        rows = coalesced_rows(ids, blank.values, blank.num_rows)
+        own = leaf._replace(update=rows, param=tables.param, slots=tables.slots)
+        return _applied(own, xla.run_directly(step, own))
 
-    slots = {key: arrays for key, arrays in member.slots.items() if key != HISTORY}
-    return lax.fori_loop(0, -(-total // size), chunk, (member.param, slots))
+    return lax.fori_loop(0, -(-total // size), chunk, LeafArrays(None, leaf.slots, leaf.param))

@@ -10,7 +10,7 @@ hyperparameters. The record is therefore right however the hyperparameters chang
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -21,7 +21,7 @@ from jax import Array, lax
 from gradtx.base import jax_internals
 from gradtx.base.aliases import ArrayLike, DType, PyTree
 from gradtx.base.paths import Path
-from gradtx.engine.rule_step import LeafIndex, Link, RuleScalars
+from gradtx.engine.rule_step import Position, RuleStep
 from gradtx.rule.hyperparameters import with_current_values
 from gradtx.rule.idle import INERT, Idle
 from gradtx.rule.slots import Arrays, Shape
@@ -35,6 +35,7 @@ WEIGHTS: Name = ("", "")
 """The name of the parameter itself, which belongs to no rule."""
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class HistoryLayout:
     """The layout of a history: which coefficient each of its rows holds.
@@ -75,22 +76,6 @@ class HistoryLayout:
         return np.array([[x == source] for x in self.sources], dtype)
 
 
-class StageRecord(NamedTuple):
-    """A record of what one stage did to a leaf in this step, to be replayed on its history.
-
-    Attributes:
-        kind: A key that is equal for records that differ at most in ``leaf_index``.
-        link: The rule, or ``None`` if the stage only multiplied the update by a number.
-        numbers: The rule's ``RuleScalars``, or else that multiplier.
-        leaf_index: The leaf's position in the rule's ``leaf_counts``.
-    """
-
-    kind: Hashable
-    link: Link | None
-    numbers: Any
-    leaf_index: LeafIndex = 0
-
-
 class LeafIdentity(NamedTuple):
     """What a user's rule can observe about a leaf, and so must also see when run on its history."""
 
@@ -99,29 +84,29 @@ class LeafIdentity(NamedTuple):
 
 
 def record_step(
-    plan: tuple[HistoryLayout, Sequence[Link | None], LeafIdentity | None],
+    layout: HistoryLayout,
+    identity: LeafIdentity | None,
     history: Array,
     count: Array,
-    numbers: Sequence[Any],
-    leaf_indices: Sequence[LeafIndex],
+    changes: Sequence[RuleStep | Array],
+    positions: Sequence[Position],
 ) -> Array:
     """Records one step in a leaf's history, and returns the new history.
 
     Args:
-        plan: The static arguments: the history's layout, each record's link, and the leaf's path
-            and row shape if a user's rule may depend on them.
+        layout: What each row of the history holds.
+        identity: The leaf's path and row shape, if a user's rule may depend on them.
         history: The coefficients, of shape ``[coefficients, span]``.
         count: How many sparse steps the leaf took before this one.
-        numbers: Each record's ``numbers``.
-        leaf_indices: Each record's ``leaf_index``.
+        changes: The ``change`` of each of the step's records.
+        positions: The ``position`` of each.
     """
-    history_layout, links, identity = plan
-    recorder = _HistoryStep(history_layout, history, count, identity)
-    for link, values, leaf_index in zip(links, numbers, leaf_indices, strict=True):
-        if link:
-            recorder.apply_rule(link, values, leaf_index)
+    recorder = _HistoryStep(layout, history, count, identity)
+    for change, position in zip(changes, positions, strict=True):
+        if isinstance(change, RuleStep):
+            recorder.apply_rule(change, position)
         elif recorder.update is not None:
-            recorder.update *= values
+            recorder.update *= change
     return recorder.history().astype(history.dtype)
 
 
@@ -135,43 +120,38 @@ class _HistoryStep:
 
     def __init__(
         self,
-        history_layout: HistoryLayout,
+        layout: HistoryLayout,
         history: Array,
         count: Array,
         identity: LeafIdentity | None,
     ) -> None:
-        self.span, width = history.shape[1], len(history_layout.sources)
+        self.span, width = history.shape[1], len(layout.sources)
         is_new = jnp.arange(self.span, dtype=jnp.int32)[None] == (count & (self.span - 1))
-        rows = jnp.where(is_new, history_layout.start()[:, None].astype(history.dtype), history)
-        self.history_layout, self.dtype, self.identity = history_layout, history.dtype, identity
-        self.variables = {
-            x: rows[n * width :][:width] for n, x in enumerate(history_layout.variables)
-        }
-        self.factors = {name: rows[n] for name, n in history_layout.factor_rows.items()}
+        rows = jnp.where(is_new, layout.start()[:, None].astype(history.dtype), history)
+        self.layout, self.dtype, self.identity = layout, history.dtype, identity
+        self.variables = {x: rows[n * width :][:width] for n, x in enumerate(layout.variables)}
+        self.factors = {name: rows[n] for name, n in layout.factor_rows.items()}
         self.update: Array | None = None
 
-    def apply_rule(self, link: Link, numbers: RuleScalars, leaf_index: LeafIndex) -> None:
-        if link.role in INERT and self.update is None:
+    def apply_rule(self, rule_step: RuleStep, position: Position) -> None:
+        if rule_step.role in INERT and self.update is None:
             return
-        change, key = self.variables[WEIGHTS], link.key
-        weights = self.history_layout.unit(WEIGHTS, self.dtype) + change
-        rule = with_current_values(link.rule, numbers.in_force)
+        change, key = self.variables[WEIGHTS], rule_step.key
+        weights = self.layout.unit(WEIGHTS, self.dtype) + change
+        rule = rule_step.current
         path = self.identity.path if self.identity else ()
         step = Step(
-            link.count(numbers, leaf_index),
+            rule_step.count(position),
             path,
-            numbers.shared,
+            rule_step.shared,
             lambda: self._as_full_rows(weights),
         )
-        if link.role in (Idle.FADES, Idle.COASTS):
+        if rule_step.role in (Idle.FADES, Idle.COASTS):
             terms, factors = self._call_on_full_rows(
                 rule.idle_step, step, (self.span,), _entries_of(key, self.factors)
             )
-            own_terms = (name for name in self.history_layout.terms if name[0] == key)
-            parts = [
-                self.history_layout.unit(x, self.dtype) * self._as_row(terms[x[1]])
-                for x in own_terms
-            ]
+            own_terms = (name for name in self.layout.terms if name[0] == key)
+            parts = [self.layout.unit(x, self.dtype) * self._as_row(terms[x[1]]) for x in own_terms]
             self.update = functools.reduce(jnp.add, parts) if parts else None
             self.factors |= _keyed_by(key, factors)
         else:
@@ -182,8 +162,8 @@ class _HistoryStep:
             self.variables |= _keyed_by(key, slots)
 
     def history(self) -> Array:
-        change, *slots = (self.variables[name] for name in self.history_layout.variables)
-        factors = (self._as_row(self.factors[name]) for name in self.history_layout.factor_rows)
+        change, *slots = (self.variables[name] for name in self.layout.variables)
+        factors = (self._as_row(self.factors[name]) for name in self.layout.factor_rows)
         change = change if self.update is None else change + self.update
         return jnp.concatenate([change, *slots, *factors])
 

@@ -7,26 +7,25 @@ A row *lags* when sparse gradients have skipped it, and it has not yet made up t
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx.backends.batch import Batch
 from gradtx.base import dtypes
 from gradtx.base.paths import Leaves, join, quote
-from gradtx.catch_up.clock import LAST_FLUSH, Clock
+from gradtx.catch_up.history import HistoryLayout
 from gradtx.catch_up.overdue_rows import add_overdue_rows, first_overdue_rows
-from gradtx.catch_up.rows import CLOCK, HISTORY, CatchUp, ClockValues
+from gradtx.catch_up.rows import HISTORY, LAST_FLUSH, CatchUp
 from gradtx.engine import matching
-from gradtx.engine.bound_rule import BoundRule
 from gradtx.engine.flow import Flow, Leaf
-from gradtx.engine.leaf_step import LeafStep, Scalars
-from gradtx.engine.rule_step import RuleScalars
-from gradtx.engine.store import SlotStore, leaf_indices
-from gradtx.rule.slots import Arrays, StageState
+from gradtx.engine.leaf_step import Goal, LeafArrays, LeafStep, Paths
+from gradtx.engine.rule_stage import BoundRule, RuleStage
+from gradtx.engine.store import SlotStore, positions_of
+from gradtx.rule.idle import INERT, MOVES_IDLE_ROWS
+from gradtx.rule.slots import CLOCK, StageState
 from gradtx.sparse.rows import SparseRows, row_shape, was_read_without_catch_up
 from gradtx.storage.rounding import seed_of
 
@@ -37,27 +36,41 @@ class LaggingRows:
     """Holds what lagging rows need to catch up: timestamps, histories and the rules' slots.
 
     Args:
-        clock: The chain's clock.
+        rules: The chain's rules that take part in catch-up.
+        layout: What each row of a history holds.
+        store: The timestamps.
         flow: The leaves of this call.
         states: The state of each stage of the chain, and of the clock.
         stepping: The chain's rules that also take a step in this pass over the leaves.
+
+    Attributes:
+        parts: Those of the rules that have slots.
+        moves: Whether the weights of an idle row lag, and not only its slots.
     """
 
     def __init__(
         self,
-        clock: Clock,
+        rules: Mapping[str, RuleStage],
+        layout: HistoryLayout,
+        store: SlotStore,
         flow: Flow,
         states: Mapping[str, StageState],
-        stepping: Sequence[BoundRule] = (),
+        stepping: Sequence[BoundRule],
     ) -> None:
-        self.clock, self.flow, self.states = clock, flow, states
+        self.rules, self.layout, self.store, self.flow, self.states = (
+            rules,
+            layout,
+            store,
+            flow,
+            states,
+        )
+        self.moves = any(stage.when_idle in MOVES_IDLE_ROWS for stage in rules.values())
         self._stepping = {each.key: each for each in stepping}
         self.parts = [
-            self._stepping.get(key) or BoundRule(key, runner, flow, states[key], steps=False)
-            for key, runner in clock.rules.items()
-            if runner.codecs
+            self._stepping.get(key) or stage.at_rest(key, flow, states[key])
+            for key, stage in rules.items()
+            if stage.codecs
         ]
-        self.store = clock.store(flow, states[CLOCK])
         self.histories = dict(Leaves(states[CLOCK][HISTORY]))
         self.last_flush = jnp.asarray(states[CLOCK][LAST_FLUSH])
         self._first_overdue = functools.cache(
@@ -68,6 +81,9 @@ class LaggingRows:
     def tracks(self, leaf: Leaf) -> bool:
         """Returns whether the leaf has rows that can lag. Scalars and empty arrays have none."""
         return self.store.holds(leaf) and self.histories.get(leaf.path) is not None
+
+    def leaves(self) -> list[Leaf]:
+        return list(filter(self.tracks, self.flow))
 
     def count(self, leaf: Leaf) -> Array:
         """Returns the number of sparse steps that the leaf has taken."""
@@ -89,42 +105,42 @@ class LaggingRows:
 
     def stores(self, leaf: Leaf) -> dict[str, SlotStore]:
         """Returns the stores that hold the leaf's slots and timestamps, by stage."""
+        if not self.tracks(leaf):
+            return {}
         own = {x.key: x.store for x in self.parts if x.store and x.store.holds(leaf)}
         return {**own, CLOCK: self.store}
 
-    def slots(self, leaf: Leaf) -> dict[str, Arrays]:
+    def arrays(self, leaf: Leaf, seed: Array | None = None) -> LeafArrays[Array]:
         """Returns every array that the leaf's catch-up reads, in the form that back ends take."""
-        stored = {key: store.get(leaf) for key, store in self.stores(leaf).items()}
-        return {**stored, HISTORY: {HISTORY: self._history(leaf).ravel()}}
+        slots = {key: store.get(leaf) for key, store in self.stores(leaf).items()}
+        return leaf.arrays(slots, history=self._history(leaf).ravel(), seed=seed)
 
-    def plan(
-        self, leaf: Leaf, *, ticks: bool
-    ) -> tuple[CatchUp, ClockValues, dict[str, RuleScalars]]:
-        """Returns the catch-up function and its scalar inputs, for all leaves of this leaf's type.
-
-        ``ticks`` says whether the call is a sparse step, which advances the timestamps.
-        """
-        parts = [each for each in self.parts if each.key in self.stores(leaf)]
-        links = tuple(each.link(leaf, leaf.dtype) for each in parts)
-        numbers = {x.key: x.numbers(leaf, link.dtype) for x, link in zip(parts, links, strict=True)}
-        (stamp,) = self.store.formats(leaf)
-        catch_up = CatchUp(
-            self.clock.history_layout, links, stamp, self.clock.moves_idle_rows, ticks
+    def for_step(self, leaf: Leaf) -> CatchUp:
+        parts, (stamp,) = (
+            [x for x in self.parts if x.key in self.stores(leaf)],
+            self.store.formats(leaf),
         )
-        return catch_up, ClockValues(self.store.counts, np.int32(self.span(leaf))), numbers
-
-    def catch_up_step(self, leaves: Sequence[Leaf], *, only_reads: bool) -> tuple[LeafStep, Batch]:
-        """Returns a step that only catches rows up, with its operands, for leaves of one type.
-
-        Each leaf's ``update`` selects the rows. With ``only_reads``, the step returns the caught-up
-        weights, and changes no slot.
-        """
-        catch_up, time, numbers = self.plan(first := leaves[0], ticks=False)
-        members = [x.member(self.slots(x), None if only_reads else self.seed(x)) for x in leaves]
-        batch = Batch(
-            Scalars(numbers, time, (), None), leaf_indices(self.stores(first), leaves), members
+        return CatchUp(
+            counts=self.store.counts,
+            span=np.int32(self.span(leaf)),
+            resting=tuple(
+                x.step_for(leaf, leaf.dtype) for x in parts if x.key not in self._stepping
+            ),
+            keys=tuple(x.key for x in parts),
+            layout=self.layout,
+            stamp=stamp,
+            moves=self.moves,
+            ticks=leaf.is_sparse and bool(self._stepping),
         )
-        return LeafStep((), catch_up, True, only_reads, not only_reads, first.path), batch
+
+    def step_without_rules(self, leaves: Sequence[Leaf], goal: Goal) -> LeafStep:
+        """Returns a step that only catches up the rows in the ``update`` of leaves of one type."""
+        return LeafStep(
+            catch_up=self.for_step(leaves[0]),
+            positions=positions_of(self.stores(leaves[0]), leaves),
+            goal=goal,
+            paths=Paths(leaf.path for leaf in leaves),
+        )
 
     def in_rows(self, leaf: Leaf, rows: SparseRows) -> Leaf | None:
         """Returns a copy of the leaf with ``rows`` as its update.
@@ -132,29 +148,30 @@ class LaggingRows:
         Returns ``None`` if those rows cannot catch up alone, since they share slots with others.
         """
         leaf = dataclasses.replace(leaf, update=rows)
-        return (
-            leaf
-            if all(x.keeps_stacked_rows_apart(leaf) for x in self.stores(leaf).values())
-            else None
-        )
+        are_apart = all(x.keeps_stacked_rows_apart(leaf) for x in self.stores(leaf).values())
+        return leaf if are_apart else None
 
-    def begin_sparse_step(self, leaf: Leaf) -> None:
+    def begin_step(self, leaf: Leaf) -> Array:
+        if leaf.is_sparse:
+            self._begin_sparse_step(leaf)
+        else:
+            self.mark_flushed(leaf)
+        return self._history(leaf).ravel()
+
+    def _begin_sparse_step(self, leaf: Leaf) -> None:
         """Adds overdue rows to the leaf's update, and starts recording the step for its history."""
-        if self.clock.moves_idle_rows and was_read_without_catch_up(self.flow.grads.get(leaf.path)):
+        if self.moves and was_read_without_catch_up(self.flow.grads.get(leaf.path)):
             raise ValueError(
                 f"the gradient of {quote(leaf.path)} was taken from rows that have yet to catch "
                 "up, so training would differ from dense training, and might diverge.\n"
                 "  Differentiate gradtx.up_to_date(loss, tx, state), or use gradtx.TrainState. "
                 "For NNX, that is gradtx.nnx.up_to_date(loss, optimizer)."
             )
-        (stamps,), leaf_index = self.store.get(leaf).values(), self.store.positions[leaf.path]
-        add_overdue_rows(
-            leaf,
-            dtypes.shape_of(stamps),
-            self._first_overdue(self.span(leaf)),
-            leaf_index,
-            self.span(leaf),
-        )
+        if leaf.pending and any(rule.role not in INERT for rule in leaf.pending.rules):
+            leaf.resolve()  # Pending rules without catch_up must not see the overdue rows.
+        (stamps,), span = self.store.get(leaf).values(), self.span(leaf)
+        first, position = self._first_overdue(span), self.store.positions[leaf.path]
+        add_overdue_rows(leaf, dtypes.shape_of(stamps), first, position, span)
         leaf.records, leaf.row_shape = (), row_shape(leaf.update)
         self.store.count_step(leaf)
 
@@ -178,17 +195,10 @@ class LaggingRows:
         return {**others, CLOCK: clock}
 
     def _history(self, leaf: Leaf) -> Array:
-        shape, rows = (
-            dtypes.shape_of(self.histories[leaf.path]),
-            len(self.clock.history_layout.start()),
-        )
+        shape, rows = dtypes.shape_of(self.histories[leaf.path]), len(self.layout.start())
         if len(shape) != 2 or shape[0] != rows or shape[1].bit_count() != 1 or shape[1] == 1:
             raise matching.foreign_state_error(
                 f"the history of {quote(leaf.path)} in {CLOCK} has shape {shape}, but this chain "
                 f"needs shape ({rows}, n), where n is a power of two"
             )
         return jnp.asarray(self.histories[leaf.path])
-
-
-Action: TypeAlias = Callable[[LaggingRows], None]
-"""Acts on one chain's lagging rows outside a step, for example by flushing them."""

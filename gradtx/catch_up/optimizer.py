@@ -1,8 +1,6 @@
 """Bringing a whole optimizer's tables up to date outside its step.
 
-With ``catch_up=True``, a row *lags* until it has made up the steps that sparse gradients skipped. A
-*flush* catches every row up and stores the result. A *view* computes caught-up rows on demand, and
-stores nothing.
+A *view* computes caught-up rows on demand, and stores nothing.
 """
 
 import functools
@@ -10,23 +8,21 @@ from collections.abc import Collection
 
 import jax
 
+from gradtx.backends.xla import Xla
 from gradtx.base.aliases import OptState, Params, Updates
 from gradtx.base.paths import Leaves, Path
 from gradtx.catch_up.flushing import flush_dense_leaves, flush_tables
-from gradtx.catch_up.lagging_rows import Action, LaggingRows
+from gradtx.catch_up.lagging_rows import LaggingRows
 from gradtx.catch_up.reading import View
-from gradtx.core.transformation import Transform, pipeline_of
+from gradtx.engine.backend import Backend
 from gradtx.engine.flow import Flow, Leaf
+from gradtx.engine.pipeline import Pipeline
 from gradtx.engine.placement import sharded_update
-
-
-def catches_up(tx: Transform) -> bool:
-    """Returns whether any stage of ``tx``, inside wrappers too, catches rows up."""
-    return any(part.stage.is_clock for part in pipeline_of(tx).parts())
+from gradtx.engine.seam import Action
 
 
 def flushed(
-    tx: Transform,
+    pipeline: Pipeline,
     params: Params,
     state: OptState,
     only: Collection[Path] | None = None,
@@ -38,7 +34,7 @@ def flushed(
         flow = _flow_of(params)
         for leaf in flow:
             leaf.update = leaf.update if only is None or leaf.path in only else None
-        state = pipeline_of(tx).visit_lagging_rows(flow, state, action)
+        state = pipeline.visit_lagging_rows(flow, state, action)
         return flow.grads.rebuild({path: leaf.param for path, leaf in flow.leaves.items()}), state
 
     with jax.numpy_dtype_promotion("standard"):
@@ -50,34 +46,40 @@ def flushed(
 
 
 def flush_dense(
-    tx: Transform, params: Params, state: OptState, dense: Collection[Path], *, may_fuse: bool
+    pipeline: Pipeline,
+    params: Params,
+    state: OptState,
+    dense: Collection[Path],
+    backend: type[Backend],
 ) -> tuple[Params, OptState]:
     """Flushes the leaves that are about to get a dense gradient.
 
     Their step then needs no catch-up arithmetic. The flush costs nothing unless one of them lags.
     """
-    action = functools.partial(flush_dense_leaves, may_fuse=may_fuse)
-    return flushed(tx, params, state, dense, action) if dense else (params, state)
+    action = functools.partial(flush_dense_leaves, backend=backend())
+    return flushed(pipeline, params, state, dense, action) if dense else (params, state)
 
 
-def views(tx: Transform, params: Params, state: OptState, *, may_fuse: bool) -> dict[Path, View]:
+def views(
+    pipeline: Pipeline, params: Params, state: OptState, backend: type[Backend] = Xla
+) -> dict[Path, View]:
     """Returns a caught-up view of each leaf whose weights can lag."""
     found = {}
 
     def collect(lagging: LaggingRows) -> None:
-        for leaf in filter(lagging.tracks, lagging.flow) if lagging.clock.moves_idle_rows else ():
+        for leaf in lagging.leaves() if lagging.moves else ():
             # Computes the cached hyperparameters now. Cached inside a lax.cond, they would leak.
-            lagging.plan(leaf, ticks=False)
-            found[leaf.path] = View(lagging, leaf, lagging.flow.grads[leaf.path], may_fuse)
+            lagging.for_step(leaf)
+            found[leaf.path] = View(lagging, leaf, lagging.flow.grads[leaf.path], backend)
 
-    visit_lagging_rows(tx, params, state, collect)
+    visit_lagging_rows(pipeline, params, state, collect)
     return found
 
 
-def visit_lagging_rows(tx: Transform, params: Params, state: OptState, look: Action) -> None:
+def visit_lagging_rows(pipeline: Pipeline, params: Params, state: OptState, look: Action) -> None:
     """Calls ``look`` for each chain that catches up, and stores nothing."""
     with jax.numpy_dtype_promotion("standard"):
-        pipeline_of(tx).visit_lagging_rows(_flow_of(params), state, look)
+        pipeline.visit_lagging_rows(_flow_of(params), state, look)
 
 
 def _flow_of(params: Params) -> Flow:

@@ -13,7 +13,6 @@ from jax import Array, lax
 
 from gradtx.backends.groups import opaque
 from gradtx.engine.flow import Leaf
-from gradtx.engine.rule_step import leaf_count
 from gradtx.sparse import indexing
 from gradtx.sparse.indexing import PADDING, Shape
 from gradtx.sparse.rows import (
@@ -34,7 +33,7 @@ def first_overdue_rows(counts: Array, last_flush: Array, span: int) -> Array:
 
 
 def add_overdue_rows(
-    leaf: Leaf, stamp_shape: Shape, first_rows: Array, leaf_index: int, span: int
+    leaf: Leaf, stamp_shape: Shape, first_rows: Array, position: int, span: int
 ) -> None:
     """Adds the overdue rows, with a zero gradient, to the leaf's sparse update.
 
@@ -42,7 +41,7 @@ def add_overdue_rows(
         leaf: The leaf, which is changed in place.
         stamp_shape: The shape of its timestamps.
         first_rows: The result of ``first_overdue_rows``.
-        leaf_index: The leaf's position in ``first_rows``.
+        position: The leaf's position in ``first_rows``.
         span: The number of steps that its history covers.
     """
     rows, period, size = leaf.update, span // 2, math.prod(stamp_shape)
@@ -53,7 +52,7 @@ def add_overdue_rows(
     total += spare
     stays_distinct = is_coalesced(rows) and not by_table
     stays_distinct &= indexing.is_known_greater(row_count(rows.num_rows), total)
-    phase = leaf_count(first_rows, *opaque([np.uint32(leaf_index)]))
+    phase = first_rows[opaque([np.uint32(position)])[0]]
     overdue = _overdue_ids(size, period, phase, rows.indices if stays_distinct else None)
     overdue = overdue // stamp_shape[1] if by_table else overdue
     overdue = jnp.pad(overdue, (0, spare), constant_values=PADDING)

@@ -8,17 +8,18 @@ import numpy as np
 from jax import Array
 
 from gradtx.backends.groups import in_groups, over_group
+from gradtx.backends.xla import jit_if_reusable
 from gradtx.base.jax_internals import Tracer
 from gradtx.base.paths import Path
-from gradtx.catch_up.history import HistoryLayout, LeafIdentity, StageRecord, record_step
+from gradtx.catch_up.history import HistoryLayout, LeafIdentity, record_step
 from gradtx.engine.flow import Leaf
-from gradtx.engine.reuse import is_safe_to_cache, jit_if_safe
+from gradtx.engine.rule_step import RuleStep
 
 _MAX_STACKED_SIZE = 2**14  # A history with more elements gets a kernel of its own.
 
 
 def recorded(
-    history_layout: HistoryLayout,
+    layout: HistoryLayout,
     leaves: Sequence[Leaf],
     histories: Mapping[Path, Array],
     counts: Array,
@@ -26,7 +27,7 @@ def recorded(
     """Returns the new histories of leaves that have been through every stage.
 
     Args:
-        history_layout: What each row of a history holds.
+        layout: What each row of a history holds.
         leaves: The leaves that took a sparse step.
         histories: The histories before the step.
         counts: For each leaf, the number of sparse steps before this one.
@@ -41,7 +42,7 @@ def recorded(
     for members in by_type.values():
         own = [leaves[n] for n in members]
         olds = [jnp.asarray(histories[leaf.path]) for leaf in own]
-        stepped = _advance_group(history_layout, own, olds, counts[np.array(members)])
+        stepped = _advance_group(layout, own, olds, counts[np.array(members)])
         new |= {x.path: x.if_enabled(*pair) for x, *pair in zip(own, stepped, olds, strict=True)}
     return new
 
@@ -51,25 +52,25 @@ def _identity_of(leaf: Leaf) -> LeafIdentity | None:
 
     Returns ``None`` for gradtx's own rules, which do not, so that one kernel serves every history.
     """
-    rules = tuple(record.link.rule for record in leaf.records or () if record.link)
-    return None if is_safe_to_cache(rules) else LeafIdentity(leaf.path, leaf.row_shape)
+    is_ours = all(rule.is_reusable for rule in _rules_of(leaf))
+    return None if is_ours else LeafIdentity(leaf.path, leaf.row_shape)
+
+
+def _rules_of(leaf: Leaf) -> list[RuleStep]:
+    return [x.change for x in leaf.records or () if isinstance(x.change, RuleStep)]
 
 
 def _advance_group(
-    history_layout: HistoryLayout, leaves: list[Leaf], olds: list[Array], counts: Array
+    layout: HistoryLayout, leaves: list[Leaf], olds: list[Array], counts: Array
 ) -> list[Array]:
     """Advances the histories of leaves that passed through the same stages."""
-    records: Sequence[StageRecord] = leaves[0].records or ()
-    links = tuple(record.link for record in records)
-    leaf_indices = np.array(
-        [[x.leaf_index for x in leaf.records or ()] for leaf in leaves], np.uint32
-    )
-    advance = jit_if_safe(record_step, tuple(link.rule for link in links if link))
+    changes, identity = [x.change for x in leaves[0].records or ()], _identity_of(leaves[0])
+    positions = np.array([[x.position for x in leaf.records or ()] for leaf in leaves], np.uint32)
+    advance = jit_if_reusable(record_step, _rules_of(leaves[0]))
 
     def one(n: int | Array, history: Array) -> Array:
-        numbers, own = [record.numbers for record in records], jnp.asarray(leaf_indices)[n]
         return advance(
-            (history_layout, links, _identity_of(leaves[0])), history, counts[n], numbers, list(own)
+            layout, identity, history, counts[n], changes, list(jnp.asarray(positions)[n])
         )
 
     if len(leaves) == 1 or not isinstance(counts, Tracer):

@@ -1,4 +1,4 @@
-"""Catch-up: applying to a row the steps that it missed while it had no gradient.
+"""The arithmetic that brings some rows of a leaf up to date.
 
 Each row has a timestamp, the leaf's count of sparse steps when the row was last updated. A row lags
 if its timestamp is behind the leaf's count. The timestamp selects a column of the leaf's history
@@ -9,147 +9,123 @@ The count wraps around at the limit of int32, so only differences between counts
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import math
+from collections.abc import Mapping
+from typing import Any, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from gradtx.base.aliases import ArrayLike
 from gradtx.catch_up.history import WEIGHTS, HistoryLayout, Name
-from gradtx.engine.rule_step import LeafIndex, Link, RuleScalars, leaf_count
-from gradtx.rule.hyperparameters import with_current_values
+from gradtx.engine.leaf_step import COEFFICIENT, CaughtUp, LeafArrays
+from gradtx.engine.rule_step import STATIC, Position, RuleStep
 from gradtx.rule.idle import Idle
-from gradtx.rule.marks import COEFFICIENT, marked
-from gradtx.rule.slots import Arrays
+from gradtx.rule.slots import CLOCK, Arrays
+from gradtx.sparse.indexing import per_row
 from gradtx.storage.codec import Format
 
-CLOCK = "catch_up"
-"""The state key of the clock, which holds the rows' timestamps and the leaves' histories."""
-LAST_STEP, HISTORY = "last_step", "history"
+LAST_STEP, LAST_FLUSH, HISTORY = "last_step", "last_flush", "history"
+"""Keys of the clock's state."""
 
 
-class ClockValues(NamedTuple):
-    """The clock's traced values, for leaves of one type.
-
-    Attributes:
-        leaf_counts: How many sparse steps each leaf has taken.
-        span: The number of columns in the history, a power of two. It is traced so that one kernel
-            serves every span.
-    """
-
-    leaf_counts: Array
-    span: np.int32 | Array
-
-
-class CaughtUp(NamedTuple):
-    """Some rows of a leaf, after the steps that they missed.
-
-    Attributes:
-        lagging: Which of the rows had missed a step.
-        drift: How far the missed steps moved the weights, or ``None`` if no rule moves them.
-        slots: The caught-up slots of each rule, decoded.
-        stamps: The rows' new timestamps, as they are stored.
-    """
-
-    lagging: Array
-    drift: Array | None
-    slots: dict[str, Arrays]
-    stamps: Arrays
-
-
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class CatchUp:
-    """The catch-up of one type of leaf, as a pure function.
+    """The catch-up of one type of leaf, as a pure function. It is a pytree of the first three.
 
     Attributes:
-        history_layout: The layout of the history.
-        parts: The rules whose slots catch up, wherever in the chain they are.
+        counts: How many sparse steps each leaf has taken.
+        span: The number of columns in the history, a power of two. It is traced so that one kernel
+            serves every span.
+        resting: Those of the rules that do not run in the same step.
+        keys: All the rules whose slots catch up, in the order of the chain.
+        layout: The layout of the history.
         stamp: How the timestamps are stored.
         moves: Whether any rule moves a row that has no gradient.
-        ticks: Whether this call is a sparse step, which adds 1 to the leaf's count and so to the
-            new timestamps.
+        ticks: Whether this is a sparse step, which adds 1 to the leaf's count and so to the new
+            timestamps.
     """
 
-    history_layout: HistoryLayout
-    parts: tuple[Link, ...]
-    stamp: Format
-    moves: bool
-    ticks: bool
+    counts: Array
+    span: np.int32 | Array
+    resting: tuple[RuleStep, ...]
+    keys: tuple[str, ...] = dataclasses.field(metadata=STATIC)
+    layout: HistoryLayout = dataclasses.field(metadata=STATIC)
+    stamp: Format = dataclasses.field(metadata=STATIC)
+    moves: bool = dataclasses.field(metadata=STATIC)
+    ticks: bool = dataclasses.field(metadata=STATIC)
 
     def __call__(
         self,
-        time: ClockValues,
-        leaf_index: LeafIndex,
-        stamps: Array,
-        history: Array,
-        numbers: Mapping[str, RuleScalars],
+        rules: Mapping[str, RuleStep],
+        positions: Mapping[str, Position],
+        inputs: LeafArrays[Array],
         slots: Mapping[str, Arrays],
         weights: Array | None,
     ) -> CaughtUp:
-        """Catches up some rows. ``history`` is flat, and ``stamps`` has the parameter's rank."""
-        count = leaf_count(time.leaf_counts, leaf_index)
-        lagging, column = count - stamps > 0, stamps & (time.span - 1)
+        """Catches up the rows in ``inputs``, whose decoded slots are ``slots``."""
+        layout, parts = self.layout, [rules[key] for key in self.keys]
+        stamps = self.stamp.decode(inputs.slots[CLOCK], inputs.update.ndim, jnp.int32)
+        count = jnp.asarray(self.counts)[positions[CLOCK]]
+        lagging, column = count - stamps > 0, stamps & (self.span - 1)
 
         @functools.cache
         def recorded(row: int) -> Array:
-            at = history.at[row * time.span + column]
-            return marked(
-                at.get(mode="promise_in_bounds", wrap_negative_indices=False), COEFFICIENT
-            )
+            at = cast(Array, inputs.history).at[row * self.span + column]
+            found = at.get(mode="promise_in_bounds", wrap_negative_indices=False)
+            return checkpoint_name(found, COEFFICIENT)
 
-        def idle_end(link: Link, variable: Name) -> tuple[ArrayLike, Arrays]:
-            history_layout, rule = (
-                self.history_layout,
-                with_current_values(link.rule, numbers[link.key].in_force),
-            )
-            factors = {
-                x[1]: recorded(n) for x, n in history_layout.factor_rows.items() if x[0] == link.key
-            }
-            terms = (x for x in history_layout.terms if x[0] == link.key)
-            sums = {x[1]: recorded(history_layout.row_of(variable, x)) for x in terms}
-            return rule.idle_end(slots[link.key], factors, sums)
+        def idle_end(rule: RuleStep, variable: Name) -> tuple[ArrayLike, Arrays]:
+            factors = {x[1]: recorded(n) for x, n in layout.factor_rows.items() if x[0] == rule.key}
+            terms = (x for x in layout.terms if x[0] == rule.key)
+            sums = {x[1]: recorded(layout.row_of(variable, x)) for x in terms}
+            return rule.current.idle_end(slots[rule.key], factors, sums)
 
-        drift = (
-            self._linear_combination(WEIGHTS, recorded, idle_end, slots, weights)
-            if self.moves
-            else None
-        )
-        caught_up = {}
-        for link in self.parts:
-            old = slots[link.key]
-            if link.role in (Idle.FADES, Idle.COASTS):
-                _, new = idle_end(link, WEIGHTS)
+        def linear_combination(variable: Name) -> Any:
+            """Returns the new value of a linear rule's slot, or for ``WEIGHTS`` their change."""
+            sources, terms = {} if weights is None else {WEIGHTS: weights}, []
+            for rule in parts:
+                if rule.role is Idle.COASTS:
+                    terms.append(idle_end(rule, variable)[0])
+                elif rule.role is Idle.LINEAR or rule.key == variable[0]:
+                    sources |= {(rule.key, name): x for name, x in slots[rule.key].items()}
+            for source, value in sources.items():
+                coefficient = recorded(layout.row_of(variable, source))
+                # A weight may be infinite, and 0 * inf is NaN.
+                terms.append(jnp.where(coefficient == 0, 0, coefficient * value))
+            return functools.reduce(jnp.add, terms) if terms else None
+
+        drift, current = linear_combination(WEIGHTS) if self.moves else None, {}
+        for rule in parts:
+            old = slots[rule.key]
+            if rule.role in (Idle.FADES, Idle.COASTS):
+                _, new = idle_end(rule, WEIGHTS)
             else:
-                new = {
-                    x: self._linear_combination((link.key, x), recorded, idle_end, slots, weights)
-                    for x in old
-                }
-            caught_up[link.key] = {name: jnp.where(lagging, new[name], old[name]) for name in old}
+                new = {name: linear_combination((rule.key, name)) for name in old}
+            current[rule.key] = {name: jnp.where(lagging, new[name], old[name]) for name in old}
         now = count + 1 if self.ticks else jnp.where(lagging, count, stamps)
-        stored = self.stamp.encode(jnp.broadcast_to(now, stamps.shape))
+        stored = {CLOCK: self.stamp.encode(jnp.broadcast_to(now, stamps.shape))}
         drift = None if drift is None else jnp.where(lagging, drift, 0)
-        return CaughtUp(lagging, drift, caught_up, stored)
+        for rule in (x for x in self.resting if x.formats):
+            noise = rule.noise(positions[rule.key], inputs.indices)
+            encoded = (x.encode(current[rule.key][x.name], noise) for x in rule.formats)
+            new = {name: array for arrays in encoded for name, array in arrays.items()}
+            stored[rule.key] = _where_lagging(lagging, new, inputs.slots[rule.key])
+        return CaughtUp(drift, current, stored)
 
-    def _linear_combination(
-        self,
-        variable: Name,
-        recorded: Callable[[int], Array],
-        idle_end: Callable[[Link, Name], tuple[ArrayLike, Arrays]],
-        slots: Mapping[str, Arrays],
-        weights: Array | None,
-    ) -> Any:
-        """Returns the new value of a linear rule's slot, or for ``WEIGHTS`` the weights' change."""
-        sources = {} if weights is None else {WEIGHTS: weights}
-        parts = []
-        for link in self.parts:
-            if link.role is Idle.COASTS:
-                parts.append(idle_end(link, variable)[0])
-            elif link.role is Idle.LINEAR or link.key == variable[0]:
-                sources |= {(link.key, name): x for name, x in slots[link.key].items()}
-        for source, value in sources.items():
-            coefficient = recorded(self.history_layout.row_of(variable, source))
-            # A weight may be infinite, and 0 * inf is NaN.
-            parts.append(jnp.where(coefficient == 0, 0, coefficient * value))
-        return functools.reduce(jnp.add, parts) if parts else None
+
+def _where_lagging(lagging: Array, new: Arrays, old: Arrays) -> Arrays:
+    """Takes the new slots only for lagging rows, so that up-to-date rows keep their exact bits."""
+    stacked = math.prod(lagging.shape[1:]) > 1
+    rows = lagging.reshape(lagging.shape[: 1 + stacked])
+
+    def lags(x: Array) -> Array:
+        # The scales of stacked tables have each row's blocks side by side.
+        mask = jnp.repeat(rows, x.shape[1] // rows.shape[1], 1) if stacked else rows
+        return per_row(mask, x.ndim)
+
+    return {key: jnp.where(lags(x), x, old[key]) for key, x in new.items()}

@@ -16,7 +16,8 @@ from gradtx.engine.flow import Leaf
 from gradtx.engine.layout import Axes
 from gradtx.rule.slots import Shape
 from gradtx.sparse import indexing
-from gradtx.sparse.rows import SparseRows, at_depth, leading_sizes, num_rows_of, plain_rows
+from gradtx.sparse.indexing import tracked_depth
+from gradtx.sparse.rows import SparseRows, at_depth, num_rows_of, plain_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,13 +56,16 @@ class RowBuffer:
 
     AXES: ClassVar[Mapping[str, Callable[[Shape], Axes]]] = {
         "indices": lambda shape: (None, None),
-        "values": lambda shape: (None, None, *range(_row_depth(shape), len(shape))),
+        "values": lambda shape: (None, None, *range(tracked_depth(shape), len(shape))),
     }
 
     @classmethod
     def empty(cls, param: Array, batches: int, max_rows: int, dtype: DType) -> "RowBuffer":
         shape = dtypes.shape_of(param)
-        num_rows, row_shape = math.prod(shape[: _row_depth(shape)]), shape[_row_depth(shape) :]
+        num_rows, row_shape = (
+            math.prod(shape[: tracked_depth(shape)]),
+            shape[tracked_depth(shape) :],
+        )
         ids = jnp.full((batches, max_rows), indexing.PADDING, indexing.id_dtype(num_rows))
         return cls(ids, jnp.zeros((batches, max_rows, *row_shape), dtype))
 
@@ -76,14 +80,15 @@ class RowBuffer:
                 f"MultiSteps: {quote(leaf.path)} is in max_rows, but its gradient is dense. "
                 "Use sparse gradients, or take it out of max_rows."
             )
-        rows, max_rows = at_depth(leaf.update, self._depth_in(leaf.update)), self.indices.shape[1]
+        rows, max_rows = (
+            at_depth(leaf.update, self._depth_in(leaf.update, leaf.path)),
+            self.indices.shape[1],
+        )
         if rows.indices.size > max_rows:
             raise ValueError(
                 f"MultiSteps: the gradient of {quote(leaf.path)} has {rows.indices.size} ids, but "
                 f"max_rows allows {max_rows} for each batch. Raise it to {rows.indices.size}."
             )
-        shape = (*leading_sizes(rows.num_rows), *self.values.shape[2:])
-        matching.check_shape(rows, shape, f"the gradient of {quote(leaf.path)}", "its accumulator")
         ids, values = (
             jnp.where(keep, rows.indices, indexing.PADDING),
             jnp.where(keep, rows.values, 0),
@@ -100,7 +105,7 @@ class RowBuffer:
                 f"MultiSteps needs the parameters, since the gradient of {quote(leaf.path)} is "
                 "None. Call update(grads, state, params)."
             )
-        num_rows = num_rows_of(table.shape, self._depth_in(table))
+        num_rows = num_rows_of(table.shape, self._depth_in(table, leaf.path))
         rows = plain_rows(self.indices, self.values, num_rows).coalesce()
         return rows / len(self.indices) if mean else rows, jnp.any(self.indices >= 0)
 
@@ -109,18 +114,14 @@ class RowBuffer:
             jnp.where(done, indexing.PADDING, self.indices), jnp.where(done, 0, self.values)
         )
 
-    def _depth_in(self, table: Array | SparseRows) -> int:
-        """Counts the leading axes of the table that an id addresses.
-
-        The count comes from the buffer's shape and not from ``_row_depth``, because in state format
-        1 each id of a stack of tables holds a whole table.
-        """
-        return 2 if len(table.shape) == self.values.ndim > 2 else 1
-
-
-def _row_depth(shape: Shape) -> int:
-    """Counts the leading axes that an id addresses: 2 for a stack of tables, and otherwise 1."""
-    return 2 if indexing.is_tall_stack(shape) else 1
+    def _depth_in(self, table: Array | SparseRows, path: Path) -> int:
+        depth = tracked_depth(table.shape)
+        if self.values.shape[2:] != table.shape[depth:]:
+            raise matching.foreign_state_error(
+                f"MultiSteps's buffer has rows of shape {self.values.shape[2:]}, but {quote(path)} "
+                f"has shape {table.shape}"
+            )
+        return depth
 
 
 def _write_batch(buffer: Array, batch: Array, position: Array) -> Array:

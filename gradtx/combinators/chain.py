@@ -8,7 +8,7 @@ from gradtx.base.selectors import FrozenMap
 from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.foreign import as_transform
 from gradtx.core.transformation import Transform, stages_of
-from gradtx.engine.rule_stage import LeafRunner
+from gradtx.engine.rule_stage import joins_runs
 from gradtx.engine.stage import Stage
 from gradtx.rule.idle import Idle
 from gradtx.transforms.scale import identity
@@ -60,7 +60,7 @@ class chain(Transform):
 
     def _stages(self) -> Sequence[Stage]:
         stages = [stage for tx in self.transforms for stage in stages_of(tx)]
-        if (error := vars(self).get("_complex_error")) and isinstance(stages[0], LeafRunner):
+        if (error := vars(self).get("_complex_error")) and joins_runs(stages[0]):
             stages[0] = dataclasses.replace(stages[0], complex_error=error)
         return stages or stages_of(identity())
 

@@ -168,7 +168,7 @@ class conditionally_transform(_Conditional):
             old.values = jnp.where(due, 0, old.values.astype(old.dtype))
             new = flow.leaves[old.path]
             both = old.update if new.update is None else new.update + old.update
-            new.update = checked_rows(both, old.path) if new.is_sparse else both
+            new.update = checked_rows(both, old.path).coalesce() if new.is_sparse else both
             if new.enabled is not None:
                 new.enabled = jnp.where(due, new.enabled, old.if_enabled(True, False))
             if old.path in frozen:

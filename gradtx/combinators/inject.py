@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -16,14 +16,12 @@ from gradtx.base import dtypes
 from gradtx.base.aliases import ArrayLike, DType, OptState, Schedule, TransformationLike
 from gradtx.base.jax_internals import Tracer
 from gradtx.base.selectors import FrozenMap
-from gradtx.catch_up.clock import Clock
-from gradtx.catch_up.lagging_rows import Action
 from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.foreign import as_transform
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.engine.flow import Flow
 from gradtx.engine.layout import Entry, Layout, Role
-from gradtx.engine.order import CannotCatchUp
+from gradtx.engine.seam import Action
 from gradtx.engine.stage import Stage
 from gradtx.rule import fields
 from gradtx.rule.fields import checked
@@ -151,14 +149,6 @@ class Injected(Wrapper):
         object.__setattr__(self, "arguments", FrozenMap(self._plain_arguments(), ordered=False))
         super().__post_init__()
         self._check_no_secret_argument()
-        for part in self.pipeline.parts() if self.schedules() else ():
-            if isinstance(clock := part.stage, Clock):
-                names = {name for key in clock.rules for name in clock.unrecorded(key)}
-                for name in sorted(names & self.schedules().keys()):
-                    raise CannotCatchUp(
-                        f"inject_hyperparams: rows cannot catch up under a schedule for {name}",
-                        "Give it a number, or turn off catch_up",
-                    )
         if self.hyperparam_dtype is not None:  # In bfloat16, b2=0.999 rounds to 1.
             fixed = {k: x for k, x in self.hyperparameters().items() if isinstance(x, float)}
             try:
@@ -212,6 +202,10 @@ class Injected(Wrapper):
 
     def schedules(self) -> dict[str, Schedule]:
         return {name: x for name, x in self.hyperparameters().items() if callable(x)}
+
+    @property
+    def scheduled(self) -> Collection[str]:
+        return self.schedules().keys()
 
     def _with_values(self, values: Mapping[str, Any]) -> Self:
         return dataclasses.replace(self, arguments={**self.arguments, **values})

@@ -17,13 +17,13 @@ from gradtx.base.selectors import (
     first_matches,
     freeze_selector,
 )
-from gradtx.catch_up.lagging_rows import Action
 from gradtx.core.foreign import as_transform
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.engine import matching
 from gradtx.engine.flow import Flow
 from gradtx.engine.nested import Keys
 from gradtx.engine.pipeline import Pipeline
+from gradtx.engine.seam import Action
 from gradtx.engine.stage import Stage
 from gradtx.rule.fields import checked
 from gradtx.rule.idle import Idle

@@ -9,7 +9,6 @@ from jax import Array
 from gradtx.base import dtypes
 from gradtx.base.aliases import ArrayLike, OptState, Scalar, TransformationLike
 from gradtx.base.paths import Leaves, Path, quote
-from gradtx.catch_up.lagging_rows import Action
 from gradtx.combinators.guard import all_finite
 from gradtx.combinators.scaled_loss import if_in_gradients
 from gradtx.combinators.wrapper import Wrapper, update_if
@@ -19,6 +18,7 @@ from gradtx.engine import matching
 from gradtx.engine.flow import Flow, Leaf
 from gradtx.engine.layout import Entry, Layout, Role
 from gradtx.engine.leaf_step import missing_params_error
+from gradtx.engine.seam import Action
 from gradtx.rule.fields import checked, hyperparameter, whole_number
 from gradtx.rule.idle import INERT, Idle
 from gradtx.rule.slots import Slot, incremented

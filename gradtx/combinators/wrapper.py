@@ -14,13 +14,13 @@ from jax import Array, lax
 from gradtx.base.aliases import OptState
 from gradtx.base.jax_internals import Tracer
 from gradtx.base.paths import Leaves, Path
-from gradtx.catch_up.lagging_rows import Action
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.engine import matching, nested
 from gradtx.engine.flow import Flow
 from gradtx.engine.layout import Role, with_role
 from gradtx.engine.nested import Keys
 from gradtx.engine.pipeline import Pipeline
+from gradtx.engine.seam import Action
 from gradtx.engine.stage import Stage
 from gradtx.rule.value import with_values
 from gradtx.sparse import indexing

@@ -5,22 +5,18 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import functools
+import importlib
 import inspect
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
-from gradtx.interop.importers.schedules import (
+from gradtx.interop.rules.schedules import (
     cosine_cycles_schedule,
     deepspeed_schedule,
     rescaled_schedule,
     windowed_schedule,
 )
-from gradtx.interop.importers.torch_rules import (
-    scale_by_torch_muon,
-    torch_adafactor,
-    transformers_adafactor,
-)
+from gradtx.interop.rules.torch import scale_by_torch_muon, torch_adafactor, transformers_adafactor
 from gradtx.rule.value import Value
 
 ClassOrFunction = TypeVar("ClassOrFunction", bound=Callable[..., object])
@@ -137,7 +133,7 @@ def _built_in() -> dict[str, Any]:
 
     This runs on first use, when ``gradtx`` has finished importing.
     """
-    modules = sys.modules["gradtx"], sys.modules["gradtx.contrib"]
+    modules = map(importlib.import_module, ("gradtx", "gradtx.contrib"))
     exported = {name: getattr(module, name) for module in modules for name in module.__all__}
     exported |= {x.__name__: x for x in _USED_BY_DIALECTS}
     return {

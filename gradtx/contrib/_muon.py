@@ -23,7 +23,7 @@ from gradtx.core.rule import LeafRule
 from gradtx.engine.flow import Flow
 from gradtx.engine.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage
-from gradtx.rule.arithmetic import clip_norm
+from gradtx.rule.arithmetic import clip_norm, square_limit
 from gradtx.rule.fields import (
     as_axes,
     as_number,
@@ -37,7 +37,6 @@ from gradtx.rule.fields import (
     whole_number,
 )
 from gradtx.rule.slots import Arrays, Shape, Slot, Slots
-from gradtx.rule.squares import square_limit
 from gradtx.rule.step import Step
 from gradtx.rule.value import Value
 from gradtx.transforms.adam import scale_by_adam

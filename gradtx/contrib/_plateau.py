@@ -8,7 +8,7 @@ import numpy as np
 from gradtx.base.aliases import OptState, Scalar
 from gradtx.core.tree_rule import TreeRule
 from gradtx.engine.flow import Flow
-from gradtx.engine.rule_stage import Runner
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.rule.fields import hyperparameter, momentum_rate, non_negative, whole_number
 from gradtx.rule.idle import Idle
 from gradtx.rule.slots import incremented
@@ -76,9 +76,9 @@ class reduce_on_plateau(TreeRule):
         # The largest float32 means that there is no best value yet. It keeps the state finite.
         return {"scale": 1.0, "best_value": np.finfo(np.float32).max, "avg_value": 0.0, **counts}
 
-    def transform(self, flow: Flow, state: OptState, runner: Runner) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: OptState, stage: RuleStage) -> dict[str, Any]:
         value, dtype = flow.loss("reduce_on_plateau"), state["scale"].dtype
-        now, seen = runner.in_force(state, dtype), state["value_count"] + 1
+        now, seen = stage.in_force(state, dtype), state["value_count"] + 1
         mean = (state["value_count"] * state["avg_value"] + jnp.asarray(value, dtype)) / seen
         best = state["best_value"]
         better = mean < jnp.where(best < 0, 1 + now.rtol, 1 - now.rtol) * best - now.atol

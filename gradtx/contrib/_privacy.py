@@ -15,7 +15,7 @@ from gradtx.contrib._private_axes import division_of
 from gradtx.core.tree_rule import TreeRule
 from gradtx.engine.flow import Flow
 from gradtx.engine.order import PRIVACY_ADVICE
-from gradtx.engine.rule_stage import Runner
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.engine.stage import Stage
 from gradtx.interop.frameworks import is_masked
 from gradtx.optimizers.recipe import Optimizer, stage, stage_if
@@ -122,13 +122,13 @@ class differentially_private_aggregate(TreeRule):
         first, mask = self._key_and_mask()
         return {"key_data": first ^ mask}
 
-    def transform(self, flow: Flow, state: OptState, runner: Runner) -> dict[str, Any]:
-        leaves, name = list(flow), runner.user_facing_name
-        if not leaves or (flow.kernels and flow.kernels.is_dry_run):
+    def transform(self, flow: Flow, state: OptState, stage: RuleStage) -> dict[str, Any]:
+        leaves, name = list(flow), stage.user_facing_name
+        if not leaves or flow.is_dry_run:
             return {}
         _check_gradients(flow, name)
         named = None if self.axis_name is None else meshes.as_axes(self.axis_name)
-        over, now = division_of(flow, named, name), runner.in_force(state, flow.real_dtype)
+        over, now = division_of(flow, named, name), stage.in_force(state, flow.real_dtype)
         count = self.batch_size
         if count is None and not (count := len(leaves[0].values)):
             raise ValueError(f"{name}: the batch is empty. For Poisson sampling, pass batch_size.")

@@ -12,8 +12,8 @@ from gradtx.base import meshes
 from gradtx.base.aliases import DType, OptState, Scalar, ScalarOrSchedule, Selector
 from gradtx.core.tree_rule import TreeRule
 from gradtx.engine.flow import Flow
-from gradtx.engine.rule_stage import Runner
-from gradtx.rule.arithmetic import divide, root, square
+from gradtx.engine.rule_stage import RuleStage
+from gradtx.rule.arithmetic import clip_for_squaring, divide, root, square
 from gradtx.rule.fields import (
     as_state_dtype,
     check_of,
@@ -26,7 +26,6 @@ from gradtx.rule.fields import (
 )
 from gradtx.rule.hyperparameters import blend, one_minus
 from gradtx.rule.slots import COUNT, Slot, Slots
-from gradtx.rule.squares import clip_for_squaring
 
 
 def _as_betas(value: object, what: str) -> tuple[Scalar, ...]:
@@ -121,10 +120,10 @@ class prodigy(TreeRule):
     def shared(self) -> dict[str, Any]:
         return {"estim_lr": self.estim_lr0, "numerator": np.float32(0)}
 
-    def transform(self, flow: Flow, state: OptState, runner: Runner) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: OptState, stage: RuleStage) -> dict[str, Any]:
         flow.densify("prodigy needs sums over every row")
-        store, estimate = runner.store(flow, state), jnp.asarray(state["estim_lr"])
-        now = runner.in_force(state, estimate.dtype)
+        store, estimate = stage.store(flow, state), jnp.asarray(state["estim_lr"])
+        now = stage.in_force(state, estimate.dtype)
         count = jnp.asarray(state[COUNT], estimate.dtype) + 1
         beta3 = jnp.sqrt(now.b2) if now.beta3 is None else now.beta3
         bias_correction = jnp.sqrt(one_minus(now, "b2", count)) / one_minus(now, "b1", count)
@@ -149,7 +148,7 @@ class prodigy(TreeRule):
             numerator, denominator = numerator + growth * step_size * progress, denominator + size
         candidate = now.estim_lr_coef * divide(numerator, denominator)
         estimate = jnp.maximum(estimate, candidate).astype(estimate.dtype)
-        decayed = runner.selected(flow).leaves
+        decayed = stage.selected(flow).leaves
         for leaf in filter(store.holds, flow):
             new = moments[leaf.path]
             direction = divide(new["mu"], root(new["nu"]) + estimate * now.eps)

@@ -16,10 +16,11 @@ from gradtx.core.tree_rule import TreeRule
 from gradtx.engine import matching
 from gradtx.engine.flow import Flow
 from gradtx.engine.layout import Entry, Layout, Role
+from gradtx.engine.leaf_step import Goal
 from gradtx.engine.nested import Keys
 from gradtx.engine.norm import joint_norm
 from gradtx.engine.pipeline import Pipeline
-from gradtx.engine.rule_stage import Runner
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.rule.arithmetic import divide
 from gradtx.rule.fields import checked, whole_number
 from gradtx.rule.idle import Idle
@@ -27,7 +28,6 @@ from gradtx.rule.slots import Slot
 from gradtx.sparse.collective import AxisName, reduced
 from gradtx.sparse.rows import SparseRows
 from gradtx.storage.codec import Codec
-from gradtx.transforms.global_scale import scale_all
 
 _CACHE = Codec("cache", Slot(jnp.asarray))
 
@@ -53,9 +53,10 @@ class normalize(TreeRule):
 
     when_idle = Idle.RESTS
 
-    def transform(self, flow: Flow, state: OptState, runner: Runner) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: OptState, stage: RuleStage) -> dict[str, Any]:
         unit, size = joint_norm(flow)
-        return scale_all(flow, unit, divide(1.0, size))
+        flow.scale(unit, divide(1.0, size))
+        return {}
 
 
 class sam(Wrapper):
@@ -192,8 +193,7 @@ class sam(Wrapper):
         self, flow: Flow, weights: dict[Path, Array], state: OptState
     ) -> dict[str, Any]:
         adv_pipeline, adv_state = self._adv_pipeline, state["adv_state"]
-        is_dry_run = flow.kernels and flow.kernels.is_dry_run
-        for ascent_step in range(0 if is_dry_run else self.sync_period - 1):
+        for ascent_step in range(0 if flow.is_dry_run else self.sync_period - 1):
             ascent = _with_params(flow, weights)
             adv_state = adv_pipeline.update(ascent, adv_state)
             for leaf in ascent:
@@ -228,4 +228,4 @@ def _with_params(flow: Flow, weights: Mapping[Path, Array]) -> Flow:
     moved = flow.copy()
     for leaf in moved:
         leaf.param = weights[leaf.path].astype(dtypes.dtype_of(leaf.param))
-    return dataclasses.replace(moved, is_final=False)
+    return dataclasses.replace(moved, goal=Goal.NEXT_STAGE)

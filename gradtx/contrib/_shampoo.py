@@ -19,7 +19,7 @@ from gradtx.core.rule import LeafRule
 from gradtx.engine.flow import Flow
 from gradtx.engine.stage import Stage
 from gradtx.optimizers.recipe import Optimizer, stage
-from gradtx.rule.arithmetic import norm, normalized, square
+from gradtx.rule.arithmetic import clip_for_squaring, norm, normalized, square
 from gradtx.rule.fields import (
     decay_rate,
     hyperparameter,
@@ -30,7 +30,6 @@ from gradtx.rule.fields import (
 )
 from gradtx.rule.shards import check_whole
 from gradtx.rule.slots import Arrays, Slot, Slots, WideSlot
-from gradtx.rule.squares import clip_for_squaring
 from gradtx.rule.step import Step
 from gradtx.transforms.adam import divide_by_rms, scale_by_adam
 from gradtx.transforms.decay import add_decayed_weights

@@ -1,27 +1,27 @@
 """``apply_gradients``: computing the updates and applying them in one call."""
 
-import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-import jax
 from jax import Array
 
-from gradtx.backends.dispatch import Kernels
 from gradtx.backends.native.availability import Unavailable, check_environment
+from gradtx.backends.native.backend import Native
 from gradtx.backends.native.build import begin_step
 from gradtx.backends.native.choice import required_error
+from gradtx.backends.xla import Xla
 from gradtx.base.aliases import OptState, Params, PyTree, TransformationLike, Updates
 from gradtx.base.dtypes import is_narrow
 from gradtx.base.paths import Leaves, Path
-from gradtx.catch_up.optimizer import catches_up, flush_dense
-from gradtx.core import apply_updates as apply
+from gradtx.catch_up.optimizer import flush_dense
+from gradtx.core.apply_updates import add_all, check_key
 from gradtx.core.foreign import NEEDS_WHOLE_ARRAY, Foreign, as_transform
-from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of, run, updated
+from gradtx.core.seeds import step_seed
+from gradtx.core.step import take_step, update_function
+from gradtx.core.transformation import Transform, catches_up, check_not_swapped, pipeline_of
 from gradtx.engine import slow_weights
-from gradtx.engine.flow import Flow
-from gradtx.engine.freezing import check_no_raw_gradients
-from gradtx.engine.seeds import step_seed
+from gradtx.engine.backend import Backend
+from gradtx.engine.leaf_step import Goal
 from gradtx.rule.fields import as_flag
 from gradtx.sparse.rows import densified, is_rows
 
@@ -76,15 +76,15 @@ def apply_gradients(
     transform = as_transform(tx, "apply_gradients: tx")
     call = "apply_gradients(tx, params, grads, state)"
     check_not_swapped(transform, state, grads, params, call)
-    apply.check_key(key, "apply_gradients")
+    check_key(key, "apply_gradients")
     fused = checked_fused(fused, "apply_gradients")
     if slow_weights.are_in_params(pipeline_of(transform), params):
         return apply_step(tx, params, grads, state, False, key, extra_args, ())
     current: Collection[Path] = ()
     if params is not None and is_own_update(transform) and catches_up(transform):
         current = dense_leaves(grads)
-        may_fuse = bool(kernels_for(transform, fused, (params, grads, state)))
-        params, state = flush_dense(transform, params, state, current, may_fuse=may_fuse)
+        backend = type(backend_for(transform, fused, (params, grads, state)))
+        params, state = flush_dense(pipeline_of(transform), params, state, current, backend)
     return apply_step(tx, params, grads, state, fused, key, extra_args, current)
 
 
@@ -105,55 +105,27 @@ def apply_step(
 ) -> tuple[Params, OptState]:
     """Does the work of ``apply_gradients``. No row of the leaves in ``current`` needs catch-up."""
     transform = as_transform(tx, "apply_gradients: tx")
-    kernels = kernels_for(transform, fused, (params, grads, state))
-    seed = step_seed(params, state, key)
-    if kernels and params is not None:
-        return fused_step(transform, params, grads, state, kernels, seed, extra_args, current)
+    pipeline, trees = pipeline_of(transform), (grads, state, params)
+    backend, seed = backend_for(transform, fused, trees), step_seed(params, state, key)
+    if isinstance(backend, Native) and params is not None:
+        options: Any = {"backend": backend, "goal": Goal.PARAM, "seed": seed, "current": current}
+        return take_step(pipeline, *trees, extra_args, **options)
     if is_own_update(transform):
-        updates, state = updated(transform, grads, state, params, extra_args, current)
+        updates, state = update_function(pipeline, trees, current=current)(*trees, extra_args)
     else:
         given = Leaves(grads)
         reasons = {path: NEEDS_WHOLE_ARRAY for path, x in given.items() if is_rows(x)}
-        pipeline_of(transform).on_densified(reasons, given)
+        pipeline.on_densified(reasons, given)
         updates, state = tx.update(densified(grads), state, params, **extra_args)
         if seed is None:  # With no step count, 16-bit updates get the noise that needs none.
             updates = _in_narrow_dtypes(updates, Leaves(params))
-    return apply.add_all(params, updates, seed), state
+    return add_all(params, updates, seed), state
 
 
 def _in_narrow_dtypes(updates: Updates, params: Leaves) -> Updates:
     given = Leaves(updates)
     narrow = (k for k, x in given.items() if isinstance(x, Array) and is_narrow(params.get(k)))
     return given.rebuild({**given, **{k: given[k].astype(params[k].dtype) for k in narrow}})
-
-
-def fused_step(
-    tx: Transform,
-    params: Params,
-    grads: Updates,
-    state: OptState,
-    kernels: Kernels,
-    seed: Array | None,
-    extra_args: dict[str, Any],
-    current: Collection[Path],
-) -> tuple[Params, OptState]:
-    """Takes a step in which native kernels may write the new parameters directly."""
-    old, pipeline = Leaves(params), pipeline_of(tx)
-    new = dict(old)
-    with jax.numpy_dtype_promotion("standard"):
-        flow = Flow.of_grads(
-            grads, params, extra_args, kernels, coalesce=False, per_example=pipeline.takes_examples
-        )
-        flow = dataclasses.replace(flow, is_final=True, seed=seed, current=current)
-        check_no_raw_gradients(pipeline, flow)
-        state = run(pipeline, flow, state)
-        for path, leaf in flow.leaves.items():
-            leaf.settle()
-            if leaf.stepped is not None:
-                new[path] = leaf.stepped
-            elif leaf.update is not None:
-                new[path] = apply.add(old[path], leaf.update, path, seed)
-    return old.rebuild(new), state
 
 
 def checked_fused(fused: object, caller: str) -> bool | None:
@@ -163,17 +135,17 @@ def checked_fused(fused: object, caller: str) -> bool | None:
         raise TypeError(f"{caller}: fused must be None, True or False, got {fused!r}.") from None
 
 
-def kernels_for(tx: Transform, fused: bool | None, arrays: PyTree) -> Kernels | None:
-    """Returns permission to use native kernels on these arrays, or ``None`` to use only XLA."""
+def backend_for(tx: Transform, fused: bool | None, arrays: PyTree) -> Backend:
+    """Returns the back end for one call on these arrays."""
     if fused is False:
-        return None
+        return Xla()
     try:
         check_may_fuse(tx, arrays, required=bool(fused))
     except Unavailable as reason:
         if fused:
             raise required_error(str(reason)) from None
-        return None
-    return Kernels(required=bool(fused))
+        return Xla()
+    return Native(required=bool(fused))
 
 
 def is_own_update(tx: Transform) -> bool:

@@ -8,11 +8,11 @@ from jax import Array
 from gradtx.base import dtypes
 from gradtx.base.aliases import ArrayLike, Params, Updates
 from gradtx.base.paths import Leaves, Path
+from gradtx.core.seeds import step_seed
 from gradtx.engine import matching
 from gradtx.engine.flow import checked_rows
-from gradtx.engine.seeds import leaf_seed, step_seed
 from gradtx.sparse.rows import SparseRows
-from gradtx.storage.weights import add_update
+from gradtx.storage.weights import add_update, leaf_seed
 
 
 def apply_updates(params: Params, updates: Updates, *, key: Array | None = None) -> Params:
@@ -74,5 +74,5 @@ def add(
         or dtypes.is_kind(update, jax.dtypes.float0)
     ):
         return param
-    update = checked_rows(update, path) if isinstance(update, SparseRows) else update
+    update = checked_rows(update, path).coalesce() if isinstance(update, SparseRows) else update
     return add_update(param, update, leaf_seed(seed, param, path))

@@ -16,7 +16,7 @@ from gradtx.core.transformation import GradientTransformationExtraArgs, Transfor
 from gradtx.core.tree_rule import TreeRule
 from gradtx.engine import matching
 from gradtx.engine.flow import Flow
-from gradtx.engine.rule_stage import Runner
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.engine.stage import Stage
 from gradtx.interop import containers
 from gradtx.interop.frameworks import is_masked
@@ -25,7 +25,7 @@ from gradtx.rule.fields import as_function, checked
 from gradtx.rule.shards import check_no_local_reduction
 from gradtx.rule.slots import StageState
 
-_NO_KERNEL_REASON = "it goes through a transformation that is not gradtx's own"
+_NOT_OUR_OWN = "it goes through a transformation that is not gradtx's own"
 NEEDS_WHOLE_ARRAY = "a transformation that is not gradtx's own needs the whole array"
 
 StatelessFn = TypeAliasType("StatelessFn", Callable[[Updates, Params], Updates])
@@ -80,10 +80,9 @@ class Foreign(Stage, Transform):
         return _takes_extra_args(self.pair)
 
     def update_stage(self, flow: Flow, state: OptState) -> OptState:
-        if flow.kernels:
-            flow.kernels.prevented([leaf.path for leaf in flow], _NO_KERNEL_REASON)
-            if flow.kernels.is_dry_run:  # A dry run lacks the extra arguments the pair may need.
-                return state
+        flow.backend.bypassed([leaf.path for leaf in flow], _NOT_OUR_OWN)
+        if flow.is_dry_run:
+            return state
         extra_args = flow.extra_args if _takes_extra_args(self.pair) else {}
         masked = _masked_nodes(flow)
         grads, state = _gradients(flow, masked), _with_placeholder(state, masked, MaskedNode())
@@ -135,7 +134,7 @@ class stateless(TreeRule):
 
     takes_examples = True
 
-    def transform(self, flow: Flow, state: StageState, runner: Runner) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: StageState, stage: RuleStage) -> dict[str, Any]:
         masked = _masked_nodes(flow)
         trees = _gradients(flow, masked), _params(flow, masked)
         _write_updates(_on_shards(functools.partial(self._apply_to_trees, *trees), flow), flow)

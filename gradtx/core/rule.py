@@ -12,7 +12,7 @@ from gradtx.base.aliases import ArrayLike, DType
 from gradtx.base.paths import Path
 from gradtx.core.transformation import Transform
 from gradtx.engine.flow import Flow
-from gradtx.engine.rule_stage import LeafRunner
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.engine.stage import Stage, snake_case
 from gradtx.rule import hyperparameters
 from gradtx.rule.fields import as_state_dtype, checked
@@ -256,7 +256,9 @@ class Rule(Transform):
             dtype: The dtype of the arrays.
             count: The step count at which to read schedules. By default, the count in ``state``.
         """
-        values = hyperparameters.resolve(self, self.stage_name, state, dtype, count)
+        values = hyperparameters.current_values(
+            self._hyperparameters(), self.stage_name, state, dtype, count
+        )
         return hyperparameters.with_current_values(self, values)
 
     # The remaining methods connect the rule to the engine.
@@ -283,7 +285,7 @@ class Rule(Transform):
             )
 
     def _stages(self) -> Sequence[Stage]:
-        return [LeafRunner(self)]
+        return [RuleStage(self, "rows")]
 
     def _runs_alone(self) -> bool:
         """Returns whether the rule needs a pass over each leaf that no other rule shares."""
@@ -344,4 +346,4 @@ class LeafRule(Rule):
     """
 
     def _stages(self) -> Sequence[Stage]:
-        return [LeafRunner(self, needs_whole_leaf=True)]
+        return [RuleStage(self, "leaf")]

@@ -5,20 +5,21 @@ from __future__ import annotations
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import jax
 
+from gradtx.base import dtypes
 from gradtx.base.aliases import OptState, Params, PyTree, Updates
-from gradtx.base.paths import Path
+from gradtx.catch_up.clock import Clock
+from gradtx.catch_up.order import check_closed_form, why_inexact
 from gradtx.core.compiled import Compiled, shared_by_equals
+from gradtx.core.seeds import dithered
+from gradtx.core.step import update_function
 from gradtx.engine import placement, slow_weights
-from gradtx.engine.flow import Flow
-from gradtx.engine.freezing import check_no_raw_gradients
-from gradtx.engine.order import check_privacy_comes_first
-from gradtx.engine.pipeline import Pipeline
-from gradtx.engine.seeds import dithered
+from gradtx.engine.order import check_order
+from gradtx.engine.pipeline import Pipeline, by_name
 from gradtx.engine.stage import Stage
 from gradtx.rule.value import CACHES, Value
 
@@ -177,7 +178,12 @@ class Transform(Value, GradientTransformationExtraArgs):
 
     @functools.cached_property
     def _pipeline(self) -> Pipeline:
-        return Pipeline(self._stages(), bare=self._keeps_bare_state)
+        stages = by_name(self._stages())
+        check_order(stages)
+        check_closed_form(stages)
+        return Pipeline(
+            stages, self._keeps_bare_state, Clock.for_stages(stages), why_inexact(stages)
+        )
 
     @functools.cached_property
     def _methods(self) -> dict[Callable[..., Any], types.MethodType]:
@@ -251,8 +257,11 @@ class Transform(Value, GradientTransformationExtraArgs):
             [0.5 2. ]
         """
         check_not_swapped(self, state, updates, params, "update(grads, state, params)")
-        new, next_state = updated(self, updates, state, params, extra_args)
-        return dithered(self._pipeline, new, updates, state, params), next_state
+        step = update_function(self._pipeline, (updates, state, params))
+        new, next_state = step(updates, state, params, extra_args)
+        if any(map(dtypes.is_narrow, jax.tree.leaves(updates if params is None else params))):
+            new = dithered(self._pipeline, new, updates, state, params)
+        return new, next_state
 
     if not TYPE_CHECKING:
         init, update = _bound_once(init), _bound_once(update)
@@ -272,61 +281,13 @@ class StageList(Transform):
         return self.stages
 
 
-def updated(
-    tx: Transform,
-    grads: Updates,
-    state: OptState,
-    params: Params,
-    extra_args: dict[str, Any],
-    current: Collection[Path] = (),
-    *,
-    is_whole: bool = True,
-) -> tuple[Updates, OptState]:
-    """Does the work of ``tx.update``. No row of the leaves in ``current`` needs catch-up.
-
-    ``is_whole`` is false where another library's stages may go on with the updates.
-    """
-    pipeline = tx._pipeline
-    has_slow_params = slow_weights.are_in_params(pipeline, params)
-
-    def step(
-        grads: Updates, state: OptState, params: Params, extra_args: dict[str, Any]
-    ) -> tuple[Updates, OptState]:
-        flow = Flow.of_grads(grads, params, extra_args, per_example=pipeline.takes_examples)
-        if is_whole:
-            check_no_raw_gradients(pipeline, flow)
-        flow.is_final, flow.current, flow.has_slow_params = True, current, has_slow_params
-        state = run(pipeline, flow, state)
-        return flow.updates(), state
-
-    def update(grads: Updates, state: OptState, params: Params) -> tuple[Updates, OptState]:
-        # The engine casts inputs and outputs itself, so rules may mix dtypes in strict mode.
-        with jax.numpy_dtype_promotion("standard"):
-            return placement.sharded_update(step, grads, state, params, extra_args)
-
-    if has_slow_params:
-        return slow_weights.update_fast_and_slow(update, pipeline, grads, state, params)
-    return update(grads, state, params)
-
-
-def run(pipeline: Pipeline, flow: Flow, state: OptState) -> OptState:
-    """Runs one step of a whole optimizer on the flow, and returns the next state.
-
-    As in optax, an optimizer that needs no state accepts any empty state.
-    """
-    if pipeline.takes_examples:
-        check_privacy_comes_first(pipeline.walk())
-    if not pipeline.needs_state and not jax.tree.leaves(state):
-        pipeline.update(flow, pipeline.init(flow))
-    else:
-        state = pipeline.update(flow, state)
-    flow.check_reduced()
-    pipeline.on_densified(flow.densified, flow.grads)
-    return state
-
-
 def pipeline_of(tx: Transform) -> Pipeline:
     return tx._pipeline
+
+
+def catches_up(tx: Transform) -> bool:
+    """Returns whether any chain of ``tx``, inside wrappers too, catches rows up."""
+    return any(part.stage.is_clock for part in tx._pipeline.parts())
 
 
 def cached_with(tx: Transform, function: Callable[..., T]) -> Callable[..., T]:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from gradtx.core.transformation import Transform
 from gradtx.engine.flow import Flow
-from gradtx.engine.rule_stage import Runner, TreeRunner
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.engine.stage import Stage, snake_case
 from gradtx.rule.idle import Idle
 from gradtx.rule.slots import Slots, StageState
@@ -34,9 +34,9 @@ class TreeRule(Transform):
     def shared(self) -> dict[str, Any]:
         return {}
 
-    def transform(self, flow: Flow, state: StageState, runner: Runner) -> dict[str, Any]:
+    def transform(self, flow: Flow, state: StageState, stage: RuleStage) -> dict[str, Any]:
         """Changes the flow's updates in place, and returns the state entries that changed."""
         raise NotImplementedError
 
     def _stages(self) -> Sequence[Stage]:
-        return [TreeRunner(self)]
+        return [RuleStage(self, "tree")]

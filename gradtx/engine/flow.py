@@ -1,7 +1,7 @@
 """The flow: the parameters and their updates so far, as they pass from stage to stage."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,18 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx.backends import xla
-from gradtx.backends.batch import Batch, Member
-from gradtx.backends.dispatch import Kernels
 from gradtx.base import dtypes, meshes
 from gradtx.base.aliases import ArrayLike, Params, PyTree, Selector, Updates
 from gradtx.base.meshes import MeshAxes
 from gradtx.base.paths import Leaves, Path, quote
 from gradtx.base.selectors import select
-from gradtx.catch_up.history import StageRecord
 from gradtx.engine import matching
-from gradtx.engine.leaf_step import LeafStep, Scalars, missing_params_error, rescaled
-from gradtx.engine.rule_step import Link, RuleScalars
+from gradtx.engine.backend import Backend
+from gradtx.engine.leaf_step import Goal, LeafArrays, LeafStep, Paths, missing_params_error
+from gradtx.engine.rule_step import Position, RuleStep
 from gradtx.interop.masked_node import MaskedNode
 from gradtx.rule.shards import split_error
 from gradtx.rule.slots import Arrays
@@ -40,15 +37,18 @@ class CannotSkipRows(TypeError):
     """A stage that needs the whole array got rows that must stay sparse."""
 
 
-class Pending(NamedTuple):
-    """Deferred work on an update: a scaling by ``factors``, and then rules that have no slots.
+class Record(NamedTuple):
+    """What one stage did to a leaf in this step, for catch-up to repeat on the idle rows.
 
-    It needs no pass over the leaf of its own, so it waits for the kernel of the next run.
+    Attributes:
+        kind: A key that is equal for records that differ at most in ``position``.
+        change: The rule, or the number by which the stage multiplied the update.
+        position: The leaf's position in the rule's ``leaf_counts``.
     """
 
-    factors: tuple[Array, ...] = ()
-    links: tuple[Link, ...] = ()
-    numbers: Mapping[str, RuleScalars] = {}
+    kind: Hashable
+    change: RuleStep | Array
+    position: Position = 0
 
 
 @dataclasses.dataclass
@@ -63,13 +63,12 @@ class Leaf:
         path: The leaf's keys in the pytree.
         param: The parameter, or ``None`` if ``update`` was called without parameters.
         update: An array, ``SparseRows``, or ``None`` to skip the leaf. After ``resolve``, rows are
-            coalesced and their padding is zero. Before it, ids may repeat, which native kernels
-            allow.
+            coalesced and their padding is zero. Before it, ids may repeat.
         enabled: Whether the leaf takes this step, where that is only known at run time.
         drift: Under catch-up, how far the missed steps move the weights. It is added to the
             finished update.
-        pending: Work on the update that is deferred to the next run's kernel.
-        stepped: The new parameter, once a kernel has applied the update.
+        pending: A step with no slots, which waits to share the next run's pass over the leaf.
+        stepped: The new parameter, once a back end has applied the update.
         records: In a sparse step under catch-up, a record of each stage so far, for the history.
         row_shape: In such a step, the shape of one row as the rules see it.
         rounded: If ``param`` is a master copy, the model's low-precision parameter. The user may
@@ -81,15 +80,20 @@ class Leaf:
     update: Any = None
     enabled: Array | None = None
     drift: Array | None = None
-    pending: Pending = dataclasses.field(default_factory=Pending)
+    pending: LeafStep | None = None
     stepped: Array | None = None
-    records: tuple[StageRecord, ...] | None = None
+    records: tuple[Record, ...] | None = None
     row_shape: tuple[int, ...] = ()
     rounded: Array | None = None
 
     @property
     def is_sparse(self) -> bool:
         return isinstance(self.update, SparseRows)
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether the update is rows of stacked tables, whose ids index two axes."""
+        return self.is_sparse and depth_of(self.update) == 2
 
     @property
     def values(self) -> Array:
@@ -128,9 +132,9 @@ class Leaf:
     def scale(self, factor: Array) -> None:
         """Multiplies the update by ``factor``, including that of idle rows that catch up later."""
         self.values = (factor * self.values).astype(self.dtype)
-        self.note(StageRecord(id(factor), None, factor))
+        self.note(Record(id(factor), factor))
 
-    def note(self, record: StageRecord) -> None:
+    def note(self, record: Record) -> None:
         """Records what a stage did, if this step is being added to a catch-up history."""
         if self.records is not None:
             self.records += (record,)
@@ -155,18 +159,15 @@ class Leaf:
         """Coalesces the rows and does the pending work, so that a stage can read the update."""
         if self.is_sparse and not is_coalesced(self.update):
             self.update = self.update.coalesce()
-        (factors, links, numbers), self.pending = self.pending, Pending()
-        if links and self.update is not None:
-            batch = Batch(Scalars(numbers, None, factors, self.enabled), {}, [self.member({})])
-            step = LeafStep(links, path=self.path)
-            self.update = xla.run_directly(step, batch).update
-        elif factors and self.update is not None:
-            self.values = rescaled(self.values, factors, self.dtype)
+        pending, self.pending = self.pending, None
+        if pending and self.update is not None:
+            step = dataclasses.replace(pending, enabled=None, paths=Paths([self.path]))
+            self.values = step(step.inputs(self.arrays({})), {}).update
 
-    def member(self, slots: Mapping[str, Arrays], seed: Array | None = None) -> Member:
+    def arrays(self, slots: Mapping[str, Arrays], **more: Any) -> LeafArrays[Array]:
         """Returns the leaf and its slots in the form that back ends take."""
         param, rounded = (None if x is None else jnp.asarray(x) for x in (self.param, self.rounded))
-        return Member(self.update, param, self.drift, slots, seed, rounded)
+        return LeafArrays(self.update, slots, param, self.drift, rounded, **more)
 
     def follow_edits(self) -> None:
         """Takes the user's edits into the whole master copy, for stages that read ``param``."""
@@ -189,9 +190,10 @@ class Flow:
         grads: The gradients as they were given. For ``init`` and ``flush``, the parameters.
         params: All the parameters, if they were given.
         extra_args: The keyword arguments of ``update``.
-        kernels: Permission to use native kernels, or ``None`` to use only XLA.
-        is_final: Whether no later stage changes these updates, so that a kernel may apply them.
-        seed: The seed with which such a kernel rounds narrow parameters.
+        backend: What executes the rules.
+        goal: What the stage is to leave in the leaves. Only the last one can finish the updates.
+        seed: The seed with which a back end rounds narrow parameters.
+        is_dry_run: Whether the step is traced only to describe it, and so lacks extra arguments.
         current: The leaves that are known to have no lagging row.
         per_example: Whether updates may have leading batch axes, for a stage that reduces them.
         is_lazy: Whether the stage is inside ``lazy``, and so must leave idle rows alone.
@@ -208,9 +210,10 @@ class Flow:
     grads: Leaves
     params: Leaves | None
     extra_args: dict[str, Any] = dataclasses.field(default_factory=dict)
-    kernels: Kernels | None = None
-    is_final: bool = False
+    backend: Backend = dataclasses.field(default_factory=Backend)
+    goal: Goal = Goal.NEXT_STAGE
     seed: Array | None = None
+    is_dry_run: bool = False
     current: Collection[Path] = ()
     per_example: bool = False
     is_lazy: bool = False
@@ -232,19 +235,9 @@ class Flow:
 
     @classmethod
     def of_grads(
-        cls,
-        tree: Updates,
-        params_tree: Params,
-        extra_args: dict[str, Any],
-        kernels: Kernels | None = None,
-        *,
-        coalesce: bool = True,
-        per_example: bool = False,
+        cls, tree: Updates, params_tree: Params = None, per_example: bool = False, **fields: Any
     ) -> "Flow":
-        """Checks the gradients against the parameters, and makes the flow for a step.
-
-        Without ``coalesce``, repeated row ids are kept until a stage needs them summed.
-        """
+        """Checks the gradients against the parameters, and makes the flow for a step."""
         grads = Leaves(tree)
         params = None if params_tree is None else Leaves(params_tree)
         if params is not None:
@@ -253,12 +246,12 @@ class Flow:
         for path, grad in grads.items():
             param = None if params is None else params.get(path)
             trained = param is None or dtypes.is_trainable(param)
-            update = _as_update(grad, path, coalesce=coalesce) if trained else None
+            update = _as_update(grad, path) if trained else None
             leaf = leaves[path] = Leaf(path, param, update)
             known = (leaf.values,) if param is None else (leaf.values, param)
             if update is not None and (over := meshes.split_axes(*known)):
                 split[path] = over
-        return cls(leaves, grads, params, extra_args, kernels, per_example=per_example, split=split)
+        return cls(leaves, grads, params, per_example=per_example, split=split, **fields)
 
     def __iter__(self) -> Iterator[Leaf]:
         """Yields the leaves that have an update."""
@@ -282,6 +275,19 @@ class Flow:
     def check_not_split(self, reader: str) -> None:
         for leaf in filter(self.split_of, self):
             raise split_error(reader, leaf.path, self.split_of(leaf))
+
+    def resolve(self) -> None:
+        """Coalesces rows and does any pending work, for a stage that reads the updates."""
+        for leaf in self:
+            if leaf.is_sparse and not is_coalesced(leaf.update):
+                leaf.update = self.backend.coalesce(leaf.update, leaf.path)
+            leaf.resolve()
+
+    def scale(self, *factors: Array) -> None:
+        """Has the next run multiply every update by these factors. The flow must be resolved."""
+        pending = LeafStep(factors=factors)
+        for leaf in self:
+            leaf.pending = pending
 
     def densify(self, reason: str) -> None:
         """Turns each ``SparseRows`` update into the array that it means, for the stated reason."""
@@ -379,24 +385,21 @@ class Flow:
         return self.grads.rebuild(updates)
 
 
-def _as_update(
-    grad: ArrayLike | SparseRows | None, path: Path, *, coalesce: bool
-) -> Array | SparseRows | None:
+def _as_update(grad: ArrayLike | SparseRows | None, path: Path) -> Array | SparseRows | None:
     if grad is None:
         return None
     matching.check_is_array(grad, path, "gradient")
     if isinstance(grad, SparseRows):
-        return checked_rows(grad, path, coalesce=coalesce)
+        return checked_rows(grad, path)
     if dtypes.is_trainable(grad):
         return jnp.asarray(grad)
     return jnp.asarray(grad, jnp.float32) if dtypes.is_kind(grad, jnp.integer) else None
 
 
-def checked_rows(rows: SparseRows, path: Path, *, coalesce: bool = True) -> SparseRows:
-    """Checks the rows and flattens their ids, coalescing if asked. Errors name the leaf's path."""
+def checked_rows(rows: SparseRows, path: Path) -> SparseRows:
+    """Checks the rows and flattens their ids. Errors name the leaf's path."""
     try:
-        rows = unsealed(rows)
-        return rows.coalesce() if coalesce else rows
+        return unsealed(rows)
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"at {quote(path)}, {error}") from None

@@ -1,203 +1,271 @@
-"""The step of one leaf: decode the slots, catch up, apply each rule in turn, and encode."""
+"""The step of one leaf: decode the slots, catch up, apply each rule in turn, and encode.
+
+It is a pure function of arrays, and knows nothing of trees, ids or devices.
+"""
 
 import dataclasses
+import enum
 import functools
-import math
 from collections.abc import Callable, Mapping
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gradtx.base import dtypes
 from gradtx.base.aliases import DType
 from gradtx.base.paths import Path, quote
-from gradtx.catch_up.rows import CLOCK, HISTORY, CatchUp, ClockValues
-from gradtx.engine.rule_step import LeafIndex, Link, RuleScalars, apply_rule, noise_for
-from gradtx.rule.hyperparameters import with_current_values
-from gradtx.rule.marks import GUARDED, marked
-from gradtx.rule.slots import Arrays, Shape
-from gradtx.rule.squares import clip_for_squaring
-from gradtx.rule.step import Arithmetic, Step
-from gradtx.sparse.indexing import per_row
-from gradtx.storage.codec import Format
+from gradtx.engine.rule_step import STATIC, Position, RuleStep
+from gradtx.rule.slots import CLOCK, Arrays, Shape
+from gradtx.rule.step import Step
+from gradtx.sparse import indexing
+from gradtx.sparse.rows import SparseRows, depth_of, leading_sizes
+from gradtx.storage.codec import SCALES, Format
+from gradtx.storage.rounding import element_index
 from gradtx.storage.weights import followed
 
 T = TypeVar("T")
 """An array, or the node that stands for it in a traced step."""
 
 
-class Scalars(NamedTuple):
-    """The traced values that all leaves of one type share.
+class Goal(enum.Enum):
+    """What a step is to return."""
+
+    NEXT_STAGE = enum.auto()
+    """An update that later stages will change."""
+
+    UPDATE = enum.auto()
+    """The finished update."""
+
+    PARAM = enum.auto()
+    """The new parameter, or else the finished update, as the back end prefers."""
+
+    FLUSH = enum.auto()
+    """As ``PARAM``, but the rows only catch up, and the gradient is not read."""
+
+    READ = enum.auto()
+    """The caught-up parameter, not yet rounded, in place of an update. Nothing is stored."""
+
+
+APPLIED = Goal.PARAM, Goal.FLUSH
+"""The goals for which a back end may add the update to the parameter."""
+
+COEFFICIENT = "gradtx.coefficient"
+"""The label, in a jaxpr, of a number for each row that was looked up in ``LeafArrays.history``."""
+
+
+class LeafArrays(NamedTuple, Generic[T]):
+    """The arrays of one leaf, before a step or after it. A result holds only what changed.
 
     Attributes:
-        numbers: Each link's hyperparameters and step counts, by the link's key.
-        time: The clock's values, if the rows catch up.
-        factors: Multipliers to apply to the gradient first, such as the result of a global clip.
-        enabled: Whether the leaf has a gradient, if that is known only at run time.
-    """
-
-    numbers: Mapping[str, RuleScalars]
-    time: ClockValues | None
-    factors: tuple[Array, ...]
-    enabled: Array | None
-
-
-class Inputs(NamedTuple, Generic[T]):
-    """A leaf's whole arrays, or in a sparse step the same rows of each array.
-
-    Attributes:
-        drift: How far the catch-up of an earlier run or inner optimizer has moved the parameter.
-        slots: The stored arrays of each link, of the clock and of the history.
-        indices: Each element's flat index in its whole slot, which seeds stochastic rounding. There
-            is one array for each set of axes that a narrow slot keeps.
-        real_rows: In a sparse step, which rows are not padding.
+        update: The gradient, or the update so far. For a back end it may be ``SparseRows`` with a
+            vector of ids, which may repeat, and are each inside the table or padding.
+        slots: The stored arrays of each stage.
+        param: The parameter.
+        drift: How far catch-up has moved the parameter, if that is still to be added to the update.
+            It has the shape of the update, or of its coalesced values.
         rounded: If ``param`` is a master copy, the model's parameter, which may have been edited.
+        history: The flat table in which catch-up looks up each row's coefficients.
+        seed: The seed for rounding the new parameter, if it is narrow.
+        indices: From ``LeafStep.inputs``: each element's flat index in its whole slot, which seeds
+            stochastic rounding. There is one array for each set of axes that a narrow slot keeps.
+        real_rows: From ``LeafStep.inputs``: which rows of a sparse step are not padding.
     """
 
-    grad: T
-    param: T | None
-    drift: T | None
-    slots: Mapping[str, dict[str, T]]
-    indices: Mapping[Shape, T]
-    real_rows: T | None
-    rounded: T | None
+    update: Any
+    slots: Mapping[str, dict[str, T]] = {}
+    param: T | None = None
+    drift: T | None = None
+    rounded: T | None = None
+    history: T | None = None
+    seed: T | None = None
+    indices: Mapping[Shape, T] = {}
+    real_rows: T | None = None
 
 
-class Outputs(NamedTuple, Generic[T]):
-    """The result of a leaf's step.
+class CaughtUp(NamedTuple):
+    """Some rows of a leaf, after the steps that they missed.
 
     Attributes:
-        drift: How far catch-up moved the parameter, if that is still to be added to the update.
-        slots: The stored arrays that changed.
+        drift: How far those steps moved the weights, or ``None`` if no rule moves them.
+        slots: The caught-up slots of each rule, decoded.
+        stored: The new timestamps, and the encoded slots of the rules that take no step now.
     """
 
-    update: T
-    drift: T | None
-    slots: Mapping[str, dict[str, T]]
+    drift: Array | None
+    slots: dict[str, Arrays]
+    stored: dict[str, Arrays]
 
 
-@dataclasses.dataclass(frozen=True)
-class LeafStep:
-    """The pure function ``step(scalars, leaf_indices, inputs) -> outputs``, for one type of leaf.
-
-    ``leaf_indices`` gives the leaf's position in each stage's ``leaf_counts``.
-
-    Attributes:
-        links: The rules to apply, in order.
-        catch_up: The catch-up to do before the rules, if any.
-        is_flush: Whether the step only catches up. It then has no links, and reads no gradient.
-        only_reads: Whether the step stores nothing, and returns the caught-up parameter, not yet
-            rounded, in place of an update.
-        is_final: Whether no later stage reads the update, so that the drift can be added to it now.
-        path: The path of one leaf of this type, for error messages and for ``Step.path``.
-    """
-
-    links: tuple[Link, ...]
-    catch_up: CatchUp | None = None
-    is_flush: bool = False
-    only_reads: bool = False
-    is_final: bool = False
-    path: Path = dataclasses.field(default=(), compare=False)
+class RowCatchUp(Protocol):
+    """Brings the rows of a step up to date, before the rules see them. It is a pytree."""
 
     @property
-    def all_links(self) -> dict[str, Link]:
-        """This run's links, and the links of later runs whose slots catch up here."""
-        parts = self.catch_up.parts if self.catch_up else ()
-        return {link.key: link for link in (*parts, *self.links)}
+    def resting(self) -> tuple[RuleStep, ...]:
+        """The rules whose slots catch up in this step, and that do not run in it."""
 
     @property
-    def rules(self) -> tuple[Arithmetic, ...]:
-        return tuple(link.rule for link in self.all_links.values())
-
-    @property
-    def formats(self) -> dict[str, tuple[Format, ...]]:
-        clock = {CLOCK: (self.catch_up.stamp,), HISTORY: ()} if self.catch_up else {}
-        return {**{key: link.formats for key, link in self.all_links.items()}, **clock}
+    def stamp(self) -> Format:
+        """How the rows' timestamps are stored."""
 
     def __call__(
         self,
-        scalars: Scalars,
-        leaf_indices: Mapping[str, LeafIndex],
-        inputs: Inputs[Array],
+        rules: Mapping[str, RuleStep],
+        positions: Mapping[str, Position],
+        inputs: LeafArrays[Array],
+        slots: Mapping[str, Arrays],
+        weights: Array | None,
+    ) -> CaughtUp: ...
+
+
+class Paths(tuple[Path, ...]):
+    """Paths that all compare equal, so that leaves of one type share a compiled step."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Paths)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LeafStep:
+    """One pass over each of the leaves of one type. It is a pytree of the numbers that they share.
+
+    Attributes:
+        rules: The rules to apply, in order.
+        factors: Multipliers to apply to the gradient first, such as the result of a global clip.
+        catch_up: The catch-up to do before the rules, if any.
+        enabled: Whether the leaves take this step, if that is known only at run time.
+        positions: For each stage with slots, a ``uint32`` vector with each leaf's position in that
+            stage's ``leaf_counts``.
+        goal: What the step returns.
+        paths: Each leaf's path, for error messages and for ``Step.path``.
+    """
+
+    rules: tuple[RuleStep, ...] = ()
+    factors: tuple[Array, ...] = ()
+    catch_up: RowCatchUp | None = None
+    enabled: Array | None = None
+    positions: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    goal: Goal = dataclasses.field(default=Goal.NEXT_STAGE, metadata=STATIC)
+    paths: Paths = dataclasses.field(default=Paths(), metadata=STATIC)
+
+    @property
+    def all_rules(self) -> tuple[RuleStep, ...]:
+        return (*self.catch_up.resting, *self.rules) if self.catch_up else self.rules
+
+    @property
+    def formats(self) -> dict[str, tuple[Format, ...]]:
+        """How each stage's slots are stored."""
+        clock = {CLOCK: (self.catch_up.stamp,)} if self.catch_up else {}
+        return {rule.key: rule.formats for rule in self.all_rules if rule.formats} | clock
+
+    def only(self, numbers: list[int]) -> "LeafStep":
+        """Returns the step of some of the leaves."""
+        if len(numbers) == len(self.paths):
+            return self
+        positions = {key: vector[np.array(numbers)] for key, vector in self.positions.items()}
+        paths = Paths(self.paths[n] for n in numbers)
+        return dataclasses.replace(self, positions=positions, paths=paths)
+
+    def has_rows(self, stage: str, key: str) -> bool:
+        """Tells whether a stage's stored array keeps the parameter's first axis."""
+        return any(key in each.keys and each.axes[:1] == (0,) for each in self.formats[stage])
+
+    def inputs(self, leaf: LeafArrays[Array]) -> LeafArrays[Array]:
+        """Returns a leaf's whole arrays, or for a coalesced sparse gradient its rows of each."""
+        rows = leaf.update if isinstance(leaf.update, SparseRows) else None
+        ids, grad = (None, leaf.update) if rows is None else (rows.indices, rows.values)
+
+        def read(array: Array, stage: str = "", key: str = "") -> Array:
+            if rows is None or (stage and not self.has_rows(stage, key)):
+                return jnp.asarray(array)
+            return indexing.read_rows(split_by_row(key, array, rows), rows.indices, depth_of(rows))
+
+        slots = {
+            stage: {key: read(array, stage, key) for key, array in arrays.items()}
+            for stage, arrays in leaf.slots.items()
+        }
+        coded = {x.axes for of_stage in self.formats.values() for x in of_stage if x.needs_noise}
+        param, rounded = (None if x is None else read(x) for x in (leaf.param, leaf.rounded))
+        return leaf._replace(
+            update=grad,
+            slots=slots,
+            param=param,
+            rounded=rounded,
+            seed=None,
+            indices={axes: element_index([grad.shape[x] for x in axes], ids) for axes in coded},
+            real_rows=None if ids is None else ids != indexing.PADDING,
+        )
+
+    def __call__(
+        self,
+        inputs: LeafArrays[Array],
+        positions: Mapping[str, Position],
         step_type: Callable[..., Step] = Step,
-    ) -> Outputs[Array]:
-        rank, drift = inputs.grad.ndim, inputs.drift
-        known = (x.dtype for x in (inputs.grad, inputs.param) if x is not None)
-        dtype = dtypes.wide(*known)
-        update = rescaled(inputs.grad, scalars.factors, dtype)
-        if self.is_flush:
+    ) -> LeafArrays[Array]:
+        """Steps the ``inputs`` of the leaf at these ``positions``."""
+        rank, drift, path = inputs.update.ndim, inputs.drift, self.paths[0]
+        dtype = dtypes.wide(*(x.dtype for x in (inputs.update, inputs.param) if x is not None))
+        update = inputs.update
+        if self.goal in (Goal.FLUSH, Goal.READ):
             update = jnp.zeros(update.shape, dtype)
-        links = self.all_links
-        slots = {key: link.decode(inputs.slots.get(key, {}), rank) for key, link in links.items()}
+        elif self.factors:  # One at a time, since their product may be out of range.
+            update = functools.reduce(jnp.multiply, self.factors, update.astype(dtype))
+            update = update.astype(dtype)
+        with_slots = {rule.key: rule for rule in self.all_rules if rule.leaf_counts is not None}
+        slots = {key: x.decode(inputs.slots[key], rank) for key, x in with_slots.items()}
         stored: dict[str, Arrays] = {}
 
         def weights(reader: str, dtype: DType = dtype) -> Array:
             if inputs.param is None:
-                raise missing_params_error(reader, self.path)
+                raise missing_params_error(reader, path)
             own = inputs.param if inputs.rounded is None else followed(inputs.param, inputs.rounded)
             param = own.astype(dtype)
             return param if drift is None else (param + drift).astype(dtype)
 
-        def noise(link: Link) -> Callable[[Format], Array]:
-            counts = scalars.numbers[link.key].leaf_counts
-            return noise_for(link.name, counts, leaf_indices.get(link.key), inputs.indices)
-
         def without_padding(update: Array) -> Array:
             real = inputs.real_rows
-            return update if real is None else jnp.where(per_row(real, rank), update, 0)
+            return update if real is None else jnp.where(indexing.per_row(real, rank), update, 0)
 
-        if self.catch_up and scalars.time:
-            stamps = self.catch_up.stamp.decode(inputs.slots[CLOCK], rank, dtype)
-            record = scalars.time, leaf_indices[CLOCK], stamps, inputs.slots[HISTORY][HISTORY]
+        if self.catch_up:
             old = None if inputs.param is None else weights(CLOCK)
-            rows = self.catch_up(*record, scalars.numbers, slots, old)
-            slots, stored[CLOCK] = slots | rows.slots, rows.stamps
+            rows = self.catch_up(with_slots, positions, inputs, slots, old)
+            slots, stored = slots | rows.slots, rows.stored
             drift = drift if rows.drift is None else rows.drift.astype(dtype)
-            if self.only_reads:
-                return Outputs(weights(CLOCK), None, {})
-            for key in sorted(links.keys() - {link.key for link in self.links}):
-                encoded = (
-                    x.encode(slots[key][x.name], noise(links[key])) for x in links[key].formats
-                )
-                new = {name: array for arrays in encoded for name, array in arrays.items()}
-                stored[key] = _where_lagging(rows.lagging, new, inputs.slots[key])
-
-        for link in self.links:
-            numbers, leaf_index = scalars.numbers[link.key], leaf_indices.get(link.key)
-            param = functools.partial(weights, link.label, link.dtype)
-            grad = update.astype(link.dtype)
-            grad = marked(clip_for_squaring(grad), GUARDED) if link.guards else grad
-            step = step_type(
-                link.count(numbers, leaf_index),
-                self.path,
-                numbers.shared,
-                param,
-                split_over=link.split_over,
+            if self.goal is Goal.READ:
+                return LeafArrays(weights(CLOCK))
+        for rule in self.rules:
+            position, param = (
+                positions.get(rule.key),
+                functools.partial(weights, rule.label, rule.dtype),
             )
-            rule = with_current_values(link.rule, numbers.in_force)
-            update, stored[link.key] = apply_rule(
-                link, rule, grad, slots[link.key], step, noise(link), self.path
-            )
+            step = step_type(rule.count(position), path, rule.shared, param, rule.split_over)
+            own = slots[rule.key] if rule.formats else {}
+            update, new = rule(update, own, step, rule.noise(position, inputs.indices), path)
             update = without_padding(update)
-
-        stored = {key: arrays for key, arrays in stored.items() if arrays}
-        if scalars.enabled is not None:
+            stored |= {rule.key: new} if new else {}
+        if self.enabled is not None:
             before = {key: inputs.slots[key] for key in stored}
-            update = jnp.where(scalars.enabled, update, 0)
-            stored = jax.tree.map(functools.partial(jnp.where, scalars.enabled), stored, before)
-            drift = None if drift is None else jnp.where(scalars.enabled, drift, 0)
-        if self.is_final and drift is not None:
+            update = jnp.where(self.enabled, update, 0)
+            stored = jax.tree.map(functools.partial(jnp.where, self.enabled), stored, before)
+            drift = None if drift is None else jnp.where(self.enabled, drift, 0)
+        if self.goal is not Goal.NEXT_STAGE and drift is not None:
             update, drift = without_padding(update + drift), None
-        return Outputs(update, drift, stored)
+        return LeafArrays(update, stored, drift=drift)
 
 
-def rescaled(grad: Array, factors: tuple[Array, ...], dtype: DType) -> Array:
-    """Multiplies the gradient by each factor in turn, since their product may be out of range."""
-    if not factors:
-        return grad
-    return functools.reduce(jnp.multiply, factors, grad.astype(dtype)).astype(dtype)
+def split_by_row(key: str, array: Array, rows: SparseRows) -> Array:
+    """Gives a stored array the leading axes of ``rows``, so that it can be indexed by their ids.
+
+    Only the block scales of stacked tables need this: they are ``[fields, vocabulary * blocks]``.
+    """
+    is_merged = depth_of(rows) == 2 and key.endswith(SCALES)
+    return array.reshape(*leading_sizes(rows.num_rows), -1) if is_merged else array
 
 
 def missing_params_error(reader: str, path: Path) -> ValueError:
@@ -205,16 +273,3 @@ def missing_params_error(reader: str, path: Path) -> ValueError:
         f"{reader} needs the parameters, to update {quote(path)}. "
         "Call update(grads, state, params)."
     )
-
-
-def _where_lagging(lagging: Array, new: Arrays, old: Arrays) -> Arrays:
-    """Takes the new slots only for lagging rows, so that up-to-date rows keep their exact bits."""
-    stacked = math.prod(lagging.shape[1:]) > 1
-    rows = lagging.reshape(lagging.shape[: 1 + stacked])
-
-    def lags(x: Array) -> Array:
-        # The scales of stacked tables have each row's blocks side by side.
-        mask = jnp.repeat(rows, x.shape[1] // rows.shape[1], 1) if stacked else rows
-        return per_row(mask, x.ndim)
-
-    return {key: jnp.where(lags(x), x, old[key]) for key, x in new.items()}

@@ -114,6 +114,7 @@ def check_keys(state: object, expected: Collection[str], what: str) -> None:
 
 def foreign_state_error(fact: str) -> ValueError:
     return ValueError(
-        f"this is the state of another optimizer, or not a state at all: {fact}.\n"
+        "this is the state of another optimizer or of an earlier release, or not a state at "
+        f"all: {fact}.\n"
         "  Pass what this optimizer's init(params) returned, or convert it with gradtx.migrate."
     )

@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,76 +10,101 @@ import jax.numpy as jnp
 from gradtx.base import dtypes
 from gradtx.base.aliases import OptState
 from gradtx.base.paths import Leaves, Path, quote
-from gradtx.catch_up.clock import TOO_SMALL, Clock
-from gradtx.catch_up.lagging_rows import Action, LaggingRows
-from gradtx.catch_up.rows import CLOCK
-from gradtx.engine import nested
+from gradtx.engine import freezing, matching, nested
 from gradtx.engine.dense_cost import DenseCostWarning
-from gradtx.engine.flow import Flow
-from gradtx.engine.freezing import without_frozen_leaves
-from gradtx.engine.layout import Role, with_role
-from gradtx.engine.order import check_comes_last, check_order, only_freezes, why_inexact
-from gradtx.engine.rule_stage import LeafRunner
-from gradtx.engine.run import Run, resolve_leaves
-from gradtx.engine.stage import Stage, Stages
+from gradtx.engine.flow import Flow, Leaf
+from gradtx.engine.layout import Layout, Role, with_role
+from gradtx.engine.leaf_step import Goal
+from gradtx.engine.nested import Keys
+from gradtx.engine.order import check_comes_last, only_freezes
+from gradtx.engine.rule_stage import RuleStage, joins_runs
+from gradtx.engine.run import Run
+from gradtx.engine.seam import Action, ClockStage
+from gradtx.engine.stage import Stage
 from gradtx.rule.idle import Idle
+from gradtx.rule.slots import CLOCK
 
 
-class Pipeline(Stages):
-    """A chain that is ready to execute.
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """A stage, with the keys that lead to its state within the whole optimizer's state."""
+
+    name: str
+    keys: Keys
+    stage: Stage
+
+    @property
+    def entries(self) -> Layout:
+        return self.stage.layout()
+
+
+def by_name(stages: Sequence[Stage]) -> dict[str, Stage]:
+    """Gives each stage its key in the state. A repeated name gets a number."""
+    named: dict[str, Stage] = {}
+    numbers: dict[str, int] = {}
+    for stage in stages:
+        name = kind = stage.stage_name
+        while name in named or name == CLOCK:
+            numbers[kind] = numbers.get(kind, 1) + 1
+            name = f"{kind}_{numbers[kind]}"
+        named[name] = stage
+    return named
+
+
+class Pipeline:
+    """A chain that is ready to execute. Its state is ``{stage name: stage state}``.
 
     It is cut into *segments*. A segment is a ``Run`` of adjacent rules, which share one pass over
     each leaf, or else the name of a wrapper or a whole-tree stage.
 
     Attributes:
-        why_inexact: Why the chain takes dense steps although it has ``catch_up=True``, if it does.
-        on_densified: Reports the tables that took a dense step, after each step of a whole
-            optimizer. It gets the reason for each, and the gradients.
+        stages: The chain's stages, by name.
+        bare: Whether there is one stage, and its state is not wrapped in that dict.
+        clock: The chain's clock, if its rules catch up.
+        why_dense: Why the chain takes dense steps although it has ``catch_up=True``, if it does.
+        owners: Everything with an entry in the state: the clock, if any, and the stages.
+        on_densified: Reports the tables that took a dense step, after a step of a whole optimizer.
+            It gets the reason for each, and the gradients.
     """
 
-    def __init__(self, stages: Sequence[Stage], *, bare: bool = False) -> None:
-        super().__init__(stages, bare=bare)
-        check_order(self.stages)
-        self.why_inexact = why_inexact(self.stages)
-        for stage in itertools.islice(self.walk(), 1, None):
-            if stage.comes_first:
-                raise ValueError(
-                    f"{stage.stage_name} must see the gradients before any other stage, but "
-                    f"{next(iter(self.stages))} comes first. Wrap the whole optimizer in it."
-                )
-        if clock := Clock.for_stages(self.stages):
-            self.owners = {CLOCK: clock, **self.stages}
-        self._clock, self._plan = clock, list(self._plan_segments(clock))
+    def __init__(
+        self, stages: dict[str, Stage], bare: bool, clock: ClockStage | None, why_dense: str | None
+    ) -> None:
+        self.stages, self.bare, self.clock, self.why_dense = stages, bare, clock, why_dense
+        self.owners = {CLOCK: clock, **stages} if clock else stages
         self.on_densified: Callable[[Mapping[Path, str], Leaves], None] = DenseCostWarning()
+        self._every_stage = [x for stage in stages.values() for x in stage.with_inner_stages()]
+        self._segments = list(self._cut_into_segments())
 
     def init(self, flow: Flow) -> OptState:
         return self.pack({name: stage.init_stage(flow) for name, stage in self.owners.items()})
 
-    def update(self, flow: Flow, state: OptState) -> OptState:
+    def update(self, whole: Flow, state: OptState) -> OptState:
         """Changes the flow's updates in place, and returns the next state."""
-        with without_frozen_leaves(self, flow) as trained:
-            return self._update(trained, state)
-
-    def _update(self, flow: Flow, state: OptState) -> OptState:
-        states = dict(self.unpack(state))
-        if any(dtypes.is_narrow(leaf.param) for leaf in flow):
+        flow, frozen = whole, list[Leaf]()
+        if self.has("freezes"):
+            flow, frozen = freezing.set_aside(whole, self.frozen_leaves(whole))
+        states = dict(before := self.unpack(state))
+        if any(dtypes.is_narrow(leaf.param) for leaf in flow) and self.has("keeps_master_copy"):
             check_comes_last(self.stages, lambda stage: stage.keeps_master_copy)
-        if self.why_inexact:
-            flow.densify(self.why_inexact)
-        for segment, own in self.segments(flow):
+        if self.why_dense:
+            flow.densify(self.why_dense)
+        for segment in self._segments:
+            hands_on = isinstance(segment, Run) or not self.stages[segment].reads_updates
+            is_last = hands_on and segment is self._segments[-1]
+            own = flow if is_last else dataclasses.replace(flow, goal=Goal.NEXT_STAGE)
             if flow.per_example and not self._takes_examples(segment):
                 own.check_reduced()
-            for name in segment.runners if isinstance(segment, Run) else [segment]:
+            for name in segment.stages if isinstance(segment, Run) else [segment]:
                 self._give_idle_rows_their_step(name, own)
             if isinstance(segment, Run):
                 states |= segment.update(own, states)
-                continue
-            stage = self.stages[segment]
-            if stage.reads_gradients:
-                resolve_leaves(own)
-            states[segment] = _updated_if_enabled(stage, own, states[segment])
-        if self._clock:
-            states[CLOCK] = self._clock.recorded(flow, self.unpack(state)[CLOCK], states[CLOCK])
+            else:
+                states[segment] = _updated_if_enabled(self.stages[segment], own, states[segment])
+        if self.clock:
+            states[CLOCK] = self.clock.recorded(flow, before[CLOCK], states[CLOCK])
+        if frozen:
+            freezing.put_back(whole, frozen)
         return self.pack(states)
 
     def visit_lagging_rows(self, flow: Flow, state: OptState, action: Action) -> OptState:
@@ -89,25 +112,66 @@ class Pipeline(Stages):
         states = dict(self.unpack(state))
         for name, stage in self.stages.items():
             states[name] = stage.visit_inner_lagging_rows(flow, states[name], action)
-        if self._clock:
-            action(lagging := LaggingRows(self._clock, flow, states))
+        if self.clock:
+            action(lagging := self.clock.lagging(flow, states))
             states |= lagging.next_states()
         return self.pack(states)
 
-    def segments(self, flow: Flow) -> Iterator[tuple[Run | str, Flow]]:
-        """Yields each segment with its flow. Only the last may apply updates to the parameters."""
-        for segment in self._plan:
-            hands_on = isinstance(segment, Run) or not self.stages[segment].reads_updates
-            is_final = flow.is_final and hands_on and segment is self._plan[-1]
-            yield segment, dataclasses.replace(flow, is_final=is_final)
+    def walk(self) -> Iterator[Stage]:
+        """Yields every stage of the chain, including those inside wrappers."""
+        return iter(self._every_stage)
 
-    @functools.cached_property
-    def takes_examples(self) -> bool:
-        return any(stage.takes_examples for stage in self.walk())
+    def has(self, flag: str) -> bool:
+        """Returns whether any stage, inside wrappers too, sets this flag of ``Stage``."""
+        return any(getattr(stage, flag) for stage in self._every_stage)
 
-    @functools.cached_property
-    def needs_state(self) -> bool:
-        return self._clock is not None or any(stage.needs_state for stage in self.walk())
+    def frozen_leaves(self, flow: Flow) -> set[Path]:
+        """Returns the leaves that any stage freezes, wherever it stands in the chain."""
+        found = (stage.frozen_by(flow) for stage in self.stages.values())
+        return set().union(*found) if self.has("freezes") else set()
+
+    def in_order(self, flow: Flow) -> Iterator[tuple[Stage, Flow]]:
+        """Yields every stage with the leaves that reach it. A wrapper comes before its insides."""
+        for stage in self.stages.values():
+            yield stage, flow
+            for keys, own in stage.inner_flows(flow).items():
+                yield from stage.inners()[keys].in_order(own)
+
+    def walk_with_state(self, state: OptState) -> Iterator[tuple[Stage, OptState]]:
+        states = self.unpack(state)
+        for name, stage in self.stages.items():
+            yield stage, states[name]
+            for keys, inner in stage.inners().items():
+                yield from inner.walk_with_state(nested.get(states[name], keys))
+
+    def parts(self, at: Keys = ()) -> Iterator[Part]:
+        """Yields every owner of a state. Each wrapper comes before the stages inside it."""
+        for name, stage in self.owners.items():
+            keys = (*at, *self.keys_of(name))
+            yield Part(name, keys, stage)
+            for inner_keys, inner in stage.inners().items():
+                yield from inner.parts((*keys, *inner_keys))
+
+    def keys_of(self, name: str) -> Keys:
+        """Returns the keys that lead to a stage's state within the chain's state."""
+        return () if self.bare else (name,)
+
+    def is_state(self, candidate: object) -> bool:
+        """Returns whether ``candidate`` looks like this chain's state, to detect swaps."""
+        if self.bare:
+            return next(iter(self.stages.values())).is_stage_state(candidate)
+        return isinstance(candidate, Mapping) and set(candidate) == set(self.owners)
+
+    def unpack(self, state: OptState) -> Mapping[str, OptState]:
+        """Checks the state, and returns each owner's part of it by name."""
+        states = dict.fromkeys(self.stages, state) if self.bare else state
+        matching.check_keys(states, self.owners, "it")
+        for name, stage in self.owners.items():
+            stage.check_stage_state(states[name])
+        return states
+
+    def pack(self, states: Mapping[str, OptState]) -> OptState:
+        return next(iter(states.values())) if self.bare else dict(sorted(states.items()))
 
     def _give_idle_rows_their_step(self, name: str, flow: Flow) -> None:
         """Makes a stage's sparse updates dense, unless it may skip the rows that they leave out.
@@ -121,48 +185,48 @@ class Pipeline(Stages):
             _check_not_densified(stage, flow)
         elif any(leaf.is_sparse for leaf in flow):
             own, reason = stage.acts_on(flow), stage.why_dense
-            if self._clock and name in self._clock.rules:
-                own = own.only(own.leaves.keys() - self._clock.acts_on(own).leaves.keys())
-                reason = TOO_SMALL
+            if self.clock and name in self.clock.rules:
+                own = own.only(own.leaves.keys() - self.clock.acts_on(own).leaves.keys())
+                reason = self.clock.why_dense
             own.densify(reason)
 
     def _takes_examples(self, segment: Run | str) -> bool:
         """Returns whether the segment, or a stage inside it, accepts per-example gradients."""
         if isinstance(segment, Run):
-            return all(map(only_freezes, segment.runners.values()))
+            return all(map(only_freezes, segment.stages.values()))
         stage = self.stages[segment]
-        inside = (each for inner in stage.inners().values() for each in inner.walk())
-        hands_on = stage.hands_examples_on and any(each.takes_examples for each in inside)
+        inside = stage.inners().values()
+        hands_on = stage.hands_examples_on and any(x.has("takes_examples") for x in inside)
         return stage.takes_examples or hands_on or only_freezes(stage)
 
-    def _plan_segments(self, clock: Clock | None) -> Iterator[Run | str]:
-        def joins(item: tuple[str, Stage]) -> bool:
-            return isinstance(item[1], LeafRunner) and not item[1].runs_alone
-
-        def runs(runners: list[tuple[str, Any]]) -> Iterator[Run]:
-            # A run treats idle rows in one way. So it ends where a lazy stage is followed by one
-            # that is not, and where the rules that catch up follow one that does not.
-            start, has_active, has_lazy = 0, False, False
-            for at, (name, runner) in enumerate(runners):
-                wakes_rows = not (runner.rests or runner.is_lazy)
-                starts_clock = clock is not None and name == clock.first
-                if (starts_clock and has_active) or (wakes_rows and has_lazy):
-                    yield run_of(runners[start:at])
-                    start, has_active, has_lazy = at, False, False
-                if not runner.rests:
-                    has_active, has_lazy = True, has_lazy or runner.is_lazy
-            yield run_of(runners[start:])
-
-        def run_of(runners: list[tuple[str, Any]]) -> Run:
-            return Run(dict(runners), clock if clock and clock.first in dict(runners) else None)
-
-        for joined, items in itertools.groupby(self.stages.items(), joins):
-            for group in [list(items)] if joined else ([item] for item in items):
-                yield from runs(group) if isinstance(group[0][1], LeafRunner) else [group[0][0]]
+    def _cut_into_segments(self) -> Iterator[Run | str]:
+        # A run treats idle rows in one way. So it also ends where a lazy stage is followed by one
+        # that is not, and where the rules that catch up follow one that does not.
+        first = next(iter(self.clock.rules)) if self.clock else None
+        run: dict[str, RuleStage] = {}
+        is_active = is_lazy = was_alone = False
+        for name, stage in self.stages.items():
+            is_alone = not joins_runs(stage) or stage.runs_alone
+            wakes_rows = not (stage.rests or stage.is_lazy)
+            starts_anew = (name == first and is_active) or (wakes_rows and is_lazy)
+            if run and (is_alone or was_alone or starts_anew):
+                yield Run(run, self.clock if first in run else None)
+                run, is_active, is_lazy = {}, False, False
+            was_alone = is_alone
+            if not joins_runs(stage):
+                yield name
+                continue
+            run[name] = stage
+            if not stage.rests:
+                is_active, is_lazy = True, is_lazy or stage.is_lazy
+        if run:
+            yield Run(run, self.clock if first in run else None)
 
 
 def _updated_if_enabled(stage: Stage, flow: Flow, state: OptState) -> OptState:
     """Runs a stage. In a step that no leaf takes, its counts and statistics stay as they were."""
+    if stage.reads_gradients:
+        flow.resolve()
     before = flow.is_enabled
     new = stage.update_stage(stage.seen_by(flow), state)
     # A wrapper that keeps track of the weights follows the steps of the optimizer inside it.

@@ -1,20 +1,22 @@
-"""Applying one rule to one type of leaf. A ``Link`` is one rule of a run of fused rules."""
+"""One rule's part in the step of a leaf: the call of its ``apply``, and what surrounds that."""
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from gradtx.base import dtypes, jaxprs
-from gradtx.base.aliases import ArrayLike
 from gradtx.base.meshes import MeshAxes
 from gradtx.base.paths import Path, join, quote
-from gradtx.rule.hyperparameters import InForce
+from gradtx.rule.arithmetic import clip_for_squaring
+from gradtx.rule.hyperparameters import InForce, is_constant, with_current_values
 from gradtx.rule.idle import Idle
 from gradtx.rule.shards import check_no_local_reduction
 from gradtx.rule.slots import Arrays, Shape, incremented
@@ -23,120 +25,123 @@ from gradtx.storage import narrow
 from gradtx.storage.codec import Format
 from gradtx.storage.rounding import hashed_noise, seed_of
 
-LeafIndex: TypeAlias = int | np.integer | Array
+Position: TypeAlias = int | np.integer | Array
 """A leaf's position in a stage's ``leaf_counts``."""
 
+Noise: TypeAlias = Callable[[Format], Array]
+"""Gives the noise with which a narrow slot is rounded in this step."""
 
-class RuleScalars(NamedTuple):
-    """The traced values that a rule reads, apart from the leaf's own arrays.
+STATIC = {"static": True}
+"""Marks a field of a pytree that holds no arrays."""
+
+GUARDED = "gradtx.guarded"
+"""The label, in a jaxpr, of a gradient that has been clamped so that its square cannot overflow."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RuleStep:
+    """One rule on one type of leaf. It is a pytree of the first four fields.
 
     Attributes:
         in_force: The current hyperparameters.
         shared: The numbers that the rule keeps for the whole tree.
         tree_count: How many steps the whole tree took before this one.
         leaf_counts: How many steps each leaf took before this one, if the rule has slots.
+        rule: The rule, with zeros for its hyperparameters.
+        key: The stage's key in the state.
+        name: The stage's name, which seeds the stochastic rounding of its slots.
+        label: The rule's name in error messages.
+        dtype: The dtype that the rule computes in.
+        formats: How each of its slots is stored.
+        role: What the rule does to a row with no gradient.
+        guards: Whether the rule squares the gradient, which must first be clipped to a safe range.
+        merges_stack: Whether the arrays are stacked tables, which the rule must see as one table.
+        needs_whole_leaf: Whether the rule may mix rows.
+        runs_alone: Whether it needs a pass over the leaf that no other rule shares.
+        split_over: The ``shard_map`` axes that split the leaf in a way that the rule may notice.
     """
 
     in_force: InForce
     shared: Arrays
     tree_count: Array
     leaf_counts: Array | None
+    rule: Arithmetic = dataclasses.field(metadata=STATIC)
+    key: str = dataclasses.field(metadata=STATIC)
+    name: str = dataclasses.field(metadata=STATIC)
+    label: str = dataclasses.field(metadata=STATIC)
+    dtype: np.dtype = dataclasses.field(metadata=STATIC)
+    formats: tuple[Format, ...] = dataclasses.field(metadata=STATIC)
+    role: Idle = dataclasses.field(metadata=STATIC)
+    guards: bool = dataclasses.field(metadata=STATIC)
+    merges_stack: bool = dataclasses.field(metadata=STATIC)
+    needs_whole_leaf: bool = dataclasses.field(metadata=STATIC)
+    runs_alone: bool = dataclasses.field(metadata=STATIC)
+    split_over: MeshAxes = dataclasses.field(metadata=STATIC)
 
+    @property
+    def current(self) -> Arithmetic:
+        """The rule with this step's hyperparameters."""
+        return with_current_values(self.rule, self.in_force)
 
-@dataclasses.dataclass(frozen=True)
-class Link:
-    """The static description of one rule on one type of leaf. ``RuleScalars`` has the traced part.
-
-    Attributes:
-        key: Identifies the rule among the rules of its run.
-        name: The stage's name, which seeds the stochastic rounding of its slots.
-        label: The rule's name in error messages.
-        dtype: The dtype that the rule computes in.
-        formats: How each of its slots is stored.
-        guards: Whether the rule squares the gradient, which must first be clipped to a safe range.
-        global_step: Whether ``step.count`` counts the whole tree's steps, and not the leaf's.
-        role: What the rule does to a row with no gradient.
-        merges_stack: Whether the arrays are stacked tables, which the rule must see as one table.
-        split_over: The ``shard_map`` axes that split the leaf in a way that the rule may notice.
-    """
-
-    key: str
-    name: str
-    label: str
-    rule: Arithmetic
-    dtype: np.dtype
-    formats: tuple[Format, ...]
-    guards: bool
-    global_step: bool
-    role: Idle
-    merges_stack: bool
-    split_over: MeshAxes
+    @property
+    def is_reusable(self) -> bool:
+        """Whether an equal rule always computes the same function, as gradtx's own do."""
+        return is_constant(self.rule)
 
     def decode(self, stored: Arrays, rank: int) -> Arrays:
         return {each.name: each.decode(stored, rank, self.dtype) for each in self.formats}
 
-    def count(self, numbers: RuleScalars, leaf_index: LeafIndex | None) -> Array:
+    def count(self, position: Position | None) -> Array:
         """Returns the number of the current step, counted from 1, as a float."""
-        if numbers.leaf_counts is None or self.global_step:
-            before = numbers.tree_count
-        else:
-            before = leaf_count(numbers.leaf_counts, leaf_index)
+        before = self.tree_count
+        if self.leaf_counts is not None and not self.rule.global_step:
+            before = jnp.asarray(self.leaf_counts)[position]
         return incremented(jnp.asarray(before)).astype(dtypes.real(self.dtype))
 
+    def noise(self, position: Position | None, indices: Mapping[Shape, Array]) -> Noise:
+        return functools.partial(slot_noise, self.name, self.leaf_counts, position, indices)
 
-def leaf_count(counts: ArrayLike, leaf_index: LeafIndex | None) -> Array:
-    return jnp.asarray(counts)[leaf_index]
+    def __call__(
+        self, update: Array, slots: Arrays, step: Step, noise: Noise, path: Path
+    ) -> tuple[Array, Arrays]:
+        """Calls the rule's ``apply``, and returns the update and the new slots, encoded.
+
+        Whatever ``apply`` computes from a new bfloat16 slot is computed from the rounded value. The
+        update then depends only on the stored slot and not on the old one, so XLA can overwrite the
+        slot in place.
+        """
+        formats, stored = {each.name: each for each in self.formats}, {}
+        grad = update.astype(self.dtype)
+        grad = checkpoint_name(clip_for_squaring(grad), GUARDED) if self.guards else grad
+        given = _as_one_table(grad, slots, step) if self.merges_stack else (grad, slots, step)
+        apply = functools.partial(self.current.apply, *given)
+
+        def checked(result: object) -> tuple[Array, Arrays]:
+            update, new = _checked_result(result, *given[:2], type(self.rule).__name__, path)
+            return update.reshape(grad.shape), {
+                k: x.reshape(slots[k].shape) for k, x in new.items()
+            }
+
+        def as_stored(name: str, value: Array) -> Array:
+            stored[name] = formats[name].encode(value, noise)
+            return formats[name].decode(stored[name], value.ndim, value.dtype).astype(value.dtype)
+
+        if self.split_over:
+            check_no_local_reduction(lambda: checked(apply()), self.label, path, self.split_over)
+        if rounded := [x.name for x in self.formats if x.coded and x.dtype == narrow.BITS]:
+            update, new = _with_slots_replaced(lambda: checked(apply()), rounded, as_stored)
+        else:
+            update, new = checked(apply())
+        stored |= {k: formats[k].encode(x, noise) for k, x in new.items() if k not in stored}
+        return update.astype(self.dtype), {k: x for own in stored.values() for k, x in own.items()}
 
 
-def noise_for(
-    stage_name: str,
-    counts: Array | None,
-    leaf_index: LeafIndex | None,
-    indices: Mapping[Shape, Array],
-) -> Callable[[Format], Array]:
-    """Returns a function that gives the noise for rounding each narrow slot in this step."""
-
-    def noise(form: Format) -> Array:
-        assert counts is not None, "a rule with slots has leaf counts"
-        assert leaf_index is not None
-        seed = seed_of(join((stage_name, form.name)), leaf_count(counts, leaf_index), leaf_index)
-        return hashed_noise(seed, indices[form.axes])
-
-    return noise
-
-
-def apply_rule(
-    link: Link,
-    rule: Arithmetic,
-    grad: Array,
-    slots: Arrays,
-    step: Step,
-    noise: Callable[[Format], Array],
-    path: Path,
-) -> tuple[Array, Arrays]:
-    """Calls the rule's ``apply``, and returns the update and the new slots, encoded.
-
-    Whatever ``apply`` computes from a new bfloat16 slot is computed from the rounded value. The
-    update then depends only on the stored slot and not on the old one, so XLA can overwrite the
-    slot in place.
-    """
-    formats, stored = {each.name: each for each in link.formats}, {}
-
-    def apply() -> tuple[Array, Arrays]:
-        return (_apply_to_stack if link.merges_stack else _apply)(rule, grad, slots, step, path)
-
-    def as_stored(name: str, value: Array) -> Array:
-        stored[name] = formats[name].encode(value, noise)
-        return formats[name].decode(stored[name], value.ndim, value.dtype).astype(value.dtype)
-
-    if link.split_over:
-        check_no_local_reduction(apply, link.label, path, link.split_over)
-    rounded = [x.name for x in link.formats if x.coded and x.dtype == narrow.BITS]
-    update, new = _with_slots_replaced(apply, rounded, as_stored) if rounded else apply()
-    stored |= {
-        name: formats[name].encode(x, noise) for name, x in new.items() if name not in stored
-    }
-    return update.astype(link.dtype), {k: x for each in stored.values() for k, x in each.items()}
+def slot_noise(
+    stage_name: str, counts: Any, position: Any, indices: Mapping[Shape, Array], slot: Format
+) -> Array:
+    seed = seed_of(join((stage_name, slot.name)), jnp.asarray(counts)[position], position)
+    return hashed_noise(seed, indices[slot.axes])
 
 
 def _with_slots_replaced(
@@ -160,25 +165,21 @@ def _with_slots_replaced(
     return jax.tree.unflatten(structure, map(jnp.asarray, values))
 
 
-def _apply_to_stack(
-    rule: Arithmetic, grad: Array, slots: Arrays, step: Step, path: Path
-) -> tuple[Array, Arrays]:
-    """Applies the rule to ``[fields, vocabulary, ...]`` as to ``[fields * vocabulary, ...]``."""
+def _as_one_table(grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays, Step]:
+    """Merges the first two axes of stacked tables, ``[fields, vocabulary, ...]``, into one."""
 
     def merged(x: Array) -> Array:
         return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
 
     flat_step = copy.copy(step)  # dataclasses.replace would count as reading step.path.
     object.__setattr__(flat_step, "_param", lambda: merged(step.param))
-    update, new = _apply(rule, merged(grad), jax.tree.map(merged, slots), flat_step, path)
-    return update.reshape(grad.shape), {k: x.reshape(slots[k].shape) for k, x in new.items()}
+    return merged(grad), jax.tree.map(merged, slots), flat_step
 
 
-def _apply(
-    rule: Arithmetic, grad: Array, slots: Arrays, step: Step, path: Path
+def _checked_result(
+    result: object, grad: Array, slots: Arrays, name: str, path: Path
 ) -> tuple[Array, Arrays]:
-    """Calls the rule's ``apply``, and checks the form of its result."""
-    result, name = rule.apply(grad, slots, step), type(rule).__name__
+    """Checks the form of what ``apply`` returned for ``grad`` and ``slots``."""
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise TypeError(f"{name}.apply must return (update, dict of new slots).")
     update, new = result

@@ -5,7 +5,7 @@ a step and taken out after it, which works under any wrapper.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from gradtx.base.aliases import OptState, Params, Updates
 from gradtx.base.paths import Leaves
 from gradtx.engine import nested
 from gradtx.engine.nested import Keys
-from gradtx.engine.stage import Stages
+from gradtx.engine.pipeline import Pipeline
 
 SLOW = "slow"
 
@@ -59,14 +59,14 @@ class LookaheadParams(NamedTuple):
         return cls(params, slow)
 
 
-def are_in_params(stages: Stages, params: Params) -> bool:
+def are_in_params(stages: Pipeline, params: Params) -> bool:
     """Returns whether ``params`` is gradtx's or optax's ``LookaheadParams``, for a Lookahead."""
     return getattr(params, "_fields", None) == LookaheadParams._fields and bool(
         _slow_weight_keys(stages)
     )
 
 
-def drop_from_state(stages: Stages, state: OptState) -> OptState:
+def drop_from_state(stages: Pipeline, state: OptState) -> OptState:
     """Returns the state without its copy of the slow weights."""
     for keys in _slow_weight_keys(stages):
         state = nested.put(state, keys, None)
@@ -75,10 +75,11 @@ def drop_from_state(stages: Stages, state: OptState) -> OptState:
 
 def update_fast_and_slow(
     update: Callable[..., tuple[Updates, OptState]],
-    stages: Stages,
+    stages: Pipeline,
     grads: Updates,
     state: OptState,
     params: LookaheadParams,
+    *rest: Any,
 ) -> tuple[LookaheadParams, OptState]:
     """Returns updates for both sets of weights, by calling ``update(grads, state, fast)``."""
     if type(grads) is type(params):
@@ -94,7 +95,7 @@ def update_fast_and_slow(
     kept = {keys: nested.get(state, keys) for keys in _slow_weight_keys(stages)}
     for keys in kept:
         state = nested.put(state, keys, given.rebuild(old))
-    fast, state = update(grads, state, params.fast)
+    fast, state = update(grads, state, params.fast, *rest)
     moves = {path: jnp.zeros_like(x) for path, x in old.items()}
     for keys, own in kept.items():
         new = Leaves(nested.get(state, keys))
@@ -103,7 +104,7 @@ def update_fast_and_slow(
     return type(params)(fast, given.rebuild(moves)), state
 
 
-def _slow_weight_keys(stages: Stages) -> list[Keys]:
+def _slow_weight_keys(stages: Pipeline) -> list[Keys]:
     """Returns the keys of the slow weights in the state, for each outermost Lookahead."""
     found: list[Keys] = []
     for part in stages.parts():

@@ -1,15 +1,12 @@
-"""``Stage``, one link of a chain, and ``Stages``, a sequence of them and its state."""
+"""``Stage``: one link of a chain, with all that it can declare to the engine."""
 
 import dataclasses
-import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar
 
 from gradtx.base.aliases import OptState
 from gradtx.base.paths import Path
-from gradtx.catch_up.rows import CLOCK
-from gradtx.engine import matching, nested
 from gradtx.engine.flow import Flow
 from gradtx.engine.layout import Layout
 from gradtx.engine.nested import Keys
@@ -40,7 +37,7 @@ class Stage:
     reads_gradients: ClassVar[bool] = True
     """False for a wrapper that passes the leaves inward unread, so they need not be resolved."""
     reads_updates: ClassVar[bool] = True
-    """False for a wrapper that returns the inner updates unread, so a kernel may apply them."""
+    """False for a wrapper that returns the inner updates unread, so a back end may apply them."""
     passes_other_leaves: ClassVar[bool] = False
     """Whether leaves that a wrapper does not select pass through unchanged, as in ``masked``."""
     is_lazy: bool = False
@@ -138,6 +135,15 @@ class Stage:
         """Whether the stage might apply a learning rate undeclared, as a user's rule might."""
         return False
 
+    @property
+    def scheduled(self) -> Collection[str]:
+        """The hyperparameters that a wrapper sets anew for its inner chain in each step."""
+        return ()
+
+    def with_inner_stages(self) -> list["Stage"]:
+        """Returns the stage, followed by every stage inside it."""
+        return [self, *(each for inner in self.inners().values() for each in inner.walk())]
+
     def seen_by(self, flow: Flow) -> Flow:
         """Returns the flow to give this stage."""
         return dataclasses.replace(flow, is_lazy=True) if self.is_lazy else flow
@@ -175,8 +181,8 @@ class Stage:
         """Returns whether ``candidate`` is this stage's state. Only a bare state is asked about."""
         return False
 
-    def inners(self) -> Mapping[Keys, "Stages"]:
-        """Returns a wrapper's inner chains, by the keys of their states within its own state."""
+    def inners(self) -> Mapping[Keys, Any]:
+        """Returns each inner chain's ``Pipeline``, by the keys of its state in the wrapper's."""
         return {}
 
     def with_inners(self, change: Callable[[Any], Any]) -> "Stage":
@@ -190,103 +196,3 @@ class Stage:
 
 def snake_case(class_name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", class_name).lower()
-
-
-@dataclasses.dataclass(frozen=True)
-class Part:
-    """A stage, with the keys that lead to its state within the whole optimizer's state."""
-
-    name: str
-    keys: Keys
-    stage: Stage
-
-    @property
-    def entries(self) -> Layout:
-        return self.stage.layout()
-
-
-class Stages:
-    """Stages in order. Their state is ``{stage name: stage state}``.
-
-    Attributes:
-        bare: Whether there is one stage, and its state is not wrapped in that dict.
-        stages: The chain's stages, by name. A repeated name gets a number.
-        owners: Everything with an entry in the state: the catch-up clock, if any, and the stages.
-    """
-
-    def __init__(self, stages: Sequence[Stage], *, bare: bool) -> None:
-        self.bare = bare
-        self.stages: dict[str, Stage] = {}
-        numbers: dict[str, int] = {}
-        for stage in stages:
-            name = kind = stage.stage_name
-            while name in self.stages or name == CLOCK:
-                numbers[kind] = numbers.get(kind, 1) + 1
-                name = f"{kind}_{numbers[kind]}"
-            self.stages[name] = stage
-        self.owners = dict(self.stages)
-
-    def walk(self) -> Iterator[Stage]:
-        """Yields every stage of the chain, including those inside wrappers."""
-        return iter(self._every_stage)
-
-    @functools.cached_property
-    def _every_stage(self) -> list[Stage]:
-        every = []
-        for stage in self.stages.values():
-            every.append(stage)
-            for inner in stage.inners().values():
-                every.extend(inner.walk())
-        return every
-
-    @functools.cached_property
-    def freezes(self) -> bool:
-        return any(stage.freezes for stage in self.walk())
-
-    def frozen_leaves(self, flow: Flow) -> set[Path]:
-        """Returns the leaves that any stage freezes, wherever it stands in the chain."""
-        found = (stage.frozen_by(flow) for stage in self.stages.values() if self.freezes)
-        return set().union(*found)
-
-    def in_order(self, flow: Flow) -> Iterator[tuple[Stage, Flow]]:
-        """Yields every stage with the leaves that reach it. A wrapper comes before its insides."""
-        for stage in self.stages.values():
-            yield stage, flow
-            for keys, own in stage.inner_flows(flow).items():
-                yield from stage.inners()[keys].in_order(own)
-
-    def walk_with_state(self, state: OptState) -> Iterator[tuple[Stage, OptState]]:
-        states = self.unpack(state)
-        for name, stage in self.stages.items():
-            yield stage, states[name]
-            for keys, inner in stage.inners().items():
-                yield from inner.walk_with_state(nested.get(states[name], keys))
-
-    def parts(self, at: Keys = ()) -> Iterator[Part]:
-        """Yields every owner of a state. Each wrapper comes before the stages inside it."""
-        for name, stage in self.owners.items():
-            keys = (*at, *self.keys_of(name))
-            yield Part(name, keys, stage)
-            for inner_keys, inner in stage.inners().items():
-                yield from inner.parts((*keys, *inner_keys))
-
-    def keys_of(self, name: str) -> Keys:
-        """Returns the keys that lead to a stage's state within the chain's state."""
-        return () if self.bare else (name,)
-
-    def is_state(self, candidate: object) -> bool:
-        """Returns whether ``candidate`` looks like this chain's state, to detect swaps."""
-        if self.bare:
-            return next(iter(self.stages.values())).is_stage_state(candidate)
-        return isinstance(candidate, Mapping) and set(candidate) == set(self.owners)
-
-    def unpack(self, state: OptState) -> Mapping[str, OptState]:
-        """Checks the state, and returns each owner's part of it by name."""
-        states = dict.fromkeys(self.stages, state) if self.bare else state
-        matching.check_keys(states, self.owners, "it")
-        for name, stage in self.owners.items():
-            stage.check_stage_state(states[name])
-        return states
-
-    def pack(self, states: Mapping[str, OptState]) -> OptState:
-        return next(iter(states.values())) if self.bare else dict(sorted(states.items()))

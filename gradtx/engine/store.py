@@ -1,5 +1,6 @@
 """Reading and writing one stage's slots and per-leaf step counts in the state."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -12,9 +13,9 @@ from gradtx.base import dtypes
 from gradtx.base.paths import Leaves, Path, quote
 from gradtx.engine import matching
 from gradtx.engine.flow import Flow, Leaf
-from gradtx.engine.rule_step import noise_for
+from gradtx.engine.rule_step import slot_noise
 from gradtx.rule.slots import LEAF_COUNTS, Arrays, ShapedSlot, StageState, incremented
-from gradtx.sparse.rows import depth_of, is_rows
+from gradtx.sparse.rows import SparseRows
 from gradtx.storage.codec import Codec, Format
 from gradtx.storage.rounding import element_index
 
@@ -45,7 +46,7 @@ def init_slots(codecs: Sequence[Codec], flow: Flow) -> dict[str, Any]:
     return {LEAF_COUNTS: jnp.zeros(max(len(paths), 1), jnp.int32), **trees}
 
 
-def leaf_indices(
+def positions_of(
     stores: Mapping[str, "SlotStore"], leaves: Sequence[Leaf]
 ) -> dict[str, np.ndarray]:
     """Returns the positions of these leaves in each store's ``leaf_counts``."""
@@ -74,7 +75,7 @@ class SlotStore:
     def formats(self, leaf: Leaf) -> tuple[Format, ...]:
         """Returns the storage format of each slot that this leaf has."""
         formats = self._whole_formats(leaf)
-        if depth_of(leaf.update) == 1:
+        if not leaf.is_stack:
             return formats
         row_size = math.prod(leaf.update.shape[2:])
         return tuple(filter(None, (each.for_stacked_rows(row_size) for each in formats)))
@@ -119,7 +120,9 @@ class SlotStore:
         formats, shape = self.formats(leaf), leaf.update.shape
         coded = (each.axes for each in formats if each.needs_noise)
         indices = {axes: element_index([shape[axis] for axis in axes], None) for axes in coded}
-        noise = noise_for(self.owner, self.counts, self.positions[leaf.path], indices)
+        noise = functools.partial(
+            slot_noise, self.owner, self.counts, self.positions[leaf.path], indices
+        )
         for each in formats:
             for key, array in each.encode(slots[each.name], noise).items():
                 self.put(leaf, {key: leaf.if_enabled(array, self.arrays[key][leaf.path])})
@@ -162,7 +165,7 @@ class SlotStore:
                     f"for {quote(leaf.path)}, got {own}"
                 )
             return
-        if (axes := codec.stored_axes(leaf.update.shape, stored)) is None:
+        if (axes := slot.kept_axes(leaf.update.shape)) is None:
             return
         what, against = f"the gradient of {quote(leaf.path)}", f"its slot {name!r} in {self.owner}"
         if stored is None:
@@ -173,17 +176,23 @@ class SlotStore:
         if len(shape) == len(axes):
             sizes = dict(zip(axes, shape, strict=True))
             shape = tuple(sizes.get(axis, size) for axis, size in enumerate(leaf.update.shape))
+        elif slot.per_row:
+            raise matching.foreign_state_error(
+                f"{against} has shape {shape}, for {quote(leaf.path)}"
+            )
         if leaf.param is not None and dtypes.shape_of(leaf.param) != shape:
             against = f"{against}, which gradtx.migrate can fit to a changed model,"
         # The error describes the rows that the user gave, though a stage has made them dense.
-        matching.check_shape(grad if is_rows(grad) else leaf.update, shape, what, against)
+        matching.check_shape(
+            grad if isinstance(grad, SparseRows) else leaf.update, shape, what, against
+        )
         if not slot.real:
             matching.check_not_complex(leaf.update, stored, leaf.path, "gradient")
         got = dtypes.dtype_of(stored)
         want = codec.dtype_for(leaf.update if codec.is_coded(got) else stored)
         summary = len(axes) < len(shape) and not slot.per_row
         if (
-            not (got == want or codec.was_stored_as(got))
+            not (got == want or codec.may_be_stored_as(got))
             and (codec.is_coded(got) or codec.is_coded(want))
             and not summary
         ):

@@ -8,7 +8,6 @@ import difflib
 import functools
 import importlib
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -49,7 +48,7 @@ def other_names(
 
     def find(name: str) -> Any:
         for home in (x for x, names in elsewhere.items() if name in names):
-            return getattr(sys.modules[home], name)
+            return getattr(importlib.import_module(home), name)
         if name in _ABSENT.split():
             raise AttributeError(
                 f"{module} does not have optax's {name!r}. Import it from optax or optax.contrib: "

@@ -16,7 +16,7 @@ from gradtx.base.paths import Leaves, quote
 from gradtx.core.tree_rule import TreeRule
 from gradtx.engine import nested
 from gradtx.engine.flow import Flow
-from gradtx.engine.rule_stage import Runner
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.line_search import wolfe
 from gradtx.line_search.line import Grads, Line, excess
 from gradtx.rule.fields import hyperparameter, momentum_rate, non_negative, one_of, whole_number
@@ -70,15 +70,15 @@ class _SearchResult(NamedTuple):
 class _LineSearch(TreeRule):
     reads_loss = reads_objective = True
 
-    def transform(self, flow: Flow, state: OptState, runner: Runner) -> dict[str, Any]:
-        if flow.kernels and flow.kernels.is_dry_run:
+    def transform(self, flow: Flow, state: OptState, stage: RuleStage) -> dict[str, Any]:
+        if flow.is_dry_run:
             return {}
-        flow.check_not_split(runner.user_facing_name)
+        flow.check_not_split(stage.user_facing_name)
         last = jnp.asarray(state["learning_rate"])
-        store = runner.store(flow, state) if runner.codecs else None
-        line = Line(flow, runner.user_facing_name, last.dtype)
+        store = stage.store(flow, state) if stage.codecs else None
+        line = Line(flow, stage.user_facing_name, last.dtype)
         # A search that met only NaN ended at size 0, which cannot grow, so start again from 1.
-        found = runner.in_force(state, last.dtype)._search(line, jnp.where(last > 0, last, 1))
+        found = stage.in_force(state, last.dtype)._search(line, jnp.where(last > 0, last, 1))
         for leaf in flow:
             leaf.values = (found.size * leaf.values).astype(leaf.dtype)
             if store and store.holds(leaf):

@@ -11,7 +11,7 @@ from typing import ClassVar, TypeAlias
 
 from gradtx.base.aliases import DType
 from gradtx.core.transformation import Transform, stages_of
-from gradtx.engine.rule_stage import Runner
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.engine.stage import Stage
 from gradtx.rule.fields import as_state_dtype, checked
 
@@ -54,9 +54,9 @@ def stage(
         x.name: x.name for x in dataclasses.fields(stage_type) if x.name in available
     } | renamed
     arguments = {name: getattr(optimizer, source) for name, source in sources.items()}
-    runner = stages_of(stage_type(**arguments, **fixed))[0]
-    assert isinstance(runner, Runner)
-    return dataclasses.replace(runner, recipe=type(optimizer).__name__, sources=sources)
+    stage = stages_of(stage_type(**arguments, **fixed))[0]
+    assert isinstance(stage, RuleStage)
+    return dataclasses.replace(stage, recipe=type(optimizer).__name__, sources=sources)
 
 
 def stage_if(

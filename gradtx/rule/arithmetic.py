@@ -1,13 +1,14 @@
-"""Square roots, divisions and norms that stay finite where the plain ``jnp`` ones do not."""
+"""Squares, roots, divisions and norms that stay finite where the plain ``jnp`` ones do not."""
 
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from gradtx.base import meshes
-from gradtx.base.aliases import ArrayLike
+from gradtx.base.aliases import ArrayLike, DType
 from gradtx.base.meshes import MeshAxes
 
 Axes: TypeAlias = int | tuple[int, ...] | None
@@ -79,3 +80,22 @@ def clip_norm(x: Array, limit: ArrayLike, axis: Axes = None, over: MeshAxes = ()
     size, direction = norm_and_direction(x, axis, over)
     fits = size <= limit
     return jnp.where(fits, x, direction * jnp.where(fits, 0, limit))
+
+
+def square_limit(dtype: DType) -> float:
+    """Returns the largest magnitude of which a few squares can be summed: 4.6e18 in float32."""
+    return 2.0 ** (jnp.finfo(dtype).maxexp // 2 - 2)
+
+
+@jax.jit(inline=True)
+def clip_for_squaring(x: Array) -> Array:
+    """Clips finite values to ``square_limit``. Infinities become NaN, so they are not hidden."""
+    if jnp.iscomplexobj(x):
+        return lax.complex(clip_for_squaring(x.real), clip_for_squaring(x.imag))
+    limit = np.asarray(square_limit(x.dtype), x.dtype)
+    return lax.clamp(-limit, x, limit) + (x - x)
+
+
+def saturated(total: Array) -> Array:
+    """Caps a sum of squares that never decays, such as Adagrad's, so that it stays finite."""
+    return jnp.minimum(total, float(jnp.finfo(total.dtype).max) / 2)

@@ -6,8 +6,9 @@ bring back an old learning rate. The state holds only an override for each, whic
 high and a low part. The low part keeps ``1 - value`` exact, with or without x64.
 """
 
+import dataclasses
 from collections.abc import Mapping
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from gradtx.base import dtypes
 from gradtx.base.aliases import ArrayLike, DType, OptState, Schedule
 from gradtx.rule.frozen_array import FrozenArray
 from gradtx.rule.slots import COUNT, OVERRIDES
-from gradtx.rule.value import CACHES, Value, hyperparameters_of
+from gradtx.rule.value import CACHES, Value
 
 R = TypeVar("R")
 
@@ -28,15 +29,15 @@ InForce: TypeAlias = Mapping[str, tuple[Array, Array]]
 _COMPLEMENTS = "_complements"  # The attribute in which a bound rule keeps each ``1 - value``.
 
 
-def resolve(
-    rule: Value, name: str, state: OptState, dtype: DType, count: Array | None = None
+def current_values(
+    given: Mapping[str, Any], name: str, state: OptState, dtype: DType, count: Array | None = None
 ) -> InForce:
-    """Returns the rule's current hyperparameters, after schedules and overrides.
+    """Returns the values of a rule's ``given`` hyperparameters, after schedules and overrides.
 
     Schedules are read at ``count``, or by default at the count in ``state``. ``name`` is the
     stage's name, for error messages.
     """
-    values = {key: x for key, x in hyperparameters_of(rule).items() if x is not None}
+    values = {key: x for key, x in given.items() if x is not None}
     for key, value in values.items():
         if callable(value):
             at = jnp.asarray(state[COUNT]) if count is None else count
@@ -56,6 +57,33 @@ def with_current_values(rule: R, values: InForce, /, **fields: object) -> R:
     for name, value in attributes.items():
         object.__setattr__(new, name, value)
     return new
+
+
+def as_cache_key(rule: Value, given: Mapping[str, Any]) -> Any:
+    """Returns a copy of the rule to use as a cache key.
+
+    Its ``given`` hyperparameters are zeroed, since the step gets them as arrays. So are the
+    starting values of gradtx's own rules. Its selectors are removed, since no step reads them.
+    """
+    blank = {k: 0.0 for k, x in given.items() if x is not None}
+    if type(rule).__module__.startswith("gradtx."):
+        blank |= {x.name: 0.0 for x in dataclasses.fields(rule) if x.metadata.get("starts")}
+    selectors = (x.name for x in dataclasses.fields(rule) if x.metadata.get("selects"))
+    return with_current_values(rule, {}, **blank, **dict.fromkeys(selectors))
+
+
+def is_constant(value: object) -> bool:
+    """Returns whether the value is made only of constants and of gradtx's own classes.
+
+    Anything else, such as a user's rule or a function, may read values that change between calls.
+    """
+    if isinstance(value, tuple):
+        return all(map(is_constant, value))
+    if isinstance(value, Mapping):
+        return all(map(is_constant, value.values()))
+    if dataclasses.is_dataclass(value) and type(value).__module__.startswith("gradtx."):
+        return all(is_constant(getattr(value, x.name)) for x in dataclasses.fields(value))
+    return value is None or isinstance(value, int | float | str | np.dtype)
 
 
 def one_minus(rule: object, name: str, power: ArrayLike | None = None) -> Array:

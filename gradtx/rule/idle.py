@@ -84,3 +84,14 @@ def idle_role(rule: object) -> Idle:
         if "apply" in vars(cls):
             break
     return Idle.UNKNOWN
+
+
+class CannotCatchUp(ValueError):
+    """The steps that a row misses have no closed form. ``reason`` is a clause that says why."""
+
+    def __init__(self, reason: str, way_out: str) -> None:
+        super().__init__(reason, way_out)
+        self.reason, self.way_out = reason, way_out
+
+    def __str__(self) -> str:
+        return f"this chain cannot catch up: {self.reason}.\n  {self.way_out}."

@@ -22,6 +22,8 @@ StageState: TypeAlias = Mapping[str, Any]
 COUNT = "count"
 LEAF_COUNTS = "leaf_counts"
 OVERRIDES = "overrides"
+CLOCK = "catch_up"
+"""The key of a chain's clock, which holds the rows' timestamps and the leaves' histories."""
 _MAX_COUNT = np.iinfo(np.int32).max
 
 

@@ -13,19 +13,6 @@ from gradtx.base.paths import Path
 from gradtx.rule.slots import Arrays
 
 
-class _Unchanged:
-    """The default of ``Step.as_stored``. A function would print its address in ``help``."""
-
-    def __call__(self, name: str, value: Array) -> Array:
-        return value
-
-    def __repr__(self) -> str:
-        return "unchanged"
-
-
-_UNCHANGED = _Unchanged()
-
-
 @dataclasses.dataclass(frozen=True)
 class Step:
     """What ``Rule.apply`` may read besides the gradient and the slots. gradtx builds it.
@@ -38,8 +25,6 @@ class Step:
             separately for each leaf, and runs on XLA.
         shared: The values that ``Rule.next_shared`` returned for this step.
         _param: Internal. Read the parameter from the property ``param``.
-        as_stored: A function ``as_stored(name, value)`` that returns ``value``. No rule needs it:
-            the engine already computes each update from bfloat16 slots as they will be stored.
         split_over: Inside ``shard_map``, the mesh axes over which the leaf is split. ``apply`` then
             gets one shard, and must finish any reduction with ``lax.psum`` over them.
 
@@ -60,7 +45,6 @@ class Step:
     path: Path
     shared: Arrays
     _param: Callable[[], Array]
-    as_stored: Callable[[str, Array], Array] = _UNCHANGED
     split_over: tuple[Hashable, ...] = ()
 
     @property
@@ -73,7 +57,10 @@ class Step:
 
 
 class Arithmetic(Protocol):
-    """The methods of a ``Rule`` that the engine calls to step one leaf."""
+    """The members of a ``Rule`` that the engine uses to step one leaf."""
+
+    @property
+    def global_step(self) -> bool: ...
 
     def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]: ...
 

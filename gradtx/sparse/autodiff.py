@@ -101,16 +101,13 @@ def differentiated(
         for path in named.difference(call.paths):
             raise ValueError(f"{quote(path)} is in sparse=, but is not a real or complex array.")
         output, gradients = call.differentiate(find_rows=sparse is not False)
-        empty_lookups = call.tables_read_with_no_ids(gradients) if sparse is True else {}
-        # A table that catches up stays sparse in a step that does not read it.
-        empty_lookups |= {path: guess_depth(gradients[path].shape) for path in call.substituted}
         grads: dict[Path, Array | SparseRows] = {}
         for path, gradient in gradients.items():
             rows = None
-            if path in named:
-                rows = _as_rows(gradient, guess_depth(gradient.shape))
-            elif sparse is True:
-                rows = _as_rows(gradient, empty_lookups.get(path, 0))
+            if path in named or sparse is True:
+                # A table that catches up stays sparse in a step that does not read it.
+                is_table = path in named or path in call.substituted
+                rows = _as_rows(gradient, guess_depth(gradient.shape) if is_table else 0)
             if path in named and rows is None:
                 raise ValueError(
                     f"{quote(path)} cannot have a sparse gradient, because {why_dense(gradient)}.\n"
@@ -241,9 +238,8 @@ def explain_sparsity(
         def trace(arrays: dict[Path, Array]) -> None:
             call = LossCall(fn, argnums, has_aux, *leaves.rebuild({**leaves, **arrays}))
             _, gradients = call.differentiate(abstract=True)
-            empty_lookups = call.tables_read_with_no_ids(gradients)
             for path, gradient in gradients.items():
-                if rows := _as_rows(gradient, empty_lookups.get(path, 0)):
+                if rows := _as_rows(gradient, 0):
                     size = f"{rows.indices.size:,} ids of {row_count(rows.num_rows):,} rows"
                     report[join(path)] = Sparsity(True, f"it is only read by row lookups: {size}")
                 else:

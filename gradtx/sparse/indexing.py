@@ -33,19 +33,19 @@ ArrayOrList = TypeAliasType("ArrayOrList", ArrayLike | Sequence[object])
 PADDING = -1
 
 
-def is_stack(shape: Sequence[int]) -> bool:
-    """Guesses if this is ``[fields, vocabulary, width]``, not ``[vocabulary, heads, width]``."""
-    return len(shape) > 2 and is_known_greater(shape[1], shape[0])
-
-
-def is_tall_stack(shape: Sequence[int]) -> bool:
-    """Guesses if this is a stack of tables with more rows than columns. Few other weights are."""
-    return is_stack(shape) and is_known_greater(shape[1], math.prod(shape[2:]))
-
-
 def guess_depth(shape: Sequence[int]) -> int:
-    """Guesses the depth of a leaf's ids from the leaf's shape alone."""
-    return 2 if is_stack(shape) else 1
+    """Guesses 2 for ``[fields, vocabulary, width]``, and 1 for ``[vocabulary, heads, width]``."""
+    return 2 if len(shape) > 2 and is_known_greater(shape[1], shape[0]) else 1
+
+
+def tracked_depth(shape: Sequence[int]) -> int:
+    """Returns the depth of a leaf's timestamps and buffered ids, as the state stores them.
+
+    It is ``guess_depth`` only for tables with more rows than columns. Other weights of rank 3 give
+    the same results at depth 1, with a smaller state.
+    """
+    is_tall = len(shape) > 2 and is_known_greater(shape[1], math.prod(shape[2:]))
+    return guess_depth(shape) if is_tall else 1
 
 
 def is_known_greater(a: object, b: object) -> bool:

@@ -1,6 +1,5 @@
 """Differentiating one call of a loss with the jaxpr evaluator in ``tracing/``."""
 
-import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -9,22 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.base import dtypes, jax_internals
+from gradtx.base import dtypes
 from gradtx.base.aliases import PyTree
 from gradtx.base.jax_internals import Tracer, is_traced
 from gradtx.base.paths import Leaves, Path
 from gradtx.interop.mutation import without_changes
 from gradtx.sparse import substitution
-from gradtx.sparse.indexing import Shape, guess_depth
 from gradtx.sparse.tracing.evaluate import cotangent_of, evaluate
 from gradtx.sparse.tracing.forward import plain_table
 from gradtx.sparse.tracing.values import (
     Dense,
-    Rows,
     Value,
-    depth_for,
-    has_elements,
-    is_zero,
 )
 
 AsInput: TypeAlias = Callable[[Path, Array], Dense]
@@ -86,73 +80,6 @@ class LossCall:
     def reads_stored_rows(self) -> bool:
         """Returns whether the loss was traced, and read no table through ``up_to_date``."""
         return self._traced is not None and not substitution.reads_a_substitute(self._traced)
-
-    def tables_read_with_no_ids(self, grads: dict[Path, Value]) -> dict[Path, int]:
-        """Finds the tables whose gradient is zero only because they were looked up with no ids.
-
-        For ``table[no_ids]``, JAX returns an empty array and records no use of the table. Such a
-        table should still get ``SparseRows``, unlike a leaf that the loss never uses.
-
-        Returns:
-            The depth of the ids for each such table's path.
-        """
-        unused = {path: x.shape for path, x in grads.items() if is_zero(x) and x.shape}
-        if not unused:
-            return {}
-        given = Leaves((self.args, self.kwargs))
-        if empty := {
-            p: x for p, x in given.items() if _is_empty(x) and not self._is_differentiated(p)
-        }:
-            found = self._depths_with_one_example(given, empty)
-            return {path: found[path] for path in unused if path in found}
-        return self._tables_matching_an_empty_array(grads, unused) if self._traced else {}
-
-    def _tables_matching_an_empty_array(
-        self, grads: dict[Path, Value], unused: dict[Path, Shape]
-    ) -> dict[Path, int]:
-        """Guesses those tables when the empty ids are not an argument of the loss.
-
-        The only evidence is the empty array that JAX returned, whose trailing axes have the shape
-        of the table's rows.
-        """
-        equations = (x for x in jax_internals.equations(self._traced) if x.outvars)
-        avals = (x.outvars[0].aval for x in equations if x.primitive.name == "broadcast_in_dim")
-        empty_shapes = {
-            dtypes.shape_of(x) for x in filter(dtypes.is_trainable, avals) if _is_empty(x)
-        }
-        if not any(map(_is_empty, self._traced.consts)):
-            # The empty ids are a slice of other ids, which most likely index the same table. So
-            # ignore the empty arrays that a table with a sparse gradient already explains.
-            tables = [x.shape for x in grads.values() if isinstance(x, Rows) and x.terms]
-            empty_shapes = {
-                x for x in empty_shapes if not any(_is_rows_of(x, table) for table in tables)
-            }
-        return {
-            path: guess_depth(shape)
-            for path, shape in unused.items()
-            if any(_is_rows_of(rows_shape, shape) for rows_shape in empty_shapes)
-        }
-
-    def _is_differentiated(self, path: Path) -> bool:
-        """Returns whether a path in ``(args, kwargs)`` lies in an argument named by ``argnums``."""
-        return path[0] == "0" and int(path[1]) in self.positions
-
-    def _depths_with_one_example(self, given: Leaves, empty: dict[Path, Array]) -> dict[Path, int]:
-        """Traces the loss with each empty axis grown to size 1, to see which tables it looks up."""
-        depths = {}
-
-        def trace() -> None:
-            filled = {p: jnp.zeros([n or 1 for n in x.shape], x.dtype) for p, x in empty.items()}
-            argnums = self.positions if self.several else self.positions[0]
-            call = LossCall(self.fn, argnums, self.has_aux, *given.rebuild({**given, **filled}))
-            for path, x in call.differentiate(abstract=True)[1].items():
-                if isinstance(x, Rows) and x.terms:
-                    depths[path] = depth_for(x.shape, max(term.num_rows for term in x.terms))
-
-        # Tracing fails if the loss branches on values, or asserts that an argument is empty.
-        with contextlib.suppress(Exception):
-            jax.eval_shape(trace)
-        return {path: depth for path, depth in depths.items() if depth <= 2}
 
     def _trace_both_passes(self, primals: list[Array]) -> tuple[Any, list[Value]]:
         outputs: list[Any] = []
@@ -220,12 +147,3 @@ def check_loss(loss: Any) -> Any:
             f"grad: the loss must be a real scalar, got {got}. Reduce it with a mean or a sum."
         )
     return loss
-
-
-def _is_empty(x: object) -> bool:
-    return dtypes.dtype_of(x) is not None and not has_elements(dtypes.shape_of(x))
-
-
-def _is_rows_of(shape: Shape, table: Shape) -> bool:
-    row = table[guess_depth(table) :]
-    return shape[-len(row) :] == row if row else shape[-1] == 0

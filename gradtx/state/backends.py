@@ -1,19 +1,22 @@
 """Finds which back end updates each leaf, by tracing a step."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from gradtx.backends.dispatch import Kernels
 from gradtx.backends.native.availability import Unavailable
+from gradtx.backends.native.backend import Native
 from gradtx.base import dtypes
 from gradtx.base.aliases import OptState, Params, Selector
 from gradtx.base.paths import Path, join
 from gradtx.combinators.accumulate import MultiSteps
-from gradtx.core.apply_gradients import check_may_fuse, dense_leaves, fused_step
+from gradtx.core.apply_gradients import check_may_fuse, dense_leaves
+from gradtx.core.step import take_step
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.engine.flow import Flow
+from gradtx.engine.leaf_step import Goal
 from gradtx.sparse.indexing import guess_depth
 from gradtx.sparse.rows import SparseRows, num_rows_of
 
@@ -37,7 +40,7 @@ def backends(
     tx: Transform, params: Params, state: OptState, sparse: Selector
 ) -> dict[str, Backend]:
     """Returns each trained leaf's back end. The trees may hold ``jax.ShapeDtypeStruct``."""
-    flow, kernels = Flow.of_params(params), Kernels(is_dry_run=True)
+    flow, kernels = Flow.of_params(params), Native()
     id_counts = dict.fromkeys(flow.select(sparse, "summary: sparse"), 2)
     for stage in pipeline_of(tx).walk():
         id_counts |= stage.max_rows_by_leaf(flow) if isinstance(stage, MultiSteps) else {}
@@ -54,7 +57,8 @@ def backends(
     def step(trained: dict[Path, jax.Array], state: OptState) -> None:
         grads = flow.grads.rebuild({path: gradient(path, x) for path, x in trained.items()})
         params = flow.grads.rebuild({**flow.grads, **trained})
-        fused_step(tx, params, grads, state, kernels, None, {"value": 0.0}, dense_leaves(grads))
+        options: Any = {"backend": kernels, "goal": Goal.PARAM, "current": dense_leaves(grads)}
+        take_step(pipeline_of(tx), grads, state, params, {"value": 0.0}, is_dry_run=True, **options)
 
     types = {x.path: (dtypes.shape_of(x.param), dtypes.dtype_of(x.param)) for x in flow}
     try:

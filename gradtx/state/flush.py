@@ -1,7 +1,10 @@
-"""``flush`` and ``averaged_params``, which return the weights to evaluate or export."""
+"""``flush``, ``up_to_date`` and ``averaged_params``, the weights to evaluate or export."""
 
+from __future__ import annotations
+
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,21 +13,28 @@ from jax.sharding import NamedSharding
 from gradtx.base import dtypes, jax_internals, meshes
 from gradtx.base.aliases import OptState, Params, TransformationLike
 from gradtx.base.paths import Leaves
-from gradtx.catch_up.clock import LAST_FLUSH
-from gradtx.catch_up.optimizer import catches_up, flushed
-from gradtx.catch_up.rows import CLOCK
+from gradtx.catch_up.edits import check_rows_reachable
+from gradtx.catch_up.optimizer import flushed, views
+from gradtx.core.apply_gradients import backend_for, checked_fused
 from gradtx.core.foreign import as_transform
-from gradtx.core.transformation import Transform, cached_with, pipeline_of
+from gradtx.core.transformation import (
+    GradientTransformation,
+    Transform,
+    cached_with,
+    catches_up,
+    pipeline_of,
+)
 from gradtx.engine.flow import Flow
 from gradtx.engine.layout import codecs_of
 from gradtx.interop.frameworks import with_static_leaves, without_static_leaves
-from gradtx.rule.slots import LEAF_COUNTS
-from gradtx.sparse.indexing import is_concrete
-from gradtx.state import formats as replay
-from gradtx.state import histories
+from gradtx.interop.mutation import without_changes
+from gradtx.sparse.indexing import check_fits_32_bits
+from gradtx.sparse.substitution import call_with
+from gradtx.state import formats
 from gradtx.state.migrate import carry_over
-from gradtx.state.old_state import OldState
 from gradtx.transforms.average import params_ema
+
+T = TypeVar("T")
 
 
 def flush(tx: TransformationLike, params: Params, state: OptState) -> tuple[Params, OptState]:
@@ -70,14 +80,14 @@ def flush(tx: TransformationLike, params: Params, state: OptState) -> tuple[Para
         [-1.5 -1. ]
     """
     transform = as_transform(tx, "flush: tx")
-    if pipeline_of(transform).is_state(params):
+    if (pipeline := pipeline_of(transform)).is_state(params):
         raise TypeError("the parameters and the state are swapped. Call flush(tx, params, state).")
-    if catches_up(transform) and histories.is_format_1(OldState(state)):
+    if catches_up(transform) and formats.lacks_histories(state):
         state = carry_over(state, transform, params)[0]
-        return flushed(transform, params, state, action=replay.flush)
-    check_rows_reachable(transform, state, "flush")
+        return formats.flushed_without_histories(pipeline, params, state)
+    check_rows_reachable(pipeline, state, "flush")
     if not catches_up(transform) or jax_internals.is_staging() or not _is_hashable(transform):
-        return flushed(transform, params, state)
+        return flushed(pipeline, params, state)
     leaves, structure = jax.tree.flatten(with_static_leaves((params, state)))
     shardings = tuple(map(meshes.known_sharding, leaves))
     new = cached_with(transform, _jitted_flush)(transform, structure, shardings)(leaves)
@@ -92,7 +102,7 @@ def _jitted_flush(
 
     def run(leaves: list[Any]) -> list[Any]:
         params, state = without_static_leaves(jax.tree.unflatten(structure, leaves))
-        return jax.tree.leaves(with_static_leaves(flushed(tx, params, state)))
+        return jax.tree.leaves(with_static_leaves(flushed(pipeline_of(tx), params, state)))
 
     return jax.jit(run, out_shardings=list(shardings))
 
@@ -106,21 +116,66 @@ def _is_hashable(tx: Transform) -> bool:
     return True
 
 
-def check_rows_reachable(tx: TransformationLike, state: OptState, caller: str) -> Transform:
-    """Returns ``tx`` as a ``Transform``. Raises if rows lag inside another library's wrapper."""
-    transform = as_transform(tx, f"{caller}: tx")
-    for stage, stage_state in pipeline_of(transform).walk_with_state(state):
-        arrays = Leaves(stage_state) if stage.is_foreign else {}
-        for path in (path for path in arrays if path[-2:] == (CLOCK, LAST_FLUSH)):
-            lags = jnp.any(arrays[path] != arrays[*path[:-1], LEAF_COUNTS])
-            if not is_concrete(lags) or lags:
-                raise TypeError(
-                    f"{caller}: an optimizer that catches up is inside a transformation that is "
-                    "not gradtx's own, such as optax.chain, where its rows cannot be reached.\n"
-                    "  Join the stages with gradtx.chain. Or, if no outer stage changes its "
-                    f"updates, pass the inner optimizer and its own state to {caller}."
-                )
-    return transform
+def up_to_date(
+    fn: Callable[..., T], tx: TransformationLike, state: OptState, *, fused: bool | None = None
+) -> Callable[..., T]:
+    """Wraps ``fn(params, ...)`` so that it reads every embedding table as if it had been flushed.
+
+    With ``catch_up=True``, the stored rows that sparse gradients skipped lag behind those of dense
+    training. The wrapped function catches up only the rows that ``fn`` looks up, and stores
+    nothing. Use it to evaluate during training, and around the loss in a training step of your own.
+    ``train_step`` does this automatically, and ``TrainState`` needs neither this nor ``flush``.
+
+    Args:
+        fn: Any function whose first argument is the parameters. If it reads a table other than by
+            row lookups, the whole table is caught up.
+        tx: The optimizer. If it does not catch up, ``fn`` gets the parameters unchanged.
+        state: The optimizer's state that belongs to the parameters that you will pass.
+        fused: Whether the lookups may run as native CPU kernels. ``None`` uses them where that is
+            safe, ``True`` raises an error if they are unavailable, and ``False`` never uses them.
+
+    Returns:
+        A function with the same arguments and result as ``fn``. Under ``gradtx.grad``, its tables
+        get ``SparseRows`` gradients.
+
+    Examples:
+        Row 0 misses the second step, in which its momentum would have moved it by -0.5.
+
+        >>> import jax.numpy as jnp, gradtx
+        >>> tx, table = gradtx.sgd(1.0, momentum=0.5, catch_up=True), jnp.zeros(2)
+        >>> state = tx.init(table)
+        >>> for row in (0, 1):
+        ...     updates, state = tx.update(gradtx.SparseRows([row], [1.0], 2), state)
+        ...     table = gradtx.apply_updates(table, updates)
+        >>> def predict(table, row):
+        ...     return table[row]
+        >>> print(predict(table, 0), gradtx.up_to_date(predict, tx, state)(table, 0))
+        -1.0 -1.5
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"up_to_date: fn must be a function, got {fn!r}. Call up_to_date(fn, tx, state)."
+        )
+    if isinstance(state, GradientTransformation):
+        raise TypeError("the optimizer and the state are swapped. Call up_to_date(fn, tx, state).")
+    transform, fused = as_transform(tx, "up_to_date: tx"), checked_fused(fused, "up_to_date")
+    check_rows_reachable(pipeline_of(transform), state, "up_to_date")
+
+    @functools.wraps(fn)
+    def caught_up(params: Params, /, *args: Any, **kwargs: Any) -> T:
+        check_fits_32_bits((args, kwargs), "up_to_date")
+        if not catches_up(transform):
+            return fn(params, *args, **kwargs)
+        backend = type(backend_for(transform, fused, (params, state, args, kwargs)))
+        tables = views(pipeline_of(transform), params, state, backend)
+
+        def on_a_copy(params: Params) -> T:
+            name = "up_to_date"
+            return without_changes(lambda x: fn(x, *args, **kwargs), params, name, name)
+
+        return call_with(on_a_copy, params, tables)
+
+    return caught_up
 
 
 def averaged_params(tx: TransformationLike, state: OptState, params: Params) -> Params:

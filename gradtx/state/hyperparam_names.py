@@ -14,7 +14,7 @@ from gradtx.combinators.partition import partition
 from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.transformation import Transform, pipeline_of, stages_of
 from gradtx.engine.nested import Keys
-from gradtx.engine.rule_stage import Runner
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.engine.stage import Stage
 from gradtx.rule.value import with_values
 
@@ -29,7 +29,7 @@ class Location:
         keys: The path of the stage's state within the whole state.
     """
 
-    stage: Runner | Injected
+    stage: RuleStage | Injected
     field: str
     keys: Keys
 
@@ -101,7 +101,7 @@ def _map_chain_link(
         return lazy(_map_chain_link(tx.wrapped, edit, stage_keys, labels))
     own = [(stage, *next(stage_keys)) for stage in stages_of(tx)]
     first, name, keys = own[0]
-    if first.value is tx and isinstance(first, Runner | Injected):
+    if first.value is tx and isinstance(first, RuleStage | Injected):
         locations = (Location(first, field, keys) for field in _settable_fields(first))
         return edit(tx, [Hyperparam(x.field, tx, [x], (*labels, name)) for x in locations])
     if isinstance(tx, named_chain):
@@ -148,7 +148,7 @@ def _recipe_hyperparams(
     for outer, name, at in own:
         inside = (x for keys, inner in outer.inners().items() for x in inner.parts((*at, *keys)))
         for stage, keys in (outer, at), *((part.stage, part.keys) for part in inside):
-            if not isinstance(stage, Runner):
+            if not isinstance(stage, RuleStage):
                 continue
             for field in _settable_fields(stage):
                 if argument := stage.sources.get(field):
@@ -161,7 +161,7 @@ def _recipe_hyperparams(
     return sorted(hyperparams.values(), key=lambda hyperparam: order.index(hyperparam.name))
 
 
-def _settable_fields(stage: Runner | Injected) -> list[str]:
+def _settable_fields(stage: RuleStage | Injected) -> list[str]:
     names = [name for name, value in stage.hyperparameters().items() if value is not None]
     if isinstance(stage, Injected) and stage.factory_declares_fields:
         read = {hyperparam.name for hyperparam in hyperparams_of(stage.wrapped).values()}

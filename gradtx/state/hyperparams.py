@@ -12,16 +12,16 @@ from jax import Array
 
 from gradtx.base import dtypes
 from gradtx.base.aliases import ArrayLike, OptState, TransformationLike
+from gradtx.catch_up.edits import check_can_set
 from gradtx.combinators.inject import Injected
 from gradtx.core.foreign import checked_transform
-from gradtx.core.transformation import Transform
+from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.engine import nested
 from gradtx.rule import fields
 from gradtx.rule.idle import Idle
 from gradtx.rule.slots import COUNT, OVERRIDES
 from gradtx.rule.value import with_values
 from gradtx.state.hyperparam_names import Hyperparam, Location, hyperparams_of, map_owners
-from gradtx.state.unrecorded import check_no_rows_lag
 
 
 def hyperparams(tx: TransformationLike, state: OptState) -> dict[str, Array]:
@@ -100,7 +100,8 @@ def set_hyperparams(
                 x.name: v for x, v in changes if x.owner is hyperparam.owner and v is not None
             }
             with_values(hyperparam.owner, **together)  # Raises if the values are out of range.
-        check_no_rows_lag(transform, state, hyperparam)
+        uses = [(x.keys, x.field) for x in hyperparam.locations]
+        check_can_set(pipeline_of(transform), state, hyperparam.name, uses)
         for location in hyperparam.locations:
             stage_state = _with_override(location, nested.get(state, location.keys), number)
             state = nested.put(state, location.keys, stage_state)

@@ -73,13 +73,11 @@ def metrics(
         if isinstance(stage, dynamic_loss_scale):
             found["loss_scale"] = stage_state["scale"]
     if grads is not None:
-        frozen = pipeline_of(transform).frozen_leaves(
-            Flow.of_grads(grads, None, {}, coalesce=False)
-        )
+        frozen = pipeline_of(transform).frozen_leaves(flow := Flow.of_grads(grads))
         for name, norm in _norms("grad_norm", grads, groups, frozen).items():
             found[name] = norm / jnp.asarray(found.get("loss_scale", 1), norm.dtype)
-        tables = (leaf for leaf in Flow.of_grads(grads, None, {}) if leaf.is_sparse)
-        counts = {x.path: jnp.sum(x.update.indices >= 0, dtype=jnp.int32) for x in tables}
+        ids = {leaf.path: leaf.update.coalesce().indices for leaf in flow if leaf.is_sparse}
+        counts = {path: jnp.sum(x >= 0, dtype=jnp.int32) for path, x in ids.items()}
         found["rows_touched"] = sum(counts.values(), zero)
         found.update({f"rows_touched/{join(path)}": x for path, x in counts.items() if path})
     if updates is not None:
@@ -92,7 +90,7 @@ def _norms(
 ) -> dict[str, Array]:
     if not isinstance(groups := containers.plain(groups), bool | Mapping):
         raise TypeError(f"metrics: groups must be True or {{name: selector}}, got {groups!r}.")
-    flow, parts = Flow.of_grads(tree, None, {}, coalesce=False), {}
+    flow, parts = Flow.of_grads(tree), {}
     if groups is True:
         parts = {join(leaf.path): {leaf.path} for leaf in flow if leaf.path}
     for group, selector in groups.items() if isinstance(groups, Mapping) else ():

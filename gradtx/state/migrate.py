@@ -13,20 +13,19 @@ import numpy as np
 from gradtx.base import dtypes
 from gradtx.base.aliases import ArrayLike, OptState, Params, TransformationLike
 from gradtx.base.paths import Leaves, Path, join, quote_all
+from gradtx.catch_up import edits
 from gradtx.catch_up.clock import Clock
-from gradtx.catch_up.optimizer import flushed
-from gradtx.catch_up.rows import CLOCK, HISTORY, LAST_STEP
+from gradtx.catch_up.rows import HISTORY, LAST_STEP
 from gradtx.core.foreign import as_transform
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.engine import slow_weights
 from gradtx.engine.flow import Flow
 from gradtx.engine.layout import Role, codecs_of, keys_of, with_role
-from gradtx.engine.rule_stage import Runner
-from gradtx.engine.stage import Part
+from gradtx.engine.pipeline import Part
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.engine.store import counted_paths
-from gradtx.rule.slots import COUNT, LEAF_COUNTS, OVERRIDES, ShapedSlot, Slot
-from gradtx.state import formats as replay
-from gradtx.state import histories
+from gradtx.rule.slots import CLOCK, COUNT, LEAF_COUNTS, OVERRIDES, Arrays, ShapedSlot, Slot
+from gradtx.state import formats
 from gradtx.state.old_state import Node, OldState
 from gradtx.state.origins import Origins
 from gradtx.state.places import Place, places_of
@@ -115,15 +114,15 @@ def migrated(
     transform = as_transform(tx, "migrate: tx")
     former = None if old_tx is None else as_transform(old_tx, "migrate: old_tx")
     state, report, old_keys = carry_over(old_state, transform, params, former)
-    if histories.is_format_1(OldState(old_state)):
-        _, state = flushed(transform, params, state, action=replay.record)
+    if formats.lacks_histories(old_state):
+        state = formats.with_histories(pipeline_of(transform), params, state)
     return state, report, old_keys
 
 
 def carry_over(
     old_state: OptState, tx: Transform, params: Params, old_tx: Transform | None = None
 ) -> tuple[OptState, Report, dict[Path, Path]]:
-    """Does the work of ``migrated``, except that a clock of format 1 gets no history yet."""
+    """Does the work of ``migrated``, except that it makes up no missing history."""
     fresh, pipeline = Leaves(tx.init(params)), pipeline_of(tx)
     trained = params.fast if slow_weights.are_in_params(pipeline, params) else params
     places = places_of(pipeline, Flow.of_params(trained))
@@ -178,7 +177,7 @@ class _Migration:
             )
             for path in (path for path in own if others.isdisjoint(path[:1])):
                 self._carry_entry(part, path, main)
-        if isinstance(part.stage, Runner) and self.old.is_optax and self.old.steps:
+        if isinstance(part.stage, RuleStage) and self.old.is_optax and self.old.steps:
             self._set((*part.keys, COUNT), self.old.steps)
             self.used |= self.old.bare_counts()
         if any(sources.values()):
@@ -193,19 +192,19 @@ class _Migration:
     def check_no_missed_steps_are_lost(self, params: Leaves) -> None:
         """Raises if lagging rows could never catch up, as those of a renamed leaf could not."""
         for node in self.old.named(CLOCK):
-            for leaf in histories.lagging_leaves(node):
+            for leaf in edits.lagging_leaves(node.arrays):
                 stamps = (*node.keys, LAST_STEP, *leaf)
                 leaf = leaf if leaf in params else leaf[:-1] if leaf[-1:] == ("value",) else leaf
                 kept, rows = node.find(HISTORY, *leaf), np.shape(self.old.arrays[stamps])[:1]
                 if (node.keys + kept if kept else stamps) in self.used:
                     continue
                 if dtypes.shape_of(params.get(leaf))[:1] >= rows:
-                    raise histories.unflushed_error(leaf)
+                    raise edits.unflushed_error(leaf)
                 new = (x for x in params if node.find(LAST_STEP, *x) is None)
                 if params.get(leaf) is not None or any(
                     np.shape(params[x])[:1] == rows for x in new
                 ):
-                    raise histories.renamed_error(leaf)
+                    raise edits.renamed_error(leaf)
 
     def report(self) -> Report:
         if self.old.arrays and not self.old.is_concrete():
@@ -245,29 +244,24 @@ class _Migration:
         """
         codecs = [x for x in codecs_of(part.entries) if (*part.keys, x.name, *leaf) in self.fresh]
         stamps = with_role(part.entries, Role.STAMP)
+        own = self._origins.entries(part)
+        stored = {x.name: formats.slot_in_current_format(node, x, leaf, own) for x in codecs}
         for name, slot in ((codec.name, codec.slot) for codec in codecs):
-            old, new = node.get(name, *leaf), self.fresh[*part.keys, name, *leaf]
-            if old is not None and _has_pending_format_1_gradients(node, (name, *leaf), new.shape):
-                self._set((*part.keys, name, *leaf), old)
-                self.used.add((*node.keys, name, *leaf))
-                return True
-            if name not in stamps if old is None else not _fits(old, new, slot):
+            old = stored[name].get(name)
+            if name not in stamps if old is None else not _fits(old, own[name, *leaf], slot):
                 return False
-        found = [codec for codec in codecs if node.find(codec.name, *leaf)]
-        for codec in found:
-            self._carry_slot(part, codec, leaf, node)
-        return bool(found)
+        for codec in (x for x in codecs if stored[x.name]):
+            self._carry_slot(part, codec, leaf, jax.tree.map(jnp.asarray, stored[codec.name]))
+            self.used |= {node.keys + x for key in codec.any_keys if (x := node.find(key, *leaf))}
+        return any(stored.values())
 
-    def _carry_slot(self, part: Part, codec: Codec, leaf: Path, node: Node) -> None:
-        paths = {key: path for key in codec.any_keys if (path := node.find(key, *leaf))}
-        stored = {key: jnp.asarray(node.arrays[path]) for key, path in paths.items()}
+    def _carry_slot(self, part: Part, codec: Codec, leaf: Path, stored: Arrays) -> None:
         for key, array in codec.convert(stored, self.fresh[*part.keys, codec.name, *leaf]).items():
             path = (*part.keys, key, *leaf)
             if array.shape != self.fresh[path].shape:
                 self.old_rows[path] = len(array)
                 array = jnp.concatenate([array, self.fresh[path][len(array) :]])
             self._set(path, array)
-        self.used |= {node.keys + path for path in paths.values()}
 
     def _carry_counts(
         self, part: Part, own: dict[Path, Any], sources: dict[Path, Node | None]
@@ -284,7 +278,9 @@ class _Migration:
             self._set((*part.keys, key), entries)
 
     def _carry_history(self, path: Path, leaf: Path, node: Node) -> None:
-        if (history := histories.resized_history(node, leaf, self.fresh[path])) is not None:
+        if (
+            history := edits.resized_history(node.get(HISTORY, *leaf), self.fresh[path])
+        ) is not None:
             self._set(path, history)
             self.used.add(node.keys + (node.find(HISTORY, *leaf) or ()))
 
@@ -306,22 +302,10 @@ class _Migration:
         self.carried[path] = jax.device_put(array, like.sharding) if like.committed else array
 
 
-def _has_pending_format_1_gradients(node: Node, path: Path, shape: tuple[int, ...]) -> bool:
-    """Returns whether ``path`` is a used ``MultiSteps`` buffer of stacked tables in format 1.
-
-    That format buffered a whole table for each id, so the buffer must keep its old shape.
-    """
-    ids, old = node.get(*path[:-1], "indices"), np.shape(node.get(*path))
-    fits = path[-1:] == ("values",) and old != shape == old[:2] + old[3:]
-    return fits and ids is not None and bool(np.any(np.asarray(ids) >= 0))
-
-
 def _fits(old: ArrayLike, new: jax.Array, slot: Slot) -> bool:
     shape, drops_imaginary_part = np.shape(old), jnp.iscomplexobj(old) and not jnp.iscomplexobj(new)
     if isinstance(slot, ShapedSlot):
         return shape == new.shape and not drops_imaginary_part
-    if slot.per_row and len(shape) == 1 < new.ndim:  # Stacked tables, in state format 1.
-        shape += new.shape[1:]
     return (
         len(shape) == new.ndim
         and shape[1:] == new.shape[1:]

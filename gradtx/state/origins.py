@@ -12,8 +12,8 @@ from gradtx.base.paths import Path, quote, quote_all
 from gradtx.combinators.wrapper import Wrapper
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.engine.layout import Role, codecs_of, keys_of, with_role
-from gradtx.engine.rule_stage import Runner
-from gradtx.engine.stage import Part
+from gradtx.engine.pipeline import Part
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.rule.slots import COUNT, OVERRIDES
 from gradtx.state.old_state import Node, OldState
 from gradtx.state.pairing import Pairing, Places
@@ -41,7 +41,7 @@ class Origins:
         self._new = {x.part: x for x in news if x.part}
         self._known = places_of(pipeline_of(old_tx)) if old_tx else []
         for x in self._known:
-            if isinstance(x.stage, Runner) and COUNT not in old.children.get(x.keys, ()):
+            if isinstance(x.stage, RuleStage) and COUNT not in old.children.get(x.keys, ()):
                 raise ValueError(
                     f"migrate: old_state has no {quote(x.keys)}, so old_tx did not make it. Pass "
                     "the optimizer that did, or leave old_tx out."
@@ -151,7 +151,7 @@ class Origins:
             bare = {_family(x.keys) for x in self._new.values() if x.stage and x.stage.is_foreign}
             found = [x for x in everywhere if x in named or _family(x) in bare]
             return found if () in found else [*found, ()]
-        needed = {COUNT} if isinstance(stage, Runner) else fields
+        needed = {COUNT} if isinstance(stage, RuleStage) else fields
         needs_count = getattr(stage.value, "bias_correction", False)
         from_optax = [x.keys for x in old.from_optax(kind, needs_count)]
         return [x for x in named if needed & old.children[x]] + from_optax
@@ -193,7 +193,7 @@ def _are_alike(paths: Collection[Path], other: Node) -> bool:
 def _matters(part: Part, path: Path) -> bool:
     """Returns whether this entry belongs to the whole stage, and affects its updates."""
     stage = part.stage
-    if path == (COUNT,) and isinstance(stage, Runner):
+    if path == (COUNT,) and isinstance(stage, RuleStage):
         has_schedule = any(map(callable, stage.hyperparameters().values()))
         counts_by_leaf = stage.codecs and not getattr(stage.rule, "global_step", True)
         return has_schedule or (stage.needs_state and not counts_by_leaf)

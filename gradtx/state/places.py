@@ -11,7 +11,8 @@ from gradtx.combinators.partition import partition
 from gradtx.core.transformation import Transform
 from gradtx.engine.flow import Flow
 from gradtx.engine.nested import Keys
-from gradtx.engine.stage import Part, Stage, Stages
+from gradtx.engine.pipeline import Part, Pipeline
+from gradtx.engine.stage import Stage
 
 _NUMBERED = re.compile(r"(?:(.*)_)?(\d+)")
 _SAME_STATE_WITH_ANY = "state_dtype", "catch_up"
@@ -50,13 +51,13 @@ class _Part(Part):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
 
-def places_of(pipeline: Stages, flow: Flow | None = None) -> list[Place]:
+def places_of(pipeline: Pipeline, flow: Flow | None = None) -> list[Place]:
     """Returns the place of each of ``pipeline.parts()``."""
     places = _places(pipeline, flow, Place(()))
     return [dataclasses.replace(x, position=n) for n, x in enumerate(places)]
 
 
-def _places(pipeline: Stages, flow: Flow | None, outer: Place) -> Iterator[Place]:
+def _places(pipeline: Pipeline, flow: Flow | None, outer: Place) -> Iterator[Place]:
     stages = [None, *pipeline.owners.values(), None]
     for n, (name, stage) in enumerate(pipeline.owners.items()):
         keys = (*outer.keys, *pipeline.keys_of(name))

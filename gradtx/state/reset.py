@@ -8,17 +8,16 @@ import numpy as np
 from gradtx.base.aliases import OptState, Params, Selector, TransformationLike
 from gradtx.base.paths import Leaves, Path, quote
 from gradtx.base.selectors import freeze_selector, select
-from gradtx.catch_up.optimizer import catches_up, views
+from gradtx.catch_up.edits import check_can_reset
 from gradtx.core.foreign import checked_transform
-from gradtx.core.transformation import Transform, pipeline_of
+from gradtx.core.transformation import pipeline_of
 from gradtx.engine import nested
 from gradtx.engine.layout import Layout, Role, codecs_of, keys_of, with_role
 from gradtx.engine.store import counted_paths
 from gradtx.rule import fields
 from gradtx.rule.slots import COUNT, LEAF_COUNTS
-from gradtx.sparse.indexing import is_concrete, per_row
+from gradtx.sparse.indexing import per_row
 from gradtx.storage.codec import SCALES, Codec
-from gradtx.storage.narrow import MARKER
 
 
 def reset(
@@ -72,7 +71,7 @@ def reset(
         paths = select(freeze_selector(where, "reset: where"), leaves, "reset: where")
     fresh = transform.init(params)
     _check_same_model(state, fresh)
-    _check_no_lagging_rows(transform, params, state, paths)
+    check_can_reset(pipeline_of(transform), params, state, paths)
     for part in pipeline_of(transform).parts():
         old, new = (nested.get(x, part.keys) for x in (state, fresh))
         if part.stage.is_foreign:
@@ -81,20 +80,6 @@ def reset(
             cleared = _cleared(part.entries, old, new, paths, keep_step)
         state = nested.put(state, part.keys, cleared)
     return state
-
-
-def _check_no_lagging_rows(
-    tx: Transform, params: Params, state: OptState, paths: set[Path] | None
-) -> None:
-    for path, view in views(tx, params, state, may_fuse=False).items() if catches_up(tx) else ():
-        if view.lagging.parts and (paths is None or path in paths):
-            lags = view.lagging.any_lag([view.leaf])
-            if is_concrete(lags) and lags:
-                raise ValueError(
-                    f"reset: rows of {quote(path)} have yet to catch up, and would lose the "
-                    "momentum updates of the steps that they missed.\n"
-                    "  Call params, state = gradtx.flush(tx, params, state) first."
-                )
 
 
 def _cleared(
@@ -120,10 +105,10 @@ def _cleared(
 def _in_stored_format(
     codec: Codec, stage_state: OptState, fresh: OptState
 ) -> dict[str, dict[Path, Any]]:
-    """Returns a slot's initial values in the state's own encoding, which may be an older one."""
+    """Returns a slot's initial values in the state's own encoding."""
     trees = {key: dict(Leaves(fresh[key])) for key in codec.keys}
     for path, old in Leaves(stage_state[codec.name]).items():
-        if old is not None and codec.was_stored_as(old.dtype):
+        if old is not None and codec.may_be_stored_as(old.dtype):
             arrays = {key: x[path] for key, x in trees.items() if x[path] is not None}
             for key, array in codec.convert(arrays, old).items():
                 trees[key][path] = array
@@ -172,10 +157,7 @@ def _check_same_model(state: OptState, fresh: OptState) -> None:
         {p: jnp.shape(x) for p, x in Leaves(s).items() if x is not None} for s in (state, fresh)
     )
     differing = {path for path, _ in old.items() ^ new.items() if path[-1:] != (LEAF_COUNTS,)}
-    format_keys = {
-        x for x in differing if any(k.startswith(MARKER) or k.endswith(SCALES) for k in x)
-    }
-    if mismatched := sorted(differing - format_keys):
+    if mismatched := sorted(x for x in differing if not any(key.endswith(SCALES) for key in x)):
         raise ValueError(
             f"reset: the state was made for other parameters, and differs at "
             f"{quote(mismatched[0])}. To carry it over to them, use gradtx.migrate."

@@ -18,7 +18,8 @@ from gradtx.core.foreign import as_transform
 from gradtx.core.transformation import pipeline_of
 from gradtx.engine.flow import Flow
 from gradtx.engine.nested import Keys
-from gradtx.engine.stage import Stage, Stages
+from gradtx.engine.pipeline import Pipeline
+from gradtx.engine.stage import Stage
 from gradtx.rule.value import arguments_of, is_default, shown
 from gradtx.sparse.autodiff import Sparsity
 from gradtx.state.backends import Backend, backends
@@ -170,7 +171,7 @@ def summary(tx: TransformationLike, params: Params, *, sparse: Selector = False)
 
 
 def _rows(
-    pipeline: Stages, flow: Flow, sizes: dict[Path, int], at: Keys, depth: int
+    pipeline: Pipeline, flow: Flow, sizes: dict[Path, int], at: Keys, depth: int
 ) -> Iterator[Row]:
     def bytes_below(keys: Keys) -> int:
         return sum(size for path, size in sizes.items() if path[: len(keys)] == keys)

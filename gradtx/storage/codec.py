@@ -48,7 +48,7 @@ class Format(NamedTuple):
 
     @property
     def keys(self) -> tuple[str, ...]:
-        blocks = self.coded and self.dtype in narrow.QUANTIZED
+        blocks = self.coded and self.dtype == narrow.BLOCKS
         return (self.name, self.name + SCALES) if blocks else (self.name,)
 
     @property
@@ -99,7 +99,7 @@ class Codec:
     @property
     def keys(self) -> tuple[str, ...]:
         """The slot's keys in the stage's state. Each holds a tree like the parameters."""
-        blocks = narrow.is_quantized(self.state_dtype)
+        blocks = self.state_dtype is not None and narrow.is_quantized(self.state_dtype)
         return self.any_keys if blocks and self._quantizable else (self.name,)
 
     @property
@@ -111,23 +111,14 @@ class Codec:
         """Returns, for each axis of the array under ``key``, the matching axis of the parameter."""
         return self.slot.kept_axes(shape) if key == self.name else (0, 1)
 
-    def stored_axes(self, shape: Shape, array: object) -> Shape | None:
-        """Returns the parameter's axes that the array keeps, or ``None`` if the leaf has no slot.
-
-        In state format 1, a per-row slot of stacked tables keeps only the first axis.
-        """
-        axes = self.slot.kept_axes(shape)
-        is_old = axes and self.slot.per_row and len(dtypes.shape_of(array)) == 1
-        return None if axes is None else tuple(axes[:1] if is_old else axes)
-
     def format(self, shape: Shape, stored: Arrays) -> Format | None:
         array, scales = map(stored.get, self.any_keys)
-        if (axes := self.stored_axes(shape, array)) is None:
+        if (axes := self.slot.kept_axes(shape)) is None:
             return None
         dtype, block = dtypes.dtype_of(array), 0
         if array is not None and scales is not None:
             block = narrow.block_size_of(array, scales)
-        return Format(self.name, axes, dtype, self.slot.real, self.is_coded(dtype), block)
+        return Format(self.name, tuple(axes), dtype, self.slot.real, self.is_coded(dtype), block)
 
     def dtype_for(self, param: object) -> np.dtype:
         """Returns the dtype in which a new state stores this slot of ``param``."""
@@ -146,18 +137,9 @@ class Codec:
             return dtype
         return jax.dtypes.canonicalize_dtype(asked)
 
-    def was_stored_as(self, stored: np.dtype) -> bool:
-        """Tells whether an older state with this ``state_dtype`` may hold the slot as ``stored``.
-
-        The stored dtype also depends on the state format's version, and on the momentum's decay
-        rate.
-        """
-        if self.state_dtype is None or self.slot.dtype is not None:
-            return False
-        if len(self.keys) > 1:
-            return stored in (*narrow.QUANTIZED, narrow.BITS)
-        narrow_dtype = narrow.stored_dtype(self.state_dtype, (), quantizable=False)
-        return isinstance(self.slot, WideSlot) and stored == narrow_dtype
+    def may_be_stored_as(self, stored: np.dtype) -> bool:
+        """Tells whether ``"int8"`` could give this dtype. It does not for a slow momentum."""
+        return len(self.keys) > 1 and stored in (narrow.BLOCKS, narrow.BITS)
 
     def is_coded(self, stored: np.dtype) -> bool:
         """Tells whether an array of this dtype holds the slot in one of the narrow formats."""
@@ -208,8 +190,6 @@ class Codec:
             scales is not None and narrow.block_size_of(array, scales) != block
         ):
             stored = self._encoded(self.read(stored), like.dtype, block)
-        if array.ndim < like.ndim:  # From one number for each stacked table to one for each row.
-            return {self.name: jnp.repeat(stored[self.name][:, None], like.shape[1], 1)}
         return stored
 
     def _encoded(self, array: Array, dtype: np.dtype, block: int) -> Arrays:

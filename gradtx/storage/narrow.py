@@ -16,11 +16,7 @@ from gradtx.storage.rounding import bfloat16_bits, round_stochastically, rounds_
 
 BITS, HALF, BLOCKS = np.dtype(np.uint16), np.dtype(np.float16), np.dtype(np.uint8)
 """The stored dtypes for bfloat16 (as raw bits), float16 and ``"int8"`` (as codes)."""
-COARSE_BLOCKS = np.dtype(np.int8)
-"""The stored dtype for ``"int8"`` in state formats 1 and 2."""
-QUANTIZED = BLOCKS, COARSE_BLOCKS
-NARROW = BITS, HALF, *QUANTIZED
-
+NARROW = BITS, HALF, BLOCKS
 MARKER = "needs_migrate_unless_"
 
 _MIN_BLOCK_SIZE = 64
@@ -42,30 +38,26 @@ class _Quantizer(NamedTuple):
     rounds_down_below: int = 0
 
 
-# Keyed by the stored dtype, and by whether the slot holds squares. The lowest codes differ by such
-# large factors that stochastic rounding would make some steps far too large. In that range squares,
-# which rules divide by, are therefore rounded up, and all other values toward zero.
+# Keyed by whether the slot holds squares. The lowest codes differ by such large factors that
+# stochastic rounding would make some steps far too large. In that range squares, which rules divide
+# by, are therefore rounded up, and all other values toward zero.
 _QUANTIZERS = {
-    (BLOCKS, False): _Quantizer(127, 4, zero=128, rounds_down_below=9),
-    (BLOCKS, True): _Quantizer(255, 8, least=28),
-    (COARSE_BLOCKS, False): _Quantizer(127, 2),
-    (COARSE_BLOCKS, True): _Quantizer(127, 4, least=1),
+    False: _Quantizer(127, 4, zero=128, rounds_down_below=9),
+    True: _Quantizer(255, 8, least=28),
 }
 
 
-def is_quantized(state_dtype: np.dtype | None) -> bool:
-    return state_dtype is not None and state_dtype == np.int8
+def is_quantized(state_dtype: np.dtype) -> bool:
+    return state_dtype == np.int8
 
 
-def marker(state_dtype: np.dtype | None) -> str | None:
-    """Returns the key that marks a stage's state as narrow, or ``None`` if the state is wide.
+def markers(state_dtype: np.dtype) -> list[str]:
+    """Returns the key that marks a stage's state as narrow, or none if the state is wide.
 
     orbax casts what it restores to the template's dtypes, which would ruin the codes, but it
     refuses a template with other keys. Its error shows the key, so the key's name says what to do.
     """
-    if state_dtype is None or state_dtype.itemsize >= 4:
-        return None
-    return MARKER + state_dtype.name
+    return [MARKER + state_dtype.name] if state_dtype.itemsize < 4 else []
 
 
 def stored_dtype(state_dtype: np.dtype, shape: Shape, quantizable: bool) -> np.dtype:
@@ -103,8 +95,8 @@ def encode(
             size = jnp.maximum(jnp.sqrt(size), float(info.smallest_subnormal))
         size = jnp.where(jnp.isinf(size), size, jnp.minimum(size, float(info.max)))
         return round_stochastically(jnp.sign(x) * size, noise, HALF), None
-    codes, blocks = _QUANTIZERS[stored, squares], _in_blocks(x, block)
-    if stored == BLOCKS and squares:  # These codes have no sign.
+    codes, blocks = _QUANTIZERS[squares], _in_blocks(x, block)
+    if squares:  # These codes have no sign.
         blocks = jnp.maximum(blocks, 0)
     scales = jnp.max(jnp.abs(blocks), axis=-1, keepdims=True)
     root = fraction = jnp.abs(blocks) / jnp.where(scales > 0, scales, 1)
@@ -129,7 +121,7 @@ def decode(array: Array, scales: Array | None, squares: bool) -> Array:
     if array.dtype == HALF:
         return x * jnp.abs(x) if squares else x
     assert scales is not None, "a quantized slot has no scales"
-    codes = _QUANTIZERS[array.dtype, squares]
+    codes = _QUANTIZERS[squares]
     blocks = _in_blocks(x - codes.zero, block_size_of(array, scales))
     return (jnp.sign(blocks) * _fraction_of_scale(blocks, codes) * scales[..., None]).reshape(
         x.shape

@@ -4,6 +4,7 @@ A *narrow* parameter, one of fewer than 32 bits, is rounded stochastically. Its 
 each element's index and of a *seed*, a ``uint32`` that must differ from step to step.
 """
 
+import zlib
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jax import Array, lax
 
 from gradtx.base import dtypes
 from gradtx.base.aliases import ArrayLike, DType
+from gradtx.base.paths import Path, join
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import SparseRows, depth_of
 from gradtx.storage.rounding import element_index, hashed_noise, nearest, round_stochastically
@@ -76,3 +78,9 @@ def _bits(x: Array) -> Array:
 @jax.jit(static_argnums=2, inline=True)
 def _sum(param: ArrayLike, update: ArrayLike, dtype: DType) -> Array:
     return jnp.asarray(param, dtype) + jnp.asarray(update, dtype)
+
+
+def leaf_seed(seed: Array | None, param: object, path: Path) -> Array | None:
+    if seed is None or not dtypes.is_narrow(param):
+        return None
+    return seed + np.uint32(zlib.crc32(join(path).encode()))

@@ -4,13 +4,14 @@ import jax
 import numpy as np
 
 from gradtx.base.aliases import TransformationLike
-from gradtx.base.paths import Path
-from gradtx.catch_up.lagging_rows import LaggingRows
-from gradtx.catch_up.optimizer import flushed
 from gradtx.core.foreign import as_transform
 from gradtx.core.rule import Rule
+from gradtx.core.transformation import pipeline_of
+from gradtx.engine.flow import Flow
 from gradtx.rule.idle import Idle
+from gradtx.rule.value import with_values
 from gradtx.sparse.rows import SparseRows
+from gradtx.state.flush import flush
 from gradtx.testing.subject import ROWS, Subject, all_stages, tree
 
 _STEPS, _MAX_ERROR = 40, 0.005
@@ -33,12 +34,12 @@ def catches_up(subject: Subject) -> None:
 
 def _check_rests(rule: Rule) -> None:
     """Checks the slots directly, since a slow decay would not show in a run of 40 steps."""
-    params = tree(0)
+    params, rule = tree(0), with_values(rule, state_dtype=None)  # Rounding would hide a change.
     _, before = rule.update(tree(1), rule.init(params), params)
     _, after = rule.update(jax.tree.map(np.zeros_like, params), before, params)
     for name in (name for name, slot in rule.slots().items() if slot.axes != ()):
         old, new = (jax.tree.leaves(state[rule.stage_name][name]) for state in (before, after))
-        assert all(map(np.array_equal, old, new)) or rule.state_dtype, (
+        assert all(map(np.array_equal, old, new)), (
             f"{type(rule).__name__} declares RESTS, but a zero gradient changes its slot {name!r}."
         )
 
@@ -54,16 +55,10 @@ def _final_table(subject: Subject, *, zeros: bool) -> np.ndarray:
         values = np.where(is_read[:, None], grads["table"], 0)
         table = SparseRows(np.where(is_read | zeros, rows, -1), values, ROWS)
         all_grads.append({**grads, "table": table})
-    params, _ = flushed(as_transform(subject.tx, "tx"), *subject.run(all_grads, jit=True))
+    params, _ = flush(subject.tx, *subject.run(all_grads, jit=True))
     return np.asarray(params["table"])
 
 
 def _table_catches_up(tx: TransformationLike) -> bool:
-    found: list[Path] = []
-
-    def look(lagging: LaggingRows) -> None:
-        if any(runner.requires_catch_up for runner in lagging.clock.rules.values()):
-            found.extend(leaf.path for leaf in lagging.flow)
-
-    flushed(as_transform(tx, "tx"), tree(0), tx.init(tree(0)), action=look)
-    return ("table",) in found
+    stages = pipeline_of(as_transform(tx, "tx")).in_order(Flow.of_params(tree(0)))
+    return any(stage.requires_catch_up and ("table",) in flow.leaves for stage, flow in stages)

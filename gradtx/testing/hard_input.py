@@ -9,8 +9,7 @@ import numpy as np
 
 from gradtx.base.aliases import DType, PyTree
 from gradtx.base.paths import path_of
-from gradtx.catch_up.rows import CLOCK
-from gradtx.rule.slots import COUNT, LEAF_COUNTS
+from gradtx.rule.slots import CLOCK, COUNT, LEAF_COUNTS
 from gradtx.testing.subject import Subject, assert_close, assert_same_types, gradients, tree
 from gradtx.transforms.momentum import ema, trace
 

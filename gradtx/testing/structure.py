@@ -11,7 +11,7 @@ from jax import lax
 
 from gradtx.base.aliases import PyTree
 from gradtx.core.apply_gradients import apply_gradients
-from gradtx.engine.rule_stage import LeafRunner
+from gradtx.engine.rule_stage import joins_runs
 from gradtx.sparse.rows import SparseRows, densified
 from gradtx.testing.rows import check_rows_are_independent
 from gradtx.testing.subject import (
@@ -90,7 +90,7 @@ def all_rows_equal_dense(subject: Subject) -> None:
         start = with_more_rows(tree(0))
         assert_close(subject.run(sparse, start)[0], subject.run(densified(sparse), start)[0])
     for stage in stages:
-        if isinstance(stage, LeafRunner):
+        if joins_runs(stage):
             check_rows_are_independent(stage.rule)
 
 

@@ -73,7 +73,7 @@ def assert_same_to_rounding(got: PyTree, want: PyTree) -> None:
         t.itemsize < 4 and not np.array_equal(x, y, equal_nan=True) for x, y, t in pairs
     )
     for ours, theirs, dtype in pairs:
-        rtol, atol = 2**-6 if rounded_apart else 2e-5, 1 if dtype in narrow.QUANTIZED else 2e-5
+        rtol, atol = 2**-6 if rounded_apart else 2e-5, 1 if dtype == narrow.BLOCKS else 2e-5
         np.testing.assert_allclose(ours, theirs, rtol, atol)
 
 

@@ -13,8 +13,8 @@ from gradtx.base import dtypes, jax_internals, meshes
 from gradtx.base.aliases import ArrayLike, OptState, Params, PyTree, TransformationLike
 from gradtx.base.flat_tree import flattened, mismatch
 from gradtx.base.jax_internals import is_deleted, is_traced
-from gradtx.catch_up.optimizer import catches_up
 from gradtx.core.foreign import as_transform
+from gradtx.core.transformation import catches_up
 from gradtx.engine import nested
 from gradtx.engine.nested import Keys
 from gradtx.state.hyperparam_names import Hyperparam, hyperparams_of

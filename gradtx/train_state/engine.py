@@ -8,18 +8,24 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
+import jax
+import jax.numpy as jnp
+
+from gradtx.base.flat_tree import Flat
 from gradtx.base.jax_internals import Tracer
-from gradtx.catch_up.clock import Clock
+from gradtx.base.paths import join
+from gradtx.catch_up.clock import clocks_of
+from gradtx.catch_up.order import NOT_CLOSE
+from gradtx.catch_up.rows import LAST_STEP
 from gradtx.combinators.inject import Injected
 from gradtx.core.apply_gradients import is_own_update
 from gradtx.core.foreign import Foreign
 from gradtx.core.transformation import StageList, Transform, pipeline_of, stages_of
 from gradtx.engine.flow import Flow
-from gradtx.engine.order import NOT_CLOSE, CannotCatchUp
-from gradtx.engine.rule_stage import LeafRunner, Runner
+from gradtx.engine.rule_stage import RuleStage, joins_runs
 from gradtx.engine.stage import Stage
-from gradtx.rule.idle import NEEDS_CATCH_UP, Idle
-from gradtx.rule.slots import Arrays, StageState
+from gradtx.rule.idle import NEEDS_CATCH_UP, CannotCatchUp, Idle
+from gradtx.rule.slots import LEAF_COUNTS, Arrays, StageState
 from gradtx.transforms.densify import densify
 
 
@@ -32,6 +38,25 @@ def engine_for(tx: Transform) -> StageList:
     for stage in (x for x in stages if x.reads_objective):
         return _turned_off(tx, f"{stage.user_facing_name} evaluates the loss at other parameters")
     return _turned_on(tx, judges_values=True)
+
+
+def needed_arguments(engine: Transform, slots: Flat) -> Iterator[tuple[str, jax.Array]]:
+    """Yields a key such as ``"scale_by_adam/eps=1e-08"`` for each argument that lagging rows read.
+
+    With another value they would catch up to other weights. Checkpoint libraries compare only keys,
+    so these make it an error to restore the arrays into such a state.
+    """
+    for at, clock in clocks_of(pipeline_of(engine)).items():
+        if not any(key.startswith(join((*at, LAST_STEP))) for key in slots):
+            continue
+        for key, stage in clock.rules.items():
+            for name in (
+                x for x in clock.unrecorded(key) if isinstance(getattr(stage.rule, x), float)
+            ):
+                zeros = jnp.zeros_like(
+                    slots[join((*at, LEAF_COUNTS))]
+                )  # It has a mesh, if they do.
+                yield f"{join((*at[:-1], key, name))}={getattr(stage.rule, name)}", zeros
 
 
 def _turned_on(tx: Transform, *, judges_values: bool) -> StageList:
@@ -48,7 +73,7 @@ def _turned_on(tx: Transform, *, judges_values: bool) -> StageList:
     inside = functools.partial(_wrapper_turned_on, judges_values=judges_values)
     try:
         engine = _rebuilt(tx, None, (lambda x: _wrapper_turned_off(x, None)) if has_own else inside)
-        if not (obstacle := pipeline_of(engine).why_inexact or ""):
+        if not (obstacle := pipeline_of(engine).why_dense or ""):
             return engine
     except CannotCatchUp as error:
         obstacle = error.reason
@@ -69,7 +94,7 @@ def _rebuilt(
     def changed(stage: Stage) -> Stage:
         if stage.is_lazy:
             return stage
-        if not isinstance(stage, Runner):
+        if not isinstance(stage, RuleStage):
             return change_wrapper(stage)
         needs = _needs_catch_up(stage)
         return dataclasses.replace(
@@ -98,13 +123,13 @@ def _wrapper_turned_off(stage: Stage, obstacle: str | None) -> Stage:
 
 
 def _needs_catch_up(stage: Stage) -> bool:
-    return isinstance(stage, Runner) and stage.when_idle in NEEDS_CATCH_UP and not stage.is_lazy
+    return isinstance(stage, RuleStage) and stage.when_idle in NEEDS_CATCH_UP and not stage.is_lazy
 
 
 def _obstacles(stages: list[Stage], judges_values: bool) -> Iterator[str]:
     """Yields the reasons against catch-up that lie in a rule, and not in the order of the chain."""
-    for stage in (x for x in stages if isinstance(x, LeafRunner) and not x.is_lazy):
-        if stage.needs_xla:
+    for stage in (x for x in stages if joins_runs(x) and not x.is_lazy):
+        if stage.needs_whole_leaf:
             yield f"{stage.user_facing_name} needs the whole array"
         elif _needs_catch_up(stage) and (obstacle := stage.rule._catch_up_obstacle()):
             yield obstacle
@@ -114,13 +139,12 @@ def _obstacles(stages: list[Stage], judges_values: bool) -> Iterator[str]:
 
 def _traced_rates(tx: Transform) -> Iterator[str]:
     """Yields the traced hyperparameters on which it depends whether catch-up is right."""
-    clocks = (x.stage for x in pipeline_of(tx).parts() if isinstance(x.stage, Clock))
-    for clock in clocks:
-        for key, runner in clock.rules.items():
-            values = runner.hyperparameters()
+    for clock in clocks_of(pipeline_of(tx)).values():
+        for key, stage in clock.rules.items():
+            values = stage.hyperparameters()
             traced = [name for name, x in values.items() if isinstance(x, Tracer)]
             yield from (name for name in traced if name in clock.unrecorded(key))
-            if isinstance(runner.rule._catches_up_closely(), Tracer):
+            if isinstance(stage.rule._catches_up_closely(), Tracer):
                 yield from traced
 
 
@@ -133,7 +157,7 @@ class _Skipped(densify):
     def stage_name(self) -> str:
         return "densify"
 
-    def transform(self, flow: Flow, state: StageState, runner: Runner) -> Arrays:
+    def transform(self, flow: Flow, state: StageState, stage: RuleStage) -> Arrays:
         return {}
 
 

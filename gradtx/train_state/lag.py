@@ -4,7 +4,7 @@ Every function here takes a ``Plan`` and its arrays, and works under ``jit`` too
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +15,13 @@ from gradtx.base import dtypes
 from gradtx.base.aliases import Updates
 from gradtx.base.flat_tree import Flat, flattened
 from gradtx.base.paths import Leaves, Path
+from gradtx.catch_up.clock import TOO_SMALL
 from gradtx.catch_up.lagging_rows import LaggingRows
 from gradtx.catch_up.optimizer import flushed, views, visit_lagging_rows
+from gradtx.catch_up.order import NOT_CLOSE
 from gradtx.combinators.scaled_loss import if_in_gradients
 from gradtx.core.apply_gradients import apply_gradients, is_own_update
-from gradtx.core.transformation import cached_with
+from gradtx.core.transformation import cached_with, pipeline_of
 from gradtx.rule.hyperparameters import with_current_values
 from gradtx.rule.idle import Idle
 from gradtx.sparse.indexing import is_concrete
@@ -61,15 +63,15 @@ def _survey(plan: Plan, stored: Stored) -> _Survey:
     schedules: list[object] = []
 
     def look(lagging: LaggingRows) -> None:
-        leaves = list(filter(lagging.tracks, lagging.flow))
+        leaves = lagging.leaves()
         lags.update({leaf.path: lagging.any_lag([leaf]) for leaf in leaves})
-        for part in (x for x in lagging.parts if leaves and x.runner.when_idle is Idle.COASTS):
-            rule = with_current_values(part.runner.rule, part.in_force(jnp.float32))
+        for part in (x for x in lagging.parts if leaves and x.stage.when_idle is Idle.COASTS):
+            rule = with_current_values(part.stage.rule, part.in_force(jnp.float32))
             if (verdict := rule._catches_up_closely()) is not True:
                 verdicts.append(verdict)
-                schedules.extend(filter(callable, part.runner.hyperparameters().values()))
+                schedules.extend(filter(callable, part.stage.hyperparameters().values()))
 
-    visit_lagging_rows(plan.engine, *plan.unpack(stored), look)
+    visit_lagging_rows(pipeline_of(plan.engine), *plan.unpack(stored), look)
     return _Survey(lags, verdicts, bool(schedules))
 
 
@@ -90,9 +92,15 @@ def lag_of(plan: Plan, stored: Stored) -> Lag:
     return Lag(frozenset(lags), lagging, is_close and is_fixed)
 
 
-def is_close(plan: Plan, stored: Stored) -> bool:
-    """Returns false if catch-up is known not to be close at the current hyperparameters."""
-    return all(not is_concrete(x) or x for x in _compiled_survey(plan, stored).verdicts)
+def inexact(plan: Plan, stored: Stored, paths: Iterable[Path]) -> dict[Path, str]:
+    """Returns these leaves, each with the reason, if their catch-up is known to be inexact now."""
+    is_close = all(not is_concrete(x) or x for x in _compiled_survey(plan, stored).verdicts)
+    return {} if is_close else dict.fromkeys(paths, NOT_CLOSE)
+
+
+def costly(densified: Mapping[Path, str]) -> dict[Path, str]:
+    """Leaves out the tables that take a dense step only because it costs no more."""
+    return {path: reason for path, reason in densified.items() if reason != TOO_SMALL}
 
 
 def flushed_unless_close(plan: Plan, stored: Stored) -> Stored:
@@ -128,7 +136,7 @@ def with_gradients(plan: Plan, stored: Stored, grads: Updates, step: jax.Array) 
 
 
 def _flushed(plan: Plan, stored: Stored) -> Stored:
-    return plan.pack(stored, *flushed(plan.engine, *plan.unpack(stored)))
+    return plan.pack(stored, *flushed(pipeline_of(plan.engine), *plan.unpack(stored)))
 
 
 def _current(plan: Plan, stored: Stored) -> Stored:
@@ -137,7 +145,7 @@ def _current(plan: Plan, stored: Stored) -> Stored:
 
 def _current_weights(plan: Plan, weights: Flat, stored: Stored) -> Flat:
     params, state = plan.unpack({**stored, WEIGHTS: weights})
-    tables, leaves = views(plan.engine, params, state, may_fuse=False), Leaves(params)
+    tables, leaves = views(pipeline_of(plan.engine), params, state), Leaves(params)
     read = {path: with_tangent_of(leaves[path], view.whole()) for path, view in tables.items()}
     return jax.tree.map(jnp.copy, flattened(leaves.rebuild({**leaves, **read}))[0])
 

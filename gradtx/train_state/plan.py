@@ -1,8 +1,8 @@
 """The static half of a ``TrainState``: how its arrays map to the engine's and the user's trees."""
 
 import collections
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +12,15 @@ from gradtx.base.aliases import OptState, Params, PyTree, TransformationLike
 from gradtx.base.flat_tree import Flat, Form, flattened, mismatch
 from gradtx.base.jax_internals import Tracer, is_traced
 from gradtx.base.paths import Leaves, join
-from gradtx.catch_up.clock import Clock
-from gradtx.catch_up.optimizer import catches_up
-from gradtx.catch_up.rows import LAST_STEP
 from gradtx.combinators.precision import dynamic_loss_scale
 from gradtx.core.foreign import Foreign, as_transform
-from gradtx.core.transformation import StageList, Transform, pipeline_of
+from gradtx.core.transformation import StageList, Transform, catches_up, pipeline_of
 from gradtx.engine import nested
 from gradtx.engine.layout import keys_of
 from gradtx.engine.nested import Keys
-from gradtx.engine.stage import Part
-from gradtx.rule.slots import LEAF_COUNTS
+from gradtx.engine.pipeline import Part
 from gradtx.state.flush import flush
-from gradtx.train_state.engine import engine_for
+from gradtx.train_state.engine import engine_for, needed_arguments
 from gradtx.transforms.scale import identity
 
 WEIGHTS, OPTIMIZER, LOSS_SCALE = "stored_weights", "optimizer", "loss_scale"
@@ -151,7 +147,7 @@ def start(tx: TransformationLike, params: Params, opt_state: OptState) -> tuple[
         slots = owned(slots)  # Another library's init may return the parameters themselves.
     plan = Plan(tx, Forms(form, state_form), engine)
     stored = {WEIGHTS: weights, OPTIMIZER: slots, LOSS_SCALE: _loss_scale(engine, weights)}
-    stored[RESTORE_WITH] = dict(_needed_arguments(plan, slots))
+    stored[RESTORE_WITH] = dict(needed_arguments(engine, slots))
     if opt_state is None:
         return plan, stored
     new, opt_state = plan.flushed_pair(params, opt_state)
@@ -194,25 +190,6 @@ def _loss_scale(engine: Transform, weights: Flat) -> Flat:
         return {}
     (state,) = dynamic_loss_scale(identity()).init(weights).values()
     return {key: x for key, x in state.items() if key != "inner_state"}
-
-
-def _needed_arguments(plan: Plan, slots: Flat) -> Iterator[tuple[str, jax.Array]]:
-    """Yields a key such as ``"scale_by_adam/eps=1e-08"`` for each argument that lagging rows read.
-
-    With another value they would catch up to other weights. Checkpoint libraries compare only keys,
-    so these make it an error to restore the arrays into such a state.
-    """
-    for part in _clocks(plan.engine):
-        clock, counts = cast(Clock, part.stage), slots[join((*part.keys, LEAF_COUNTS))]
-        for key, runner in clock.rules.items():
-            for name in clock.unrecorded(key) if _has_rows(part, slots) else ():
-                if isinstance(value := getattr(runner.rule, name), float):
-                    place = join((*part.keys[:-1], key, name))
-                    yield f"{place}={value}", jnp.zeros_like(counts)  # It has a mesh, if they do.
-
-
-def _has_rows(clock: Part, slots: Flat) -> bool:
-    return any(key.startswith(join((*clock.keys, LAST_STEP))) for key in slots)
 
 
 def _has_foreign_stage(tx: Transform) -> bool:

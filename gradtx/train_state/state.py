@@ -20,9 +20,9 @@ from gradtx.rule.slots import incremented
 from gradtx.sparse.collective import AxisName
 from gradtx.sparse.indexing import check_fits_32_bits
 from gradtx.state import flush, hyperparams, migrate, reset
+from gradtx.state.flush import up_to_date
 from gradtx.state.migrate import Report
 from gradtx.state.summary import Summary
-from gradtx.state.up_to_date import up_to_date
 from gradtx.train_state import editing, lag
 from gradtx.train_state.fields import check_known, declared_fields, is_static, with_defaults
 from gradtx.train_state.lag import Lag

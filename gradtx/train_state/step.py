@@ -13,10 +13,8 @@ from jax import Array
 
 from gradtx.base import dtypes, jax_internals
 from gradtx.base.paths import Path, join, quote
-from gradtx.catch_up.clock import TOO_SMALL
 from gradtx.core.transformation import cached_with, pipeline_of
 from gradtx.engine.dense_cost import LARGE_TABLE
-from gradtx.engine.order import NOT_CLOSE
 from gradtx.rule.slots import incremented
 from gradtx.sparse.indexing import Shape
 from gradtx.train_state import lag
@@ -87,8 +85,9 @@ class Step:
             known = lag.lag_of(self.plan, stored)
         careful = not (known.stays_close and known.lagging <= facts.tables.keys())
         if not (known.stays_close or isinstance(self.options.sparse, bool)):
-            reasons = () if lag.is_close(self.plan, stored) else known.tracked & facts.tables.keys()
-            self._check_selected(dict.fromkeys(reasons, NOT_CLOSE))
+            self._check_selected(
+                lag.inexact(self.plan, stored, known.tracked & facts.tables.keys())
+            )
         # A step that can fail while it runs must leave the old arrays whole.
         may_fail = facts.calls_back or jax_internals.checks_numbers()
         lagging = known.tracked.intersection(facts.tables)
@@ -138,8 +137,8 @@ class Step:
         return new, (incremented(count), output, _Result(Facts(step.tables, densified)))
 
     def _check_selected(self, densified: Mapping[Path, str]) -> None:
-        for path, reason in densified.items():
-            if reason != TOO_SMALL and not isinstance(self.options.sparse, bool):
+        for path, reason in lag.costly(densified).items():
+            if not isinstance(self.options.sparse, bool):
                 raise ValueError(
                     f"minimize: {quote(path)} is in sparse=, but its step would be dense: {reason}."
                     "\n  Give that table another optimizer with partition(), or wrap the optimizer "

@@ -7,7 +7,6 @@ from typing import Any
 from jax import Array
 
 from gradtx.base.paths import Leaves, join
-from gradtx.engine.order import NOT_CLOSE
 from gradtx.sparse.autodiff import Sparsity, explain_sparsity
 from gradtx.state.summary import Summary, summary
 from gradtx.train_state import lag
@@ -31,7 +30,7 @@ def summary_of(
     step = step_for(plan, loss, options, kwargs.pop("static_argnames", ()))
     facts, params = step.facts(stored, count, step.batch(args, kwargs), key), plan.unpack(stored)[0]
     tracked = lag.lag_of(plan, stored).tracked
-    inexact = dict.fromkeys(() if lag.is_close(plan, stored) else tracked, NOT_CLOSE)
+    inexact = lag.inexact(plan, stored, tracked)
     steps = explain_sparsity(loss, has_aux=options.has_aux)(params, *args, **kwargs)
     left_out = Sparsity(False, "the argument sparse leaves it out")
     steps = {path: left_out if x.sparse else x for path, x in steps.items()}

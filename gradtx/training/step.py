@@ -12,18 +12,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.backends.native import lookup
 from gradtx.base import dtypes, meshes
 from gradtx.base.aliases import OptState, Params, PyTree, Selector, Updates
 from gradtx.base.paths import Leaves, Path
 from gradtx.base.selectors import freeze_selector
-from gradtx.catch_up.optimizer import catches_up, flush_dense, views
+from gradtx.catch_up.optimizer import flush_dense, views
 from gradtx.combinators.accumulate import MultiSteps
 from gradtx.combinators.precision import scale_loss
-from gradtx.core.apply_gradients import apply_step, checked_fused, dense_leaves, kernels_for
+from gradtx.core.apply_gradients import apply_step, backend_for, checked_fused, dense_leaves
 from gradtx.core.apply_updates import check_key
 from gradtx.core.foreign import Foreign
-from gradtx.core.transformation import Transform, check_not_swapped, pipeline_of, stages_of
+from gradtx.core.transformation import (
+    Transform,
+    catches_up,
+    check_not_swapped,
+    pipeline_of,
+    stages_of,
+)
+from gradtx.engine.backend import Backend
 from gradtx.engine.stage import Stage
 from gradtx.interop import frameworks
 from gradtx.interop.mutation import without_changes
@@ -128,18 +134,18 @@ class TrainingStep:
         check_key(key, "train_step: rounding_key")
         devices.check_replicated(params, self._axes)
         shares = self._shares(params, model_state, batch)
-        may_fuse = bool(
-            kernels_for(self.tx, self.options.fused, (params, state, model_state, batch))
+        backend = type(
+            backend_for(self.tx, self.options.fused, (params, state, model_state, batch))
         )
 
         def gradients(params: Params, state: OptState, whole_tables: PyTree = None) -> GradResult:
-            grad_fn = self._make_grad_fn(params, state, whole_tables, may_fuse)
+            grad_fn = self._make_grad_fn(params, state, whole_tables, backend)
             return accumulate_gradients(
                 grad_fn, model_state, batch, self.options.microbatches, shares
             )
 
         if catches_up(self.tx):
-            params, state, found = self._caught_up_gradients(gradients, params, state, may_fuse)
+            params, state, found = self._caught_up_gradients(gradients, params, state, backend)
         else:
             found = gradients(params, state)
         (loss, grads), old = self._loss_and_descent_grads(found), Leaves(params)
@@ -234,19 +240,19 @@ class TrainingStep:
             }
 
     def _make_grad_fn(
-        self, params: Params, state: OptState, whole_tables: PyTree, may_fuse: bool
+        self, params: Params, state: OptState, whole_tables: PyTree, backend: type[Backend]
     ) -> GradFn:
         """Returns a function that differentiates the loss on one batch or microbatch.
 
         ``whole_tables`` is given under catch-up. Lookups then catch up only the rows that they
         read, and any other use of a leaf reads the caught-up array in ``whole_tables``.
         """
-        found = {} if whole_tables is None else views(self.tx, params, state, may_fuse=may_fuse)
+        found = {} if whole_tables is None else views(pipeline_of(self.tx), params, state, backend)
         params, whole_tables = devices.with_own_gradients((params, whole_tables), self._axes)
 
         def as_input(path: Path, array: Array) -> Dense:
             if path not in found:
-                return plain_table(array, lookup.read_rows if may_fuse else None)
+                return plain_table(array, backend().lookup())
             return Dense(
                 whole_tables[path], is_table=True, read_rows=found[path].rows, is_computed=True
             )
@@ -270,11 +276,15 @@ class TrainingStep:
         return grad_fn
 
     def _caught_up_gradients(
-        self, gradients: Callable[..., GradResult], params: Params, state: OptState, may_fuse: bool
+        self,
+        gradients: Callable[..., GradResult],
+        params: Params,
+        state: OptState,
+        backend: type[Backend],
     ) -> tuple[Params, OptState, GradResult]:
         """Flushes the dense leaves, and takes the gradients at the caught-up parameters."""
         if self.options.sparse is False:
-            params, state = self._flush(params, state, Leaves(params), may_fuse)
+            params, state = self._flush(params, state, Leaves(params), backend)
             return params, state, gradients(params, state)
         given = Leaves(params)
 
@@ -292,16 +302,16 @@ class TrainingStep:
 
         traced = traced_once.eval_shape(trained(params), state, trained(params))
         dense = dense_leaves(traced.grads) | traced.written.keys()
-        params, state = self._flush(params, state, dense, may_fuse)
-        lagging = views(self.tx, params, state, may_fuse=False)
+        params, state = self._flush(params, state, dense, backend)
+        lagging = views(pipeline_of(self.tx), params, state)
         whole_tables = {path: x.whole() for path, x in lagging.items() if path not in dense}
         return params, state, traced_once(trained(params), state, trained(params) | whole_tables)
 
     def _flush(
-        self, params: Params, state: OptState, dense: Collection[Path], may_fuse: bool
+        self, params: Params, state: OptState, dense: Collection[Path], backend: type[Backend]
     ) -> tuple[Params, OptState]:
         lagging = dense if self.dense_leaves_may_lag else ()
-        return flush_dense(self.tx, params, state, lagging, may_fuse=may_fuse)
+        return flush_dense(pipeline_of(self.tx), params, state, lagging, backend)
 
 
 def _check_loss_fits_gradients(stages: list[Stage]) -> None:

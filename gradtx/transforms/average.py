@@ -10,10 +10,9 @@ from gradtx.base.aliases import Scalar
 from gradtx.base.paths import Path
 from gradtx.core.rule import Rule
 from gradtx.engine.flow import Flow
-from gradtx.engine.order import CannotCatchUp
 from gradtx.rule.arithmetic import divide
 from gradtx.rule.fields import decay_rate, whole_number
-from gradtx.rule.idle import Idle
+from gradtx.rule.idle import CannotCatchUp, Idle
 from gradtx.rule.slots import Arrays, Slot, Slots
 from gradtx.rule.step import Step
 

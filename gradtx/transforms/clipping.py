@@ -12,9 +12,9 @@ from gradtx.base.aliases import OptState, Scalar, Selector, Updates
 from gradtx.base.paths import quote
 from gradtx.core.rule import LeafRule, Rule
 from gradtx.core.tree_rule import TreeRule
-from gradtx.engine.flow import Flow, Pending
+from gradtx.engine.flow import Flow
 from gradtx.engine.norm import joint_norm
-from gradtx.engine.rule_stage import Runner
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.rule.arithmetic import clip_norm, norm
 from gradtx.rule.fields import as_axes, checked, limit, non_negative, optional, selector
 from gradtx.rule.idle import Idle
@@ -85,17 +85,15 @@ class clip_by_global_norm(TreeRule):
 
     when_idle = Idle.RESTS
 
-    def transform(self, flow: Flow, state: OptState, runner: Runner) -> Arrays:
+    def transform(self, flow: Flow, state: OptState, stage: RuleStage) -> Arrays:
         dtype = flow.real_dtype
-        max_norm = runner.in_force(state, dtype).max_norm
+        max_norm = stage.in_force(state, dtype).max_norm
         unit, size = joint_norm(flow)
         fits = size <= max_norm * unit
         # The factor max_norm * unit / size is applied in two parts, since it may underflow.
         first = jnp.where(fits, 1, unit)
         second = jnp.where(fits, 1, max_norm) / jnp.where(fits, 1, size)
-        pending = Pending((first, second))
-        for leaf in flow:
-            leaf.pending = pending
+        flow.scale(first, second)
         return {}
 
 
@@ -121,7 +119,9 @@ def global_norm(updates: Updates) -> Array:
         5.0e+20
     """
     with jax.numpy_dtype_promotion("standard"):
-        unit, size = joint_norm(Flow.of_grads(updates, None, {}))
+        flow = Flow.of_grads(updates)
+        flow.resolve()
+        unit, size = joint_norm(flow)
         return size / unit
 
 

@@ -3,7 +3,7 @@
 from gradtx.base.aliases import OptState
 from gradtx.core.tree_rule import TreeRule
 from gradtx.engine.flow import Flow
-from gradtx.engine.rule_stage import Runner
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.rule.idle import Idle
 from gradtx.rule.slots import Arrays
 
@@ -27,7 +27,7 @@ class densify(TreeRule):
 
     when_idle = Idle._WAKES
 
-    def transform(self, flow: Flow, state: OptState, runner: Runner) -> Arrays:
+    def transform(self, flow: Flow, state: OptState, stage: RuleStage) -> Arrays:
         for leaf in flow:
             if leaf.is_sparse:
                 leaf.update = leaf.update.to_dense()

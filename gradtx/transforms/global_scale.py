@@ -5,25 +5,16 @@ import sys
 from typing import Literal
 
 import jax.numpy as jnp
-from jax import Array
 
 from gradtx.base.aliases import OptState, Scalar
 from gradtx.core.tree_rule import TreeRule
-from gradtx.engine.flow import Flow, Pending
+from gradtx.engine.flow import Flow
 from gradtx.engine.norm import joint_norm
-from gradtx.engine.rule_stage import Runner
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.rule.arithmetic import divide
 from gradtx.rule.fields import finite, hyperparameter, non_negative, one_of
 from gradtx.rule.idle import Idle
 from gradtx.rule.slots import Arrays
-
-
-def scale_all(flow: Flow, *factors: Array) -> Arrays:
-    """Has the next stage multiply every update by these factors. Returns no change of state."""
-    pending = Pending(factors)
-    for leaf in flow:
-        leaf.pending = pending
-    return {}
 
 
 class normalize_by_update_norm(TreeRule):
@@ -54,9 +45,10 @@ class normalize_by_update_norm(TreeRule):
 
     when_idle = Idle.RESTS
 
-    def transform(self, flow: Flow, state: OptState, runner: Runner) -> Arrays:
-        now, (unit, size) = runner.in_force(state, flow.real_dtype), joint_norm(flow)
-        return scale_all(flow, unit, divide(now.scale_factor, size + now.eps * unit))
+    def transform(self, flow: Flow, state: OptState, stage: RuleStage) -> Arrays:
+        now, (unit, size) = stage.in_force(state, flow.real_dtype), joint_norm(flow)
+        flow.scale(unit, divide(now.scale_factor, size + now.eps * unit))
+        return {}
 
 
 class scale_by_polyak(TreeRule):
@@ -101,12 +93,13 @@ class scale_by_polyak(TreeRule):
     when_idle = Idle.RESTS
     reads_loss = needs_same_batch = True
 
-    def transform(self, flow: Flow, state: OptState, runner: Runner) -> Arrays:
-        now, (unit, size) = runner.in_force(state, flow.real_dtype), joint_norm(flow)
-        gap = flow.loss(runner.user_facing_name).astype(size.dtype) - now.f_min
+    def transform(self, flow: Flow, state: OptState, stage: RuleStage) -> Arrays:
+        now, (unit, size) = stage.in_force(state, flow.real_dtype), joint_norm(flow)
+        gap = flow.loss(stage.user_facing_name).astype(size.dtype) - now.f_min
         gap = jnp.maximum(gap, 0) if self.variant == "sps+" else gap
         # The step size is applied as two factors, since the square of the norm may overflow.
         first = jnp.minimum(unit, 1)
         squared = (size * (first / unit)) ** 2 + now.eps * first**2
         second = jnp.minimum(divide(gap, squared) * first, now.max_learning_rate / first)
-        return scale_all(flow, first, jnp.where(squared <= sys.float_info.epsilon, 0, second))
+        flow.scale(first, jnp.where(squared <= sys.float_info.epsilon, 0, second))
+        return {}

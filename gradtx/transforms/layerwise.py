@@ -9,10 +9,9 @@ from jax import Array
 from gradtx.base import meshes
 from gradtx.base.aliases import DType, Scalar, ScalarOrSchedule, Selector
 from gradtx.core.rule import LeafRule, Rule
-from gradtx.rule.arithmetic import clip_norm, divide, norm, normalized, root
+from gradtx.rule.arithmetic import clip_norm, divide, norm, normalized, root, square_limit
 from gradtx.rule.fields import decay_rate, momentum_rate, non_negative, rate, selector, slot_dtype
 from gradtx.rule.slots import Arrays, Slot, Slots
-from gradtx.rule.squares import square_limit
 from gradtx.rule.step import Step
 
 

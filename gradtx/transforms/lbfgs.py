@@ -8,7 +8,7 @@ from gradtx.base.aliases import OptState, PyTree, Scalar
 from gradtx.core.tree_rule import TreeRule
 from gradtx.engine.flow import Flow
 from gradtx.engine.norm import scaled_norm
-from gradtx.engine.rule_stage import Runner
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.rule.arithmetic import divide
 from gradtx.rule.fields import whole_number
 from gradtx.rule.slots import IS_SET, ShapedSlot, Slot, Slots
@@ -61,10 +61,10 @@ class scale_by_lbfgs(TreeRule):
         last = {"params": Slot(), "updates": Slot(), IS_SET: Slot(real=True, axes=())}
         return {**last, _MOVES: memory, _CHANGES: memory}
 
-    def transform(self, flow: Flow, state: OptState, runner: Runner) -> OptState:
-        flow.densify(f"{runner.user_facing_name} needs sums over every row")
-        flow.check_not_split(runner.user_facing_name)
-        store, zero = runner.store(flow, state), jnp.zeros((), flow.real_dtype)
+    def transform(self, flow: Flow, state: OptState, stage: RuleStage) -> OptState:
+        flow.densify(f"{stage.user_facing_name} needs sums over every row")
+        flow.check_not_split(stage.user_facing_name)
+        store, zero = stage.store(flow, state), jnp.zeros((), flow.real_dtype)
         leaves = list(filter(store.holds, flow))
         if not leaves:
             return store.state()
@@ -75,7 +75,7 @@ class scale_by_lbfgs(TreeRule):
         grads, moves, changes = [], [], []
         for leaf, old in zip(leaves, olds, strict=True):
             grad = leaf.values.astype(store.dtype(leaf))
-            new = {"params": leaf.weights(runner.user_facing_name), "updates": grad}
+            new = {"params": leaf.weights(stage.user_facing_name), "updates": grad}
             new[IS_SET] = jnp.ones_like(old[IS_SET])
             for memory, name in (_MOVES, "params"), (_CHANGES, "updates"):
                 shifted = jnp.concatenate([(new[name] - old[name])[None], old[memory][:-1]])

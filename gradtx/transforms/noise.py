@@ -15,7 +15,7 @@ from gradtx.base.aliases import ArrayLike, OptState, Scalar
 from gradtx.base.jax_internals import Tracer
 from gradtx.core.tree_rule import TreeRule
 from gradtx.engine.flow import Flow
-from gradtx.engine.rule_stage import Runner
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.rule.fields import as_count, checked, non_negative
 from gradtx.rule.slots import COUNT, Arrays
 
@@ -112,8 +112,8 @@ class add_noise(TreeRule):
     def shared(self) -> Arrays:
         return {"key_data": key_data(next((x for x in (self.key, self.seed) if x is not None), 0))}
 
-    def transform(self, flow: Flow, state: OptState, runner: Runner) -> Arrays:
-        now = runner.in_force(state, flow.real_dtype)
+    def transform(self, flow: Flow, state: OptState, stage: RuleStage) -> Arrays:
+        now = stage.in_force(state, flow.real_dtype)
         deviation = jnp.sqrt(
             now.eta / (jnp.asarray(state[COUNT], flow.real_dtype) + 1) ** now.gamma
         )

@@ -8,10 +8,9 @@ from jax import Array
 
 from gradtx.base.aliases import Scalar, ScalarOrSchedule
 from gradtx.core.rule import Rule
-from gradtx.rule.arithmetic import divide, square
+from gradtx.rule.arithmetic import divide, saturated, square
 from gradtx.rule.fields import hyperparameter, non_negative, rate, starting_value
 from gradtx.rule.slots import Arrays, Slots, WideSlot
-from gradtx.rule.squares import saturated
 from gradtx.rule.step import Step
 
 

@@ -7,11 +7,10 @@ from jax import Array
 
 from gradtx.base.aliases import Scalar
 from gradtx.core.rule import Rule
-from gradtx.rule.arithmetic import divide, root, row_mean, square
+from gradtx.rule.arithmetic import divide, root, row_mean, saturated, square
 from gradtx.rule.fields import decay_rate, non_negative, starting_value
 from gradtx.rule.idle import Idle
 from gradtx.rule.slots import Arrays, HalfSlot, Slot, Slots, WideSlot
-from gradtx.rule.squares import saturated
 from gradtx.rule.step import Step
 
 

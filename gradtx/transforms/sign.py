@@ -9,7 +9,6 @@ from jax import Array
 
 from gradtx.base.aliases import DType, Scalar
 from gradtx.core.rule import Rule
-from gradtx.engine.order import CannotCatchUp
 from gradtx.rule.fields import (
     decay_rate,
     hyperparameter,
@@ -19,7 +18,7 @@ from gradtx.rule.fields import (
     slot_dtype,
     starting_value,
 )
-from gradtx.rule.idle import Idle
+from gradtx.rule.idle import CannotCatchUp, Idle
 from gradtx.rule.slots import Arrays, Slot, Slots
 from gradtx.rule.step import Step
 

@@ -8,10 +8,9 @@ from jax import Array
 
 from gradtx.base.aliases import Scalar
 from gradtx.core.rule import LeafRule
-from gradtx.rule.arithmetic import divide, root, square
+from gradtx.rule.arithmetic import divide, root, saturated, square
 from gradtx.rule.fields import decay_rate, momentum_rate, non_negative
 from gradtx.rule.slots import Arrays, ShapedSlot, Slot, Slots
-from gradtx.rule.squares import saturated
 from gradtx.rule.step import Step
 
 

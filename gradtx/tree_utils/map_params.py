@@ -8,8 +8,8 @@ from typing import Any, Protocol, TypeAlias
 import jax
 
 from gradtx.base.aliases import OptState, Params, PyTree
-from gradtx.catch_up.rows import CLOCK
 from gradtx.interop.frameworks import is_masked
+from gradtx.rule.slots import CLOCK
 from gradtx.tree_utils import stage_states
 
 

@@ -198,3 +198,6 @@ def _moving_average(
 def _wide(x: Any) -> Any:
     """Converts 16-bit floats to float32, in which a decay near 1 is not lost to rounding."""
     return jnp.asarray(x, jnp.float32) if dtypes.is_narrow(x) else x
+
+
+safe_int32_increment = safe_increment

@@ -9,9 +9,8 @@ from typing import Any, TypeAlias
 import jax
 
 from gradtx.base.aliases import PyTree
-from gradtx.catch_up.rows import CLOCK
 from gradtx.combinators.inject import InjectHyperparamsState
-from gradtx.rule.slots import COUNT, LEAF_COUNTS
+from gradtx.rule.slots import CLOCK, COUNT, LEAF_COUNTS
 from gradtx.tree_utils import stage_states
 
 KeyPath: TypeAlias = tuple[Any, ...]

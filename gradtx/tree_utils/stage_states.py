@@ -15,10 +15,10 @@ import jax.numpy as jnp
 from gradtx.base import dtypes
 from gradtx.base.aliases import OptState, PyTree
 from gradtx.base.paths import Leaves, Path, quote
-from gradtx.catch_up.rows import CLOCK
-from gradtx.rule.slots import COUNT, IS_SET, LEAF_COUNTS, OVERRIDES, Slot
+from gradtx.catch_up.edits import lagging_leaves
+from gradtx.rule.slots import CLOCK, COUNT, IS_SET, LEAF_COUNTS, OVERRIDES, Slot
 from gradtx.sparse.indexing import is_concrete
-from gradtx.state.histories import lagging_leaves
+from gradtx.state.formats import check_no_old_codes
 from gradtx.state.old_state import OldState
 from gradtx.storage import narrow
 from gradtx.storage.codec import SCALES, Codec
@@ -127,7 +127,7 @@ def check_no_lagging_rows(state: OptState, caller: str) -> None:
     arrays = {path: x for path, x in Leaves(state).items() if CLOCK in path and x is not None}
     if not (arrays and all(isinstance(x, jax.Array) and is_concrete(x) for x in arrays.values())):
         return
-    for leaf in (x for node in OldState(state).named(CLOCK) for x in lagging_leaves(node)):
+    for leaf in (x for node in OldState(state).named(CLOCK) for x in lagging_leaves(node.arrays)):
         raise ValueError(
             f"{caller}: rows of {quote(leaf)} have yet to catch up, so their slots are out of date."
             "\n  Call params, state = gradtx.flush(tx, params, state) first."
@@ -149,6 +149,7 @@ def check_no_narrow_slots(tree: PyTree, caller: str) -> None:
 
 def is_narrow(stage: Mapping[str, Any], key: str) -> bool:
     """Returns whether the entry ``key`` is a slot in a narrow encoding."""
+    check_no_old_codes(stage, key)
     stored = set(map(dtypes.dtype_of, jax.tree.leaves(stage[key])))
     return LEAF_COUNTS in stage and bool(stored.intersection(narrow.NARROW))
 

@@ -180,7 +180,6 @@ def test_flush_does_nothing_without_catch_up():
 
 
 @pytest.mark.slow
-@pytest.mark.weekly
 def test_a_gap_of_a_million_steps_stays_finite_and_keeps_a_tiny_decay():
     tx = g.chain(g.adamw(1e-3, weight_decay=1e-3, **CATCH_UP), g.params_ema(0.999, **CATCH_UP))
     table, state = run(tx, jnp.ones(3), [g.SparseRows([0], [1.0], 3)])

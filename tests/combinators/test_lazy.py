@@ -8,8 +8,8 @@ import pytest
 from flax import serialization
 
 import gradtx as g
+from tests.backends.native.steps import steps
 from tests.catalogue import NEED_WHOLE_LEAVES, TRANSFORMS, catches_up, name
-from tests.native.steps import steps
 from tests.runs import (
     abstract,
     assert_close,

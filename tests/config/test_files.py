@@ -3,7 +3,7 @@ import sys
 import pytest
 
 import gradtx as g
-from tests.config.loading import load
+from tests.interop.importers.loading import load
 
 TEXTS = {
     "json": '{"class_name": "AdamW",\n"config":{"learning_rate":1e-3,"b1":"0.5","mask":"é"}}\n',

@@ -251,22 +251,15 @@ def test_tables_of_any_rank_and_a_learned_scale_work():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_a_table_that_gets_no_ids_has_no_rows_and_an_unused_leaf_stays_dense(wrap):
+def test_a_table_that_gets_no_ids_has_a_zero_gradient_that_is_sparse_if_it_is_named(wrap):
     def loss(p, ids):
         return p["a"][ids].sum() + linen(p["b"] * 2, ids).sum() + p["stack"][0, ids, 1:].sum()
 
-    params = {"a": TABLE, "b": TABLE, "stack": jnp.ones((2, 7, 3)), "idle": TABLE}
-    grads = wrap(gradtx.grad(loss))(params, IDS[:0])
-    assert not is_rows(grads.pop("idle"))
+    params = {"a": TABLE, "b": TABLE, "stack": jnp.ones((2, 7, 3))}
+    zeros = jax.tree.map(jnp.zeros_like, params)
+    jax.tree.map(np.testing.assert_array_equal, wrap(gradtx.grad(loss))(params, IDS[:0]), zeros)
+    grads = wrap(gradtx.grad(loss, sparse="*"))(params, IDS[:0])
     assert [(x.indices.size, x.num_rows) for x in grads.values()] == [(0, 7), (0, 7), (0, (2, 7))]
-
-
-def test_no_ids_are_noticed_in_a_closure_too():
-    def gradients(params, ids):
-        return gradtx.grad(lambda p: p["a"][IDS].sum() + p["b"][ids].sum())(params)
-
-    grads = jax.jit(gradients)({"a": TABLE, "b": TABLE, "idle": jnp.ones((7, 2))}, IDS[:0])
-    assert jax.tree.map(is_rows, grads, is_leaf=is_rows) == {"a": True, "b": True, "idle": False}
 
 
 def unrolled(step):

@@ -10,8 +10,8 @@ import pytest
 
 import gradtx as g
 from gradtx.testing.subject import assert_same_to_rounding
+from tests.backends.native.steps import steps
 from tests.catalogue import TRANSFORMS, WITH_MORE_INPUTS, name
-from tests.native.steps import steps
 from tests.runs import (
     abstract,
     assert_close,

@@ -1,5 +1,7 @@
 """Tables stacked as ``[fields, vocabulary, width]``, against the same rows in one flat table."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from flax import serialization
 
 import gradtx as g
 from gradtx.sparse.rows import at_depth
-from tests.native.steps import steps
+from tests.backends.native.steps import steps
 from tests.recorded import DATA
 from tests.runs import (
     abstract,
@@ -211,19 +213,27 @@ def next_gradient(saved):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "version"),
-    [
-        ("rowwise_adagrad", 1),
-        *((x, 2) for x in ("caught up", "rowwise_adagrad", "int8", "accumulated")),
-    ],
-)
-def test_a_stored_state_of_stacked_tables_resumes(name, version):
-    tx, saved = OPTIMIZERS[name](), stored(version)[name]
-    state = saved["state"]
-    if name != "int8":  # An int8 template has a marker that only format 3 stores.
-        state = serialization.from_state_dict(tx.init(saved["params"]), state)
+@pytest.mark.parametrize("name", ["caught up", "rowwise_adagrad", "accumulated"])
+def test_a_stored_state_of_stacked_tables_resumes(name):
+    tx, saved = OPTIMIZERS[name](), stored(2)[name]
+    state = serialization.from_state_dict(tx.init(saved["params"]), saved["state"])
     assert_close(run(tx, saved["params"], [next_gradient(saved)], state)[0], saved["end"])
+
+
+@pytest.mark.parametrize("name", ["caught up", "rowwise_adagrad", "int8", "accumulated"])
+def test_a_step_on_stacked_tables_of_format_1_names_migrate(name):
+    tx, saved = OPTIMIZERS[name](), stored(1)[name]
+    state = g.MultiStepsState(**saved["state"]) if name == "accumulated" else saved["state"]
+    with pytest.raises(ValueError, match=r"gradtx\.migrate"):
+        tx.update(next_gradient(saved), state, saved["params"])
+
+
+@pytest.mark.slow
+def test_migrate_keeps_the_int8_moments_of_stacked_tables_in_format_2():
+    tx, saved = OPTIMIZERS["int8"](), stored(2)["int8"]
+    wide = dataclasses.replace(tx, state_dtype=None)
+    state, _ = g.migrate(saved["state"], wide, saved["params"])
+    assert_close(run(wide, saved["params"], [next_gradient(saved)], state)[0], saved["end"])
 
 
 @pytest.mark.slow

@@ -2,5 +2,5 @@
 
 ``split`` decides what the kernel computes, ``emit`` writes its source, ``build`` compiles and
 caches it, and ``call`` passes it the arrays. ``choice`` falls back to XLA wherever a kernel cannot
-run, and ``fused`` puts these together.
+run. ``kernel_step`` puts these together, and ``backend`` decides which leaves get a kernel.
 """

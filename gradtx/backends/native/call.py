@@ -1,4 +1,4 @@
-"""Passing a batch's arrays to its kernel."""
+"""Passing the leaves' arrays to their kernel."""
 
 import math
 from collections.abc import Iterator
@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx.backends.batch import Batch, Member, Result
 from gradtx.backends.native.emit import Kernel
 from gradtx.backends.native.split import Split
 from gradtx.base import jaxprs
 from gradtx.base.jaxprs import Node
+from gradtx.engine.leaf_step import LeafArrays, LeafStep
 from gradtx.sparse.rows import SparseRows, coalesced_rows, row_count
 
 # One call takes dense leaves with up to about this many elements in all. That is enough work for
@@ -21,10 +21,11 @@ _ELEMENTS_PER_CALL = 2**22
 _LEAVES_PER_CALL = 16  # XLA's time to compile a call grows with the square of its operands.
 
 _Values = dict[Node, Array]
+_Leaf = LeafArrays[Array]
 
 
 class Call:
-    """``call(constants, batch)`` runs a kernel on every member.
+    """``call(constants, step, leaves)`` runs a kernel on every leaf.
 
     With ``in_place``, a dense leaf's outputs reuse the buffers of its inputs, which XLA first
     copies unless they are donated. A sparse leaf is always updated in place.
@@ -35,12 +36,12 @@ class Call:
         self.program = split.program
         self.from_xla = [*kernel.prepared, *split.rowless_slots]
 
-    def __call__(self, constants: list[Array], batch: Batch) -> list[Result]:
-        program, kernel, members = self.program, self.kernel, batch.members
+    def __call__(self, constants: list[Array], step: LeafStep, leaves: list[_Leaf]) -> list[_Leaf]:
+        program, kernel = self.program, self.kernel
         early = program.numbers_for(self.from_xla)
-        numbers = program.compute(list(dict.fromkeys([*kernel.numbers, *early])), constants, batch)
+        numbers = program.compute(list(dict.fromkeys([*kernel.numbers, *early])), constants, step)
         shared = [numbers[node] for node in kernel.numbers]
-        sparse = isinstance(members[0].grad, SparseRows)
+        sparse = isinstance(leaves[0].update, SparseRows)
         fitting = math.ceil(_ELEMENTS_PER_CALL / (kernel.rows * kernel.widths[-1]))
         per_call = 1 if sparse else min(fitting, _LEAVES_PER_CALL)
 
@@ -49,41 +50,47 @@ class Call:
             return value[position].reshape(node.aval.shape) if node in program.varies else value
 
         results = []
-        for first in range(0, len(members), per_call):
-            group = members[first : first + per_call]
+        for first in range(0, len(leaves), per_call):
+            group = leaves[first : first + per_call]
             values = [
-                self._prepare(member, {node: number_of(node, position) for node in early})
-                for position, member in enumerate(group, first)
+                self._prepare(leaf, {node: number_of(node, position) for node in early})
+                for position, leaf in enumerate(group, first)
             ]
             results += self._invoke(shared, group, values, first)
         return results
 
-    def _input_arrays(self, member: Member) -> _Values:
-        """Maps each input node of the program to the member's whole array."""
+    def _input_arrays(self, leaf: _Leaf) -> _Values:
+        """Maps each input node of the program to the leaf's whole array."""
         inputs = self.program.inputs
-        grad = member.grad
-        grad = grad.values.astype(inputs.grad.aval.dtype) if isinstance(grad, SparseRows) else grad
-        slots = zip(jax.tree.leaves(inputs.slots), jax.tree.leaves(member.slots), strict=True)
-        pairs = (inputs.grad, grad), (inputs.param, member.param), (inputs.drift, member.drift)
-        more = (inputs.rounded, member.rounded), (self.split.seed, member.seed)
+        grad = leaf.update
+        grad = (
+            grad.values.astype(inputs.update.aval.dtype) if isinstance(grad, SparseRows) else grad
+        )
+        slots = zip(jax.tree.leaves(inputs.slots), jax.tree.leaves(leaf.slots), strict=True)
+        pairs = (inputs.update, grad), (inputs.param, leaf.param), (inputs.drift, leaf.drift)
+        more = (
+            (inputs.rounded, leaf.rounded),
+            (self.split.seed, leaf.seed),
+            (inputs.history, leaf.history),
+        )
         return {k: x for k, x in (*pairs, *more, *slots) if k is not None and x is not None}
 
-    def _prepare(self, member: Member, numbers: _Values) -> _Values:
-        """Computes with XLA the member's values that the kernel does not compute."""
+    def _prepare(self, leaf: _Leaf, numbers: _Values) -> _Values:
+        """Computes with XLA the leaf's values that the kernel does not compute."""
         if not (wanted := self.from_xla):
             return {}
-        values = self._input_arrays(member) | numbers
+        values = self._input_arrays(leaf) | numbers
         return dict(zip(wanted, map(jnp.asarray, jaxprs.evaluate(wanted, values)), strict=True))
 
     def _invoke(
-        self, shared: list[Array], group: list[Member], prepared: list[_Values], first: int
-    ) -> list[Result]:
+        self, shared: list[Array], group: list[_Leaf], prepared: list[_Values], first: int
+    ) -> list[_Leaf]:
         kernel, outputs = self.kernel, self.split.outputs
-        rows = group[0].grad if isinstance(group[0].grad, SparseRows) else None
+        rows = group[0].update if isinstance(group[0].update, SparseRows) else None
         operands, aliases = list(shared), {}
         types: list[jax.ShapeDtypeStruct] = []
-        for member, from_xla in zip(group, prepared, strict=True):
-            given = self._input_arrays(member)
+        for leaf, from_xla in zip(group, prepared, strict=True):
+            given = self._input_arrays(leaf)
             for output in outputs:
                 if output.over and (self.in_place or rows is not None):
                     aliases[len(operands) + kernel.operand_index(output.over)] = len(types)
@@ -101,9 +108,7 @@ class Call:
         arrays = iter(call(*operands, sizes=sizes))
         return [self._result(arrays, from_xla, rows) for from_xla in prepared]
 
-    def _result(
-        self, arrays: Iterator[Array], prepared: _Values, rows: SparseRows | None
-    ) -> Result:
+    def _result(self, arrays: Iterator[Array], prepared: _Values, rows: SparseRows | None) -> _Leaf:
         inputs = self.program.inputs
         outputs = self.program.outputs
         written = {output.over: next(arrays) for output in self.split.outputs if output.over}
@@ -115,8 +120,8 @@ class Call:
             for stage, new_slots in outputs.slots.items()
         }
         if inputs.param in written:
-            return Result(slots, param=written[inputs.param])
+            return LeafArrays(None, slots, written[inputs.param])
         update, drift = next(arrays), next(arrays) if outputs.drift else None
         if rows is None:
-            return Result(slots, update, drift)
-        return Result(slots, coalesced_rows(next(arrays), update, rows.num_rows), drift)
+            return LeafArrays(update, slots, drift=drift)
+        return LeafArrays(coalesced_rows(next(arrays), update, rows.num_rows), slots, drift=drift)

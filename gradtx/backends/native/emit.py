@@ -146,8 +146,8 @@ class _Writer:
     def _array(self, node: Node) -> str:
         """Names an array by its role, so that no text from the user enters the source."""
         inputs = self.split.program.inputs
-        if node in (inputs.grad, inputs.param):
-            return "grad" if node is inputs.grad else "param"
+        if node in (inputs.update, inputs.param):
+            return "grad" if node is inputs.update else "param"
         return f"slot{self.arrays.index(node)}"
 
     def _source(self, node: Node) -> str:

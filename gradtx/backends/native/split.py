@@ -10,14 +10,13 @@ import enum
 
 import jax
 
-from gradtx.backends.batch import has_rows
 from gradtx.backends.native.availability import Unavailable
 from gradtx.backends.native.operations import no_translation
 from gradtx.backends.program import Program, Trace, size_of
 from gradtx.base import jaxprs
 from gradtx.base.jax_internals import ShapedArray
 from gradtx.base.jaxprs import Node
-from gradtx.catch_up.rows import HISTORY
+from gradtx.engine.leaf_step import APPLIED, Goal, LeafStep
 from gradtx.storage.weights import added
 
 LAYOUT_OPERATIONS = frozenset(
@@ -65,12 +64,12 @@ class Split:
         seed: The input for rounding the new parameter, if it is narrow.
     """
 
-    def __init__(self, trace: Trace, *, rounds: bool) -> None:
+    def __init__(self, trace: Trace, step: LeafStep, *, rounds: bool) -> None:
         self.program = program = Program(trace, jaxprs.CALLS_WITH_DERIVATIVES)
         inputs = program.inputs
         results = program.outputs
-        shape, formats = inputs.grad.aval.shape, trace.step.formats
-        self.only_reads = trace.step.only_reads
+        shape = inputs.update.aval.shape
+        self.only_reads = step.goal is Goal.READ
         self.rows = shape[0] if shape else 1
         self.seed, self._index = (
             Node(ShapedArray(x, "uint32")) if rounds else None for x in ((), shape)
@@ -79,7 +78,7 @@ class Split:
             node
             for stage, arrays in inputs.slots.items()
             for key, node in arrays.items()
-            if has_rows(formats[stage], key) or not shape
+            if step.has_rows(stage, key) or not shape
         }
         slots = [
             Output(node, inputs.slots[stage][key])
@@ -88,17 +87,24 @@ class Split:
         ]
         self.outputs = [slot for slot in slots if slot.over in tables]
         self.rowless_slots = [slot.value for slot in slots if slot.over not in tables]
-        if trace.step.is_final:
+        if step.goal in APPLIED:
             self.outputs.append(Output(self._new_param(), inputs.param))
         else:
             self.outputs += [Output(x) for x in (results.update, results.drift) if x is not None]
 
-        fixed = (inputs.grad, Kind.GRAD), (inputs.param, Kind.TABLE), (inputs.real_rows, Kind.TRUE)
-        more = (inputs.rounded, Kind.TABLE), (self._index, Kind.INDEX)
+        fixed = (
+            (inputs.update, Kind.GRAD),
+            (inputs.param, Kind.TABLE),
+            (inputs.real_rows, Kind.TRUE),
+        )
+        more = (
+            (inputs.rounded, Kind.TABLE),
+            (self._index, Kind.INDEX),
+            (inputs.history, Kind.HISTORY),
+        )
         self._kinds = {node: kind for node, kind in (*fixed, *more) if node is not None}
         self._kinds |= dict.fromkeys(inputs.indices.values(), Kind.INDEX)
         self._kinds |= dict.fromkeys(tables, Kind.TABLE)
-        self._kinds |= dict.fromkeys(inputs.slots.get(HISTORY, {}).values(), Kind.HISTORY)
         nodes = jaxprs.needed([*jax.tree.leaves(results), *(x.value for x in self.outputs)])
         self._depends_on_leaf = jaxprs.downstream(nodes, self._kinds)
         self._depends_on_coalesced = jaxprs.downstream(nodes, filter(None, [inputs.drift]))

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from gradtx.combinators.chain import chain
 from gradtx.core.transformation import Transform, stages_of
-from gradtx.engine.order import CannotCatchUp
-from gradtx.engine.rule_stage import LeafRunner, Runner
+from gradtx.engine.rule_stage import RuleStage, joins_runs
+from gradtx.rule.idle import CannotCatchUp
 from gradtx.rule.value import field_of, with_values
 from gradtx.transforms.densify import densify
 
@@ -39,7 +39,7 @@ def with_catch_up_or_densify(transforms: Sequence[Transform], name: str) -> list
 def _with_catch_up(transforms: list[Transform]) -> list[Transform]:
     way_out = "Leave out catch_up"
     for stage in (stage for tx in transforms for stage in stages_of(tx)):
-        if not isinstance(stage, Runner) or (isinstance(stage, LeafRunner) and stage.needs_xla):
+        if not isinstance(stage, RuleStage) or (joins_runs(stage) and stage.needs_whole_leaf):
             raise CannotCatchUp(f"{stage.user_facing_name} works on whole leaves", way_out)
     if not acts_on_idle_rows(transforms):
         return transforms

@@ -17,7 +17,7 @@ from flax import nnx
 from gradtx.base import jax_internals
 from gradtx.base.aliases import PyTree, TransformationLike
 from gradtx.base.paths import Path, path_of
-from gradtx.catch_up.rows import CLOCK
+from gradtx.rule.slots import CLOCK
 from gradtx.state.flush import flush
 
 

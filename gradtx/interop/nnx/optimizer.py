@@ -16,14 +16,15 @@ from gradtx.base.aliases import ArrayLike, OptState, Params, PyTree, Selector, T
 from gradtx.base.paths import quote
 from gradtx.catch_up.optimizer import views
 from gradtx.core.foreign import as_transform
+from gradtx.core.transformation import pipeline_of
 from gradtx.interop.nnx.calls import Call, Flat
 from gradtx.interop.nnx.lagging import unwatched
 from gradtx.sparse.indexing import is_concrete
 from gradtx.state import flush as flushing
+from gradtx.state import flush as reading
 from gradtx.state import hyperparams
 from gradtx.state import migrate as migration
 from gradtx.state import reset as resetting
-from gradtx.state import up_to_date as reading
 from gradtx.state.hyperparams import needs_flush
 from gradtx.state.migrate import Report
 
@@ -136,7 +137,7 @@ def _check_overwritten_tables(
 
     Under ``jit`` the lag is not known until run time, so such a table is filled with NaN instead.
     """
-    tables = views(as_transform(tx, "tx"), params, state, may_fuse=False) if written else {}
+    tables = views(pipeline_of(as_transform(tx, "tx")), params, state) if written else {}
     checked = dict(written)
     for path, variable in written.items():
         if view := tables.get(tuple(map(str, path[1:]))):

@@ -11,8 +11,8 @@ from jax import Array
 from gradtx.base.aliases import PyTree, Selector
 from gradtx.base.jax_internals import Tracer
 from gradtx.base.paths import Leaves, Path
-from gradtx.catch_up.optimizer import catches_up
 from gradtx.core.foreign import as_transform
+from gradtx.core.transformation import catches_up
 from gradtx.interop.frameworks import without_static_leaves
 from gradtx.interop.nnx.calls import Call, is_object
 from gradtx.interop.nnx.lagging import OwedFlush, unwatched

@@ -11,8 +11,9 @@ from gradtx.base.aliases import OptState, Params, TransformationLike, Updates
 from gradtx.base.paths import Leaves, Path
 from gradtx.core.apply_gradients import is_own_update
 from gradtx.core.foreign import OptaxUpdate, as_transform
-from gradtx.core.transformation import check_not_swapped, pipeline_of, updated
-from gradtx.engine.seeds import dithered
+from gradtx.core.seeds import dithered
+from gradtx.core.step import update_function
+from gradtx.core.transformation import check_not_swapped, pipeline_of
 
 if TYPE_CHECKING:
     from optax import GradientTransformationExtraArgs as OptaxTransformation
@@ -28,7 +29,8 @@ class _Update(OptaxUpdate):
     ) -> tuple[Updates, OptState]:
         if is_own_update(self.tx):
             check_not_swapped(self.tx, state, updates, params, "update(grads, state, params)")
-            new, after = updated(self.tx, updates, state, params, extra_args, is_whole=False)
+            step = update_function(pipeline_of(self.tx), (updates, state, params), is_whole=False)
+            new, after = step(updates, state, params, extra_args)
             new = dithered(pipeline_of(self.tx), new, updates, state, params)
         else:
             new, after = self.tx.update(updates, state, params, **extra_args)

@@ -64,7 +64,7 @@ class Addressing:
         """The number of leading axes that select a row, or 0 if the indices do not select rows."""
         if len(self.shape) > 2 and self._selects(1):
             by_table = self._selects(0) or self._spans(0)
-            if 0 in self.batching or (by_table and indexing.is_stack(self.shape)):
+            if 0 in self.batching or (by_table and indexing.guess_depth(self.shape) == 2):
                 return 2
         return int(self._selects(0))
 

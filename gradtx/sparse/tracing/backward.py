@@ -192,7 +192,7 @@ def _terms_of_piece(
     eqn: JaxprEqn, piece: Value, block: blocks.Block
 ) -> list[tuple[Term, int]] | None:
     """Returns a piece's terms, each with its depth in the result, or ``None`` if it is dense."""
-    is_stack = indexing.is_stack(block.large)
+    is_stack = indexing.guess_depth(block.large) == 2
     if isinstance(piece, Rows):
         longest = max(block.large[1:], block.small[1:], key=math.prod)
         own = _compacted_terms(piece, (*block.small[:1], *longest))

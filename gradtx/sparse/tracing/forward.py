@@ -116,7 +116,7 @@ def _one_row(eqn: JaxprEqn, inputs: Sequence[Value]) -> Array | None:
     if not found or found[0].small[:1] != (1,) or found[0].large[0] == 1:
         return None
     (block,) = found
-    depth = 2 if indexing.is_stack(block.large) and block.small[1] == 1 else 1
+    depth = 2 if indexing.guess_depth(block.large) == 2 and block.small[1] == 1 else 1
     return Reader().rows_of_block(inputs[0], block, jnp.zeros(1, jnp.int32), depth)
 
 

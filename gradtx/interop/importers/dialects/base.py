@@ -20,7 +20,7 @@ from gradtx.config.writing import encode
 from gradtx.core.transformation import Transform
 from gradtx.interop.importers import idle_rows
 from gradtx.interop.importers.dialects.outline import Outline
-from gradtx.interop.importers.schedules import rescaled_schedule
+from gradtx.interop.rules.schedules import rescaled_schedule
 from gradtx.rule.fields import as_flag, as_number
 
 Options: TypeAlias = dict[str, Any]

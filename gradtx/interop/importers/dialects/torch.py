@@ -7,11 +7,7 @@ from gradtx.config.validation import parse_flag, parse_scalar
 from gradtx.core.transformation import Transform
 from gradtx.interop.importers.dialects.base import Dialect, Options, Surroundings, unsupported
 from gradtx.interop.importers.dialects.outline import Outline
-from gradtx.interop.importers.torch_rules import (
-    scale_by_torch_muon,
-    torch_adafactor,
-    transformers_adafactor,
-)
+from gradtx.interop.rules.torch import scale_by_torch_muon, torch_adafactor, transformers_adafactor
 from gradtx.optimizers.sgd import sgd
 from gradtx.transforms.adam import scale_by_adam
 from gradtx.transforms.adam_variants import (

@@ -5,7 +5,7 @@ from gradtx.base.aliases import Schedule
 from gradtx.interop.importers.dialects.base import REQUIRED, Options, Surroundings
 from gradtx.interop.importers.run_file import schedulers
 from gradtx.interop.importers.run_file.settings import UnknownSchedule
-from gradtx.interop.importers.schedules import deepspeed_schedule
+from gradtx.interop.rules.schedules import deepspeed_schedule
 
 _WARMUP = {"warmup_num_steps": 1000, "warmup_type": "log"}
 _CLASSES: dict[str, Options] = {

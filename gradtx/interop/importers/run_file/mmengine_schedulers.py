@@ -21,12 +21,12 @@ from gradtx.interop.importers.run_file.schedulers import (
     of_torch_class,
 )
 from gradtx.interop.importers.run_file.settings import UnknownSchedule
-from gradtx.interop.importers.schedules import (
+from gradtx.interop.importers.torch_run import curves
+from gradtx.interop.rules.schedules import (
     cosine_cycles_schedule,
     rescaled_schedule,
     windowed_schedule,
 )
-from gradtx.interop.importers.torch_run import curves
 from gradtx.rule.fields import as_count
 
 _WINDOW = {"begin": 0, "end": None, "by_epoch": True, "convert_to_iter_based": False}

@@ -13,8 +13,8 @@ from gradtx.base.aliases import Schedule
 from gradtx.interop.importers import layouts
 from gradtx.interop.importers.dialects.base import REQUIRED, Options, unsupported, with_defaults
 from gradtx.interop.importers.run_file.settings import UnknownSchedule
-from gradtx.interop.importers.schedules import cosine_cycles_schedule
 from gradtx.interop.importers.torch_run import curves
+from gradtx.interop.rules.schedules import cosine_cycles_schedule
 from gradtx.rule.fields import as_count
 
 _FRESH = {"last_epoch": -1, "last_batch_iteration": -1, "last_step": -1}

@@ -16,7 +16,7 @@ from gradtx.base.selectors import FrozenTree
 from gradtx.combinators.partition import partition
 from gradtx.config.validation import error_location
 from gradtx.core.transformation import GradientTransformationExtraArgs, Transform, pipeline_of
-from gradtx.engine.rule_stage import Runner
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.engine.store import counted_paths
 from gradtx.interop.importers.dialects.base import NOTHING
 from gradtx.interop.importers.dialects.torch import (
@@ -217,7 +217,7 @@ def _restore_state(
     fresh = Leaves(tx.init(leaves.tree))
     new: dict[Path, Any] = {}
     used = {(path, "step") for path in saved}
-    for part in (x for x in pipeline_of(tx).parts() if isinstance(x.stage, Runner)):
+    for part in (x for x in pipeline_of(tx).parts() if isinstance(x.stage, RuleStage)):
         new[*part.keys, COUNT] = count
         slots = {
             name: {x: fresh.get((*part.keys, name, *x)) for x in saved}

@@ -7,7 +7,7 @@ from typing import Any
 from gradtx import schedules
 from gradtx.base.aliases import Schedule
 from gradtx.interop.importers.dialects.base import look_up_class
-from gradtx.interop.importers.schedules import cosine_cycles_schedule
+from gradtx.interop.rules.schedules import cosine_cycles_schedule
 
 State = Mapping[str, Any]
 

@@ -14,9 +14,9 @@ import numpy as np
 from gradtx.base.aliases import Schedule
 from gradtx.config.validation import check_keys
 from gradtx.interop.importers.dialects.base import Surroundings
-from gradtx.interop.importers.schedules import rescaled_schedule
 from gradtx.interop.importers.torch_run import curves
 from gradtx.interop.importers.torch_run.curves import USE_A_SCHEDULE, State
+from gradtx.interop.rules.schedules import rescaled_schedule
 from gradtx.rule.fields import as_count, as_function
 
 _KEYS = "class_name", "config", "schedule", "momentum", "steps_per_epoch", "step_in_epoch"

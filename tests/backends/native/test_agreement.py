@@ -19,8 +19,8 @@ import gradtx as g
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import coalesced_rows
 from gradtx.testing.subject import assert_same_to_rounding
+from tests.backends.native.steps import calls, stepper, steps, unchecked_rows
 from tests.catalogue import TRANSFORMS, name
-from tests.native.steps import calls, stepper, steps, unchecked_rows
 from tests.runs import (
     abstract,
     assert_close,
@@ -301,7 +301,7 @@ THREADED = """
 import hashlib, os, sys
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
 import jax, numpy as np, gradtx as g
-from tests.native.steps import steps
+from tests.backends.native.steps import steps
 jax.config.update("jax_num_cpu_devices", int(sys.argv[1]))
 rng = np.random.default_rng(0)
 values = (rng.normal(size=(9000, 67)) * 10.0 ** rng.integers(-25, 5, (9000, 1))).astype("f")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import gradtx as g
-from gradtx.backends.native import compiler, fused
+from gradtx.backends.native import compiler, kernel_step
 
 pytestmark = pytest.mark.slow
 
@@ -80,8 +80,8 @@ def test_a_compiler_that_always_fails_is_seldom_started(use_compiler, tmp_path):
 
 def test_a_kernel_that_always_fails_is_seldom_traced(use_compiler, monkeypatch):
     use_compiler('case "$*" in *-shared*) [ -e runtime ] && exit 1; touch runtime;; esac')
-    traces, run = [], fused.run
-    monkeypatch.setattr(fused, "run", lambda *x, **k: traces.append(0) or run(*x, **k))
+    traces, run = [], kernel_step.run
+    monkeypatch.setattr(kernel_step, "run", lambda *x, **k: traces.append(0) or run(*x, **k))
     for _ in range(60):
         step(7919)
     assert len(traces) == 4

@@ -12,7 +12,7 @@ from jax import NamedSharding, P
 from jax.experimental import checkify
 
 import gradtx as g
-from tests.native.steps import calls, stepper, steps
+from tests.backends.native.steps import calls, stepper, steps
 from tests.runs import abstract, assert_close, normal, run, tree
 
 TX = g.lazy(g.chain(g.clip_by_global_norm(1.0), g.adamw(0.1)))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gradtx as g
-from tests.config.loading import imported, load
+from tests.interop.importers.loading import imported, load
 from tests.recorded import DATA
 from tests.runs import assert_close, run
 

@@ -33,7 +33,7 @@ OWN_DEFAULTS = {
     ("scale_by_factored_rms", "decay_rate_fn"),
     ("lbfgs", "linesearch"),
 }
-MANUAL = (Path(__file__).parents[2] / "docs" / "from-optax.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs" / "from-optax.md").read_text()
 
 WITH_DEFAULTS = """
     scale_by_distance_over_gradients scale_by_optimistic_gradient cocob dadapt_adamw dog dowg momo

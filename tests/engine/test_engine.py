@@ -302,7 +302,7 @@ def test_a_rule_that_reads_the_path_gets_each_leafs_own():
 def test_outside_jit_a_users_rule_and_schedule_may_branch_on_array_values(state_dtype):
     class Branching(SignMomentum):
         def apply(self, grad, slots, step):
-            return grad if grad > 0 else 0 * grad, {"mean": step.as_stored("mean", grad)}
+            return grad if grad > 0 else 0 * grad, {"mean": grad}
 
     tx = g.chain(Branching(state_dtype=state_dtype), g.sgd(lambda step: 1.0 if step < 2 else 2.0))
     assert run(tx, 0.0, [1.0, -1.0, 1.0])[0] == -3

@@ -42,22 +42,52 @@ EARLIER = {
 }
 
 
+def stored_case(name, dtype, version):
+    stored = serialization.msgpack_restore((DATA / f"narrow-{version}.msgpack").read_bytes())
+    return stored[f"{name} {dtype}"], with_values(EARLIER[name], state_dtype=dtype)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])
 @pytest.mark.parametrize("name", EARLIER)
-def test_stored_narrow_state_goes_through_update_migrate_and_reset(name, dtype, version):
-    stored = serialization.msgpack_restore((DATA / f"narrow-{version}.msgpack").read_bytes())
-    case, tx = stored[f"{name} {dtype}"], with_values(EARLIER[name], state_dtype=dtype)
-    params, grads = case["params"], case["grads"]
-    updates, state = tx.update(grads, case["state"], params)
-    assert_close(updates, case["updates"])
-    assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, case["state"])
-    wide = g.migrate(case["state"], EARLIER[name], params)[0]
-    assert_close(wide, case["wide"])
+def test_migrate_reads_stored_narrow_state(name, dtype, version):
+    case, tx = stored_case(name, dtype, version)
+    params = case["params"]
+    assert_close(g.migrate(case["state"], EARLIER[name], params)[0], case["wide"])
     migrated, report = g.migrate(case["state"], tx, params)
     assert not report.fresh
     assert jax.tree.map(jax.typeof, migrated) == jax.tree.map(jax.typeof, tx.init(params))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])
+def test_whatever_else_meets_narrow_state_of_format_2_names_migrate(dtype):
+    case, tx = stored_case("adam", dtype, 2)
+    params, grads, state = case["params"], case["grads"], case["state"]
+    calls = [
+        lambda: tx.update(grads, state, params),
+        lambda: EARLIER["adam"].update(grads, state, params),
+        lambda: g.apply_gradients(tx, params, grads, state),
+        lambda: g.reset(tx, state, params),
+        lambda: g.flush(tx, params, state),
+        lambda: g.set_hyperparams(tx, state, b1=0.5),
+        lambda: g.TrainState.create(params=params, tx=tx, opt_state=state),
+        *[lambda: g.tree.get(state, "mu")] * (dtype == "int8"),
+    ]
+    for call in calls:
+        with pytest.raises(ValueError, match=r"gradtx\.migrate"):
+            call()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])
+@pytest.mark.parametrize("name", EARLIER)
+def test_stored_narrow_state_goes_through_update_and_reset(name, dtype):
+    case, tx = stored_case(name, dtype, 3)
+    params = case["params"]
+    updates, state = tx.update(case["grads"], case["state"], params)
+    assert_close(updates, case["updates"])
+    assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, case["state"])
     cleared = g.reset(tx, case["state"], params, keep_step=False)
     assert jax.tree.map(jax.typeof, cleared) == jax.tree.map(jax.typeof, case["state"])
     # FTRL's initial accumulator, 0.1, is rounded to the stored format.

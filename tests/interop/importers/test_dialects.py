@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gradtx as g
-from tests.config.loading import imported
+from tests.interop.importers.loading import imported
 from tests.recorded import cases, has_a_bug, replay
 from tests.runs import assert_close, run, tree
 

@@ -1,6 +1,6 @@
 """Runs the tests in optax's wheel with gradtx's objects in place of its own.
 
-usage: python -m tests.optax_code.suite [pytest's arguments]
+usage: python -m tests.interop.optax.suite [pytest's arguments]
 
 A test that fails must be in ``differences.py``, which names the documented difference.
 """
@@ -80,7 +80,7 @@ def _step_size_by_position(request, monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    from tests.optax_code.differences import DIFFERENCES
+    from tests.interop.optax.differences import DIFFERENCES
 
     for item in items:
         name = f"{item.path.stem}::{item.name}"
@@ -92,6 +92,6 @@ def pytest_collection_modifyitems(items):
 if __name__ == "__main__":
     root = Path(optax.__file__).parent
     files = [str(x) for name in FILES.split() for x in sorted(root.glob(f"{name}_test.py"))]
-    options = ["-p", "tests.optax_code.suite", "-p", "no:cacheprovider", "-c", "/dev/null"]
+    options = ["-p", "tests.interop.optax.suite", "-p", "no:cacheprovider", "-c", "/dev/null"]
     options += ["--noconftest"]  # Ours makes dtype promotion strict.
     sys.exit(pytest.main([*options, f"--rootdir={root}", *files, *sys.argv[1:]]))

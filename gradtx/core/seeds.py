@@ -1,7 +1,5 @@
 """Getting the step count to where 16-bit weights are rounded, so that each step has new noise."""
 
-import zlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +7,9 @@ from jax import Array, lax
 
 from gradtx.base import dtypes
 from gradtx.base.aliases import OptState, Params, PyTree, Updates
-from gradtx.base.paths import Leaves, Path, join
-from gradtx.engine.stage import Stage, Stages
+from gradtx.base.paths import Leaves
+from gradtx.engine.pipeline import Pipeline
+from gradtx.engine.stage import Stage
 from gradtx.rule.idle import Idle
 from gradtx.rule.slots import COUNT
 from gradtx.sparse import indexing
@@ -28,14 +27,8 @@ def step_seed(params: Params, state: OptState, key: Array | None) -> Array | Non
     return None if count is None else seed_of("weights", count, 0)
 
 
-def leaf_seed(seed: Array | None, param: object, path: Path) -> Array | None:
-    if seed is None or not dtypes.is_narrow(param):
-        return None
-    return seed + np.uint32(zlib.crc32(join(path).encode()))
-
-
 def dithered(
-    stages: Stages, updates: Updates, grads: Updates, state: OptState, params: Params
+    stages: Pipeline, updates: Updates, grads: Updates, state: OptState, params: Params
 ) -> Updates:
     """Makes the last bits of narrow weights' updates differ from step to step.
 

@@ -8,7 +8,7 @@ from jax import lax
 
 import gradtx as g
 from gradtx.testing import check_contract
-from tests.native.steps import calls, stepper, steps
+from tests.backends.native.steps import calls, stepper, steps
 from tests.runs import assert_close, normal, run, sparse_gradients
 
 SPECIAL = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, 3e9, -3e9, np.inf, -np.inf, np.nan]

@@ -10,8 +10,8 @@ import pytest
 
 import gradtx as g
 from gradtx.testing import check_contract
-from tests.config.loading import imported
 from tests.data.recorders.torch_runs import AFTER, BEFORE, gradient
+from tests.interop.importers.loading import imported
 from tests.recorded import cases
 from tests.runs import assert_close
 

@@ -8,7 +8,7 @@ import gradtx as g
 from gradtx.core.transformation import pipeline_of
 from gradtx.engine import nested
 from gradtx.engine.layout import codecs_of
-from gradtx.engine.rule_stage import Runner
+from gradtx.engine.rule_stage import RuleStage
 from gradtx.rule.value import with_values
 from tests.catalogue import TRANSFORMS, name
 from tests.runs import assert_close, assert_equal, dense, is_rows, normal, run, tree
@@ -130,7 +130,7 @@ NARROW = [x for x in TRANSFORMS if hasattr(x, "state_dtype") and name(x) != "sca
 def test_get_decodes_every_narrow_slot_as_the_engine_does(tx):
     tx = with_values(tx, state_dtype="float16")
     state = jax.tree.map(lambda x: np.full(x.shape, 3, x.dtype), jax.eval_shape(tx.init, tree(0)))
-    for part in (x for x in pipeline_of(tx).parts() if isinstance(x.stage, Runner)):
+    for part in (x for x in pipeline_of(tx).parts() if isinstance(x.stage, RuleStage)):
         own = nested.get(state, part.keys)
         for codec in (x for x in codecs_of(part.entries) if own[x.name]["table"] is not None):
             got = g.tree.get({part.name: own}, codec.name)["table"]

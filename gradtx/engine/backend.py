@@ -1,0 +1,32 @@
+"""``Backend``: all that the engine asks of the code that executes a step."""
+
+from collections.abc import Callable, Sequence
+
+from jax import Array
+
+from gradtx.base.paths import Path
+from gradtx.engine.leaf_step import LeafArrays, LeafStep
+from gradtx.sparse.rows import SparseRows
+
+
+class Backend:
+    """Executes the steps of one call. A back end must define ``run``, and may override the rest."""
+
+    def run(self, step: LeafStep, leaves: list[LeafArrays[Array]]) -> list[LeafArrays[Array]]:
+        """Returns each leaf's new slots, with its update and drift or else its new parameter."""
+        raise NotImplementedError
+
+    def postpones(self, step: LeafStep) -> bool:
+        """Returns whether a step that has no slots should wait, and join the leaves' next step."""
+        return False
+
+    def coalesce(self, rows: SparseRows, path: Path) -> SparseRows:
+        """Sums the values of repeated ids."""
+        return rows.coalesce()
+
+    def lookup(self) -> Callable[[Array, Array], Array | None] | None:
+        """Returns a faster ``table[ids]`` for the loss, if any. It may decline with ``None``."""
+        return None
+
+    def bypassed(self, paths: Sequence[Path], reason: str) -> None:
+        """Learns that code which no back end can run is about to update these leaves."""
