@@ -77,15 +77,17 @@ def test_the_contract_finds_a_wrong_declaration(role):
         check_contract(tx, skip=OTHER_CHECKS)
 
 
-def test_the_contract_finds_a_slot_that_fades_slowly_in_a_rule_that_claims_to_rest():
+@pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
+def test_the_contract_finds_a_slot_that_fades_slowly_in_a_rule_that_claims_to_rest(state_dtype):
     class Slow(Peak):
         when_idle = g.Idle.RESTS
 
         def apply(self, grad, slots, step):
             return grad, {"peak": 0.9999 * slots["peak"]}
 
+    tx = stepping(Slow(state_dtype=state_dtype), g.trace(0.5, catch_up=True))
     with pytest.raises(AssertionError, match="a zero gradient changes its slot 'peak'"):
-        check_contract(stepping(Slow(), g.trace(0.5, catch_up=True)), skip=OTHER_CHECKS)
+        check_contract(tx, skip=OTHER_CHECKS)
 
 
 class ByLeaf(g.Rule):
