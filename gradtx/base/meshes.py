@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from gradtx.base.aliases import PyTree
 from gradtx.base.jax_internals import Tracer
+from gradtx.base.paths import with_leaves
 
 MeshAxes: TypeAlias = tuple[Hashable, ...]
 
@@ -134,11 +135,10 @@ def explicit_mesh(tree: PyTree) -> NamedSharding | None:
 
 def with_auto_axes(fn: Callable[..., Any], arguments: PyTree, out_sharding: PyTree) -> Any:
     """Calls ``fn(*arguments)`` with the Explicit axes turned Auto, so it can ignore shardings."""
-    leaves, structure = jax.tree.flatten(arguments)
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
+    arrays = {n: x for n, x in enumerate(jax.tree.leaves(arguments)) if isinstance(x, jax.Array)}
 
     def inner(arrays: dict[int, Array]) -> Any:
-        return fn(*jax.tree.unflatten(structure, [arrays.get(i, x) for i, x in enumerate(leaves)]))
+        return fn(*with_leaves(arguments, arrays))
 
     mesh = jax.tree.leaves(out_sharding)[0].mesh
     auto = jax.sharding.auto_axes(inner, axes=mesh.explicit_axes, out_sharding=out_sharding)

@@ -84,6 +84,12 @@ class Leaves(Mapping[Path, Any]):
         return self._structure.unflatten(nodes)
 
 
+def with_leaves(tree: PyTree, leaves: Mapping[int, Any]) -> PyTree:
+    """Returns a copy of the tree with new leaves at these positions of its flattened form."""
+    old, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, [leaves.get(*pair) for pair in enumerate(old)])
+
+
 def path_of(keys: Iterable[object]) -> Path:
     """Converts one of JAX's key paths to a ``Path``."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)

@@ -1,8 +1,4 @@
-"""The base class of wrappers, and running a wrapped transformation conditionally.
-
-A stage is one step of a chain, and a pipeline is a chain's stages in order. A flow holds each
-parameter and its update so far, and stages change the flow in place.
-"""
+"""The base class of wrappers, and running a wrapped transformation conditionally."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
@@ -35,7 +31,19 @@ the pipeline ran.
 
 
 class Wrapper(Stage, Transform):
-    """A stage that runs another transformation."""
+    """A stage that runs another transformation.
+
+    A subclass declares its arguments as fields, one of which holds the transformation. It may then
+    override these:
+
+    - ``inner_flow``, to give the transformation only some leaves.
+    - ``update_stage``, to change the leaves of the ``Flow`` in place, before or after it calls
+      ``self.pipeline.update``. ``Leaf`` in ``engine/flow.py`` says how to read and write one. To
+      skip some steps, call ``update_if``.
+    - ``init_stage``, ``layout`` and ``inner_state_keys``, to keep a state of its own. A dict also
+      needs ``check_stage_state``, and a NamedTuple needs ``state_type``.
+    - The flags of ``Stage``, in ``engine/stage.py``, which tell the engine what the wrapper needs.
+    """
 
     inner_field: ClassVar[str] = "inner"
     """The name of the field that holds the wrapped transformation."""

@@ -5,24 +5,19 @@ from typing import Any
 
 from jax import Array
 
-from gradtx.backends.native.availability import Unavailable, check_environment
-from gradtx.backends.native.backend import Native
-from gradtx.backends.native.build import begin_step
-from gradtx.backends.native.choice import required_error
-from gradtx.backends.xla import Xla
-from gradtx.base.aliases import OptState, Params, PyTree, TransformationLike, Updates
+from gradtx.base import meshes
+from gradtx.base.aliases import OptState, Params, TransformationLike, Updates
 from gradtx.base.dtypes import is_narrow
 from gradtx.base.paths import Leaves, Path
 from gradtx.catch_up.optimizer import flush_dense
 from gradtx.core.apply_updates import add_all, check_key
-from gradtx.core.foreign import NEEDS_WHOLE_ARRAY, Foreign, as_transform
+from gradtx.core.choosing_backends import backend_for, checked_fused
+from gradtx.core.foreign import NEEDS_WHOLE_ARRAY, as_transform, is_own_update
 from gradtx.core.seeds import step_seed
 from gradtx.core.step import take_step, update_function
-from gradtx.core.transformation import Transform, catches_up, check_not_swapped, pipeline_of
+from gradtx.core.transformation import catches_up, check_not_swapped, pipeline_of
 from gradtx.engine import slow_weights
-from gradtx.engine.backend import Backend
 from gradtx.engine.leaf_step import Goal
-from gradtx.rule.fields import as_flag
 from gradtx.sparse.rows import densified, is_rows
 
 
@@ -107,7 +102,8 @@ def apply_step(
     transform = as_transform(tx, "apply_gradients: tx")
     pipeline, trees = pipeline_of(transform), (grads, state, params)
     backend, seed = backend_for(transform, fused, trees), step_seed(params, state, key)
-    if isinstance(backend, Native) and params is not None:
+    needs_updates = meshes.explicit_mesh(trees) or slow_weights.are_in_params(pipeline, params)
+    if is_own_update(transform) and not (params is None or needs_updates):
         options: Any = {"backend": backend, "goal": Goal.PARAM, "seed": seed, "current": current}
         return take_step(pipeline, *trees, extra_args, **options)
     if is_own_update(transform):
@@ -126,36 +122,3 @@ def _in_narrow_dtypes(updates: Updates, params: Leaves) -> Updates:
     given = Leaves(updates)
     narrow = (k for k, x in given.items() if isinstance(x, Array) and is_narrow(params.get(k)))
     return given.rebuild({**given, **{k: given[k].astype(params[k].dtype) for k in narrow}})
-
-
-def checked_fused(fused: object, caller: str) -> bool | None:
-    try:
-        return None if fused is None else as_flag(fused, "fused")
-    except TypeError:
-        raise TypeError(f"{caller}: fused must be None, True or False, got {fused!r}.") from None
-
-
-def backend_for(tx: Transform, fused: bool | None, arrays: PyTree) -> Backend:
-    """Returns the back end for one call on these arrays."""
-    if fused is False:
-        return Xla()
-    try:
-        check_may_fuse(tx, arrays, required=bool(fused))
-    except Unavailable as reason:
-        if fused:
-            raise required_error(str(reason)) from None
-        return Xla()
-    return Native(required=bool(fused))
-
-
-def is_own_update(tx: Transform) -> bool:
-    """Returns whether ``tx.update`` is the engine's, and not overridden or another library's."""
-    return not isinstance(tx, Foreign) and type(tx).update is Transform.update
-
-
-def check_may_fuse(tx: Transform, arrays: PyTree, *, required: bool) -> None:
-    """Raises ``Unavailable``, with the reason, if this step cannot use native kernels."""
-    check_environment(arrays, required=required)
-    if not is_own_update(tx):
-        raise Unavailable("the optimizer's update is not gradtx's own")
-    begin_step(required=required)

@@ -230,6 +230,11 @@ def as_transform(candidate: object, what: str) -> Transform:
     )
 
 
+def is_own_update(tx: Transform) -> bool:
+    """Returns whether ``tx.update`` is the engine's, and not overridden or another library's."""
+    return not isinstance(tx, Foreign) and type(tx).update is Transform.update
+
+
 def _has_init_and_update(candidate: object) -> TypeGuard[TransformationLike]:
     return all(callable(getattr(candidate, name, None)) for name in ("init", "update"))
 

@@ -13,7 +13,7 @@ from gradtx.base.paths import quote_all
 from gradtx.core.apply_updates import add
 from gradtx.engine import placement, slow_weights
 from gradtx.engine.flow import Flow
-from gradtx.engine.leaf_step import Goal
+from gradtx.engine.leaf_step import Goal, LeafStep
 from gradtx.engine.order import check_privacy_comes_first
 from gradtx.engine.pipeline import Pipeline
 
@@ -51,7 +51,8 @@ def take_step(
     with jax.numpy_dtype_promotion("standard"):
         per_example = pipeline.has("takes_examples")
         flow = Flow.of_grads(grads, params, per_example, extra_args=extra_args, **flow_fields)
-        if flow.goal is Goal.UPDATE:
+        # Summing repeated ids is a step with no rules.
+        if any(leaf.is_sparse for leaf in flow) and not flow.backend.postpones(LeafStep()):
             flow.resolve()
         if is_whole and pipeline.has("passes_other_leaves"):
             _check_no_raw_gradients(pipeline, flow)

@@ -12,7 +12,8 @@ from gradtx.base import dtypes
 from gradtx.base.aliases import OptState, Params, Selector
 from gradtx.base.paths import Path, join
 from gradtx.combinators.accumulate import MultiSteps
-from gradtx.core.apply_gradients import check_may_fuse, dense_leaves
+from gradtx.core.apply_gradients import dense_leaves
+from gradtx.core.choosing_backends import check_may_fuse
 from gradtx.core.step import take_step
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.engine.flow import Flow

@@ -15,7 +15,7 @@ from gradtx.base.aliases import OptState, Params, TransformationLike
 from gradtx.base.paths import Leaves
 from gradtx.catch_up.edits import check_rows_reachable
 from gradtx.catch_up.optimizer import flushed, views
-from gradtx.core.apply_gradients import backend_for, checked_fused
+from gradtx.core.choosing_backends import backend_for, checked_fused
 from gradtx.core.foreign import as_transform
 from gradtx.core.transformation import (
     GradientTransformation,

@@ -20,7 +20,8 @@ from gradtx.catch_up.lagging_rows import LaggingRows
 from gradtx.catch_up.optimizer import flushed, views, visit_lagging_rows
 from gradtx.catch_up.order import NOT_CLOSE
 from gradtx.combinators.scaled_loss import if_in_gradients
-from gradtx.core.apply_gradients import apply_gradients, is_own_update
+from gradtx.core.apply_gradients import apply_gradients
+from gradtx.core.foreign import is_own_update
 from gradtx.core.transformation import cached_with, pipeline_of
 from gradtx.rule.hyperparameters import with_current_values
 from gradtx.rule.idle import Idle
@@ -71,7 +72,7 @@ def _survey(plan: Plan, stored: Stored) -> _Survey:
                 verdicts.append(verdict)
                 schedules.extend(filter(callable, part.stage.hyperparameters().values()))
 
-    visit_lagging_rows(pipeline_of(plan.engine), *plan.unpack(stored), look)
+    visit_lagging_rows(pipeline_of(plan.sparse_tx), *plan.unpack(stored), look)
     return _Survey(lags, verdicts, bool(schedules))
 
 
@@ -136,7 +137,7 @@ def with_gradients(plan: Plan, stored: Stored, grads: Updates, step: jax.Array) 
 
 
 def _flushed(plan: Plan, stored: Stored) -> Stored:
-    return plan.pack(stored, *flushed(pipeline_of(plan.engine), *plan.unpack(stored)))
+    return plan.pack(stored, *flushed(pipeline_of(plan.sparse_tx), *plan.unpack(stored)))
 
 
 def _current(plan: Plan, stored: Stored) -> Stored:
@@ -145,7 +146,7 @@ def _current(plan: Plan, stored: Stored) -> Stored:
 
 def _current_weights(plan: Plan, weights: Flat, stored: Stored) -> Flat:
     params, state = plan.unpack({**stored, WEIGHTS: weights})
-    tables, leaves = views(pipeline_of(plan.engine), params, state), Leaves(params)
+    tables, leaves = views(pipeline_of(plan.sparse_tx), params, state), Leaves(params)
     read = {path: with_tangent_of(leaves[path], view.whole()) for path, view in tables.items()}
     return jax.tree.map(jnp.copy, flattened(leaves.rebuild({**leaves, **read}))[0])
 
@@ -154,7 +155,7 @@ def _with_gradients(plan: Plan, stored: Stored, grads: Updates, step: jax.Array)
     for rows in (tables := list(filter(is_rows, Leaves(grads).values()))):
         set_from_stored_rows(rows, False)
     params, state = plan.unpack(stored := flushed_unless_close(plan, stored) if tables else stored)
-    tx = plan.engine if is_own_update(plan.transform) else plan.tx
+    tx = plan.sparse_tx if is_own_update(plan.transform) else plan.tx
     return plan.pack(
         stored, *apply_gradients(tx, params, grads, state, key=plan.rounding_key(step))
     )

@@ -1,4 +1,4 @@
-"""The static half of a ``TrainState``: how its arrays map to the engine's and the user's trees."""
+"""The static half of a ``TrainState``: how its arrays map to the trees that are trained."""
 
 import collections
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from gradtx.engine.layout import keys_of
 from gradtx.engine.nested import Keys
 from gradtx.engine.pipeline import Part
 from gradtx.state.flush import flush
-from gradtx.train_state.engine import engine_for, needed_arguments
+from gradtx.train_state.sparse_tx import needed_arguments, sparse_tx_for
 from gradtx.transforms.scale import identity
 
 WEIGHTS, OPTIMIZER, LOSS_SCALE = "stored_weights", "optimizer", "loss_scale"
@@ -41,20 +41,20 @@ class Plan:
     Attributes:
         tx: The optimizer as the user gave it.
         transform: The same, as gradtx runs it.
-        engine: That optimizer, with catch-up turned on wherever it gives the dense result.
+        sparse_tx: That optimizer, with catch-up turned on wherever it gives the dense result.
         compilations: How many steps have been built for each loss's source code.
         weights: The first function that was given as ``weight``, for each source code.
     """
 
     def __init__(
-        self, tx: TransformationLike, forms: Forms, engine: StageList | None = None
+        self, tx: TransformationLike, forms: Forms, sparse_tx: StageList | None = None
     ) -> None:
         self.tx, self.transform, self.forms = tx, as_transform(tx, "TrainState: tx"), forms
-        self.engine = engine or engine_for(self.transform)
+        self.sparse_tx = sparse_tx or sparse_tx_for(self.transform)
         self._hash = hash((type(tx), forms.weights.keys, forms.optimizer.keys))
         self.compilations: collections.Counter[object] = collections.Counter()
         self.weights: dict[object, Callable[..., Any]] = {}
-        pipeline_of(self.engine).on_densified = lambda reasons, grads: None
+        pipeline_of(self.sparse_tx).on_densified = lambda reasons, grads: None
 
     def __hash__(self) -> int:
         return self._hash
@@ -72,7 +72,7 @@ class Plan:
         return f"Plan({self.tx!r})"
 
     def unpack(self, stored: Stored) -> tuple[Params, OptState]:
-        """Returns the engine's parameters and state, in which rows may lag."""
+        """Returns the parameters and the state of ``sparse_tx``, in which rows may lag."""
         weights, optimizer = self.forms
         return weights.tree(stored[WEIGHTS]), optimizer.tree(stored[OPTIMIZER])
 
@@ -80,8 +80,8 @@ class Plan:
         return {**stored, WEIGHTS: flattened(params)[0], OPTIMIZER: flattened(state)[0]}
 
     def users_state(self, state: OptState, clock: Callable[[Part], PyTree]) -> OptState:
-        """Converts the engine's state to ``tx``'s. ``clock`` makes any clock that ``tx`` has."""
-        for *outer, name in (part.keys for part in _clocks(self.engine)):
+        """Converts a state of ``sparse_tx`` to one of ``tx``. ``clock`` makes any clock for it."""
+        for *outer, name in (part.keys for part in _clocks(self.sparse_tx)):
             chain = nested.get(state, tuple(outer))
             state = nested.put(state, tuple(outer), {k: chain[k] for k in chain if k != name})
         for part in _clocks(self.transform):
@@ -96,11 +96,11 @@ class Plan:
         )
 
     def slots_of(self, opt_state: OptState) -> Flat:
-        """Returns the arrays of a state of ``tx`` that the engine's state has too."""
+        """Returns the arrays of a state of ``tx`` that the stored state has too."""
         return _without(flattened(opt_state)[0], [part.keys for part in _clocks(self.transform)])
 
     def own_slots(self, stored: Stored) -> Flat:
-        return _without(stored[OPTIMIZER], [part.keys for part in _clocks(self.engine)])
+        return _without(stored[OPTIMIZER], [part.keys for part in _clocks(self.sparse_tx)])
 
     def flushed_pair(self, params: Params, opt_state: OptState) -> tuple[Params, OptState]:
         """Flushes a pair from the user, whose rows may lag if ``tx`` has ``catch_up=True``."""
@@ -116,13 +116,17 @@ class Plan:
     def with_loss_scale(
         self, stored: Stored, state: OptState
     ) -> tuple[Transform, OptState, Callable[[OptState], tuple[Flat, OptState]]]:
-        """Returns a new copy of the engine with its state, inside a loss scale if one is stored.
+        """Returns a new copy of ``sparse_tx`` with its state, inside a loss scale if one is stored.
 
-        The last result splits that optimizer's next state into the scale and the engine's state.
+        The last result splits that optimizer's next state into the scale and the rest.
         """
         if not stored[LOSS_SCALE]:
-            return StageList(self.engine.stages, self.engine.bare), state, lambda new: ({}, new)
-        tx = dynamic_loss_scale(self.engine)
+            return (
+                StageList(self.sparse_tx.stages, self.sparse_tx.bare),
+                state,
+                lambda new: ({}, new),
+            )
+        tx = dynamic_loss_scale(self.sparse_tx)
 
         def split(new: OptState) -> tuple[Flat, OptState]:
             scale = dict(new[tx.stage_name])
@@ -134,20 +138,20 @@ class Plan:
 def start(tx: TransformationLike, params: Params, opt_state: OptState) -> tuple[Plan, Stored]:
     """Returns the plan and the arrays of a new state, which share no buffer with the caller's."""
     transform = as_transform(tx, "TrainState: tx")
-    engine, (weights, form) = engine_for(transform), flattened(params)
+    sparse_tx, (weights, form) = sparse_tx_for(transform), flattened(params)
     if not any(map(dtypes.is_trainable, jax.tree.leaves(weights))) and jax.tree.leaves(params):
         raise TypeError(f"TrainState: params holds no real or complex array, got {params!r:.80}.")
     params = form.tree(weights := owned(weights))
     # Another library's optimizer cannot take a module's functions and Python numbers.
     arrays_only = Leaves(params, static_floats=True)
     trained = arrays_only.rebuild({k: x for k, x in arrays_only.items() if dtypes.is_trainable(x)})
-    has_foreign = _has_foreign_stage(engine)
-    slots, state_form = flattened(engine.init(trained if has_foreign else params))
+    has_foreign = _has_foreign_stage(sparse_tx)
+    slots, state_form = flattened(sparse_tx.init(trained if has_foreign else params))
     if has_foreign:
         slots = owned(slots)  # Another library's init may return the parameters themselves.
-    plan = Plan(tx, Forms(form, state_form), engine)
-    stored = {WEIGHTS: weights, OPTIMIZER: slots, LOSS_SCALE: _loss_scale(engine, weights)}
-    stored[RESTORE_WITH] = dict(needed_arguments(engine, slots))
+    plan = Plan(tx, Forms(form, state_form), sparse_tx)
+    stored = {WEIGHTS: weights, OPTIMIZER: slots, LOSS_SCALE: _loss_scale(sparse_tx, weights)}
+    stored[RESTORE_WITH] = dict(needed_arguments(sparse_tx, slots))
     if opt_state is None:
         return plan, stored
     new, opt_state = plan.flushed_pair(params, opt_state)
@@ -183,9 +187,9 @@ def _in_box_of(like: Any, value: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(value))
 
 
-def _loss_scale(engine: Transform, weights: Flat) -> Flat:
+def _loss_scale(sparse_tx: Transform, weights: Flat) -> Flat:
     """Returns the state of a loss scale if float16 weights need one, and else nothing."""
-    has_own = any(isinstance(stage, dynamic_loss_scale) for stage in pipeline_of(engine).walk())
+    has_own = any(isinstance(stage, dynamic_loss_scale) for stage in pipeline_of(sparse_tx).walk())
     if has_own or all(x.dtype != jnp.float16 for x in jax.tree.leaves(weights)):
         return {}
     (state,) = dynamic_loss_scale(identity()).init(weights).values()

@@ -245,7 +245,7 @@ class TrainState:
             check_fits_32_bits((args, kwargs), "evaluate")
             return fn(self.params, *args, **kwargs)
         params, state = self._plan.unpack(self._stored)
-        result = up_to_date(fn, self._plan.engine, state)(params, *args, **kwargs)
+        result = up_to_date(fn, self._plan.sparse_tx, state)(params, *args, **kwargs)
         return editing.apart_from(result, params)
 
     def replace(self, **changes: Any) -> Self:

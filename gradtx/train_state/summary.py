@@ -40,4 +40,4 @@ def summary_of(
         steps[join(path)] = Sparsity(not dense, dense or f"the rows outside the batch {others}")
     leaves = Leaves(params)
     selected = leaves.rebuild({path: path in facts.tables for path in leaves}, unboxed=leaves)
-    return dataclasses.replace(summary(plan.engine, params, sparse=selected), steps=steps)
+    return dataclasses.replace(summary(plan.sparse_tx, params, sparse=selected), steps=steps)

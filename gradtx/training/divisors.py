@@ -15,6 +15,7 @@ from gradtx.base import dtypes, jax_internals, jaxprs, meshes
 from gradtx.base.aliases import PyTree
 from gradtx.base.jaxprs import Node
 from gradtx.base.meshes import MeshAxes
+from gradtx.base.paths import with_leaves
 from gradtx.interop import frameworks
 from gradtx.training.microbatches import Batch
 
@@ -51,12 +52,11 @@ class LossGraph:
         parts: int,
     ) -> None:
         self.over, self.parts = over, parts
-        leaves, structure = jax.tree.flatten((model, part))
-        arrays = {n: x for n, x in enumerate(leaves) if frameworks.is_array(x)}
+        leaves = enumerate(jax.tree.leaves((model, part)))
+        arrays = {n: x for n, x in leaves if frameworks.is_array(x)}
 
         def of_arrays(*given: Any) -> Array:
-            known = dict(zip(arrays, given, strict=True))
-            return loss(*jax.tree.unflatten(structure, [known.get(*x) for x in enumerate(leaves)]))
+            return loss(*with_leaves((model, part), dict(zip(arrays, given, strict=True))))
 
         closed = jax.make_jaxpr(of_arrays)(*arrays.values())
         inputs = dict(zip(arrays, map(Node, closed.in_avals), strict=True))

@@ -11,7 +11,7 @@ from typing_extensions import TypeAliasType
 
 from gradtx.base import dtypes, meshes
 from gradtx.base.aliases import ArrayLike, PyTree, Updates
-from gradtx.base.paths import Leaves, Path, quote, quote_all
+from gradtx.base.paths import Leaves, Path, quote, quote_all, with_leaves
 from gradtx.interop import frameworks
 from gradtx.sparse.duplicates import Total, outgrow_the_table
 from gradtx.sparse.rows import SparseRows, plain_rows, row_count, row_shape
@@ -63,7 +63,7 @@ def accumulate_gradients(
 
     @jax.jit(inline=True)  # jit caches the trace, which eval_shape and the loop then share.
     def on_part(model_state: PyTree, part: tuple[dict[int, Array], Array | None]) -> GradResult:
-        found = _zero_unless(part[1], grad_fn(model_state, _with_arrays(batch, part[0]), part[1]))
+        found = _zero_unless(part[1], grad_fn(model_state, with_leaves(batch, part[0]), part[1]))
         grads = Leaves(found.grads)
         return found._replace(grads=grads.rebuild({k: _flattened(x) for k, x in grads.items()}))
 
@@ -92,7 +92,7 @@ def accumulate_gradients(
 def first_part(batch: Batch, count: int) -> Batch:
     if count == 1:
         return batch
-    return _with_arrays(batch, {n: x[0] for n, x in _split(batch, count).items()})
+    return with_leaves(batch, {n: x[0] for n, x in _split(batch, count).items()})
 
 
 def weight_of(weight: Weight, part: Batch) -> ArrayLike:
@@ -110,7 +110,7 @@ def shares_of(weight: Weight, batch: Batch, count: int, over: meshes.MeshAxes) -
     """Returns each microbatch's weight, divided by the mean weight on all the devices."""
 
     def of_part(arrays: dict[int, Array]) -> Array:
-        return jnp.asarray(weight_of(weight, _with_arrays(batch, arrays))).astype(float)
+        return jnp.asarray(weight_of(weight, with_leaves(batch, arrays))).astype(float)
 
     weights = of_part({})[None] if count == 1 else lax.map(of_part, _split(batch, count))
     weights = meshes.varying(lax.stop_gradient(weights), meshes.manual_axes(over))
@@ -132,11 +132,6 @@ def _zero_unless(share: Array | None, found: GradResult) -> GradResult:
     grads = Leaves(found.grads)
     kept_grads = grads.rebuild({path: kept(x) for path, x in grads.items()})
     return found._replace(grads=kept_grads, loss=kept(found.loss))
-
-
-def _with_arrays(batch: Batch, arrays: dict[int, Array]) -> Batch:
-    leaves, structure = jax.tree.flatten(batch)
-    return jax.tree.unflatten(structure, [arrays.get(*x) for x in enumerate(leaves)])
 
 
 def _split(batch: Batch, count: int) -> dict[int, Array]:

@@ -19,8 +19,9 @@ from gradtx.base.selectors import freeze_selector
 from gradtx.catch_up.optimizer import flush_dense, views
 from gradtx.combinators.accumulate import MultiSteps
 from gradtx.combinators.precision import scale_loss
-from gradtx.core.apply_gradients import apply_step, backend_for, checked_fused, dense_leaves
+from gradtx.core.apply_gradients import apply_step, dense_leaves
 from gradtx.core.apply_updates import check_key
+from gradtx.core.choosing_backends import backend_for, checked_fused
 from gradtx.core.foreign import Foreign
 from gradtx.core.transformation import (
     Transform,

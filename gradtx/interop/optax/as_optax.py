@@ -9,8 +9,7 @@ from typing_extensions import TypeAliasType
 from gradtx.base import dtypes
 from gradtx.base.aliases import OptState, Params, TransformationLike, Updates
 from gradtx.base.paths import Leaves, Path
-from gradtx.core.apply_gradients import is_own_update
-from gradtx.core.foreign import OptaxUpdate, as_transform
+from gradtx.core.foreign import OptaxUpdate, as_transform, is_own_update
 from gradtx.core.seeds import dithered
 from gradtx.core.step import update_function
 from gradtx.core.transformation import check_not_swapped, pipeline_of

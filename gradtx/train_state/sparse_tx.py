@@ -18,8 +18,7 @@ from gradtx.catch_up.clock import clocks_of
 from gradtx.catch_up.order import NOT_CLOSE
 from gradtx.catch_up.rows import LAST_STEP
 from gradtx.combinators.inject import Injected
-from gradtx.core.apply_gradients import is_own_update
-from gradtx.core.foreign import Foreign
+from gradtx.core.foreign import Foreign, is_own_update
 from gradtx.core.transformation import StageList, Transform, pipeline_of, stages_of
 from gradtx.engine.flow import Flow
 from gradtx.engine.rule_stage import RuleStage, joins_runs
@@ -29,7 +28,7 @@ from gradtx.rule.slots import LEAF_COUNTS, Arrays, StageState
 from gradtx.transforms.densify import densify
 
 
-def engine_for(tx: Transform) -> StageList:
+def sparse_tx_for(tx: Transform) -> StageList:
     if not is_own_update(tx):
         return StageList((tx if isinstance(tx, Foreign) else Foreign(tx),), bare=True)
     stages = list(pipeline_of(tx).walk())
@@ -40,13 +39,13 @@ def engine_for(tx: Transform) -> StageList:
     return _turned_on(tx, judges_values=True)
 
 
-def needed_arguments(engine: Transform, slots: Flat) -> Iterator[tuple[str, jax.Array]]:
+def needed_arguments(sparse_tx: Transform, slots: Flat) -> Iterator[tuple[str, jax.Array]]:
     """Yields a key such as ``"scale_by_adam/eps=1e-08"`` for each argument that lagging rows read.
 
     With another value they would catch up to other weights. Checkpoint libraries compare only keys,
     so these make it an error to restore the arrays into such a state.
     """
-    for at, clock in clocks_of(pipeline_of(engine)).items():
+    for at, clock in clocks_of(pipeline_of(sparse_tx)).items():
         if not any(key.startswith(join((*at, LAST_STEP))) for key in slots):
             continue
         for key, stage in clock.rules.items():
@@ -72,9 +71,11 @@ def _turned_on(tx: Transform, *, judges_values: bool) -> StageList:
     has_own = any(stage.when_idle is not Idle._WATCHES for stage in own)
     inside = functools.partial(_wrapper_turned_on, judges_values=judges_values)
     try:
-        engine = _rebuilt(tx, None, (lambda x: _wrapper_turned_off(x, None)) if has_own else inside)
-        if not (obstacle := pipeline_of(engine).why_dense or ""):
-            return engine
+        sparse_tx = _rebuilt(
+            tx, None, (lambda x: _wrapper_turned_off(x, None)) if has_own else inside
+        )
+        if not (obstacle := pipeline_of(sparse_tx).why_dense or ""):
+            return sparse_tx
     except CannotCatchUp as error:
         obstacle = error.reason
     if own and not has_own:  # An average of the weights can still follow the rows that stay sparse.
