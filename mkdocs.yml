@@ -44,6 +44,8 @@ nav:
       - from-optax.md
       - flax-and-equinox.md
       - sparse-updates.md
+      - sparse-models.md
+      - catch-up.md
       - kernels.md
       - precision.md
       - saving.md
