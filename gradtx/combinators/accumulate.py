@@ -147,6 +147,7 @@ class MultiSteps(Wrapper):
     inner_field = "opt"
     inner_state_keys = ("inner_opt_state",)
     reads_updates = hands_examples_on = False
+    why_dense = "MultiSteps without max_rows accumulates the whole array"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -219,7 +220,7 @@ class MultiSteps(Wrapper):
     def update_stage(self, flow: Flow, state: MultiStepsState) -> MultiStepsState:
         stored = Leaves(state.acc_grads)
         unbuffered = flow.only({path for path, total in stored.items() if total is not None})
-        unbuffered.densify("MultiSteps without max_rows accumulates the whole array")
+        unbuffered.densify(self.why_dense)
         skip, skip_state = self._should_skip(flow, state.gradient_step)
         keep, k = jnp.logical_not(skip), self.every_k_schedule
         if (enabled := flow.is_enabled) is not None:

@@ -78,7 +78,7 @@ class RowBuffer:
         if not leaf.is_sparse:
             raise TypeError(
                 f"MultiSteps: {quote(leaf.path)} is in max_rows, but its gradient is dense. "
-                "Use sparse gradients, or take it out of max_rows."
+                "Name it in sparse=, or take it out of max_rows."
             )
         rows, max_rows = (
             at_depth(leaf.update, self._depth_in(leaf.update, leaf.path)),

@@ -131,6 +131,7 @@ class _Link(Wrapper):
 
     when_idle = Idle._DELEGATES
     reads_gradients = reads_updates = needs_state = False
+    hands_idle_rows_on = True
 
     @property
     def stage_name(self) -> str:

@@ -50,7 +50,7 @@ class _Conditional(Wrapper):
     should_transform_fn: ConditionFn = checked(as_function)
     forward_extra_args: bool = False
 
-    _keeps_bare_state = True
+    _keeps_bare_state = hands_idle_rows_on = True
     inner_state_keys = ("inner_state",)
 
     @property
@@ -147,7 +147,7 @@ class conditionally_transform(_Conditional):
     """
 
     state_type = ConditionallyTransformState
-    hands_examples_on = hands_idle_rows_on = False
+    hands_examples_on = allows_catch_up = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -69,7 +69,7 @@ class apply_if_finite(Wrapper):
     state_type = ApplyIfFiniteState
     inner_state_keys = ("inner_state",)
     reads_updates = False
-    skips_steps = True
+    skips_steps = hands_idle_rows_on = True
 
     def init_stage(self, flow: Flow) -> ApplyIfFiniteState:
         consecutive, total = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)

@@ -132,7 +132,7 @@ class Injected(Wrapper):
     static_args: tuple[str, ...] = checked(lambda names, what: tuple(names), default=())
     hyperparam_dtype: DType | None = checked(fields.as_float_dtype, default=None)
 
-    _keeps_bare_state = True
+    _keeps_bare_state = hands_idle_rows_on = True
     state_type = InjectHyperparamsState
     inner_state_keys = ("inner_state",)
     when_idle = Idle._DELEGATES

@@ -70,7 +70,7 @@ class lookahead(Wrapper):
     inner_field = "fast_optimizer"
     inner_state_keys = ("fast_state",)
     comes_last = keeps_slow_weights = True
-    hands_idle_rows_on = False
+    why_dense = "lookahead moves every row at once"
 
     def layout(self) -> Layout:
         return {"steps_since_sync": Entry(Role.SHARED), SLOW: Entry(Role.SLOT, _SLOW)}
@@ -86,7 +86,6 @@ class lookahead(Wrapper):
         }
 
     def update_stage(self, flow: Flow, state: Mapping[str, Any]) -> dict[str, Any]:
-        flow.densify("lookahead moves every row at once")
         weights = {leaf.path: leaf.weights("lookahead") for leaf in flow}
         fast_state = self.pipeline.update(flow, state["fast_state"])
         due = state["steps_since_sync"] >= self.sync_period - 1

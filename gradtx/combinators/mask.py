@@ -50,7 +50,7 @@ class masked(Wrapper):
 
     when_idle = Idle._DELEGATES
     reads_gradients = reads_updates = needs_state = False
-    passes_other_leaves = True
+    passes_other_leaves = hands_idle_rows_on = True
 
     def inner_flow(self, flow: Flow) -> Flow:
         part = flow.part(flow.select(self.mask, "masked: mask"))
@@ -92,7 +92,7 @@ class selective_transform(Wrapper):
 
     inner_field = "optimizer"
     reads_gradients = reads_updates = needs_state = False
-    freezes = True
+    freezes = hands_idle_rows_on = True
 
     def frozen_by(self, flow: Flow) -> set[Path]:
         return (flow.leaves.keys() - self.inner_flow(flow).leaves.keys()) | super().frozen_by(flow)

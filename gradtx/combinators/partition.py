@@ -89,6 +89,7 @@ class partition(Stage, Transform):
 
     when_idle = Idle._DELEGATES
     reads_gradients = reads_updates = needs_state = False
+    hands_idle_rows_on = True
 
     allows_empty_groups: ClassVar[bool] = False
 

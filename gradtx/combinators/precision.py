@@ -70,7 +70,7 @@ class master_weights(Wrapper):
     inner: TransformationLike = checked(as_transform)
 
     inner_state_keys = ("inner_state",)
-    keeps_master_copy = True
+    keeps_master_copy = hands_idle_rows_on = True
 
     def layout(self) -> Layout:
         return {"master": Entry(Role.SLOT, Codec("master", Slot()))}
@@ -192,7 +192,7 @@ class dynamic_loss_scale(Wrapper):
     factor: Scalar = hyperparameter(2.0, at_least=1)
     min_scale: Scalar = hyperparameter(1.0, above=0)
 
-    comes_first = skips_steps = True
+    comes_first = skips_steps = hands_idle_rows_on = True
     reads_updates = False
     inner_state_keys = ("inner_state",)
 

@@ -33,16 +33,19 @@ the pipeline ran.
 class Wrapper(Stage, Transform):
     """A stage that runs another transformation.
 
-    A subclass declares its arguments as fields, one of which holds the transformation. It may then
-    override these:
+    A subclass declares its arguments as fields, with the functions of ``rule/fields.py``. One field
+    holds the transformation. ``set_hyperparams`` reaches the numbers of rules, and not a wrapper's.
+    A subclass may override these:
 
     - ``inner_flow``, to give the transformation only some leaves.
     - ``update_stage``, to change the leaves of the ``Flow`` in place, before or after it calls
       ``self.pipeline.update``. ``Leaf`` in ``engine/flow.py`` says how to read and write one. To
       skip some steps, call ``update_if``.
     - ``init_stage``, ``layout`` and ``inner_state_keys``, to keep a state of its own. A dict also
-      needs ``check_stage_state``, and a NamedTuple needs ``state_type``.
+      needs ``check_stage_state``, and a NamedTuple needs ``state_type``. ``reset`` leaves alone the
+      entries that ``layout`` omits. A step count is ``Entry(Role.COUNT)``.
     - The flags of ``Stage``, in ``engine/stage.py``, which tell the engine what the wrapper needs.
+      Its gradients are dense unless it sets ``hands_idle_rows_on``.
     """
 
     inner_field: ClassVar[str] = "inner"

@@ -115,7 +115,8 @@ class sam(Wrapper):
 
     inner_field = "optimizer"
     inner_state_keys = ("opt_state",)
-    hands_examples_on = hands_idle_rows_on = False
+    hands_examples_on = False
+    why_dense = "sam needs the whole array"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -160,7 +161,6 @@ class sam(Wrapper):
         }
 
     def update_stage(self, flow: Flow, state: OptState) -> dict[str, Any]:
-        flow.densify("sam needs the whole array")
         weights = {leaf.path: leaf.weights("sam") for leaf in flow}
         step = self._ascent_and_descent if self.opaque_mode else self._ascent_or_descent
         return {**state, **step(flow, weights, state)}

@@ -57,7 +57,7 @@ class Leaf:
 
     ``values``, ``read`` and ``write`` work on the rows of a sparse update, and on the whole array
     otherwise, so stages need not tell the two apart. They need a leaf that ``resolve`` has been
-    called on.
+    called on. Under catch-up, ``values`` has neither the idle rows' updates nor the ``drift``.
 
     Attributes:
         path: The leaf's keys in the pytree.

@@ -179,9 +179,11 @@ class Pipeline:
         The stages before it rest, so those rows still have an update of zero.
         """
         stage = self.stages[name]
-        if stage.rests or stage.inners() or stage.when_idle is Idle._WAKES:
+        if stage.rests or stage.hands_idle_rows_on or stage.when_idle is Idle._WAKES:
             return
-        if flow.is_lazy or stage.is_lazy:
+        if stage.inners():
+            stage.seen_by(flow).densify(stage.why_dense)
+        elif flow.is_lazy or stage.is_lazy:
             _check_not_densified(stage, flow)
         elif any(leaf.is_sparse for leaf in flow):
             own, reason = stage.acts_on(flow), stage.why_dense

@@ -34,6 +34,9 @@ class Stage:
     keeps_slow_weights: ClassVar[bool] = False
     hands_examples_on: ClassVar[bool] = True
     """Whether a wrapper's inner chains may get per-example gradients."""
+    allows_catch_up: ClassVar[bool] = True
+    """False for a wrapper that hands idle rows on only if its inner chains leave them alone."""
+
     reads_gradients: ClassVar[bool] = True
     """False for a wrapper that passes the leaves inward unread, so they need not be resolved."""
     reads_updates: ClassVar[bool] = True
@@ -92,8 +95,12 @@ class Stage:
 
     @property
     def hands_idle_rows_on(self) -> bool:
-        """Whether a wrapper leaves the rows that have no gradient to its inner chains."""
-        return True
+        """Whether a wrapper is right without ever seeing the update of a row that has no gradient.
+
+        That holds if it only picks the leaves or the steps for its inner chains. Any other wrapper
+        gets dense gradients.
+        """
+        return False
 
     @property
     def reads_loss(self) -> bool:

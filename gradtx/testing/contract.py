@@ -110,3 +110,6 @@ def check_contract(
             check(subject)
         except AssertionError as error:
             raise AssertionError(f"{tx!r} fails {name}. {check.__doc__}\n{error}") from error
+        except Exception as error:
+            error.add_note(f"This was in the check {name}. {check.__doc__}")
+            raise

@@ -27,7 +27,6 @@ class _AsOneExample(Wrapper):
     inner: Any
 
     def update_stage(self, flow: Flow, state: OptState) -> OptState:
-        flow.densify("an example has a dense gradient")
         for leaf in flow:
             leaf.update = leaf.update[None]
         return super().update_stage(flow, state)
@@ -39,7 +38,6 @@ class _WithLoss(Wrapper):
     inner: Any
 
     def update_stage(self, flow: Flow, state: OptState) -> OptState:
-        flow.densify("the loss is constructed from a dense gradient")
         grads = {leaf.path: leaf.values.astype(leaf.dtype) for leaf in flow}
         start = {leaf.path: leaf.weights("the loss") for leaf in flow}
 

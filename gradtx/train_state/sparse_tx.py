@@ -106,7 +106,7 @@ def _rebuilt(
 
 
 def _wrapper_turned_on(stage: Stage, *, judges_values: bool) -> Stage:
-    if not stage.hands_idle_rows_on:
+    if not (stage.hands_idle_rows_on and stage.allows_catch_up):
         return _wrapper_turned_off(stage, f"rows cannot catch up inside {stage.user_facing_name}")
     if not isinstance(stage, Injected):
         return stage.with_inners(functools.partial(_turned_on, judges_values=judges_values))

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -89,10 +90,10 @@ STORED = serialization.msgpack_restore((DATA / "states-1.msgpack").read_bytes())
 @pytest.mark.parametrize("code", STORED, ids=lambda code: code.split("(")[0])
 def test_a_stored_state_of_format_1_resumes(code):
     tx, stored = from_source(code), STORED[code]
-    if "catch_up" in stored["state"]:
+    if "int8" in code:  # Quantizing the moments again would change them.
+        tx = dataclasses.replace(tx, state_dtype=None)
+    if "catch_up" in stored["state"] or "state_dtype" in code:
         state, _ = g.migrate(stored["state"], tx, stored["params"])
-    elif "state_dtype" in code:  # A template has format 3's marker.
-        state = stored["state"]
     else:
         state = serialization.from_state_dict(tx.init(stored["params"]), stored["state"])
     assert_close(run(tx, stored["params"], [tree(4)], state, value=1.0)[0], stored["end"])
