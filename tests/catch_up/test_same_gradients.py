@@ -122,9 +122,9 @@ def test_adam_ends_within_one_percent_of_the_dense_movement(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [g.adamw, g.rowwise_adam])
-def test_adam_variants_that_optax_lacks_end_within_one_percent_of_the_dense_movement(kind):
+def test_adam_variants_that_optax_lacks_end_where_the_dense_run_does(kind):
     want, _ = run(kind(COSINE, eps=1e-2, eps_hat=True), TABLE, dense(GRADS))
-    assert error(flushed(kind(COSINE, eps=1e-2, eps_hat=True, **CATCH_UP))[0], want) < 0.01
+    assert error(flushed(kind(COSINE, eps=1e-2, eps_hat=True, **CATCH_UP))[0], want) < 3e-5
 
 
 @pytest.mark.slow
@@ -134,7 +134,7 @@ def test_dense_and_none_gradients_may_come_between_sparse_ones():
     ]
     want, _ = run(g.adamw(COSINE, weight_decay=0.3), TABLE, dense(grads))
     assert (
-        error(flushed(g.adamw(COSINE, weight_decay=0.3, **CATCH_UP), grads=grads)[0], want) < 0.01
+        error(flushed(g.adamw(COSINE, weight_decay=0.3, **CATCH_UP), grads=grads)[0], want) < 5e-6
     )
 
 
@@ -169,7 +169,7 @@ def test_flush_twice_is_flush_once_and_leaves_dense_leaves_alone_and_training_go
         assert "bias" not in jax.tree_util.keystr(path) or np.array_equal(old, new)
     got, _ = flush(tx, *run(tx, once[0], grads[100:], once[1]))
     want = run_optax(optax.adamw(0.01, weight_decay=0.3), params, grads)
-    assert error(got["table"], want["table"]) < 0.01
+    assert error(got["table"], want["table"]) < 1e-5
     assert_close(got["bias"], want["bias"])
 
 
@@ -275,7 +275,7 @@ def test_a_new_eps_asks_for_a_flush_and_is_right_after_one(wrap):
 @pytest.mark.slow
 def test_betas_whose_idle_steps_hardly_shrink_get_the_dense_result():
     tx = g.adam(0.01, 0.85, 0.85, **CATCH_UP)
-    assert error(flushed(tx)[0], run_optax(optax.adam(0.01, 0.85, 0.85), TABLE, GRADS)) < 0.003
+    assert error(flushed(tx)[0], run_optax(optax.adam(0.01, 0.85, 0.85), TABLE, GRADS)) < 2e-6
     for name, b2 in ("adam", 0.85), ("adam", 0.5), ("adamax", 0.92):
         tx = g.from_config(g.to_config(getattr(g, name)(0.01, 0.9, b2, 0.01, **CATCH_UP)))
         theirs = getattr(optax, name)(0.01, 0.9, b2, 0.01)
@@ -299,7 +299,7 @@ def test_a_rate_after_adam_applies_to_the_missed_steps_too(name):
     (ours, theirs), params = AFTER[name], {"a": TABLE, "b": TABLE}
     tx, grads = g.chain(g.adamw(0.1, **CATCH_UP), ours), [{"a": x, "b": x} for x in GRADS[:40]]
     want = run_optax(optax.chain(optax.adamw(0.1), theirs), params, grads, value=1.0)
-    assert_close(flush(tx, *run(tx, params, grads, value=1.0))[0], want, 1e-4)
+    assert_close(flush(tx, *run(tx, params, grads, value=1.0))[0], want)
 
 
 @pytest.mark.slow

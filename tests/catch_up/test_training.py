@@ -22,10 +22,10 @@ START, BATCHES = problem()
 SHORT = jax.tree.map(lambda x: x[:60], BATCHES)
 # An optimizer from either library, and how far from the dense run it may end.
 CASES = {
-    "momentum": (lambda m, **up: m.sgd(0.5, 0.9, **up), 1e-3),
-    "rmsprop": (lambda m, **up: m.rmsprop(1e-3, momentum=0.9, **up), 1e-3),
-    "adam": (lambda m, **up: m.adam(0.01, **up), 3e-3),
-    "adamw": (lambda m, **up: m.adamw(COSINE, weight_decay=0.1, **up), 3e-3),
+    "momentum": (lambda m, **up: m.sgd(0.5, 0.9, **up), 1e-5),
+    "rmsprop": (lambda m, **up: m.rmsprop(1e-3, momentum=0.9, **up), 1e-5),
+    "adam": (lambda m, **up: m.adam(0.01, **up), 9e-4),
+    "adamw": (lambda m, **up: m.adamw(COSINE, weight_decay=0.1, **up), 2e-4),
 }
 
 
@@ -54,7 +54,7 @@ def test_train_step_ends_where_optaxs_dense_run_does(name, fused):
 @pytest.mark.slow
 def test_on_movielens_the_held_out_error_is_the_dense_one():
     ends = {name: errors[-1] for name, errors in untouched_rows.curves().items()}
-    assert abs(ends["gradtx"] - ends["dense (optax)"]) < 0.0003
+    assert abs(ends["gradtx"] - ends["dense (optax)"]) < 7e-6
     assert ends["lazy"] > ends["dense (optax)"] + 0.02
 
 
@@ -66,7 +66,7 @@ def test_momentum_converges_where_stale_rows_would_diverge():
     step = g.train_step(loss, tx := g.sgd(0.15, 0.9, **CATCH_UP), sparse=True)
     table, rows = jnp.zeros((100, 1)), (jnp.arange(6000) % 100)[:, None]
     carry, _ = lax.scan(lambda x, row: (step(*x, row)[:2], None), (table, tx.init(table)), rows)
-    assert_close(g.flush(tx, *carry)[0], jnp.ones((100, 1)), 1e-3)
+    assert_close(g.flush(tx, *carry)[0], jnp.ones((100, 1)))
 
 
 def momentum(library, **options):

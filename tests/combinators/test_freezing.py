@@ -89,7 +89,7 @@ def test_a_line_search_leaves_a_frozen_leaf_out():
     for _ in range(15):
         state, _ = state.minimize(loss)
     best = np.linalg.lstsq(PARAMS["body"], np.ones((5, 2)))[0].astype("f")
-    assert_close(state.params, {"body": PARAMS["body"], "head": best}, 1e-3)
+    assert_close(state.params, {"body": PARAMS["body"], "head": best})
 
 
 def test_a_nan_in_a_frozen_leaf_skips_no_step_and_is_in_no_metric():

@@ -138,7 +138,7 @@ def test_on_ill_conditioned_least_squares_each_ends_below_half_of_tuned_adams_lo
 def test_a_row_or_a_column_that_never_has_a_gradient_stays(kind):
     grads = [jnp.asarray(normal(n, 7, 3)).at[2].set(0).at[:, 1].set(0) for n in range(4)]
     got, _ = run(kind(1.0), jnp.zeros((7, 3)), grads)
-    assert_close((got[2], got[:, 1]), (jnp.zeros(3), jnp.zeros(7)), 1e-3)
+    assert_close((got[2], got[:, 1]), (jnp.zeros(3), jnp.zeros(7)), 1e-4)
     assert abs(got).max() > 0.5
 
 

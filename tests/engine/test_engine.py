@@ -317,4 +317,4 @@ def test_outside_jit_new_hyperparameters_compile_nothing(caplog):
     with jax.log_compiles():
         got = step(0.3)
     assert not [record for record in caplog.records if "Compiling" in record.getMessage()]
-    assert_close(got["bias"], tree(0)["bias"] - 0.3 * jnp.sign(tree(1)["bias"]), 1e-3)
+    assert_close(got["bias"], tree(0)["bias"] - 0.3 * jnp.sign(tree(1)["bias"]), 1e-4)

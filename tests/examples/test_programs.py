@@ -87,7 +87,7 @@ def test_the_comparison_trains_the_same_model_twice_and_draws_both_curves(capsys
     dense, sparse = np.reshape([*map(float, re.findall(r"RMSE (\S+)", out))], (2, -1))
     assert dense[-1] < dense[0] - 0.05
     np.testing.assert_allclose(sparse, dense, atol=1e-4)
-    assert float(re.search(r"is (\S+)% of", out)[1]) < 0.3
+    assert float(re.search(r"is (\S+)% of", out)[1]) < 0.02
     assert (tmp_path / "both.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -87,7 +87,7 @@ def squared_error(weights, inputs, targets):
 )
 def test_train_step_gives_a_line_search_the_whole_unscaled_loss(tx, options):
     got, _ = trained(squared_error, tx, jnp.zeros(3), 25, INPUTS, TARGETS, **options)
-    assert_close(got, SOLUTION, 1e-3)
+    assert_close(got, SOLUTION, 4e-5)
 
 
 @pytest.mark.slow
@@ -98,7 +98,7 @@ def test_under_pmap_the_line_search_uses_the_loss_of_all_devices():
     state = jax.vmap(tx.init)(weights)
     for _ in range(25):
         weights, state, _ = step(weights, state, INPUTS.reshape(2, 8, 3), TARGETS.reshape(2, 8))
-    assert_close(np.asarray(weights), np.stack([SOLUTION] * 2), 1e-3)
+    assert_close(np.asarray(weights), np.stack([SOLUTION] * 2))
 
 
 @pytest.mark.slow
@@ -109,7 +109,7 @@ def test_lbfgs_finds_a_complex_minimum_and_leaves_frozen_leaves_in_the_loss():
     params = {"z": jnp.zeros(2, complex), "target": jnp.array([1 + 2j, -3j])}
     tx = g.selective_transform(g.lbfgs(), freeze_mask="target")
     got, state = trained(loss, tx, params, 15)
-    assert_close(got["z"], params["target"], 1e-4)
+    assert_close(got["z"], params["target"])
     with pytest.raises(ValueError, match=r"does not see 'target'.*jax\.value_and_grad"):
         g.value_and_grad_from_state(loss)(got, state=state)
 

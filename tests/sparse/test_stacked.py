@@ -223,9 +223,8 @@ def test_a_stored_state_of_stacked_tables_resumes(name):
 @pytest.mark.parametrize("name", ["caught up", "rowwise_adagrad", "int8", "accumulated"])
 def test_a_step_on_stacked_tables_of_format_1_names_migrate(name):
     tx, saved = OPTIMIZERS[name](), stored(1)[name]
-    state = g.MultiStepsState(**saved["state"]) if name == "accumulated" else saved["state"]
     with pytest.raises(ValueError, match=r"gradtx\.migrate"):
-        tx.update(next_gradient(saved), state, saved["params"])
+        tx.update(next_gradient(saved), saved["state"], saved["params"])
 
 
 @pytest.mark.slow
@@ -241,8 +240,12 @@ def test_gradients_that_wait_in_a_format_1_buffer_are_kept():
     tx, saved = OPTIMIZERS["accumulated"](), stored(1)["accumulated"]
     state, report = g.migrate(saved["state"], tx, saved["params"])
     assert all("catch_up" in path for path in report.fresh + report.dropped)
+    # In format 1 a whole table was one row, so momentum also moved the rows with no gradient.
+    waiting = saved["state"]["multi_steps"]["acc_grads"]["t"]["values"][0, :FIELDS].any(-1)
+    trained = waiting | np.asarray(next_gradient(saved)["t"].to_dense()).any(-1)
+    want = np.where(trained[..., None], saved["end"]["t"], saved["params"]["t"])
     for params, own in (saved["params"], state), g.flush(tx, saved["params"], saved["state"]):
-        assert_close(run(tx, params, [next_gradient(saved)], own)[0], saved["end"])
+        assert_close(run(tx, params, [next_gradient(saved)], own)[0]["t"], want)
 
 
 @pytest.mark.exhaustive

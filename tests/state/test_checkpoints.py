@@ -56,9 +56,10 @@ def test_flush_converts_rows_that_have_lagged_for_hundreds_of_steps_in_format_1(
     stored = serialization.msgpack_restore((DATA / "lagging-1.msgpack").read_bytes())
     tx = g.adamw(g.cosine_decay_schedule(0.01, 900), weight_decay=0.1, catch_up=True)
     params, old = stored["params"], stored["state"]
-    for call in lambda: tx.update(params, old, params), lambda: g.migrate(old, tx, params):
-        with pytest.raises(ValueError, match=r"params, state = gradtx\.flush\(tx, params, "):
-            call()
+    with pytest.raises(ValueError, match=r"gradtx\.migrate"):
+        tx.update(params, old, params)
+    with pytest.raises(ValueError, match=r"params, state = gradtx\.flush\(tx, params, "):
+        g.migrate(old, tx, params)
     flushed, state = g.flush(tx, params, old)
     want = replayed_in_numpy(params["t"], old)
     assert_close(flushed["t"], want)

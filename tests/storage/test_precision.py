@@ -114,7 +114,7 @@ def test_narrow_averages_of_the_weights_are_read_back():
     )
     params, state = run(tx, normal(0, 2, 64), [normal(1, 2, 64)])
     assert_close(g.averaged_params(tx, state, params), params, 1e-2)
-    assert_close(g.contrib.schedule_free_eval_params(state, params), params, 1e-2)
+    assert_close(g.contrib.schedule_free_eval_params(state, params), params, 3e-3)
 
 
 @pytest.mark.exhaustive
@@ -170,7 +170,7 @@ def test_loss_scaling_skips_overflows_adapts_and_saves_gradients_that_would_vani
         w, state, (value, _) = step(w, state, size)
         seen.append((round(float(w[0]), 2), float(state["dynamic_loss_scale"]["scale"])))
     assert seen == [(1, 2**14), (0, 2**14), (-1, 2**15)]
-    assert abs(value) < 1e-9
+    assert abs(value) < 4e-12
     assert state["dynamic_loss_scale"]["total_notfinite"] == 1
 
 
@@ -240,4 +240,4 @@ def test_complex_parameters_converge(tx):
     step, state = g.train_step(lambda z: jnp.sum(jnp.abs(z - target) ** 2), tx), tx.init(params)
     for _ in range(400):
         params, state, loss = step(params, state)
-    assert loss < 0.1
+    assert loss < 0.02

@@ -108,7 +108,7 @@ def test_a_table_that_cannot_catch_up_takes_dense_steps_and_the_summary_says_why
     step = table_step(build(g))
     assert not step.sparse
     assert reason in step.reason
-    assert_close(train(create(build(g)), IDS).params, train_dense(build(optax), IDS)[0], 1e-4)
+    assert_close(train(create(build(g)), IDS).params, train_dense(build(optax), IDS)[0])
     with pytest.raises(ValueError, match=r"'table' is in sparse=, but its step would be dense"):
         create(build(g)).minimize(loss, IDS[0], sparse="table")
 
@@ -154,7 +154,7 @@ def test_a_schedule_that_brings_b1_up_to_b2_is_followed_exactly_from_there_on():
         return m.inject_hyperparams(m.adam)(0.01, m.linear_schedule(0.5, 0.97, 3), 0.95, 1e-2)
 
     got = train(create(build(g)), IDS).params
-    assert distance(got, train_dense(build(optax), IDS)[0]) < 0.003
+    assert distance(got, train_dense(build(optax), IDS)[0]) < 2e-6
 
 
 @pytest.mark.usefixtures("standard_promotion")
@@ -181,7 +181,7 @@ def test_optaxs_optimizers_get_the_loss_that_they_ask_for(build):
 
     for ids in IDS[:3]:
         params, opt_state = step(params, opt_state, ids)
-    assert_close(train(create(tx), IDS[:3]).params, params, 1e-4)
+    assert_close(train(create(tx), IDS[:3]).params, params)
 
 
 @pytest.mark.usefixtures("standard_promotion")

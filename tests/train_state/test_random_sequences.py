@@ -86,7 +86,7 @@ class Runs:
 
     def evaluate(self):
         ids = np.arange(64, dtype=np.int32)
-        assert_close(self.state.evaluate(loss, ids), loss(self.params, ids), 1e-3)
+        assert_close(self.state.evaluate(loss, ids), loss(self.params, ids), 4e-5)
 
     def edit_a_row(self):
         row = self.rng.randrange(8)
@@ -125,5 +125,5 @@ def test_any_sequence_follows_dense_training(seed):
     runs.steps()
     runs.keep_the_weights()
     for got, want in runs.kept:
-        assert distance(got, want) < 0.003
-        assert_close(got["head"], want["head"], 1e-3)
+        assert distance(got, want) < 1e-4
+        assert_close(got["head"], want["head"])

@@ -89,7 +89,7 @@ def test_a_rounding_key_changes_the_noise_of_bfloat16_weights_and_does_not_reach
         for n in range(20):
             key = jax.random.key(n) if rounds else None
             weights, state, _ = step(weights, state, key=1.0, rounding_key=key)
-        assert_close(weights.astype("f").mean(), jnp.float32(0.98), 1e-3)
+        assert_close(weights.astype("f").mean(), jnp.float32(0.98), 4e-4)
         ends.append(weights)
     assert jnp.mean(ends[0] != ends[1]) > 0.5
 
@@ -119,7 +119,7 @@ def test_microbatches_give_the_whole_batchs_step(rows, ids, fused):
     got = trained(g.sgd(0.1, 0.9, catch_up=True), sparse="table", microbatches=3, fused=fused)
     with jax.enable_x64(), jax.numpy_dtype_promotion("standard"):
         want = trained(optax.sgd(0.1, 0.9))
-    assert_close(got, want, 2e-5 if ids < 100 else 1e-3)  # 40,000 terms are summed in float32.
+    assert_close(got, want, 2e-5 if ids < 100 else 4e-4)  # 40,000 terms are summed in float32.
 
 
 @pytest.mark.slow

@@ -58,4 +58,4 @@ def test_an_example_with_a_nan_is_not_added_unclipped():
 def test_muon_keeps_the_direction_of_a_huge_gradient(size):
     tx, grad = g.contrib.scale_by_muon(), jnp.array([[1.0, 0], [10, 0]])
     huge, plain = (tx.update(x * grad, tx.init(grad))[0] for x in (size, 1.0))
-    np.testing.assert_allclose(huge, plain, rtol=1e-4)
+    np.testing.assert_allclose(huge, plain, rtol=5e-6)

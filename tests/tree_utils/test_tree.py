@@ -148,7 +148,7 @@ def test_set_and_map_params_decode_and_encode_narrow_slots(dtype):
         g.tree_map_params(tx, lambda x: 4 * x, state),
     ):
         assert jax.tree.map(jax.typeof, changed) == jax.tree.map(jax.typeof, state)
-        np.testing.assert_allclose(g.tree.get(changed, "nu")["w"], 4 * nu["w"], 0.01)
+        np.testing.assert_allclose(g.tree.get(changed, "nu")["w"], 4 * nu["w"], 1e-6)
 
 
 @pytest.mark.parametrize("lib", [g, optax], ids=["ours", "optax's"])
@@ -183,7 +183,7 @@ def test_map_params_reaches_each_slot_under_masks(tx, lib):
 def test_a_stage_is_read_and_written_as_optaxs_class():
     tx = g.adam(0.1, state_dtype="bfloat16")
     _, state = run(tx, jnp.zeros(2), [jnp.full(2, 5.0)])
-    assert_close(g.tree.get(state, "ScaleByAdamState").mu, jnp.full(2, 0.5), 2**-8)
+    assert_close(g.tree.get(state, "ScaleByAdamState").mu, jnp.full(2, 0.5), 0)
     theirs = optax.ScaleByAdamState(jnp.int32(7), jnp.full(2, 2.0), jnp.full(2, 4.0))
     same = g.tree.set(state, **theirs._asdict())["scale_by_adam"]
     assert_equal(g.tree.set(state, ScaleByAdamState=theirs), {**state, "scale_by_adam": same})
@@ -198,7 +198,7 @@ def test_codes_are_not_cast_and_migrate_converts_them():
     with pytest.raises(ValueError, match=r"encoded in a narrow format.*migrate"):
         g.tree.cast_like(state, jax.tree.map(np.float32, state))
     wide = g.migrate(state, g.adam(0.1), jnp.zeros(2))[0]
-    assert_close(wide["scale_by_adam"]["mu"], jnp.full(2, 0.5), 2**-8)
+    assert_close(wide["scale_by_adam"]["mu"], jnp.full(2, 0.5), 0)
 
 
 @pytest.mark.exhaustive

@@ -54,7 +54,7 @@ def check_next_steps(run, tx, state):
     stacked = jax.tree.map(lambda *xs: np.stack(xs), *grads)
     history = jax.device_get(jax.lax.scan(step, (as_flax(run["params"]), state), stacked)[1])
     for done, want in run["after"].items():
-        assert_close(jax.tree.map(lambda x, n=int(done): x[n - 1], history), as_flax(want), 5e-5)
+        assert_close(jax.tree.map(lambda x, n=int(done): x[n - 1], history), as_flax(want), 4e-6)
 
 
 @g.register
