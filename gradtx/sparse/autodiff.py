@@ -26,7 +26,7 @@ from gradtx.sparse.rows import (
 )
 from gradtx.sparse.tracing import terms
 from gradtx.sparse.tracing.blame import why_dense
-from gradtx.sparse.tracing.values import Rows, Value, depth_for
+from gradtx.sparse.tracing.values import Rows, Value, depth_for, is_zero
 
 
 def value_and_grad(
@@ -102,11 +102,13 @@ def differentiated(
             raise ValueError(f"{quote(path)} is in sparse=, but is not a real or complex array.")
         output, gradients = call.differentiate(find_rows=sparse is not False)
         grads: dict[Path, Array | SparseRows] = {}
+        has_no_ids = any(map(is_zero, gradients.values())) and call.may_have_no_ids()
         for path, gradient in gradients.items():
             rows = None
             if path in named or sparse is True:
-                # A table that catches up stays sparse in a step that does not read it.
-                is_table = path in named or path in call.substituted
+                # A table stays sparse in a step that does not read it: under lazy, dense zeros
+                # would move every row.
+                is_table = has_no_ids or path in named or path in call.substituted
                 rows = _as_rows(gradient, guess_depth(gradient.shape) if is_table else 0)
             if path in named and rows is None:
                 raise ValueError(

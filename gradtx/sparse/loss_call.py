@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.base import dtypes
+from gradtx.base import dtypes, jax_internals
 from gradtx.base.aliases import PyTree
 from gradtx.base.jax_internals import Tracer, is_traced
 from gradtx.base.paths import Leaves, Path
@@ -80,6 +80,14 @@ class LossCall:
     def reads_stored_rows(self) -> bool:
         """Returns whether the loss was traced, and read no table through ``up_to_date``."""
         return self._traced is not None and not substitution.reads_a_substitute(self._traced)
+
+    def may_have_no_ids(self) -> bool:
+        """Returns whether a lookup may have had no ids, which JAX turns into an empty array."""
+        if self._traced is None:
+            given = jax.tree.leaves((self.args, self.kwargs))
+            return any(dtypes.is_kind(x, jnp.integer) and 0 in dtypes.shape_of(x) for x in given)
+        made = (x.aval for eqn in jax_internals.equations(self._traced) for x in eqn.outvars)
+        return any(dtypes.is_trainable(x) and 0 in dtypes.shape_of(x) for x in made)
 
     def _trace_both_passes(self, primals: list[Array]) -> tuple[Any, list[Value]]:
         outputs: list[Any] = []

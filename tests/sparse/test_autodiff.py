@@ -251,15 +251,36 @@ def test_tables_of_any_rank_and_a_learned_scale_work():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_a_table_that_gets_no_ids_has_a_zero_gradient_that_is_sparse_if_it_is_named(wrap):
+def test_a_table_that_gets_no_ids_has_no_rows(wrap):
     def loss(p, ids):
         return p["a"][ids].sum() + linen(p["b"] * 2, ids).sum() + p["stack"][0, ids, 1:].sum()
 
     params = {"a": TABLE, "b": TABLE, "stack": jnp.ones((2, 7, 3))}
-    zeros = jax.tree.map(jnp.zeros_like, params)
-    jax.tree.map(np.testing.assert_array_equal, wrap(gradtx.grad(loss))(params, IDS[:0]), zeros)
-    grads = wrap(gradtx.grad(loss, sparse="*"))(params, IDS[:0])
+    grads = wrap(gradtx.grad(loss))(params, IDS[:0])
     assert [(x.indices.size, x.num_rows) for x in grads.values()] == [(0, 7), (0, 7), (0, (2, 7))]
+
+
+def test_no_ids_are_noticed_in_a_closure_and_otherwise_an_unused_leaf_is_dense():
+    @jax.jit
+    def gradients(params, ids):
+        return gradtx.grad(lambda p: p["a"][ids].sum() + p["a"][0, 1:].sum())(params)
+
+    for ids, want in (IDS[:0], True), (IDS, False):
+        assert is_rows(gradients({"a": TABLE, "idle": TABLE}, ids)["idle"]) == want
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_an_empty_batch_moves_no_row_of_a_lazy_table(accumulates):
+    tx = gradtx.lazy(gradtx.adam(0.1))
+    tx = gradtx.MultiSteps(tx, 1, max_rows={"t": 8}) if accumulates else tx
+    state = gradtx.TrainState.create(params={"t": jnp.ones((50, 4))}, tx=tx)
+
+    def loss(params, ids):
+        return jnp.sum(params["t"][ids] ** 2)
+
+    for ids in [1], []:
+        state, _ = state.minimize(loss, np.int32(ids))
+        np.testing.assert_allclose(state.params["t"][:2, 0], [1, 0.9], 1e-6)
 
 
 def unrolled(step):
