@@ -15,7 +15,7 @@ from gradtx.backends.program import Program, Trace, label_of, size_of, traced
 from gradtx.base import jax_internals, jaxprs
 from gradtx.base.jaxprs import Node
 from gradtx.engine.backend import Backend
-from gradtx.engine.leaf_step import COEFFICIENT, LeafArrays, LeafStep, split_by_row
+from gradtx.engine.leaf_step import COEFFICIENT, Goal, LeafArrays, LeafStep, split_by_row
 from gradtx.engine.rule_step import GUARDED, RuleStep
 from gradtx.sparse import indexing
 from gradtx.sparse.fence import computed_apart, fence
@@ -181,6 +181,8 @@ def _write_back(step: LeafStep, leaf: _Leaf, outputs: _Leaf) -> _Leaf:
     if not isinstance(rows := leaf.update, SparseRows):
         return outputs
     ids, depth = rows.indices, depth_of(rows)
+    if step.goal is Goal.READ and leaf.bags:
+        return LeafArrays(leaf.bags.pooled(ids, outputs.update))
     if outputs.slots and (len(ids) < row_count(rows.num_rows) or depth > 1):
         outputs = fence(outputs)
 

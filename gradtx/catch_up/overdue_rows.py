@@ -17,11 +17,13 @@ from gradtx.sparse import indexing
 from gradtx.sparse.indexing import PADDING, Shape
 from gradtx.sparse.rows import (
     SparseRows,
+    bags_of,
     coalesced_rows,
     depth_of,
     is_coalesced,
     plain_rows,
     row_count,
+    set_bags,
 )
 
 _THREAD_PARTS = 16
@@ -65,6 +67,8 @@ def add_overdue_rows(
         return new if leaf.drift is None else new.coalesce()
 
     leaf.update = with_zeros(rows.values)
+    if (bags := bags_of(rows)) and leaf.drift is None:
+        set_bags(leaf.update, bags.padded(len(overdue)))
     leaf.drift = None if leaf.drift is None else with_zeros(leaf.drift).values
 
 

@@ -19,6 +19,7 @@ from gradtx.engine.backend import Backend
 from gradtx.engine.flow import Leaf
 from gradtx.engine.leaf_step import Goal, LeafArrays, LeafStep
 from gradtx.sparse import indexing
+from gradtx.sparse.bags import Bags
 from gradtx.sparse.fence import computed_apart
 from gradtx.sparse.rows import zero_rows
 from gradtx.storage.weights import rounded
@@ -40,20 +41,28 @@ class View:
     stored: Array
     backend: Callable[[], Backend]
 
-    def rows(self, ids: Array, depth: int) -> Array | None:
+    def saves_work(self, ids: Array, depth: int) -> bool:
+        """Returns whether the leaf has more rows than there are ids."""
+        return indexing.is_known_greater(
+            math.prod(dtypes.shape_of(self.stored)[:depth]), ids.shape[0]
+        )
+
+    def rows(self, ids: Array, depth: int, bags: Bags | None = None) -> Array | None:
         """Returns the caught-up rows at ``ids``, or ``None`` if the whole leaf must be read.
 
         ``ids`` is a vector of valid ids or padding, and may have repeats. ``depth`` is the number
-        of leading axes that an id indexes.
+        of leading axes that an id indexes. With ``bags``, it returns the sum of each, or ``None``
+        if each row must first be rounded.
         """
         shape, dtype = dtypes.shape_of(self.stored), dtypes.dtype_of(self.stored)
-        if depth > 2 or not indexing.is_known_greater(math.prod(shape[:depth]), ids.shape[0]):
+        if depth > 2 or not self.saves_work(ids, depth) or (bags and bags.rows.dtype != dtype):
             return None
         # Keeps the computation of the ids out of the kernel, so that all tables can share one.
         ids = computed_apart(ids)
         if not (leaf := self.lagging.in_rows(self.leaf, zero_rows(ids, shape, depth, dtype))):
             return None
         step, arrays = self.lagging.step_without_rules([leaf], Goal.READ), self.lagging.arrays(leaf)
+        arrays = arrays._replace(bags=bags)
         read = jit_if_reusable(_row_reader(self.backend), step.all_rules)
         return _run_without_gradient(
             lambda step, arrays, *noise: _as_stored(read(step, arrays), dtype, *noise),
@@ -92,7 +101,11 @@ def _as_stored(weights: Array, dtype: DType, seed: Array | None, ids: Array | No
 
 @functools.cache
 def _row_reader(backend: Callable[[], Backend]) -> Callable[[LeafStep, LeafArrays[Array]], Array]:
-    return lambda step, arrays: backend().run(step, [arrays])[0].update.values
+    def read(step: LeafStep, arrays: LeafArrays[Array]) -> Array:
+        rows = backend().run(step, [arrays])[0].update
+        return rows if arrays.bags else rows.values
+
+    return read
 
 
 def _read_whole(

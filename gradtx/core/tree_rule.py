@@ -19,6 +19,9 @@ class TreeRule(Transform):
     """
 
     when_idle: ClassVar[Idle] = Idle.UNKNOWN
+    reads_only_the_norm: ClassVar[bool] = False
+    """Whether ``transform`` only calls ``joint_norm`` and ``Flow.scale``, and reads no leaf."""
+
     reads_loss: ClassVar[bool] = False
     reads_objective: ClassVar[bool] = False
     takes_examples: ClassVar[bool] = False

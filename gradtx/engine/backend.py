@@ -1,11 +1,12 @@
 """``Backend``: all that the engine asks of the code that executes a step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from jax import Array
 
 from gradtx.base.paths import Path
 from gradtx.engine.leaf_step import LeafArrays, LeafStep
+from gradtx.sparse.bags import Lookup
 from gradtx.sparse.rows import SparseRows
 
 
@@ -24,8 +25,12 @@ class Backend:
         """Sums the values of repeated ids."""
         return rows.coalesce()
 
-    def lookup(self) -> Callable[[Array, Array], Array | None] | None:
-        """Returns a faster ``table[ids]`` for the loss, if any. It may decline with ``None``."""
+    def lookup(self) -> Lookup | None:
+        """Returns a faster way for the loss to look rows up, if there is one."""
+        return None
+
+    def with_the_same_norm(self, rows: SparseRows) -> Array | None:
+        """Returns any array with the rows' norm, if that is cheaper than coalescing them."""
         return None
 
     def bypassed(self, paths: Sequence[Path], reason: str) -> None:

@@ -167,7 +167,8 @@ class Leaf:
     def arrays(self, slots: Mapping[str, Arrays], **more: Any) -> LeafArrays[Array]:
         """Returns the leaf and its slots in the form that back ends take."""
         param, rounded = (None if x is None else jnp.asarray(x) for x in (self.param, self.rounded))
-        return LeafArrays(self.update, slots, param, self.drift, rounded, **more)
+        bags = self.update._bags if self.is_sparse else None
+        return LeafArrays(self.update, slots, param, self.drift, rounded, bags=bags, **more)
 
     def follow_edits(self) -> None:
         """Takes the user's edits into the whole master copy, for stages that read ``param``."""
@@ -279,12 +280,15 @@ class Flow:
     def resolve(self) -> None:
         """Coalesces rows and does any pending work, for a stage that reads the updates."""
         for leaf in self:
-            if leaf.is_sparse and not is_coalesced(leaf.update):
-                leaf.update = self.backend.coalesce(leaf.update, leaf.path)
-            leaf.resolve()
+            self.resolve_leaf(leaf)
+
+    def resolve_leaf(self, leaf: Leaf) -> None:
+        if leaf.is_sparse and not is_coalesced(leaf.update):
+            leaf.update = self.backend.coalesce(leaf.update, leaf.path)
+        leaf.resolve()
 
     def scale(self, *factors: Array) -> None:
-        """Has the next run multiply every update by these factors. The flow must be resolved."""
+        """Has the next run multiply every update by these factors. No other work may be pending."""
         pending = LeafStep(factors=factors)
         for leaf in self:
             leaf.pending = pending

@@ -21,6 +21,7 @@ from gradtx.engine.rule_step import STATIC, Position, RuleStep
 from gradtx.rule.slots import CLOCK, Arrays, Shape
 from gradtx.rule.step import Step
 from gradtx.sparse import indexing
+from gradtx.sparse.bags import Bags
 from gradtx.sparse.rows import SparseRows, depth_of, leading_sizes
 from gradtx.storage.codec import SCALES, Format
 from gradtx.storage.rounding import element_index
@@ -69,6 +70,8 @@ class LeafArrays(NamedTuple, Generic[T]):
         rounded: If ``param`` is a master copy, the model's parameter, which may have been edited.
         history: The flat table in which catch-up looks up each row's coefficients.
         seed: The seed for rounding the new parameter, if it is narrow.
+        bags: The bags of a sparse gradient, which a back end may read in place of its values. For
+            ``Goal.READ``, the bags over which to sum the rows. The result is then an array.
         indices: From ``LeafStep.inputs``: each element's flat index in its whole slot, which seeds
             stochastic rounding. There is one array for each set of axes that a narrow slot keeps.
         real_rows: From ``LeafStep.inputs``: which rows of a sparse step are not padding.
@@ -81,6 +84,7 @@ class LeafArrays(NamedTuple, Generic[T]):
     rounded: T | None = None
     history: T | None = None
     seed: T | None = None
+    bags: Bags | None = None
     indices: Mapping[Shape, T] = {}
     real_rows: T | None = None
 
@@ -198,6 +202,7 @@ class LeafStep:
             param=param,
             rounded=rounded,
             seed=None,
+            bags=None,
             indices={axes: element_index([grad.shape[x] for x in axes], ids) for axes in coded},
             real_rows=None if ids is None else ids != indexing.PADDING,
         )

@@ -13,9 +13,18 @@ from gradtx.rule.arithmetic import root, square
 
 
 def joint_norm(flow: Flow) -> tuple[Array, Array]:
-    """Returns ``(unit, size)``: the global norm is ``size / unit``, which itself may overflow."""
+    """Returns ``(unit, size)``: the global norm is ``size / unit``, which itself may overflow.
+
+    The flow need not be resolved, and has no pending work afterward.
+    """
+    arrays = []
+    for leaf in flow:
+        is_raw = leaf.is_sparse and leaf.pending is None and leaf.enabled is None
+        if (array := flow.backend.with_the_same_norm(leaf.update) if is_raw else None) is None:
+            flow.resolve_leaf(leaf)
+        arrays.append(leaf.values if array is None else array)
     split = tuple(map(flow.split_of, flow))
-    return scaled_norm([leaf.values for leaf in flow], jnp.zeros((), flow.real_dtype), split)
+    return scaled_norm(arrays, jnp.zeros((), flow.real_dtype), split)
 
 
 @jax.jit(static_argnums=2)

@@ -122,6 +122,10 @@ class RuleStage(Stage):
         return self.needs == "tree" or self.rule._runs_alone()
 
     @property
+    def reads_gradients(self) -> bool:  # type: ignore[override]
+        return not self.rule.reads_only_the_norm
+
+    @property
     def reads_loss(self) -> bool:
         return self.needs == "tree" and self.rule.reads_loss
 

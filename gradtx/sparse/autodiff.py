@@ -18,15 +18,17 @@ from gradtx.sparse.indexing import check_fits_32_bits, guess_depth, zero_padding
 from gradtx.sparse.loss_call import AsInput, LossCall
 from gradtx.sparse.rows import (
     SparseRows,
+    keeping_bags,
     num_rows_of,
     plain_rows,
+    pooled_rows,
     row_count,
     sealed,
     set_from_stored_rows,
 )
 from gradtx.sparse.tracing import terms
 from gradtx.sparse.tracing.blame import why_dense
-from gradtx.sparse.tracing.values import Rows, Value, depth_for, is_zero
+from gradtx.sparse.tracing.values import Rows, Spread, Value, depth_for, is_zero
 
 
 def value_and_grad(
@@ -117,7 +119,7 @@ def differentiated(
                 )
             grads[path] = gradient.array if rows is None else rows
         if any(isinstance(x, SparseRows) for x in grads.values()):
-            output, grads = fence((output, grads))
+            output, grads = keeping_bags(fence, (output, grads))
             if as_input is None:
                 stored = call.reads_stored_rows()
                 rows_of = {path: x for path, x in grads.items() if isinstance(x, SparseRows)}
@@ -270,5 +272,9 @@ def _as_rows(gradient: Value, depth_if_empty: int) -> SparseRows | None:
     if depth > 1 and not (depth == 2 < len(shape)):
         return None
     ids = term.ids.get()
+    if isinstance(term.values, Spread):
+        return pooled_rows(
+            ids, term.values.bags.get(), num_rows_of(shape, depth), gradient.aval.dtype
+        )
     # Padding may hold NaN, which would trip a user's check that the gradient is finite.
     return plain_rows(ids, zero_padding(ids, term.values.get()), num_rows_of(shape, depth))

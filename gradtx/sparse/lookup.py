@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from typing import Literal, SupportsIndex
+from typing import Any, Literal, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,14 @@ from jax import Array
 
 from gradtx.base import dtypes, meshes
 from gradtx.sparse import indexing
-from gradtx.sparse.indexing import AnyArray, ArrayOrList
+from gradtx.sparse.indexing import AnyArray, ArrayOrList, per_row
 
 
 def lookup(
     table: Array | np.ndarray,
     ids: ArrayOrList,
     *,
+    offsets: ArrayOrList | None = None,
     padding_id: SupportsIndex | None = -1,
     weights: ArrayOrList | None = None,
     combine: Literal["sum", "mean"] | None = None,
@@ -28,7 +30,8 @@ def lookup(
     Use it when sequences or bags of ids are padded to one length. A padding id reads zeros, does
     not count in a mean, and trains no row. In ``table[ids]``, by contrast, ``-1`` reads and trains
     the last row. ``lookup`` covers PyTorch's ``Embedding(padding_idx=...)``, and the sum and mean
-    modes of ``EmbeddingBag``. A bag is the last axis of ``ids``:
+    modes of ``EmbeddingBag``. A bag is the last axis of ``ids``, or with ``offsets`` a
+    slice of them:
 
         rows = weights * table[ids]    # zeros where ids == padding_id
         combine="sum":  sum(rows over the bag)
@@ -40,6 +43,10 @@ def lookup(
         table: A float array with one row for each id.
         ids: Integers of any shape. An id that is neither a row nor padding raises an error. Under
             ``jit`` it reads NaN instead, and trains no row.
+        offsets: For ragged bags, where each starts in a flat ``ids``, and then where the last one
+            ends: bag ``n`` is ``ids[offsets[n]:offsets[n + 1]]``. Ids in no bag are padding. It
+            needs ``combine``. Offsets that fall or lie outside ``ids`` raise an error, or under
+            ``jit`` make the whole result NaN.
         padding_id: The id that marks padding, or ``None`` if there is no padding.
         weights: A factor for each id, with the shape of ``ids``. By default all are 1. The weights
             of padding are ignored.
@@ -48,12 +55,14 @@ def lookup(
 
     Returns:
         An array of the table's dtype. Its shape is ``ids.shape + table.shape[1:]``, or with
-        ``combine``, ``ids.shape[:-1] + table.shape[1:]``.
+        ``combine``, ``ids.shape[:-1] + table.shape[1:]``. With ``offsets`` it has
+        ``len(offsets) - 1`` rows.
 
     Raises:
-        TypeError: If ``table`` is not a float array, or ``ids`` or ``padding_id`` are not integers.
+        TypeError: If ``table`` is not a float array, or ``ids``, ``offsets`` or ``padding_id`` are
+            not integers.
         ValueError: If a concrete id is outside the table, ``weights`` has the wrong shape, or
-            ``combine`` is invalid.
+            ``combine`` or ``offsets`` is invalid.
 
     Examples:
         Average two padded bags. The first has rows 0 and 2, and the second is empty.
@@ -64,13 +73,21 @@ def lookup(
         >>> print(gradtx.lookup(table, bags, combine="mean"))
         [[2.5 2.5]
          [0.  0. ]]
+
+        Sum a bag of two ids and a bag of one.
+
+        >>> print(gradtx.lookup(table, [0, 2, 1], offsets=[0, 2, 3], combine="sum"))
+        [[5. 5.]
+         [2. 2.]]
     """
     ids = indexing.as_ids(ids)
     _check_arguments(table, ids, weights, combine)
     is_real = _is_not_padding(ids, padding_id)
+    segments = None if offsets is None else _Segments(indexing.as_ids(offsets), ids, combine)
+    is_real = is_real & segments.holds if segments else is_real
     inside = indexing.in_table(ids, table.shape[0])
     if (
-        indexing.is_concrete(ids)
+        indexing.is_concrete(is_real)
         and (outside := np.asarray(ids)[np.asarray(is_real & ~inside)]).size
     ):
         raise ValueError(
@@ -78,18 +95,67 @@ def lookup(
             f"is {padding_id}. Ids must be in [0, {table.shape[0]}), or padding."
         )
     rows = _gather_or_zeros(jnp.asarray(table), ids, jnp.asarray(is_real & inside))
-    rows = jnp.where(indexing.per_row(jnp.asarray(is_real & ~inside), rows.ndim), jnp.nan, rows)
+    is_stray = jnp.asarray(is_real & ~inside)
     if weights is None and combine is None:
-        return rows
+        return jnp.where(per_row(is_stray, rows.ndim), jnp.nan, rows)
     wide = dtypes.wide(rows.dtype, dtypes.dtype_of(weights) or rows.dtype)
     factors = jnp.where(is_real, jnp.asarray(1 if weights is None else weights).astype(wide), 0)
-    result = rows.astype(wide) * indexing.per_row(factors, rows.ndim)
+    # Nothing else may stand between the lookup and the sum, or grad would not see the bags.
+    result = (
+        rows.astype(wide) if weights is None else rows.astype(wide) * per_row(factors, rows.ndim)
+    )
     if combine:
-        result = result.sum(ids.ndim - 1)
+        total = segments.sum if segments else functools.partial(jnp.sum, axis=ids.ndim - 1)
+        result, is_stray = total(result), total(is_stray.astype(jnp.int32)) > 0
+        is_stray = is_stray | ~segments.are_valid if segments else is_stray
     if combine == "mean":
-        total = indexing.per_row(factors.sum(-1), result.ndim)
-        result = jnp.where(total == 0, 0 * result, result / jnp.where(total == 0, 1, total))
-    return result.astype(rows.dtype)
+        size = per_row(total(factors), result.ndim)
+        result = jnp.where(size == 0, 0 * result, result / jnp.where(size == 0, 1, size))
+    return (result + per_row(jnp.where(is_stray, jnp.nan, 0).astype(wide), result.ndim)).astype(
+        rows.dtype
+    )
+
+
+class _Segments:
+    """Ragged bags of a flat vector of ids.
+
+    Attributes:
+        holds: Which of the ids are in a bag.
+        are_valid: Whether the offsets never fall, and lie within the ids.
+    """
+
+    def __init__(self, offsets: AnyArray, ids: AnyArray, combine: str | None) -> None:
+        if not jnp.issubdtype(offsets.dtype, jnp.integer):
+            raise TypeError(f"lookup: offsets must be integers, got {offsets.dtype}.")
+        if ids.ndim != 1 or offsets.ndim != 1 or not offsets.size:
+            raise ValueError(
+                f"lookup: with offsets, ids must be flat, and offsets must be a vector with one "
+                f"entry more than there are bags. They have shapes {ids.shape} and {offsets.shape}."
+            )
+        if not combine:
+            raise ValueError("lookup: offsets make bags, so pass combine='sum' or combine='mean'.")
+        self.count, size = offsets.shape[0] - 1, ids.shape[0]
+        library: Any = np if (is_known := indexing.is_concrete(offsets)) else jnp
+        offsets = library.asarray(offsets)
+        is_inside = indexing.in_table(offsets, size + 1)
+        self.are_valid = library.all(is_inside) & library.all(offsets[1:] >= offsets[:-1])
+        if is_known and not self.are_valid:
+            raise ValueError(
+                f"lookup: offsets must never fall, and must be in [0, {size}] for {size} ids, got "
+                f"{np.array2string(offsets, threshold=12)}. For bags of these lengths, pass "
+                "offsets=np.cumsum([0, *lengths])."
+            )
+        starts = library.where(is_inside, offsets, 0).astype(np.int32)
+        count_at: Any = (
+            np.bincount if is_known else functools.partial(jnp.bincount, length=size + 1)
+        )
+        started = count_at(starts, minlength=size + 1).astype(np.int32)
+        index = library.cumsum(started[:size], dtype=np.int32) - 1
+        self.holds = (index >= 0) & (index < self.count) & self.are_valid
+        self.index = library.where(self.holds, index, indexing.PADDING)
+
+    def sum(self, values: Array) -> Array:
+        return jax.ops.segment_sum(values, jnp.asarray(self.index), self.count)
 
 
 def _gather_or_zeros(table: Array, ids: AnyArray, wanted: Array) -> Array:

@@ -20,6 +20,7 @@ from gradtx.base import dtypes, meshes
 from gradtx.base.aliases import ArrayLike, DType, PyTree
 from gradtx.base.paths import Atom
 from gradtx.sparse import indexing, sealing
+from gradtx.sparse.bags import Bags
 from gradtx.sparse.duplicates import sum_duplicates
 from gradtx.sparse.indexing import AnyArray, ArrayOrList
 
@@ -94,6 +95,9 @@ class SparseRows(Atom):
     # Whether `grad` is known to have read the table without `up_to_date`. If so, an optimizer that
     # catches up refuses the gradient, which was taken at stale weights.
     _from_stored_rows: bool = False
+    # If the values are known to be `_bags.spread()`, a kernel can read those far fewer rows. They
+    # are not part of the pytree, so any tree code that could change the values forgets them.
+    _bags: Bags | None = None
 
     __array_ufunc__ = None  # Makes NumPy defer to __radd__ for `table + rows`.
 
@@ -367,6 +371,39 @@ def coalesced_rows(ids: Array, values: Array, num_rows: NumRows) -> SparseRows:
     return _unchecked_rows(ids, values, num_rows, ids.shape, ids)
 
 
+def pooled_rows(ids: Array, bags: Bags, num_rows: NumRows, dtype: DType) -> SparseRows:
+    """Builds ``plain_rows`` from the gradient of each bag."""
+    values = indexing.zero_padding(ids, bags.spread()).astype(dtype)
+    return set_bags(plain_rows(ids, values, num_rows), bags)
+
+
+def bags_of(grad: object) -> Bags | None:
+    return grad._bags if isinstance(grad, SparseRows) else None
+
+
+def set_bags(rows: SparseRows, bags: Bags | None) -> SparseRows:
+    """Sets them in place, so ``rows`` must be a new object that nothing else refers to."""
+    object.__setattr__(rows, "_bags", bags)
+    return rows
+
+
+def keeping_bags(change: Callable[[Any], Any], tree: PyTree) -> PyTree:
+    """Returns ``change(tree)``, for a function that changes no value, such as a fence.
+
+    In place of ``SparseRows`` that have bags, the function gets their ids and bags.
+    """
+    leaves, structure = jax.tree.flatten(tree, is_rows)
+    new = change([x if bags_of(x) is None else (x.indices, x._bags) for x in leaves])
+    pairs = zip(leaves, new, strict=True)
+    return jax.tree.unflatten(
+        structure,
+        [
+            y if bags_of(x) is None else pooled_rows(y[0], y[1], x.num_rows, x.dtype)
+            for x, y in pairs
+        ],
+    )
+
+
 def zero_rows(ids: Array, shape: tuple[int, ...], depth: int, dtype: DType) -> SparseRows:
     """Builds a zero gradient at coalesced ids, to catch rows up without training them."""
     values = jnp.zeros((len(ids), *shape[depth:]), dtypes.wide(dtype))
@@ -382,12 +419,14 @@ def with_values(rows: SparseRows, values: Array) -> SparseRows:
 def sealed(rows: SparseRows) -> SparseRows:
     """Seals the ids, as rows need before they are returned to the user."""
     ids = sealing.seal(rows.indices, row_count(rows.num_rows))
-    return _unchecked_rows(ids, rows.values, rows.num_rows, rows._distinct, rows.indices)
+    new = _unchecked_rows(ids, rows.values, rows.num_rows, rows._distinct, rows.indices)
+    return set_bags(new, rows._bags)
 
 
 def unsealed(rows: SparseRows) -> SparseRows:
     """Validates the user's rows, and returns them with flat, clean ids that are not sealed."""
-    return (coalesced_rows if is_coalesced(rows) else plain_rows)(*rows.flat(), rows.num_rows)
+    new = (coalesced_rows if is_coalesced(rows) else plain_rows)(*rows.flat(), rows.num_rows)
+    return set_bags(new, rows._bags)
 
 
 def was_read_without_catch_up(grad: object) -> bool:
@@ -420,7 +459,7 @@ def _set_fields(rows: SparseRows, *values: object) -> None:
         object.__setattr__(rows, field.name, value)
 
 
-_FIELDS = dataclasses.fields(SparseRows)[:-1]
+_FIELDS = dataclasses.fields(SparseRows)[:-2]
 
 
 def _checked_num_rows(num_rows: Any) -> NumRows:

@@ -37,10 +37,11 @@ from gradtx.interop.mutation import without_changes
 from gradtx.line_search.line import Objective
 from gradtx.rule.fields import as_count
 from gradtx.sparse.autodiff import differentiated
+from gradtx.sparse.bags import Bags
 from gradtx.sparse.collective import AxisName, reduced
 from gradtx.sparse.indexing import Shape
 from gradtx.sparse.loss_call import check_loss, loss_and_aux
-from gradtx.sparse.rows import SparseRows, densified, is_rows
+from gradtx.sparse.rows import SparseRows, bags_of, densified, is_rows, set_bags
 from gradtx.sparse.tracing.forward import plain_table
 from gradtx.sparse.tracing.values import Dense
 from gradtx.training import devices
@@ -254,8 +255,19 @@ class TrainingStep:
         def as_input(path: Path, array: Array) -> Dense:
             if path not in found:
                 return plain_table(array, backend().lookup())
-            return Dense(
-                whole_tables[path], is_table=True, read_rows=found[path].rows, is_computed=True
+            view, whole = found[path], plain_table(whole_tables[path], backend().lookup())
+
+            def pool_rows(ids: Array, depth: int, bags: Bags) -> Array | None:
+                sums = view.rows(ids, depth, bags)
+                return (
+                    whole.pool_rows(ids, depth, bags)
+                    if sums is None and whole.pool_rows and not view.saves_work(ids, depth)
+                    else sums
+                )
+
+            pools = whole.pool_rows and pool_rows
+            return dataclasses.replace(
+                whole, read_rows=view.rows, pool_rows=pools, is_computed=True
             )
 
         def scaled(
@@ -298,15 +310,20 @@ class TrainingStep:
         @jax.jit(inline=True)
         def traced_once(
             arrays: dict[Path, Array], state: OptState, whole_tables: PyTree
-        ) -> GradResult:
-            return gradients(given.rebuild({**given, **arrays}), state, whole_tables)
+        ) -> tuple[GradResult, dict[Path, Bags]]:
+            found = gradients(given.rebuild({**given, **arrays}), state, whole_tables)
+            return found, {k: x for k, grad in Leaves(found.grads).items() if (x := bags_of(grad))}
 
-        traced = traced_once.eval_shape(trained(params), state, trained(params))
+        traced, _ = traced_once.eval_shape(trained(params), state, trained(params))
         dense = dense_leaves(traced.grads) | traced.written.keys()
         params, state = self._flush(params, state, dense, backend)
         lagging = views(pipeline_of(self.tx), params, state)
         whole_tables = {path: x.whole() for path, x in lagging.items() if path not in dense}
-        return params, state, traced_once(trained(params), state, trained(params) | whole_tables)
+        found, all_bags = traced_once(trained(params), state, trained(params) | whole_tables)
+        grads = Leaves(found.grads)
+        for path, bags in all_bags.items():  # jit rebuilt the rows without them.
+            set_bags(grads[path], bags)
+        return params, state, found
 
     def _flush(
         self, params: Params, state: OptState, dense: Collection[Path], backend: type[Backend]

@@ -84,6 +84,7 @@ class clip_by_global_norm(TreeRule):
     max_norm: Scalar = limit()
 
     when_idle = Idle.RESTS
+    reads_only_the_norm = True
 
     def transform(self, flow: Flow, state: OptState, stage: RuleStage) -> Arrays:
         dtype = flow.real_dtype
@@ -119,9 +120,7 @@ def global_norm(updates: Updates) -> Array:
         5.0e+20
     """
     with jax.numpy_dtype_promotion("standard"):
-        flow = Flow.of_grads(updates)
-        flow.resolve()
-        unit, size = joint_norm(flow)
+        unit, size = joint_norm(Flow.of_grads(updates))
         return size / unit
 
 

@@ -44,6 +44,7 @@ class normalize_by_update_norm(TreeRule):
     eps: Scalar = non_negative(default=1e-6)
 
     when_idle = Idle.RESTS
+    reads_only_the_norm = True
 
     def transform(self, flow: Flow, state: OptState, stage: RuleStage) -> Arrays:
         now, (unit, size) = stage.in_force(state, flow.real_dtype), joint_norm(flow)
@@ -91,6 +92,7 @@ class scale_by_polyak(TreeRule):
     variant: Literal["sps", "sps+"] = one_of("sps", "sps+", default="sps")
 
     when_idle = Idle.RESTS
+    reads_only_the_norm = True
     reads_loss = needs_same_batch = True
 
     def transform(self, flow: Flow, state: OptState, stage: RuleStage) -> Arrays:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 from jax import Array
@@ -15,7 +15,8 @@ from gradtx.base import jax_internals
 from gradtx.base.paths import Path, quote
 from gradtx.engine.backend import Backend
 from gradtx.engine.leaf_step import APPLIED, Goal, LeafArrays, LeafStep, Paths
-from gradtx.sparse.rows import SparseRows, is_rows
+from gradtx.sparse.bags import Lookup
+from gradtx.sparse.rows import SparseRows, bags_of, is_rows
 
 _Leaves = list[LeafArrays[Array]]
 
@@ -57,10 +58,13 @@ class Native(Backend):
     def coalesce(self, rows: SparseRows, path: Path) -> SparseRows:
         """A kernel with no rules only sums the repeated ids."""
         step = LeafStep(paths=Paths([path]))
-        return Native(self.required).run(step, [LeafArrays(rows)])[0].update
+        return Native(self.required).run(step, [LeafArrays(rows, bags=bags_of(rows))])[0].update
 
-    def lookup(self) -> Callable[[Array, Array], Array | None]:
+    def lookup(self) -> Lookup:
         return lookup.read_rows
+
+    def with_the_same_norm(self, rows: SparseRows) -> Array | None:
+        return lookup.with_the_same_norm(rows) if jax_internals.is_staging() else None
 
     def bypassed(self, paths: Sequence[Path], reason: str) -> None:
         if self.required and paths:

@@ -37,8 +37,10 @@ def kernel_target(source: str) -> str:
         return _kernel_target(source, *_settings())
 
 
-def lookup_target() -> str:
-    return _lookup_target(*_settings())
+def fixed_target(file: str, symbol: str) -> str:
+    """Builds and loads one of the C++ files here, and returns a function's target name."""
+    with attempt(file):
+        return _fixed_target(file, symbol, *_settings())
 
 
 def begin_step(*, required: bool) -> None:
@@ -49,8 +51,8 @@ def begin_step(*, required: bool) -> None:
     _retries.begin_step()
     if required:
         _retries.forget()
-    with attempt("runtime"):
-        _runtime(*_settings())
+    with attempt("runtime.cc"):
+        _library("runtime.cc", *_settings())
 
 
 def attempt(what: Hashable) -> contextlib.AbstractContextManager[None]:
@@ -79,7 +81,7 @@ def _unusable_cache(error: Exception) -> BuildFailed:
 
 @functools.cache
 def _kernel_target(source: str, compiler: str, cache: Path) -> str:
-    runtime, _ = _runtime(compiler, cache)
+    runtime, _ = _library("runtime.cc", compiler, cache)
     library, key = _load(source, compiler, cache)
     address = ctypes.cast(runtime.run_kernel, ctypes.c_void_p).value
     ctypes.c_void_p.in_dll(library, "runtime").value = address
@@ -87,14 +89,14 @@ def _kernel_target(source: str, compiler: str, cache: Path) -> str:
 
 
 @functools.cache
-def _lookup_target(compiler: str, cache: Path) -> str:
-    library, key = _runtime(compiler, cache)
-    return _register(f"gradtx_lookup_{key}", library, "lookup")
+def _fixed_target(file: str, symbol: str, compiler: str, cache: Path) -> str:
+    library, key = _library(file, compiler, cache)
+    return _register(f"gradtx_{symbol}_{key}", library, symbol)
 
 
 @functools.cache
-def _runtime(compiler: str, cache: Path) -> tuple[ctypes.CDLL, str]:
-    return _load((_HERE / "runtime.cc").read_text(), compiler, cache)
+def _library(file: str, compiler: str, cache: Path) -> tuple[ctypes.CDLL, str]:
+    return _load((_HERE / file).read_text(), compiler, cache)
 
 
 def _register(target: str, library: ctypes.CDLL, symbol: str) -> str:
@@ -153,7 +155,7 @@ def _toolchain(compiler: str) -> str:
     The compiler's predefined macros identify its version and the processor.
     """
     macros = run(compiler, *_FLAGS, "-dM", "-E", "-x", "c++", os.devnull)
-    headers = _HERE / "kernel.h", Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
+    headers = *sorted(_HERE.glob("*.h")), Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
     libc = ""
     with contextlib.suppress(ValueError, OSError):  # Only glibc has this name.
         libc = os.confstr("CS_GNU_LIBC_VERSION") or ""

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from gradtx.backends.native.emit import Kernel
+from gradtx.backends.native.lookup import members_of
 from gradtx.backends.native.split import Split
 from gradtx.base import jaxprs
 from gradtx.base.jaxprs import Node
@@ -43,7 +44,10 @@ class Call:
         shared = [numbers[node] for node in kernel.numbers]
         sparse = isinstance(leaves[0].update, SparseRows)
         fitting = math.ceil(_ELEMENTS_PER_CALL / (kernel.rows * kernel.widths[-1]))
-        per_call = 1 if sparse else min(fitting, _LEAVES_PER_CALL)
+        per_call = _LEAVES_PER_CALL if sparse else min(fitting, _LEAVES_PER_CALL)
+        per_call = (
+            math.ceil(len(leaves) / math.ceil(len(leaves) / per_call)) if sparse else per_call
+        )
 
         def number_of(node: Node, position: int) -> Array:
             value = numbers[node]
@@ -63,9 +67,8 @@ class Call:
         """Maps each input node of the program to the leaf's whole array."""
         inputs = self.program.inputs
         grad = leaf.update
-        grad = (
-            grad.values.astype(inputs.update.aval.dtype) if isinstance(grad, SparseRows) else grad
-        )
+        if isinstance(grad, SparseRows):
+            grad = (leaf.bags.rows if leaf.bags else grad.values).astype(inputs.update.aval.dtype)
         slots = zip(jax.tree.leaves(inputs.slots), jax.tree.leaves(leaf.slots), strict=True)
         pairs = (inputs.update, grad), (inputs.param, leaf.param), (inputs.drift, leaf.drift)
         more = (
@@ -86,29 +89,32 @@ class Call:
         self, shared: list[Array], group: list[_Leaf], prepared: list[_Values], first: int
     ) -> list[_Leaf]:
         kernel, outputs = self.kernel, self.split.outputs
-        rows = group[0].update if isinstance(group[0].update, SparseRows) else None
-        operands, aliases = list(shared), {}
+        sparse, operands, aliases = isinstance(group[0].update, SparseRows), list(shared), {}
         types: list[jax.ShapeDtypeStruct] = []
         for leaf, from_xla in zip(group, prepared, strict=True):
             given = self._input_arrays(leaf)
             for output in outputs:
-                if output.over and (self.in_place or rows is not None):
+                if output.over and (self.in_place or sparse):
                     aliases[len(operands) + kernel.operand_index(output.over)] = len(types)
                 like = given[output.over] if output.over else output.value.aval
+                like = leaf.bags.rows if leaf.bags and self.split.only_reads else like
                 types.append(jax.ShapeDtypeStruct(like.shape, like.dtype))
             operands += [from_xla[node] for node in kernel.prepared]
             operands += [given[node] for node in kernel.arrays]
-        if rows is not None:
-            operands.append(rows.indices)
-            if not outputs[-1].over:
-                types.append(jax.ShapeDtypeStruct((self.split.rows,), rows.indices.dtype))
-        count = kernel.rows if rows is None else row_count(rows.num_rows)
-        sizes = np.array([first, len(group), count, kernel.widths[-1], *kernel.widths], np.int64)
+            if sparse:
+                operands += [leaf.update.indices, *members_of(leaf.bags)]
+            if sparse and not (outputs[-1].over or self._pools(leaf)):
+                types.append(jax.ShapeDtypeStruct((self.split.rows,), leaf.update.indices.dtype))
+        sizes = [first, len(group), kernel.rows, kernel.widths[-1], *kernel.widths]
+        tables = [_table_sizes(leaf) for leaf in group] if sparse else [(0, 0)]
         call = jax.ffi.ffi_call(self.target, types, input_output_aliases=aliases)
-        arrays = iter(call(*operands, sizes=sizes))
-        return [self._result(arrays, from_xla, rows) for from_xla in prepared]
+        arrays = iter(call(*operands, sizes=np.int64(sizes), tables=np.int64(tables).ravel()))
+        return [self._result(arrays, *pair) for pair in zip(prepared, group, strict=True)]
 
-    def _result(self, arrays: Iterator[Array], prepared: _Values, rows: SparseRows | None) -> _Leaf:
+    def _pools(self, leaf: _Leaf) -> bool:
+        return self.split.only_reads and leaf.bags is not None
+
+    def _result(self, arrays: Iterator[Array], prepared: _Values, leaf: _Leaf) -> _Leaf:
         inputs = self.program.inputs
         outputs = self.program.outputs
         written = {output.over: next(arrays) for output in self.split.outputs if output.over}
@@ -122,6 +128,11 @@ class Call:
         if inputs.param in written:
             return LeafArrays(None, slots, written[inputs.param])
         update, drift = next(arrays), next(arrays) if outputs.drift else None
-        if rows is None:
+        if not isinstance(rows := leaf.update, SparseRows) or self._pools(leaf):
             return LeafArrays(update, slots, drift=drift)
         return LeafArrays(coalesced_rows(next(arrays), update, rows.num_rows), slots, drift=drift)
+
+
+def _table_sizes(leaf: _Leaf) -> tuple[int, int]:
+    """Returns the numbers of rows that the leaf's ids and its bags' indices must stay below."""
+    return row_count(leaf.update.num_rows), len(leaf.bags.rows) if leaf.bags else 0

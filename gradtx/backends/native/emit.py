@@ -298,7 +298,7 @@ class _Writer:
                     f"prefetch({self._array(node)} + next * {width(node)}, {width(node)});"
                 )
             if kind is Kind.GRAD:
-                first = "leaf.rows.positions[leaf.rows.starts[r + AHEAD]]"
+                first = "leaf.rows.sources[leaf.rows.starts[r + AHEAD]]"
                 ahead.append(f"prefetch(values + {first} * {width(node)}, {width(node)});")
                 kind_name = stored_type(node.aval.dtype)
                 grad = [f"const {kind_name}* grad = summed(leaf.rows, values, r, {width(node)});"]

@@ -9,9 +9,10 @@
 // The distinct rows of a sparse gradient.
 struct Rows {
   const int64_t* ids;       // The distinct ids, all inside the table.
-  const int32_t* starts;    // Row r sums the values at positions[starts[r] .. starts[r + 1]).
-  const int32_t* positions;
-  bool in_table_order;      // Whether coalesced arrays are as long as the table, and indexed by id.
+  const int32_t* places;    // Where row r is in a coalesced array, or null if it is at r.
+  const int32_t* starts;    // Row r sums the terms from starts[r] up to starts[r + 1].
+  const int32_t* sources;   // Each term's row of the values.
+  const void* weights;      // Each term's factor, or null if all are 1.
   void* sum;                // This thread's scratch space for one row.
 };
 
@@ -24,7 +25,7 @@ struct Leaf {
   Rows rows;
 };
 
-// A READS_ROWS kernel writes to no table, and returns one row for each id, repeated or not.
+// A READS_ROWS kernel writes to no table. Its call returns one row for each id, or for each bag.
 enum Form { DENSE, SPARSE, READS_ROWS };
 
 struct Kernel {
@@ -46,26 +47,46 @@ template <class T> INLINE void prefetch(const T* row, int64_t width) {
   if (bytes % 64) __builtin_prefetch(start + bytes - 1);
 }
 
-INLINE int64_t position_of(const Rows& rows, int64_t r) {
-  return rows.in_table_order ? rows.ids[r] : rows.positions[rows.starts[r]];
+INLINE int64_t position_of(const Rows& rows, int64_t r) { return rows.places ? rows.places[r] : r; }
+
+// Writes the weighted sum of some terms to `total`, adding them in order. `row(k)` is term k,
+// and `wide` converts its elements. The sum of a block of columns stays in registers.
+constexpr int64_t BLOCK = 64;
+
+template <class T, class Row, class Wide, class Ahead>
+INLINE void add_terms(T* total, int64_t width, int32_t start, int32_t end, const T* weights,
+                      const Row& row, const Wide& wide, const Ahead& ahead) {
+  auto block = [&](int64_t first, int64_t count) __attribute__((always_inline)) {
+    T sum[BLOCK];
+#pragma omp simd
+    for (int64_t j = 0; j < count; j++) sum[j] = start < end ? -T(0) : T(0);  // -0 + x is x.
+    for (int32_t k = start; k < end; k++) {
+      if (!first) ahead(k);
+      const auto* term = row(k) + first;
+      const T weight = weights ? weights[k] : T(1);
+#pragma omp simd
+      for (int64_t j = 0; j < count; j++) sum[j] += weight * wide(term[j]);
+    }
+#pragma omp simd
+    for (int64_t j = 0; j < count; j++) total[first + j] = sum[j];
+  };
+  int64_t first = 0;
+  for (; first + BLOCK <= width; first += BLOCK) block(first, BLOCK);
+  for (; first + BLOCK / 4 <= width; first += BLOCK / 4) block(first, BLOCK / 4);
+  for (; first < width; first++) block(first, 1);
 }
 
 // Returns the gradient of row r. The values of a repeated id are added in their original order.
 template <class T>
 INLINE const T* summed(const Rows& rows, const T* values, int64_t r, int64_t width) {
-  const int32_t start = rows.starts[r], end = rows.starts[r + 1];
-  const T* first = values + rows.positions[start] * width;
-  if (end - start == 1) return first;
-  T* total = (T*)rows.sum;
-#pragma omp simd
-  for (int64_t j = 0; j < width; j++) total[j] = first[j];
-  for (int32_t k = start + 1; k < end; k++) {
-    if (k + AHEAD < end) prefetch(values + rows.positions[k + AHEAD] * width, width);
-    const T* next = values + rows.positions[k] * width;
-#pragma omp simd
-    for (int64_t j = 0; j < width; j++) total[j] += next[j];
-  }
-  return total;
+  const int32_t start = rows.starts[r], end = rows.starts[r + 1], *sources = rows.sources;
+  if (end - start == 1 && !rows.weights) return values + sources[start] * width;
+  add_terms((T*)rows.sum, width, start, end, (const T*)rows.weights,
+            [&](int32_t k) { return values + sources[k] * width; }, [](T x) { return x; },
+            [&](int32_t k) {
+              if (k + AHEAD < end) prefetch(values + sources[k + AHEAD] * width, width);
+            });
+  return (T*)rows.sum;
 }
 
 // Conversions. A bfloat16 or float16 value is held in a float, and stored as its 16 bits.

@@ -13,15 +13,14 @@ from gradtx.backends.native.availability import Unavailable
 from gradtx.backends.native.call import Call
 from gradtx.backends.native.choice import native_or_xla
 from gradtx.backends.native.emit import emit
+from gradtx.backends.native.lookup import MOST_IDS
 from gradtx.backends.native.operations import value_type
 from gradtx.backends.native.split import Split
 from gradtx.backends.program import Trace, traced
 from gradtx.base import dtypes
-from gradtx.engine.leaf_step import APPLIED, LeafArrays, LeafStep, split_by_row
+from gradtx.engine.leaf_step import APPLIED, Goal, LeafArrays, LeafStep, split_by_row
 from gradtx.sparse.rows import SparseRows, coalesced_rows, leading_sizes, row_count, row_shape
 from gradtx.storage.weights import add_update
-
-_MOST_IDS = 2**28  # The runtime indexes the ids with 32-bit integers.
 
 _Leaf = LeafArrays[Array]
 
@@ -59,8 +58,10 @@ def _check_shapes(step: LeafStep, leaf: _Leaf) -> None:
         raise Unavailable("its shape is symbolic")
     if not isinstance(grad, SparseRows):
         return
-    if math.prod(grad.indices.shape) > _MOST_IDS:
-        raise Unavailable(f"it has more than {_MOST_IDS:,} ids")
+    if math.prod(grad.indices.shape) > MOST_IDS:
+        raise Unavailable(f"it has more than {MOST_IDS:,} ids")
+    if leaf.bags and leaf.bags.rows.dtype != dtypes.wide(grad.dtype):
+        raise Unavailable("its bags have another dtype than its gradient")
     tables = [leaf.param, leaf.rounded] + [
         split_by_row(key, array, grad)
         for stage, arrays in leaf.slots.items()
@@ -87,6 +88,8 @@ def _result_type(split: Split, step: LeafStep, leaf: _Leaf) -> _Leaf:
     slots = {stage: leaf.slots[stage] for stage in outputs.slots}
     if step.goal in APPLIED:
         return LeafArrays(None, slots, leaf.param)
+    if step.goal is Goal.READ and leaf.bags:
+        return LeafArrays(leaf.bags.rows)
     update, drift = outputs.update.aval, outputs.drift.aval if outputs.drift else None
     if isinstance(leaf.update, SparseRows):
         update = coalesced_rows(_as_if_coalesced(leaf).update.indices, update, leaf.update.num_rows)

@@ -19,7 +19,7 @@ from gradtx.base.jax_internals import JaxprEqn
 from gradtx.sparse import indexing
 from gradtx.sparse.collective import summed_rows
 from gradtx.sparse.duplicates import Total, outgrow_the_table
-from gradtx.sparse.tracing import blocks, rowwise, terms
+from gradtx.sparse.tracing import blocks, pooling, rowwise, terms
 from gradtx.sparse.tracing.addressing import Addressing
 from gradtx.sparse.tracing.forward import Reader, is_reshape
 from gradtx.sparse.tracing.values import (
@@ -69,6 +69,8 @@ def results_of(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[Value] | None:
         found = _added(inputs)
     elif name == "scatter-add" and Addressing.of(eqn).depth:
         found = _scattered(eqn, inputs) if carried in ([], [inputs[0]]) else None
+    elif name == pooling.MATRIX_PRODUCT and not carried:
+        found = [[term]] if (term := pooling.term_of_product(eqn, inputs)) else None
     elif carried or not (name in SOURCES or any(map(_has_rows, inputs))):
         return None
     elif (total := _summed_over_rows(eqn, inputs)) is not None:
@@ -132,6 +134,7 @@ def _scattered(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[_Terms] | None:
         )
     else:
         values = lazy_on_mesh(eqn, rows, starts, updates.whole)
+        values = pooling.spread(eqn, updates, values) if where.has_whole_rows else values
         term = Term(ids, values, where.size, num_rows, not where.has_whole_rows)
     return [[*table.terms, term]]
 

@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from gradtx.base import dtypes, jax_internals
 from gradtx.base.jax_internals import JaxprEqn, Literal
-from gradtx.sparse.tracing import backward, cond, forward
+from gradtx.sparse.tracing import backward, cond, forward, pooling
 from gradtx.sparse.tracing.blame import blame
 from gradtx.sparse.tracing.scan import Scan
 from gradtx.sparse.tracing.values import Dense, Lazy, Rows, Value, for_inner_trace, is_table, replay
@@ -69,13 +69,15 @@ def _evaluate_equation(eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
 
 def _evaluate_dense(eqn: JaxprEqn, inputs: list[Value]) -> list[Dense]:
     rows = forward.looked_up(eqn, inputs)
+    rows = pooling.pooled(eqn, inputs) if rows is None else rows
     arrays = replay(eqn, *(value.array for value in inputs)) if rows is None else [rows]
     cause = blame(eqn, inputs)
+    made_by = (eqn, inputs) if eqn.primitive.name in pooling.LINKS else None
     if any(value.is_cotangent for value in inputs):
-        return [Dense(array, cause, is_cotangent=True) for array in arrays]
+        return [Dense(array, cause, is_cotangent=True, made_by=made_by) for array in arrays]
     origins = (forward.origin_of(eqn, inputs, n) for n in range(len(arrays)))
     return [
-        Dense(array, cause, is_table=table, origin=origin)
+        Dense(array, cause, is_table=table, origin=origin, made_by=made_by)
         for array, (origin, table) in zip(arrays, origins, strict=True)
     ]
 
@@ -85,6 +87,8 @@ def _worth_entering(eqn: JaxprEqn, inputs: Sequence[Value]) -> bool:
     if any(isinstance(value, Rows) and value.is_cotangent for value in inputs):
         return True
     names = {each.primitive.name for each in jax_internals.inner_equations(eqn)}
+    if pooling.MATRIX_PRODUCT in names and any(x.is_cotangent or is_table(x) for x in inputs):
+        return True
     if any(value.is_cotangent for value in inputs) and names & backward.SOURCES:
         return True
     # Jitted helpers such as jnp.where and jnp.linalg.norm can derive one table from another.
@@ -114,7 +118,7 @@ def _guard_recomputation(eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
         }
     )
     return [
-        dataclasses.replace(value, data=guarded[position], origin=None)
+        dataclasses.replace(value, data=guarded[position], origin=None, made_by=None)
         if isinstance(value, Dense) and position in guarded
         else value
         for position, value in enumerate(inputs)

@@ -6,7 +6,7 @@ traced, and is removed as dead code if nothing else needs it.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from jax import Array, lax
 from gradtx.base import meshes
 from gradtx.base.jax_internals import JaxprEqn
 from gradtx.sparse import indexing
+from gradtx.sparse.bags import Bags, Lookup
 from gradtx.sparse.tracing import blocks, rowwise
 from gradtx.sparse.tracing.addressing import Addressing
 from gradtx.sparse.tracing.values import (
@@ -125,18 +126,16 @@ def _read_fast(table: Dense, ids: Array, num_rows: int) -> Array | None:
     return table.read_rows(ids, depth) if table.read_rows and depth else None
 
 
-def plain_table(array: Array, read: Callable[[Array, Array], Array | None] | None = None) -> Dense:
-    """Wraps a parameter as an input of the evaluator.
+def plain_table(array: Array, read: Lookup | None = None) -> Dense:
+    """Wraps a parameter as an input of the evaluator. ``read`` is faster than XLA, if given."""
+    if read is None:
+        return Dense(array, is_table=True)
 
-    ``read(table, ids)`` is an optional lookup that is faster than XLA's. It may return ``None`` to
-    decline.
-    """
-
-    def read_rows(ids: Array, depth: int) -> Array | None:
+    def read_rows(ids: Array, depth: int, bags: Bags | None = None) -> Array | None:
         shape = math.prod(array.shape[:depth]), *array.shape[depth:]
-        return read(jnp.reshape(array, shape), ids) if read else None
+        return read(jnp.reshape(array, shape), ids, bags)
 
-    return Dense(array, is_table=True, read_rows=read and read_rows)
+    return Dense(array, is_table=True, read_rows=read_rows, pool_rows=read_rows)
 
 
 class Reader:

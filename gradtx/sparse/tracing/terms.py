@@ -12,8 +12,9 @@ from jax import Array
 from gradtx.base import dtypes, meshes
 from gradtx.base.aliases import DType
 from gradtx.sparse import indexing
+from gradtx.sparse.bags import Bags, concatenated
 from gradtx.sparse.duplicates import Total, outgrow_the_table
-from gradtx.sparse.tracing.values import Lazy, Rows, Term, depth_for
+from gradtx.sparse.tracing.values import Lazy, Rows, Spread, Term, depth_for
 
 
 def row_shape(shape: Sequence[int], num_rows: int) -> tuple[int, ...]:
@@ -79,6 +80,8 @@ def final_term(rows: Rows) -> Term:
     Widened rows take far more memory than the values that the loss read. If they would be larger
     than the table, the values come from JAX's dense gradient, which is then cheaper.
     """
+    if pooled := _joined_as_bags(rows.terms, rows.aval):
+        return pooled
     widened = [term for term in rows.terms if term.is_widened]
     is_wide = rows.aval.dtype == dtypes.wide(rows.aval.dtype)  # JAX sums bfloat16 in bfloat16.
     if not (widened and is_wide and exceed_table_size(widened, rows.shape)):
@@ -93,6 +96,29 @@ def final_term(rows: Rows) -> Term:
 
     ids = (split_rows(term, num_rows).ids for term in rows.terms)
     return from_total(Lazy(total, rows.whole, *ids), num_rows, rows.aval.dtype)
+
+
+def _joined_as_bags(terms: Sequence[Term], aval: Any) -> Term | None:
+    """Concatenates terms and keeps their bags, or returns ``None`` if that would save nothing."""
+    num_rows, plain = terms[0].num_rows, [x for x in terms if not isinstance(x.values, Spread)]
+    if len(plain) == len(terms) or any(term.num_rows != num_rows for term in terms):
+        return None
+    if plain and exceed_table_size(plain, aval.shape):
+        return None
+    shape, wide = row_shape(aval.shape, num_rows), dtypes.wide(aval.dtype)
+
+    def one_each(values: Array) -> Bags:
+        return Bags(values.astype(wide), jnp.arange(len(values), dtype=jnp.int32))
+
+    def together(*parts: Bags) -> Bags:
+        return concatenated([x._replace(rows=as_rows(shape, x.rows)) for x in parts])
+
+    each = (
+        x.values.bags if isinstance(x.values, Spread) else Lazy(one_each, x.values) for x in terms
+    )
+    bags = Lazy(together, *each)
+    values = Spread(bags, Lazy(lambda x: x.spread().astype(aval.dtype), bags))
+    return Term(_concatenated([x.ids for x in terms]), values, sum(x.size for x in terms), num_rows)
 
 
 def from_total(total: Lazy, num_rows: int, dtype: DType) -> Term:

@@ -9,10 +9,14 @@ from jax import Array
 
 from gradtx.base import dtypes
 from gradtx.base.jax_internals import JaxprEqn, bind
+from gradtx.sparse.bags import Bags
 from gradtx.sparse.indexing import is_known_greater
 
 RowReader: TypeAlias = Callable[[Array, int], Array | None]
 """Maps clean ids and their depth to a table's rows. ``None`` means to read the array instead."""
+
+RowPooler: TypeAlias = Callable[[Array, int, Bags], Array | None]
+"""As ``RowReader``, but it returns the weighted sum of each bag's rows. Padding adds nothing."""
 
 
 class Lazy:
@@ -45,6 +49,17 @@ class Lazy:
                 top._compute, top._inputs = None, ()
             stack.pop()
         return self._result
+
+
+class Spread(Lazy):
+    """The values of a term, where they are known to equal ``bags.get().spread()``.
+
+    Whatever derives other values from these gets a plain ``Lazy``, and so forgets the bags.
+    """
+
+    def __init__(self, bags: Lazy, values: Lazy) -> None:
+        super().__init__(lambda array: array, values)
+        self.bags = bags
 
 
 class Origin(NamedTuple):
@@ -86,6 +101,8 @@ class Dense:
         read_rows: For a parameter, a function to use for lookups instead of a gather.
         is_computed: For a parameter, whether producing the whole array takes a pass over the table,
             as it does under catch-up.
+        pool_rows: For a parameter, a function that looks rows up and sums them in one pass.
+        made_by: The equation that computed the value and its operands, if it may be part of a bag.
     """
 
     data: Any
@@ -95,6 +112,8 @@ class Dense:
     origin: Origin | None = None
     read_rows: RowReader | None = None
     is_computed: bool = False
+    pool_rows: RowPooler | None = None
+    made_by: tuple[JaxprEqn, Sequence["Value"]] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -228,5 +247,5 @@ def for_inner_trace(value: Value) -> Dense:
     """
     if isinstance(value, Dense):
         value.whole.get()
-        return value
+        return dataclasses.replace(value, made_by=None) if value.made_by else value
     return Dense(value.array, None, value.is_cotangent)
