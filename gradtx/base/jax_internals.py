@@ -172,7 +172,14 @@ class Target:
         self._module, self._operands = context.module_context, operands
         self.platforms: tuple[str, ...] = tuple(self._module.platforms)
         self.is_export: bool = self._module.lowering_parameters.for_export
-        self.is_one_device: bool = getattr(self._module.axis_context, "num_devices", None) == 1
+
+    @property
+    def is_per_device(self) -> bool:
+        """Whether the operation is one device's own, and XLA will not partition it."""
+        axes = self._module.axis_context
+        if not hasattr(axes, "manual_axes"):
+            return getattr(axes, "num_devices", None) == 1
+        return all(name in axes.manual_axes or size == 1 for name, size in axes.mesh.shape.items())
 
     def arguments(self) -> list["Argument"]:
         """Returns the arguments of the outermost ``jit`` or ``pmap``."""

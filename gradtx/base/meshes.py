@@ -146,11 +146,12 @@ def with_auto_axes(fn: Callable[..., Any], arguments: PyTree, out_sharding: PyTr
     return (auto if traced else jax.jit(auto, keep_unused=True))(arrays)
 
 
-def is_on_a_mesh(tree: PyTree) -> bool:
-    """Returns whether any leaf is on a mesh, or a mesh is active, as it is inside ``pmap``."""
+def is_partitioned(tree: PyTree) -> bool:
+    """Returns whether XLA may split the work on these arrays, as it cannot inside ``shard_map``."""
 
-    def is_placed(x: object) -> bool:
-        typed = isinstance(x, Tracer)
-        return not jax.typeof(x).sharding.mesh.empty if typed else bool(known_sharding(x))
+    def mesh_of(x: object) -> Any:
+        sharding = jax.typeof(x).sharding if isinstance(x, Tracer) else known_sharding(x)
+        return sharding and sharding.mesh.abstract_mesh
 
-    return not jax.sharding.get_abstract_mesh().empty or any(map(is_placed, jax.tree.leaves(tree)))
+    found = {jax.sharding.get_abstract_mesh(), *filter(None, map(mesh_of, jax.tree.leaves(tree)))}
+    return any(x.explicit_axes or math.prod(map(x.shape.get, x.auto_axes)) > 1 for x in found)

@@ -6,6 +6,7 @@ A row *lags* when sparse gradients have skipped it, and it has not yet made up t
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,7 +26,7 @@ from gradtx.engine.leaf_step import Goal, LeafArrays, LeafStep, Paths
 from gradtx.engine.rule_stage import BoundRule, RuleStage
 from gradtx.engine.store import SlotStore, positions_of
 from gradtx.rule.idle import INERT, MOVES_IDLE_ROWS
-from gradtx.rule.slots import CLOCK, StageState
+from gradtx.rule.slots import CLOCK, Shape, StageState
 from gradtx.sparse.rows import SparseRows, row_shape, was_read_without_catch_up
 from gradtx.storage.rounding import seed_of
 
@@ -171,9 +172,18 @@ class LaggingRows:
             leaf.resolve()  # Pending rules without catch_up must not see the overdue rows.
         (stamps,), span = self.store.get(leaf).values(), self.span(leaf)
         first, position = self._first_overdue(span), self.store.positions[leaf.path]
-        add_overdue_rows(leaf, dtypes.shape_of(stamps), first, position, span)
+        shape = dtypes.shape_of(stamps)
+        longest = self._longest.get((span, leaf.update.shape[1:]), 0) if len(shape) == 1 else 0
+        add_overdue_rows(leaf, shape, first, position, span, longest or math.prod(shape))
         leaf.records, leaf.row_shape = (), row_shape(leaf.update)
         self.store.count_step(leaf)
+
+    @functools.cached_property
+    def _longest(self) -> dict[tuple[int, Shape], int]:
+        """The most rows of any table with a sparse gradient, by its span and its rows' shape."""
+        tables = ((x.update.shape, self.span(x)) for x in self.leaves() if x.is_sparse)
+        known = sorted(x for x in tables if all(isinstance(size, int) for size in x[0]))
+        return {(span, shape[1:]): shape[0] for shape, span in known}
 
     def mark_flushed(self, leaf: Leaf) -> None:
         self._flushed[self.store.positions[leaf.path]] = leaf.if_enabled(True, False)

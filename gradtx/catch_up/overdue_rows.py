@@ -35,7 +35,7 @@ def first_overdue_rows(counts: Array, last_flush: Array, span: int) -> Array:
 
 
 def add_overdue_rows(
-    leaf: Leaf, stamp_shape: Shape, first_rows: Array, position: int, span: int
+    leaf: Leaf, stamp_shape: Shape, first_rows: Array, position: int, span: int, longest: int
 ) -> None:
     """Adds the overdue rows, with a zero gradient, to the leaf's sparse update.
 
@@ -45,19 +45,22 @@ def add_overdue_rows(
         first_rows: The result of ``first_overdue_rows``.
         position: The leaf's position in ``first_rows``.
         span: The number of steps that its history covers.
+        longest: The ids are padded as for a table with this many timestamps, so that tables of
+            several sizes can share a kernel's call.
     """
     rows, period, size = leaf.update, span // 2, math.prod(stamp_shape)
     by_table = depth_of(rows) < len(stamp_shape)
-    total = len(rows.indices) + -(-size // period)
+    total = len(rows.indices) + -(-longest // period)
     # XLA splits a loop among threads only into equal parts, so pad the length to a multiple.
-    spare = -total % _THREAD_PARTS if indexing.is_known_greater(total, _THREAD_PARTS**2) else 0
-    total += spare
+    total += -total % _THREAD_PARTS if indexing.is_known_greater(total, _THREAD_PARTS**2) else 0
     stays_distinct = is_coalesced(rows) and not by_table
     stays_distinct &= indexing.is_known_greater(row_count(rows.num_rows), total)
     phase = first_rows[opaque([np.uint32(position)])[0]]
     overdue = _overdue_ids(size, period, phase, rows.indices if stays_distinct else None)
     overdue = overdue // stamp_shape[1] if by_table else overdue
-    overdue = jnp.pad(overdue, (0, spare), constant_values=PADDING)
+    overdue = jnp.pad(
+        overdue, (0, total - len(rows.indices) - len(overdue)), constant_values=PADDING
+    )
     ids = jnp.concatenate([rows.indices, overdue.astype(rows.indices.dtype)])
 
     def with_zeros(values: Array) -> SparseRows:

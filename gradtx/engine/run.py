@@ -13,7 +13,9 @@ from gradtx.engine.rule_stage import BoundRule, RuleStage
 from gradtx.engine.seam import ClockStage, Lagging
 from gradtx.engine.store import SlotStore, positions_of
 from gradtx.rule.slots import StageState
-from gradtx.sparse.rows import at_depth
+from gradtx.sparse import indexing
+from gradtx.sparse.rows import at_depth, depth_of, is_coalesced, is_rows
+from gradtx.storage.codec import Format
 from gradtx.storage.weights import leaf_seed
 
 
@@ -48,6 +50,8 @@ class Run:
 @dataclasses.dataclass
 class _Group:
     """Leaves of one type: their shapes, dtypes, kinds of gradient and rules are equal.
+
+    Tables with sparse gradients may differ in their numbers of rows.
 
     Attributes:
         lagging: The chain's lagging rows, if those of these leaves catch up in this step.
@@ -110,13 +114,29 @@ def _by_type(flow: Flow, all_rules: Sequence[BoundRule], lagging: Lagging | None
         seed = leaf_seed(flow.seed, leaf.param, leaf.path) if is_rounded else None
         slots = {key: store.get(leaf) for key, store in stores.items()}
         arrays = leaf.arrays(slots, history=history, seed=seed)
-        flat, structure = jax.tree.flatten(arrays)
+        formats = tuple(each for store in stores.values() for each in store.formats(leaf))
         shared = id(leaf.enabled), id(leaf.pending), *(rule.kind_for(leaf) for rule in rules)
-        key = *shared, flow.split_of(leaf), structure, *map(jax.typeof, flat)
+        key = *shared, flow.split_of(leaf), formats, _type_of(arrays, formats)
         group = groups.setdefault(key, _Group(rules, own, stores))
         group.leaves.append(leaf)
         group.arrays.append(arrays)
     return list(groups.values())
+
+
+def _type_of(arrays: LeafArrays[Array], formats: Iterable[Format]) -> Hashable:
+    """Returns the arrays' types. A sparse step's do not include the table's number of rows."""
+    rows, tables = arrays.update, (arrays.slots, arrays.param, arrays.rounded)
+    is_table = is_rows(rows) and depth_of(rows) == 1 and not any(x.is_shaped for x in formats)
+    if not (is_table and indexing.is_known_greater(rows.num_rows, len(rows.indices))):
+        return jax.tree.structure(arrays), *map(jax.typeof, jax.tree.leaves(arrays))
+
+    def row_type(array: Array) -> Hashable:
+        aval = jax.typeof(array)
+        return aval.update(shape=(0, *aval.shape[1:])) if aval.shape[:1] == rows.shape[:1] else aval
+
+    rest = arrays._replace(update=(rows.indices, rows.values), slots={}, param=None, rounded=None)
+    types = *map(row_type, jax.tree.leaves(tables)), *map(jax.typeof, jax.tree.leaves(rest))
+    return is_coalesced(rows), jax.tree.structure((tables, rest)), types
 
 
 def _fit_stack(leaf: Leaf, rules: Sequence[BoundRule], stores: Iterable[SlotStore]) -> None:

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from typing_extensions import TypeAliasType
@@ -11,8 +13,11 @@ from gradtx.base import dtypes, meshes
 from gradtx.base.aliases import Updates
 from gradtx.base.paths import Leaves, quote
 from gradtx.sparse.duplicates import Total, outgrow_the_table
+from gradtx.sparse.indexing import PADDING
 from gradtx.sparse.rows import (
     SparseRows,
+    bags_of,
+    pooled_rows,
     row_count,
     set_from_stored_rows,
     was_read_without_catch_up,
@@ -82,12 +87,31 @@ def reduced(grads: Updates, axis_name: AxisName, *, mean: bool = True) -> Update
     results = (lax.pmean if mean else lax.psum)(arrays, axis_name)
     for path, rows in leaves.items():
         if isinstance(rows, SparseRows):
-            ids, values = summed_rows(*rows.flat(), row_count(rows.num_rows), axis_name)
-            if mean:  # Rows are sent in their own dtype, but divided in float32 or wider.
-                values = values.astype(dtypes.wide(values.dtype)) / lax.axis_size(axis_name)
-            results[path] = SparseRows(ids, values, rows.num_rows)
+            results[path] = (_reduced_bags if bags_of(rows) else _reduced_rows)(
+                rows, axis_name, mean
+            )
             set_from_stored_rows(results[path], was_read_without_catch_up(rows))
     return leaves.rebuild({**leaves, **results})
+
+
+def _reduced_rows(rows: SparseRows, axis_name: AxisName, mean: bool) -> SparseRows:
+    ids, values = summed_rows(*rows.flat(), row_count(rows.num_rows), axis_name)
+    if mean:  # Rows are sent in their own dtype, but divided in float32 or wider.
+        values = values.astype(dtypes.wide(values.dtype)) / lax.axis_size(axis_name)
+    return SparseRows(ids, values, rows.num_rows)
+
+
+def _reduced_bags(rows: SparseRows, axis_name: AxisName, mean: bool) -> SparseRows:
+    """Sends a row for each bag, and not for each id."""
+    bags: Any = bags_of(rows)
+    count, size = lax.axis_size(axis_name), len(bags.rows)
+    if outgrow_the_table(count * size, row_count(rows.num_rows), bags.rows[0].size):
+        return _reduced_rows(rows, axis_name, mean)
+    ids, bags = jax.tree.map(lambda x: _gathered(x, axis_name), (rows.indices, bags))
+    first = jnp.repeat(size * jnp.arange(count, dtype=jnp.int32), len(rows.indices))
+    bag_of = jnp.where(bags.bag_of == PADDING, PADDING, bags.bag_of + first)
+    bags = bags._replace(rows=bags.rows / count if mean else bags.rows, bag_of=bag_of)
+    return pooled_rows(ids, bags, rows.num_rows, bags.rows.dtype if mean else rows.dtype)
 
 
 def summed_rows(
@@ -110,5 +134,6 @@ def _gathered(x: Array, axis_name: AxisName) -> Array:
     """Concatenates every device's ``x`` along the first axis."""
     if not x.size:
         return lax.psum(x, axis_name)
-    to = "invarying" if meshes.manual_axes(axis_name) else "varying"
-    return lax.all_gather(x, axis_name, tiled=True, to=to)
+    manual = meshes.manual_axes(axis_name)
+    to = "invarying" if manual else "varying"
+    return lax.all_gather(meshes.varying(x, manual), axis_name, tiled=True, to=to)

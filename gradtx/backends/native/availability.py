@@ -27,5 +27,5 @@ def check_environment(arrays: PyTree, *, required: bool) -> None:
     # On a machine with an accelerator, fused=True still serves arrays that are placed on the CPU.
     if not required and (device := jax.default_backend()) != "cpu":
         raise Unavailable(f"native kernels are for the CPU, and JAX's default device is a {device}")
-    if meshes.is_on_a_mesh(arrays):
-        raise Unavailable("native kernels are for one device, and the arrays are on a mesh")
+    if meshes.is_partitioned(arrays):
+        raise Unavailable("the arrays are on a mesh, where kernels run only in pmap and shard_map")

@@ -42,6 +42,8 @@ def native_or_xla(
 
         return run
 
+    if jax.sharding.get_abstract_mesh().manual_axes:  # The types also say what varies by device.
+        avals = tuple(jax.make_jaxpr(flat(xla))(*arrays).out_avals)
     forms = _Forms(flat(native), flat(xla), avals, required)
     return jax.tree.unflatten(results, _fused(*arrays, forms=forms))
 
@@ -82,8 +84,8 @@ def _obstacle(target: jax_internals.Target) -> str | None:
         return f"they are for the CPU, and the step is compiled for {target.platforms}"
     if target.is_export:
         return "they are loaded in this process only, so jax.export cannot serialize them"
-    if not target.is_one_device:
-        return "they are for one device, and the step is compiled for several"
+    if not target.is_per_device:
+        return "the step is compiled for several devices, outside pmap and shard_map"
     return None
 
 

@@ -34,7 +34,10 @@ def run(
     value_type(first.update.dtype)  # Refuses complex leaves before they are traced.
     for leaf in leaves if sparse else [first]:
         _check_shapes(step, leaf)
-    like = jax.eval_shape(step.inputs, _as_if_coalesced(first))
+    if jax.sharding.get_abstract_mesh().manual_axes:  # Slower, but it keeps the varying axes.
+        like = jax.eval_shape(lambda leaf: step.inputs(*xla.coalesced([leaf])), first)
+    else:
+        like = jax.eval_shape(step.inputs, _as_if_coalesced(first))
     trace, constants = traced(step, like)
     if trace.obstacle:
         raise Unavailable(trace.obstacle)

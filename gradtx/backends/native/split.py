@@ -20,7 +20,7 @@ from gradtx.engine.leaf_step import APPLIED, Goal, LeafStep
 from gradtx.storage.weights import added
 
 LAYOUT_OPERATIONS = frozenset(
-    {"reshape", "squeeze", "broadcast_in_dim", "name", "copy", "stop_gradient"}
+    {"reshape", "squeeze", "broadcast_in_dim", "name", "copy", "stop_gradient", "pvary"}
 )
 """Operations that only rearrange or repeat their operand."""
 

@@ -80,7 +80,7 @@ USES = {
         lambda step: jax.jvp(functools.partial(once, step), [params()], [params()]),
         "differen",
     ),
-    "pmap": (under_pmap, "on a mesh"),
+    "pmap": (under_pmap, None),
     "sharded": (lambda step: once(step, jax.device_put(params(), on_a_mesh(P("x")))), "on a mesh"),
     "out_shardings": (lambda step: once(jax.jit(step, out_shardings=on_a_mesh(P()))), "several"),
 }
