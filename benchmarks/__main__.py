@@ -21,6 +21,7 @@ import optax
 
 import gradtx
 from benchmarks import encoder, torch_steps
+from benchmarks.bags import bags, bags_adamw, single_ids
 from benchmarks.jax_steps import (
     MANY_TABLES,
     gpt2_gradients,
@@ -81,7 +82,7 @@ def variants() -> None:
 
 def rowwise() -> None:
     contenders = {
-        "FBGEMM": torch_steps.fbgemm_rowwise_adagrad(MILLION[0], IDS),
+        "FBGEMM": torch_steps.fbgemm_rowwise_adagrad(MILLION, IDS),
         **_both(gradtx.rowwise_adagrad(0.1), MILLION),
     }
     times = race(contenders, zipf_batches(MILLION, IDS))
@@ -197,6 +198,29 @@ def leaves() -> None:
     report("Its step", steps, *_relative_to("optax"))
 
 
+def in_flax() -> None:
+    """Compiling the step of Flax's ``TrainState``, which calls ``update`` and adds the result."""
+    from flax.training.train_state import TrainState
+
+    trees = {
+        "the GPT-2 tree": jax.eval_shape(gpt2_gradients),
+        "a three-layer MiniLM": jax.eval_shape(lambda: encoder.make_params(3)),
+        "a three-layer MLP": [jnp.ones(x) for x in ((784, 256), 256, (256, 64), 64, (64, 10), 10)],
+    }
+    for (title, tree), is_clipped in itertools.product(trees.items(), (False, True)):
+        times: dict[str, list[float]] = {"optax": [], "gradtx": []}
+        for _, library in itertools.product(range(5), (optax, gradtx)):
+            tx, grads = library.adamw(1e-3), {"params": tree}
+            tx = library.chain(library.clip_by_global_norm(1.0), tx) if is_clipped else tx
+            create = functools.partial(TrainState.create, apply_fn=None, tx=tx)
+            step = jax.jit(
+                lambda state, grads: state.apply_gradients(grads=grads), donate_argnums=0
+            )
+            state = jax.eval_shape(create, params=grads)
+            times[library.__name__].append(_compiled(step, state, grads)[1])
+        report(f"Compile {'a clip and ' * is_clipped}AdamW for {title}", times, ("gradtx", "optax"))
+
+
 def first_steps() -> None:
     def lookups(tables: list[jax.Array], ids: jax.Array) -> jax.Array:
         return sum(jnp.sum(table[ids[n]] ** 2) for n, table in enumerate(tables))
@@ -309,8 +333,8 @@ def sizes(picture: Path | None = None) -> None:
 
 
 def main() -> None:
-    sparse = adam, variants, rowwise, rows, tables, ids, small, sizes
-    dense = gpt2, narrow_weights, leaves, first_steps, no_tables, eager, muon
+    sparse = adam, variants, rowwise, bags, bags_adamw, single_ids, rows, tables, ids, small, sizes
+    dense = gpt2, narrow_weights, leaves, in_flax, first_steps, no_tables, eager, muon
     cases = {x.__name__: x for x in (*sparse, *dense)}
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {list(cases)}; default: all")

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-SECONDS_A_TURN = 0.25
+SECONDS_A_TURN = 0.15
 
 Contender = Callable[[Any], Callable[[], Any]]
 """Takes a batch and returns the step to time, which waits for its result."""
@@ -31,9 +31,12 @@ def machine() -> str:
 def race(
     contenders: Mapping[str, Contender | None],
     next_batch: Callable[[], Any] = lambda: None,
-    rounds: int = 12,
+    rounds: int = 20,
 ) -> dict[str, np.ndarray]:
-    """Milliseconds for each step, each on a new batch. A peer is ``None`` if not installed."""
+    """Returns the median milliseconds of each turn, in which every step has a new batch.
+
+    A peer is ``None`` if it is not installed.
+    """
     present = {name: each for name, each in contenders.items() if each is not None}
 
     def timed(name: str) -> float:
@@ -47,17 +50,19 @@ def race(
         timed(name)
     for _ in range(rounds):
         for name in present:
-            deadline = time.perf_counter() + SECONDS_A_TURN
+            turn, deadline = [], time.perf_counter() + SECONDS_A_TURN
             while time.perf_counter() < deadline:
-                times[name].append(timed(name))
+                turn.append(timed(name))
+            times[name].append(float(np.median(turn)))
     return {name: 1e3 * np.array(seconds) for name, seconds in times.items()}
 
 
 def report(title: str, times: Mapping[str, Any], *ratios: tuple[str, str]) -> None:
+    """Prints each contender's times, and the median of the ratios of times from the same round."""
     print(f"\n{title}")
     for name, each in times.items():
         low, median, high = np.percentile(each, [25, 50, 75])
         print(f"  {name:28}{median:10.3f} ms (quartiles {low:.3f} to {high:.3f})")
     for above, below in ratios:
         if above in times and below in times:
-            print(f"  {above} / {below}: {np.median(times[above]) / np.median(times[below]):.2f}")
+            print(f"  {above} / {below}: {np.median(np.divide(times[above], times[below])):.2f}")

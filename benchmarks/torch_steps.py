@@ -64,7 +64,7 @@ def fused_adamw(grads: Sequence[Any]) -> Contender | None:
     return _contender(lambda _: optimizer.step(), device)
 
 
-def fbgemm_rowwise_adagrad(rows: int, ids: int) -> Contender | None:
+def fbgemm_rowwise_adagrad(tables: Sequence[int], bags: int, size: int = 1) -> Contender | None:
     try:
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
     except ImportError:
@@ -75,7 +75,11 @@ def fbgemm_rowwise_adagrad(rows: int, ids: int) -> Contender | None:
     if device == "cuda":
         place = tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA
     table = tbe.SplitTableBatchedEmbeddingBagsCodegen(
-        [(rows, COLUMNS, *place)], optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=0.1
+        [(rows, COLUMNS, *place) for rows in tables],
+        optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD,
+        learning_rate=0.1,
     )
-    offsets = torch.arange(ids + 1, device=device)
-    return _contender(lambda ids: ((table(ids[0], offsets) - 1) ** 2).mean().backward(), device)
+    offsets = size * torch.arange(len(tables) * bags + 1, device=device)
+    return _contender(
+        lambda ids: ((table(ids.ravel(), offsets) - 1) ** 2).mean().backward(), device
+    )
