@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 import gradtx
-from gradtx.examples import classifier, fine_tune, million_rows, minilm, movielens, recommender
+from gradtx.examples import (
+    classifier,
+    dlrm,
+    fine_tune,
+    million_rows,
+    minilm,
+    movielens,
+    recommender,
+)
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -48,6 +56,17 @@ def test_the_recommender_gives_the_dense_runs_rmse_on_any_tables_and_devices(cap
         recommender.OPTIMIZERS, "adam", (lambda x: gradtx.lazy(gradtx.adam(x)), 5e-3)
     )
     assert abs(sparse - dense) <= 0.0001 < abs(rmse() - dense)
+
+
+@pytest.mark.slow
+def test_the_dlrm_follows_optaxs_curve_to_its_target(capsys):
+    curves = []
+    for flags in [], ["--optax"]:
+        dlrm.main(["--hashed-rows", "20000", *flags])
+        out = capsys.readouterr().out
+        assert "Reached 0.55" in out
+        curves.append([float(x) for x in re.findall(r"held-out loss (\S+)", out)])
+    np.testing.assert_allclose(*curves, atol=3e-4)
 
 
 @pytest.mark.parametrize("name", recommender.OPTIMIZERS)
