@@ -39,7 +39,12 @@ struct Kernel {
 
 constexpr int64_t AHEAD = 8;
 
+// GCC deletes a call of a function that only prefetches, and merges the iterations of a loop around
+// a vectorized one into scalar code. It does neither to code that it must keep in order.
+INLINE void keep_in_order() { __asm__ volatile(""); }
+
 template <class T> INLINE void prefetch(const T* row, int64_t width) {
+  keep_in_order();
   const char* start = (const char*)row;
   const int64_t bytes = width * (int64_t)sizeof(T);
   // The hardware prefetcher fetches the rest of a long row.
@@ -61,6 +66,7 @@ INLINE void add_terms(T* total, int64_t width, int32_t start, int32_t end, const
 #pragma omp simd
     for (int64_t j = 0; j < count; j++) sum[j] = start < end ? -T(0) : T(0);  // -0 + x is x.
     for (int32_t k = start; k < end; k++) {
+      keep_in_order();
       if (!first) ahead(k);
       const auto* term = row(k) + first;
       const T weight = weights ? weights[k] : T(1);
