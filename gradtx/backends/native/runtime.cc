@@ -1,7 +1,20 @@
 // The runtime that calls every generated kernel, and the lookup of single rows.
+#include <sys/mman.h>
+
 #include "runtime.h"
 
 namespace {
+
+// glibc maps a large step's scratch memory afresh in every step, and faulting it in 4 kB at a time
+// takes longer than the lookups. So this asks for 2 MB pages under a lookup's result, and as far
+// again on each side, where XLA puts what it computes from the rows. A hint changes no data.
+void prefer_huge_pages(const Buffer& rows) {
+  const uintptr_t page = 2 << 20, start = (uintptr_t)rows.data;
+  const uintptr_t bytes = rows.dims[0] * row_bytes(rows);
+  if (bytes < page / 2) return;
+  const uintptr_t first = (start - bytes) & -page, end = (start + 2 * bytes + page - 1) & -page;
+  madvise((void*)first, end - first, MADV_HUGEPAGE);
+}
 
 // Kernels. The operands are the shared numbers, and then each leaf's inputs. A sparse leaf's are
 // followed by its ids, and if it has bags by each id's bag and perhaps its weight. The results are
@@ -71,6 +84,7 @@ struct SparseStep {
 
   bool run() {
     const bool reads = kernel.form == READS_ROWS;
+    if (reads) prefer_huge_pages(output(0));
     groups.find(members, table.rows, reads && !members.index);
     Leaf leaf = operands.leaf(number);
     if (reads && members.index) return pool(leaf);
@@ -187,6 +201,7 @@ EXPORT void* lookup(Frame* frame) {
   char* out = (char*)result(frame, 0).data;
   const int64_t bytes = row_bytes(table), count = ids.dims[0], last = table.dims[0] - 1;
   const int64_t each = rows_per_sparse_piece(bytes / 8), pieces = pieces_of(count, each);
+  prefer_huge_pages(result(frame, 0));
   auto row = [&](int64_t n) {
     return (const char*)table.data + maximum<int64_t>(0, minimum(id_at(ids, n), last)) * bytes;
   };
