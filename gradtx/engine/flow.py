@@ -24,6 +24,7 @@ from gradtx.rule.slots import Arrays
 from gradtx.sparse import indexing
 from gradtx.sparse.rows import (
     SparseRows,
+    bags_of,
     coalesced_rows,
     depth_of,
     is_coalesced,
@@ -167,7 +168,7 @@ class Leaf:
     def arrays(self, slots: Mapping[str, Arrays], **more: Any) -> LeafArrays[Array]:
         """Returns the leaf and its slots in the form that back ends take."""
         param, rounded = (None if x is None else jnp.asarray(x) for x in (self.param, self.rounded))
-        bags = self.update._bags if self.is_sparse else None
+        bags = bags_of(self.update)
         return LeafArrays(self.update, slots, param, self.drift, rounded, bags=bags, **more)
 
     def follow_edits(self) -> None:

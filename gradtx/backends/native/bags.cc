@@ -82,8 +82,12 @@ EXPORT void* pool(Frame* frame) {
     case XLA_FFI_DataType_F64:
       add((double*)out.data, (const double*)table.data, [](double x) { return x; });
       break;
-    case XLA_FFI_DataType_F32: add(sums, (const float*)table.data, [](float x) { return x; }); break;
-    case XLA_FFI_DataType_BF16: add(sums, halves, [](uint16_t x) { return from_bfloat16(x); }); break;
+    case XLA_FFI_DataType_F32:
+      add(sums, (const float*)table.data, [](float x) { return x; });
+      break;
+    case XLA_FFI_DataType_BF16:
+      add(sums, halves, [](uint16_t x) { return from_bfloat16(x); });
+      break;
     default: add(sums, halves, [](uint16_t x) { return from_float16(x); });
   }
   return nullptr;

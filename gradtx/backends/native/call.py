@@ -44,10 +44,9 @@ class Call:
         shared = [numbers[node] for node in kernel.numbers]
         sparse = isinstance(leaves[0].update, SparseRows)
         fitting = math.ceil(_ELEMENTS_PER_CALL / (kernel.rows * kernel.widths[-1]))
-        per_call = _LEAVES_PER_CALL if sparse else min(fitting, _LEAVES_PER_CALL)
-        per_call = (
-            math.ceil(len(leaves) / math.ceil(len(leaves) / per_call)) if sparse else per_call
-        )
+        per_call = min(fitting, _LEAVES_PER_CALL)
+        if sparse:  # Calls of equal size, so that each has enough tables for its threads.
+            per_call = math.ceil(len(leaves) / math.ceil(len(leaves) / _LEAVES_PER_CALL))
 
         def number_of(node: Node, position: int) -> Array:
             value = numbers[node]

@@ -174,7 +174,8 @@ bool run_sparse(Frame* frame, const Operands& operands) {
   in_parallel(frame, tables, whole ? threads : 1, [&](int64_t n, int64_t) {
     const int64_t ids = operands.kernel.numbers + n * operands.inputs + operands.kernel.inputs;
     Grouping groups(argument(frame, ids).dims[0], attribute<Table>(frame, 1)[n].bags);
-    if (!groups.has_memory() || !SparseStep(frame, operands, n, whole ? 1 : threads, groups).run()) {
+    SparseStep step(frame, operands, n, whole ? 1 : threads, groups);
+    if (!groups.has_memory() || !step.run()) {
       __atomic_store_n(&succeeded, false, __ATOMIC_RELAXED);
     }
   });

@@ -256,9 +256,8 @@ void add_bags(T* out, int64_t width, const Terms& terms, const Members& members,
               int64_t end, const Row& row, const Wide& wide) {
   const int32_t last = terms.starts[end];
   const T* weights = members.weights ? (const T*)terms.weights.data : nullptr;
-  for (int32_t k = terms.starts[begin]; k < minimum<int64_t>(last, terms.starts[begin] + 2 * AHEAD); k++) {
-    prefetch(row(k), width);
-  }
+  const int32_t first = terms.starts[begin];
+  for (int32_t k = first; k < last && k < first + 2 * AHEAD; k++) prefetch(row(k), width);
   for (int64_t bag = begin; bag < end; bag++) {
     add_terms(out + bag * width, width, terms.starts[bag], terms.starts[bag + 1], weights, row,
               wide, [&](int32_t k) {
@@ -274,7 +273,8 @@ void pool_bags(Frame* frame, int64_t threads, T* out, int64_t width, const Terms
   const int64_t each = pieces_of(4 * SPARSE_PIECE, (members.size() / members.bags + 1) * width);
   const int64_t pieces = pieces_of(members.bags, each);
   in_parallel(frame, pieces, minimum(threads, workers_for(frame, pieces)), [&](int64_t n, int64_t) {
-    add_bags(out, width, terms, members, n * each, minimum((n + 1) * each, members.bags), row, wide);
+    const int64_t end = minimum((n + 1) * each, members.bags);
+    add_bags(out, width, terms, members, n * each, end, row, wide);
   });
 }
 
