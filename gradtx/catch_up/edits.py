@@ -87,8 +87,10 @@ def check_rows_reachable(pipeline: Pipeline, state: OptState, caller: str) -> No
 def lagging_leaves(clock_state: Mapping[Path, Any]) -> Iterator[Path]:
     """Yields the paths of the leaves that have lagging rows, given a clock's arrays by path."""
     stamps = {path[1:]: x for path, x in clock_state.items() if path[0] == LAST_STEP}
+    # A checkpoint of Flax's boxes has one more key at the end of each path.
+    counts = {path[0]: x for path, x in clock_state.items()}
     for position, leaf in enumerate(counted_paths([stamps])):
-        if np.any(np.asarray(stamps[leaf]) != np.asarray(clock_state[LEAF_COUNTS,])[position]):
+        if np.any(np.asarray(stamps[leaf]) != np.asarray(counts[LEAF_COUNTS])[position]):
             yield leaf
 
 

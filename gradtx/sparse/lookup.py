@@ -10,10 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from gradtx.base import dtypes, meshes
 from gradtx.sparse import indexing
 from gradtx.sparse.indexing import AnyArray, ArrayOrList, per_row
+
+RAGGED = "gradtx.ragged"
+"""The label, in a jaxpr, of the flat ids of ragged bags."""
 
 
 def lookup(
@@ -85,6 +89,7 @@ def lookup(
     is_real = _is_not_padding(ids, padding_id)
     segments = None if offsets is None else _Segments(indexing.as_ids(offsets), ids, combine)
     is_real = is_real & segments.holds if segments else is_real
+    ids = checkpoint_name(ids, RAGGED) if segments and not indexing.is_concrete(ids) else ids
     inside = indexing.in_table(ids, table.shape[0])
     if (
         indexing.is_concrete(is_real)
@@ -155,7 +160,8 @@ class _Segments:
         self.index = library.where(self.holds, index, indexing.PADDING)
 
     def sum(self, values: Array) -> Array:
-        return jax.ops.segment_sum(values, jnp.asarray(self.index), self.count)
+        index = jnp.asarray(self.index)
+        return jax.ops.segment_sum(values, index, self.count) if self.count else values[:0]
 
 
 def _gather_or_zeros(table: Array, ids: AnyArray, wanted: Array) -> Array:

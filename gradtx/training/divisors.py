@@ -11,12 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.backends.program import label_of
 from gradtx.base import dtypes, jax_internals, jaxprs, meshes
 from gradtx.base.aliases import PyTree
 from gradtx.base.jaxprs import Node
 from gradtx.base.meshes import MeshAxes
 from gradtx.base.paths import with_leaves
 from gradtx.interop import frameworks
+from gradtx.sparse.lookup import RAGGED
 from gradtx.training.microbatches import Batch
 
 _TOTALS = "reduce_sum", "reduce_max", "reduce_min", "dot_general"
@@ -101,6 +103,17 @@ class LossGraph:
                 "Leave out weight. Before the step, divide each mask by its mean over the whole "
                 "batch, and in the loss take plain means",
             )
+
+    def check_bags_are_whole(self) -> None:
+        """Raises an error if microbatches would cut the flat ids of ragged bags into parts."""
+        for ids in (x for x in self.nodes if self.parts > 1 and label_of(x) == RAGGED):
+            given = (x for x in jaxprs.needed([ids]) if x.is_input and x in self.from_data)
+            if any(x.aval.shape == ids.aval.shape for x in given):
+                raise ValueError(
+                    "microbatches would split the flat ids of lookup(offsets=) without regard to "
+                    "their bags.\n  Stack the ids and the offsets of each microbatch along a new "
+                    "first axis, and in the loss read ids[0] and offsets[0]."
+                )
 
     def check_averages_only_over(self, named: MeshAxes) -> None:
         """Raises an error if the loss is a mean over devices whose gradients nothing averages."""

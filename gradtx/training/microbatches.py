@@ -139,6 +139,13 @@ def _split(batch: Batch, count: int) -> dict[int, Array]:
 
     The result is keyed by leaf position, and omits the leaves that all microbatches share.
     """
+    matrices = frameworks.loaded("jax.experimental.sparse", "JAXSparse")
+    for keys, node in jax.tree.leaves_with_path(batch, lambda x: isinstance(x, matrices)):
+        if isinstance(node, matrices):
+            raise TypeError(
+                f"train_step: microbatches cannot split the sparse matrix {_argument_name(keys)}.\n"
+                "  Leave microbatches at 1, and accumulate smaller batches with MultiSteps."
+            )
     parts: dict[int, Array] = {}
     sizes: dict[int, str] = {}
     for position, (keys, leaf) in enumerate(jax.tree.leaves_with_path(batch)):
@@ -163,8 +170,8 @@ def _uneven_error(sizes: dict[int, str], count: int) -> ValueError:
     found = " and ".join(f"{name} has {size}" for size, name in sizes.items())
     advice = (
         "Only scalars are passed to every microbatch unsplit. Make PRNG keys with jax.random.key, "
-        "and let the loss close over constant arrays. If the batch holds a model's state, "
-        "accumulate gradients with MultiSteps instead"
+        "and let the loss close over constant arrays. If the batch holds a model's state or "
+        "ragged bags, accumulate gradients with MultiSteps instead"
         if len(sizes) > 1
         else f"Use a batch size that {count} divides"
     )

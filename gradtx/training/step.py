@@ -189,6 +189,7 @@ class TrainingStep:
         )
         graph = LossGraph(loss, model, part, axes, count)
         graph.check_averages_only_over(axes)
+        graph.check_bags_are_whole()
         if not is_split or (weight and type(weight_of(weight, part)) in (int, float)):
             return None
         graph.check_counts(has_weight=weight is not None)

@@ -218,3 +218,33 @@ def test_offsets_that_fall_or_overshoot_are_an_error_or_under_jit_nan(starts):
 def test_mistakes_with_offsets_are_errors(ids, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         g.lookup(jnp.ones((9, 2)), ids, **options)
+
+
+def ragged_loss(table, ids, offsets):
+    return jnp.sum(g.lookup(table, ids, offsets=offsets, combine="sum") ** 2) / 2
+
+
+def test_offsets_that_make_no_bag_train_no_row():
+    table = normal(0, ROWS, 8)
+    got, value = trained(ragged_loss, g.sgd(1.0), table, [(np.arange(6), np.array([0]))])
+    assert_close((got, value), (table, 0.0), 0)
+
+
+def test_microbatches_refuse_to_cut_ragged_bags_and_take_them_stacked():
+    table, ids, starts = normal(0, ROWS, 8), np.arange(4), np.array([0, 1, 1, 2])
+    with pytest.raises(ValueError, match=r"(?s)flat ids.*ids\[0\] and offsets\[0\]"):
+        trained(ragged_loss, g.sgd(1.0), table, [(ids, starts)], microbatches=2)
+
+    def of_one_part(table, ids, offsets):
+        return 2 * ragged_loss(table, ids[0], offsets[0])
+
+    stacked = ids.reshape(2, 2), np.array([[0, 2], [0, 1]])
+    got = trained(of_one_part, g.sgd(1.0), table, [stacked], microbatches=2)
+    assert_close(got, trained(ragged_loss, g.sgd(1.0), table, [(ids, np.array([0, 2, 3]))]))
+
+
+def test_microbatches_refuse_to_split_a_sparse_matrix(standard_promotion):
+    table, (ids, weights) = normal(0, ROWS, 8), map(jnp.asarray, batch(0))
+    batches = [(matrix(table, ids, weights),)]
+    with pytest.raises(TypeError, match=r"(?s)sparse matrix batch\[0\].*MultiSteps"):
+        trained(lambda t, x: jnp.mean(x @ t), g.sgd(1.0), table, batches, microbatches=2)
