@@ -168,7 +168,7 @@ class Leaf:
     def arrays(self, slots: Mapping[str, Arrays], **more: Any) -> LeafArrays[Array]:
         """Returns the leaf and its slots in the form that back ends take."""
         param, rounded = (None if x is None else jnp.asarray(x) for x in (self.param, self.rounded))
-        bags = bags_of(self.update)
+        bags = bags_of(self.update) if self.is_sparse else None
         return LeafArrays(self.update, slots, param, self.drift, rounded, bags=bags, **more)
 
     def follow_edits(self) -> None:

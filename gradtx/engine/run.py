@@ -14,7 +14,7 @@ from gradtx.engine.seam import ClockStage, Lagging
 from gradtx.engine.store import SlotStore, positions_of
 from gradtx.rule.slots import StageState
 from gradtx.sparse import indexing
-from gradtx.sparse.rows import at_depth, depth_of, is_coalesced, is_rows
+from gradtx.sparse.rows import SparseRows, at_depth, depth_of, is_coalesced
 from gradtx.storage.codec import Format
 from gradtx.storage.weights import leaf_seed
 
@@ -126,7 +126,11 @@ def _by_type(flow: Flow, all_rules: Sequence[BoundRule], lagging: Lagging | None
 def _type_of(arrays: LeafArrays[Array], formats: Iterable[Format]) -> Hashable:
     """Returns the arrays' types. A sparse step's do not include the table's number of rows."""
     rows, tables = arrays.update, (arrays.slots, arrays.param, arrays.rounded)
-    is_table = is_rows(rows) and depth_of(rows) == 1 and not any(x.is_shaped for x in formats)
+    is_table = (
+        isinstance(rows, SparseRows)
+        and depth_of(rows) == 1
+        and not any(x.is_shaped for x in formats)
+    )
     if not (is_table and indexing.is_known_greater(rows.num_rows, len(rows.indices))):
         return jax.tree.structure(arrays), *map(jax.typeof, jax.tree.leaves(arrays))
 

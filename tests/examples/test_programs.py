@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gradtx
+from benchmarks.dlrm import with_optax
 from gradtx.examples import (
     classifier,
     dlrm,
@@ -61,8 +62,8 @@ def test_the_recommender_gives_the_dense_runs_rmse_on_any_tables_and_devices(cap
 @pytest.mark.slow
 def test_the_dlrm_follows_optaxs_curve_to_its_target(capsys):
     curves = []
-    for flags in [], ["--optax"]:
-        dlrm.main(["--hashed-rows", "20000", *flags])
+    for trainer in dlrm.with_gradtx, with_optax:
+        dlrm.main(["--hashed-rows", "20000"], trainer)
         out = capsys.readouterr().out
         assert "Reached 0.55" in out
         curves.append([float(x) for x in re.findall(r"held-out loss (\S+)", out)])
