@@ -10,10 +10,12 @@ import griffe
 
 from gradtx.rule.value import Value, shown
 
+_NOT_IMPORTED = "gradtx.interop.nnx", "gradtx.examples"  # They need extras.
+
 
 class GeneratedConstructors(griffe.Extension):
     def on_class(self, *, cls: griffe.Class, **_: Any) -> None:
-        if "__init__" in cls.members or cls.path.startswith(("gradtx.nnx", "gradtx.examples")):
+        if "__init__" in cls.members or cls.path.startswith(_NOT_IMPORTED):
             return
         if issubclass(actual := griffe.dynamic_import(cls.path), Value):
             arguments = inspect.signature(actual.__init__).parameters.values()
