@@ -111,7 +111,8 @@ def differentiated(
                 # A table stays sparse in a step that does not read it: under lazy, dense zeros
                 # would move every row.
                 is_table = has_no_ids or path in named or path in call.substituted
-                rows = _as_rows(gradient, guess_depth(gradient.shape) if is_table else 0)
+                depth = guess_depth(gradient.shape) if is_table else 0
+                rows = _as_rows(gradient, depth, reads_bags=path in call.pooled)
             if path in named and rows is None:
                 raise ValueError(
                     f"{quote(path)} cannot have a sparse gradient, because {why_dense(gradient)}.\n"
@@ -255,7 +256,9 @@ def explain_sparsity(
     return explain
 
 
-def _as_rows(gradient: Value, depth_if_empty: int) -> SparseRows | None:
+def _as_rows(
+    gradient: Value, depth_if_empty: int, *, reads_bags: bool = False
+) -> SparseRows | None:
     """Converts a gradient from the evaluator to ``SparseRows``, or returns ``None`` if it is dense.
 
     A zero gradient becomes ``SparseRows`` with no ids at depth ``depth_if_empty``. If that is 0,
@@ -267,7 +270,7 @@ def _as_rows(gradient: Value, depth_if_empty: int) -> SparseRows | None:
         values = jnp.zeros((0, *shape[depth_if_empty:]), gradient.aval.dtype)
         num_rows = num_rows_of(shape, depth_if_empty or 1)
         return plain_rows(jnp.zeros(0, jnp.int32), values, num_rows) if depth_if_empty else None
-    term = terms.final_term(gradient)
+    term = terms.final_term(gradient, reads_bags=reads_bags)
     depth = depth_for(shape, term.num_rows)
     if depth > 1 and not (depth == 2 < len(shape)):
         return None

@@ -40,6 +40,7 @@ class LossCall:
         self.as_input = as_input or (lambda path, array: plain_table(array))
         self._traced: Any = None
         self.substituted: list[Path] = []
+        self.pooled: list[Path] = []
         self.fn, self.has_aux, self.args, self.kwargs = fn, has_aux, args, kwargs
         self.several = isinstance(argnums, Sequence)
         given = argnums if isinstance(argnums, Sequence) else [argnums]
@@ -103,6 +104,7 @@ class LossCall:
 
         parameters = list(map(self.as_input, self.paths, primals))
         self.substituted = [k for k, x in zip(self.paths, parameters, strict=True) if x.is_computed]
+        self.pooled = [k for k, x in zip(self.paths, parameters, strict=True) if x.pool_rows]
         self._traced = jax.make_jaxpr(both)(*primals)
         values = evaluate(self._traced, parameters)
         computed = (value.array for value in values[len(primals) :])

@@ -271,6 +271,11 @@ def traced(f):
     return run
 
 
+def read_rows(table, ids, bags):
+    rows = indexing.gather(table, ids)
+    return bags.pooled(ids, rows) if bags else rows
+
+
 def check(seed):
     """Returns how the program was run, and whether any of its gradients was sparse."""
     rng = np.random.default_rng(seed)
@@ -297,7 +302,7 @@ def check(seed):
         return "JAX refuses it", False
     # JAX's gradient drops an id outside the table, and its second derivative reads the nearest row.
     inner = jax.grad if stray else gradtx.grad
-    reader = indexing.gather if rng.random() < 0.5 else None
+    reader = read_rows if rng.random() < 0.5 else None
     # A threshold of 0 makes even these few ids be summed into a table once they outnumber its rows.
     with mock.patch.object(duplicates, "_NEGLIGIBLE", int(rng.choice([0, 2**18]))):
         ours = autodiff.differentiated(

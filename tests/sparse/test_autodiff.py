@@ -234,7 +234,8 @@ def test_generated_programs_get_jaxs_gradient_and_rows_wherever_they_can(program
         return total
 
     uses = {key: [name in LOOKUPS for table, name, _ in program if table == key] for key in "ab"}
-    sparse = {key: bool(looked_up) and all(looked_up) for key, looked_up in uses.items()}
+    has_no_ids = any(name == "no ids" for _, name, _ in program)  # An unused leaf then has no rows.
+    sparse = {key: (bool(each) or has_no_ids) and all(each) for key, each in uses.items()}
     assert_like_jax(loss, {"a": TABLE, "b": normal(1, 7, 3)}, jnp.array(ids), sparse=sparse)
 
 

@@ -248,3 +248,15 @@ def test_microbatches_refuse_to_split_a_sparse_matrix(standard_promotion):
     batches = [(matrix(table, ids, weights),)]
     with pytest.raises(TypeError, match=r"(?s)sparse matrix batch\[0\].*MultiSteps"):
         trained(lambda t, x: jnp.mean(x @ t), g.sgd(1.0), table, batches, microbatches=2)
+
+
+@pytest.mark.slow
+def test_bags_with_more_ids_than_the_table_has_rows_still_have_no_row_for_each_id(
+    standard_promotion,
+):
+    (ids, weights), tables, tx = batch(0, 64, 200), [normal(0, ROWS, 256)], g.adagrad(0.1)
+    step = g.train_step(loss_of("sum"), tx, sparse=True, fused=True)
+    compiled = step.lower(tables, tx.init(tables), ids, weights).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < tables[0].nbytes
+    want, _ = trained_densely(loss_of("sum"), optax.adagrad(0.1), tables, [(ids, weights)])
+    assert_close(step(tables, tx.init(tables), ids, weights)[0], want)

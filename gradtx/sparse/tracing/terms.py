@@ -74,13 +74,14 @@ def joined(terms: Sequence[Term], aval: Any, *, as_table: bool = False) -> Term:
     return from_total(total, num_rows, aval.dtype)
 
 
-def final_term(rows: Rows) -> Term:
+def final_term(rows: Rows, *, reads_bags: bool = False) -> Term:
     """Combines the terms of a finished gradient into one.
 
     Widened rows take far more memory than the values that the loss read. If they would be larger
     than the table, the values come from JAX's dense gradient, which is then cheaper.
+    With ``reads_bags``, the back end needs no row for each id of a bag, however many there are.
     """
-    if pooled := _joined_as_bags(rows.terms, rows.aval):
+    if pooled := _joined_as_bags(rows.terms, rows.aval, reads_bags):
         return pooled
     widened = [term for term in rows.terms if term.is_widened]
     is_wide = rows.aval.dtype == dtypes.wide(rows.aval.dtype)  # JAX sums bfloat16 in bfloat16.
@@ -98,12 +99,12 @@ def final_term(rows: Rows) -> Term:
     return from_total(Lazy(total, rows.whole, *ids), num_rows, rows.aval.dtype)
 
 
-def _joined_as_bags(terms: Sequence[Term], aval: Any) -> Term | None:
+def _joined_as_bags(terms: Sequence[Term], aval: Any, reads_bags: bool) -> Term | None:
     """Concatenates terms and keeps their bags, or returns ``None`` if that would save nothing."""
     num_rows, plain = terms[0].num_rows, [x for x in terms if not isinstance(x.values, Spread)]
     if len(plain) == len(terms) or any(term.num_rows != num_rows for term in terms):
         return None
-    if plain and exceed_table_size(plain, aval.shape):
+    if (spread := plain if reads_bags else terms) and exceed_table_size(spread, aval.shape):
         return None
     shape, wide = row_shape(aval.shape, num_rows), dtypes.wide(aval.dtype)
 
