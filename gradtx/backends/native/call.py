@@ -30,11 +30,16 @@ class Call:
 
     With ``in_place``, a dense leaf's outputs reuse the buffers of its inputs, which XLA first
     copies unless they are donated. A sparse leaf is always updated in place.
+
+    XLA cannot write in place through a reshape. So with ``stacked``, those buffers get back the
+    first axis of size 1 that ``pmap`` took off, and the two reshapes cancel.
     """
 
-    def __init__(self, split: Split, kernel: Kernel, target: str, *, in_place: bool) -> None:
+    def __init__(
+        self, split: Split, kernel: Kernel, target: str, *, in_place: bool, stacked: bool
+    ) -> None:
         self.split, self.kernel, self.target, self.in_place = split, kernel, target, in_place
-        self.program = split.program
+        self.program, self.stacked = split.program, stacked
         self.from_xla = [*kernel.prepared, *split.rowless_slots]
 
     def __call__(self, constants: list[Array], step: LeafStep, leaves: list[_Leaf]) -> list[_Leaf]:
@@ -106,8 +111,13 @@ class Call:
                 types.append(jax.ShapeDtypeStruct((self.split.rows,), leaf.update.indices.dtype))
         sizes = [first, len(group), kernel.rows, kernel.widths[-1], *kernel.widths]
         tables = [_table_sizes(leaf) for leaf in group] if sparse else [(0, 0)]
+        shapes = [x.shape for x in types]
+        for given_at, at in aliases.items() if self.stacked else ():
+            operands[given_at] = operands[given_at].reshape(1, *shapes[at])
+            types[at] = jax.ShapeDtypeStruct((1, *shapes[at]), types[at].dtype)
         call = jax.ffi.ffi_call(self.target, types, input_output_aliases=aliases)
-        arrays = iter(call(*operands, sizes=np.int64(sizes), tables=np.int64(tables).ravel()))
+        results = call(*operands, sizes=np.int64(sizes), tables=np.int64(tables).ravel())
+        arrays = map(jnp.reshape, results, shapes)
         return [self._result(arrays, *pair) for pair in zip(prepared, group, strict=True)]
 
     def _pools(self, leaf: _Leaf) -> bool:

@@ -22,11 +22,13 @@ def native_or_xla(
     like: PyTree,
     *operands: PyTree,
     required: bool,
+    under_pmap: Callable[..., PyTree] | None = None,
 ) -> PyTree:
     """Computes ``native(*operands)`` or ``xla(*operands)``, whichever can run.
 
     Both must return the shapes and dtypes of ``like``, and must not close over tracers. With
-    ``required``, falling back to ``xla`` is an error.
+    ``required``, falling back to ``xla`` is an error. ``under_pmap`` replaces ``native`` where the
+    program's arguments have a first axis of devices, which the operands lack.
     """
     arrays, structure = jax.tree.flatten(operands)
     types, results = jax.tree.flatten(like)
@@ -44,7 +46,7 @@ def native_or_xla(
 
     if jax.sharding.get_abstract_mesh().manual_axes:  # The types also say what varies by device.
         avals = tuple(jax.make_jaxpr(flat(xla))(*arrays).out_avals)
-    forms = _Forms(flat(native), flat(xla), avals, required)
+    forms = _Forms(flat(native), flat(under_pmap or native), flat(xla), avals, required)
     return jax.tree.unflatten(results, _fused(*arrays, forms=forms))
 
 
@@ -65,6 +67,7 @@ def required_error(fact: str) -> ValueError:
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Forms:
     native: Callable[..., list[Array]]
+    under_pmap: Callable[..., list[Array]]
     xla: Callable[..., list[Array]]
     avals: tuple[ShapedArray, ...]
     required: bool
@@ -77,6 +80,16 @@ class _Forms:
         if obstacle and self.required:
             raise required_error(obstacle)
         return self.xla if obstacle else self.native
+
+
+def _compiled(target: jax_internals.Target, forms: _Forms) -> Callable[..., list[Array]]:
+    form = forms(_obstacle(target))
+    if form is forms.xla or not jax.sharding.get_abstract_mesh().manual_axes:
+        return form
+    largest = max(forms.avals, key=lambda x: x.size)
+    shapes = [argument.shape for argument in target.arguments()]
+    is_stacked = largest.shape not in shapes and largest.shape in (x[1:] for x in shapes)
+    return forms.under_pmap if is_stacked else form
 
 
 def _obstacle(target: jax_internals.Target) -> str | None:
@@ -93,7 +106,7 @@ _fused = jax_internals.new_operation(
     "gradtx_fused",
     types=lambda *avals, forms: forms.avals,
     eager=lambda forms: forms.native if forms.required else forms.xla,
-    compiled=lambda target, forms: forms(_obstacle(target)),
+    compiled=_compiled,
     differentiated=lambda forms: forms("they have no derivative, and the step is differentiated"),
     vectorized=lambda forms: forms("they do not run under vmap"),
 )

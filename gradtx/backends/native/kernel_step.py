@@ -43,10 +43,15 @@ def run(
         raise Unavailable(trace.obstacle)
     split = Split(trace, step, rounds=first.seed is not None)
     kernel = emit(split, sparse=sparse)
-    native = Call(split, kernel, build.kernel_target(kernel.source), in_place=in_place)
+    target = build.kernel_target(kernel.source)
+    native, stacked = (
+        Call(split, kernel, target, in_place=in_place, stacked=x) for x in (False, True)
+    )
     types = [_result_type(split, step, leaf) for leaf in leaves]
     with_xla = functools.partial(_with_xla, trace)
-    results = native_or_xla(native, with_xla, types, constants, step, leaves, required=required)
+    results = native_or_xla(
+        native, with_xla, types, constants, step, leaves, required=required, under_pmap=stacked
+    )
     return results, kernel.source
 
 

@@ -84,6 +84,8 @@ def spread(eqn: JaxprEqn, updates: Value, values: Lazy) -> Lazy:
     if not (found and found.is_per_id(rank) and dtype != jnp.float16 and _are_known(where.values)):
         return values
     source, row = found.inputs[0], where.values[rank:]
+    if math.prod(row) == 1:  # A weight for each id would be no smaller than its row.
+        return values
     if found.eqn.primitive.name == "gather":
         inner = Addressing.of(found.eqn)
         is_plain = inner.depth == 1 and inner.has_whole_rows and inner.batch == where.batch

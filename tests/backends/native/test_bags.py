@@ -166,3 +166,23 @@ def test_each_device_updates_its_own_shard_in_a_kernel(standard_promotion):
     assert calls(mapped, params, grads) == 2
     want = optax.apply_updates(params, peer.update(grads, peer.init(params), params)[0])
     assert_close(mapped(params, grads), want)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("catch_up", [False, True])
+@pytest.mark.parametrize("how", MAPS)
+def test_a_donated_step_on_every_device_copies_no_table(how, catch_up):
+    tx = g.adamw(0.1, catch_up=True) if catch_up else g.rowwise_adagrad(0.1)
+    step, tables = (
+        g.train_step(loss_of("sum"), tx, sparse=True, axis_name="x"),
+        [abstract(10**7, 8)],
+    )
+    count, state = jax.device_count(), (tables, jax.eval_shape(tx.init, tables))
+    arguments = *state, *batch(0, 2 * count)
+    if how == "pmap":
+        mapped = jax.pmap(step, "x", donate_argnums=(0, 1))
+        arguments = jax.tree.map(lambda x: abstract(count, *x.shape, dtype=x.dtype), arguments)
+    else:
+        mapped = jax.jit(MAPS[how](step, state)[0], donate_argnums=(0, 1))
+    assert calls(mapped, *arguments)
+    assert mapped.lower(*arguments).compile().memory_analysis().temp_size_in_bytes < 1e7
