@@ -259,12 +259,9 @@ class TrainingStep:
             view, whole = found[path], plain_table(whole_tables[path], backend().lookup())
 
             def pool_rows(ids: Array, depth: int, bags: Bags) -> Array | None:
-                sums = view.rows(ids, depth, bags)
-                return (
-                    whole.pool_rows(ids, depth, bags)
-                    if sums is None and whole.pool_rows and not view.saves_work(ids, depth)
-                    else sums
-                )
+                if whole.pool_rows and not view.saves_work(ids, depth):
+                    return whole.pool_rows(ids, depth, bags)
+                return view.rows(ids, depth, bags)
 
             pools = whole.pool_rows and pool_rows
             return dataclasses.replace(
