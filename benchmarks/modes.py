@@ -13,9 +13,7 @@ from jax.sharding import AxisType
 import gradtx
 
 TABLE_SPECS = {"replicated": P(), "rows": P("data"), "columns": P(None, "data"), "zero": P()}
-_COLLECTIVE = re.compile(
-    r"= (.*?) (?:all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
-)
+_COLLECTIVES = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
 
 
 def loss(params: Any, ids: jax.Array, targets: jax.Array) -> jax.Array:
@@ -68,11 +66,10 @@ class Mode:
             return self.step(tx, sparse).lower(params, state, *batch).compile()
 
 
-def bytes_sent(compiled: Any) -> int:
-    """The size of the results of the step's collectives, on one device."""
-    arrays = re.findall(
-        r"[a-z]+(\d*)\[([\d,]*)\]", " ".join(_COLLECTIVE.findall(compiled.as_text()))
-    )
+def bytes_sent(compiled: Any, kinds: str = _COLLECTIVES) -> int:
+    """The size of the results of the step's collectives, on one device. A loop counts once."""
+    results = re.findall(rf"= (.*?) (?:{kinds})(?:-start)?\(", compiled.as_text())
+    arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", " ".join(results))
     return sum(
         int(bits or 8) // 8 * math.prod(map(int, filter(None, dims.split(","))))
         for bits, dims in arrays

@@ -51,10 +51,10 @@ def coalesced(leaves: list[_Leaf]) -> list[_Leaf]:
     return [leaf._replace(update=leaf.update.coalesce()) for leaf in leaves]
 
 
-def run_directly(step: LeafStep, leaf: _Leaf) -> _Leaf:
+def run_directly(step: LeafStep, leaf: _Leaf, table_ids: Array | None = None) -> _Leaf:
     """Calls the step of a single leaf. Outside ``jit``, its rules see concrete arrays."""
     positions = {key: vector[0] for key, vector in step.positions.items()}
-    return _write_back(step, leaf, step(step.inputs(leaf), positions))
+    return _write_back(step, leaf, step(step.inputs(leaf, table_ids), positions))
 
 
 def jit_if_reusable(fn: Callable[..., T], rules: Iterable[RuleStep]) -> Callable[..., T]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx.backends import xla
-from gradtx.base import dtypes
+from gradtx.base import dtypes, meshes
 from gradtx.base.jax_internals import CPU_KEEPS_BARRIERS, Tracer
 from gradtx.base.paths import Path
 from gradtx.catch_up.lagging_rows import LaggingRows
@@ -80,6 +80,8 @@ def store_flushed(lagging: LaggingRows, leaf: Leaf, flushed: _Leaf) -> None:
 def in_chunks(lagging: LaggingRows, leaf: Leaf) -> Leaf:
     """Returns the leaf with a blank update of one chunk's rows, or a dense one if it is small."""
     shape, dtype = dtypes.shape_of(leaf.param), dtypes.dtype_of(leaf.param)
+    if meshes.is_partitioned(leaf.param):  # Each chunk would be sent to every device.
+        return _with_dense_update(leaf)
     for depth in range(indexing.guess_depth(shape), 0, -1):
         row_size = math.prod(shape[depth:])
         size = (

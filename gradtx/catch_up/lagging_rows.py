@@ -141,6 +141,7 @@ class LaggingRows:
             positions=positions_of(self.stores(leaves[0]), leaves),
             goal=goal,
             paths=Paths(leaf.path for leaf in leaves),
+            owners=leaves[0].owners,
         )
 
     def in_rows(self, leaf: Leaf, rows: SparseRows) -> Leaf | None:

@@ -4,7 +4,7 @@ A *view* computes caught-up rows on demand, and stores nothing.
 """
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import jax
 
@@ -19,6 +19,7 @@ from gradtx.engine.flow import Flow, Leaf
 from gradtx.engine.pipeline import Pipeline
 from gradtx.engine.placement import sharded_update
 from gradtx.engine.seam import Action
+from gradtx.sparse.exchange import Owners
 
 
 def flushed(
@@ -61,7 +62,11 @@ def flush_dense(
 
 
 def views(
-    pipeline: Pipeline, params: Params, state: OptState, backend: type[Backend] = Xla
+    pipeline: Pipeline,
+    params: Params,
+    state: OptState,
+    backend: type[Backend] = Xla,
+    owners: Mapping[Path, Owners] | None = None,
 ) -> dict[Path, View]:
     """Returns a caught-up view of each leaf whose weights can lag."""
     found = {}
@@ -70,6 +75,7 @@ def views(
         for leaf in lagging.leaves() if lagging.moves else ():
             # Computes the cached hyperparameters now. Cached inside a lax.cond, they would leak.
             lagging.for_step(leaf)
+            leaf.owners = owners.get(leaf.path) if owners else None
             found[leaf.path] = View(lagging, leaf, lagging.flow.grads[leaf.path], backend)
 
     visit_lagging_rows(pipeline, params, state, collect)

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from gradtx.backends.groups import opaque
 from gradtx.engine.flow import Leaf
-from gradtx.sparse import indexing
+from gradtx.sparse import device_rows, indexing
 from gradtx.sparse.indexing import PADDING, Shape
 from gradtx.sparse.rows import (
     SparseRows,
@@ -53,18 +53,27 @@ def add_overdue_rows(
     total = len(rows.indices) + -(-longest // period)
     # XLA splits a loop among threads only into equal parts, so pad the length to a multiple.
     total += -total % _THREAD_PARTS if indexing.is_known_greater(total, _THREAD_PARTS**2) else 0
-    stays_distinct = is_coalesced(rows) and not by_table
+    stays_distinct = is_coalesced(rows) and not (by_table or leaf.owners)
     stays_distinct &= indexing.is_known_greater(row_count(rows.num_rows), total)
     phase = first_rows[opaque([np.uint32(position)])[0]]
     overdue = _overdue_ids(size, period, phase, rows.indices if stays_distinct else None)
     overdue = overdue // stamp_shape[1] if by_table else overdue
-    overdue = jnp.pad(
-        overdue, (0, total - len(rows.indices) - len(overdue)), constant_values=PADDING
+    mesh = leaf.owners.mesh if leaf.owners else None
+    if mesh:  # Dealt out in turn, so that each device has some for every owner.
+        overdue = device_rows.padded(overdue, mesh.size, PADDING).reshape(-1, mesh.size).T.ravel()
+    else:
+        extra = total - len(rows.indices) - len(overdue)
+        overdue = jnp.pad(overdue, (0, extra), constant_values=PADDING)
+    ids = device_rows.concatenated(
+        [rows.indices, overdue.astype(rows.indices.dtype)], mesh, PADDING
     )
-    ids = jnp.concatenate([rows.indices, overdue.astype(rows.indices.dtype)])
 
     def with_zeros(values: Array) -> SparseRows:
-        padded = jnp.pad(values, [(0, len(overdue)), *[(0, 0)] * (values.ndim - 1)])
+        if mesh:
+            zeros = jnp.zeros((len(overdue), *values.shape[1:]), values.dtype)
+            padded = device_rows.concatenated([values, zeros], mesh)
+        else:
+            padded = jnp.pad(values, [(0, len(overdue)), *[(0, 0)] * (values.ndim - 1)])
         new = (coalesced_rows if stays_distinct else plain_rows)(ids, padded, rows.num_rows)
         # The drift must line up with the coalesced rows. Equal ids always coalesce in one order.
         return new if leaf.drift is None else new.coalesce()

@@ -67,7 +67,7 @@ class View:
         return _run_without_gradient(
             lambda step, arrays, *noise: _as_stored(read(step, arrays), dtype, *noise),
             (step, arrays, self.lagging.seed(leaf), ids),
-            meshes.explicit_mesh((step, arrays)),
+            meshes.typed_sharding(ids) or meshes.explicit_mesh((step, arrays)),
         )
 
     def whole(self) -> Array:

@@ -1,11 +1,10 @@
 """``apply_gradients``: computing the updates and applying them in one call."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jax import Array
 
-from gradtx.base import meshes
 from gradtx.base.aliases import OptState, Params, TransformationLike, Updates
 from gradtx.base.dtypes import is_narrow
 from gradtx.base.paths import Leaves, Path
@@ -18,6 +17,8 @@ from gradtx.core.step import take_step, update_function
 from gradtx.core.transformation import catches_up, check_not_swapped, pipeline_of
 from gradtx.engine import slow_weights
 from gradtx.engine.leaf_step import Goal
+from gradtx.engine.placement import sharded_step
+from gradtx.sparse.exchange import Owners
 from gradtx.sparse.rows import densified, is_rows
 
 
@@ -97,15 +98,25 @@ def apply_step(
     key: Array | None,
     extra_args: dict[str, Any],
     current: Collection[Path],
+    owners: Mapping[Path, Owners] | None = None,
 ) -> tuple[Params, OptState]:
     """Does the work of ``apply_gradients``. No row of the leaves in ``current`` needs catch-up."""
     transform = as_transform(tx, "apply_gradients: tx")
     pipeline, trees = pipeline_of(transform), (grads, state, params)
     backend, seed = backend_for(transform, fused, trees), step_seed(params, state, key)
-    needs_updates = meshes.explicit_mesh(trees) or slow_weights.are_in_params(pipeline, params)
-    if is_own_update(transform) and not (params is None or needs_updates):
-        options: Any = {"backend": backend, "goal": Goal.PARAM, "seed": seed, "current": current}
-        return take_step(pipeline, *trees, extra_args, **options)
+    needs_updates = params is None or slow_weights.are_in_params(pipeline, params)
+    if is_own_update(transform) and not needs_updates:
+        options: Any = {
+            "backend": backend,
+            "goal": Goal.PARAM,
+            "current": current,
+            "owners": owners,
+        }
+
+        def step(*arguments: Any) -> tuple[Params, OptState]:
+            return take_step(pipeline, *arguments[:-1], seed=arguments[-1], **options)
+
+        return sharded_step(step, grads, state, params, extra_args, seed)
     if is_own_update(transform):
         updates, state = update_function(pipeline, trees, current=current)(*trees, extra_args)
     else:

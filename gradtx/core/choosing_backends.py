@@ -4,7 +4,9 @@ from gradtx.backends.native.availability import Unavailable, check_environment
 from gradtx.backends.native.backend import Native
 from gradtx.backends.native.build import begin_step
 from gradtx.backends.native.choice import required_error
+from gradtx.backends.routed import Routed
 from gradtx.backends.xla import Xla
+from gradtx.base import meshes
 from gradtx.base.aliases import PyTree
 from gradtx.core.foreign import is_own_update
 from gradtx.core.transformation import Transform
@@ -21,14 +23,15 @@ def checked_fused(fused: object, caller: str) -> bool | None:
 
 def backend_for(tx: Transform, fused: bool | None, arrays: PyTree) -> Backend:
     """Returns the back end for one call on these arrays."""
+    xla = Routed() if meshes.is_partitioned(arrays) else Xla()
     if fused is False:
-        return Xla()
+        return xla
     try:
         check_may_fuse(tx, arrays, required=bool(fused))
     except Unavailable as reason:
         if fused:
             raise required_error(str(reason)) from None
-        return Xla()
+        return xla
     return Native(required=bool(fused))
 
 

@@ -13,9 +13,10 @@ from gradtx.base.paths import quote_all
 from gradtx.core.apply_updates import add
 from gradtx.engine import placement, slow_weights
 from gradtx.engine.flow import Flow
-from gradtx.engine.leaf_step import Goal, LeafStep
+from gradtx.engine.leaf_step import Goal, LeafArrays, LeafStep, Paths
 from gradtx.engine.order import check_privacy_comes_first
 from gradtx.engine.pipeline import Pipeline
+from gradtx.storage.weights import leaf_seed
 
 
 def update_function(
@@ -51,9 +52,9 @@ def take_step(
     with jax.numpy_dtype_promotion("standard"):
         per_example = pipeline.has("takes_examples")
         flow = Flow.of_grads(grads, params, per_example, extra_args=extra_args, **flow_fields)
-        # Summing repeated ids is a step with no rules.
+        # Summing repeated ids is a step with no rules. Owners sum what they get in any case.
         if any(leaf.is_sparse for leaf in flow) and not flow.backend.postpones(LeafStep()):
-            flow.resolve()
+            flow.only({leaf.path for leaf in flow if not leaf.owners}).resolve()
         if is_whole and pipeline.has("passes_other_leaves"):
             _check_no_raw_gradients(pipeline, flow)
         if per_example:
@@ -73,6 +74,12 @@ def _new_params(flow: Flow) -> Params:
     new = dict(old := flow.reference)
     for path, leaf in flow.leaves.items():
         leaf.settle()
+        if leaf.owners and leaf.is_sparse and leaf.stepped is None:
+            step = LeafStep(goal=Goal.PARAM, paths=Paths([path]), owners=leaf.owners)
+            arrays = LeafArrays(
+                leaf.update, {}, old[path], seed=leaf_seed(flow.seed, old[path], path)
+            )
+            leaf.stepped = flow.backend.run(step, [arrays])[0].param
         if leaf.stepped is not None:
             new[path] = leaf.stepped
         elif leaf.update is not None:

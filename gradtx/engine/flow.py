@@ -21,7 +21,8 @@ from gradtx.engine.rule_step import Position, RuleStep
 from gradtx.interop.masked_node import MaskedNode
 from gradtx.rule.shards import split_error
 from gradtx.rule.slots import Arrays
-from gradtx.sparse import indexing
+from gradtx.sparse import indexing, split_table
+from gradtx.sparse.exchange import Owners
 from gradtx.sparse.rows import (
     SparseRows,
     bags_of,
@@ -74,6 +75,8 @@ class Leaf:
         row_shape: In such a step, the shape of one row as the rules see it.
         rounded: If ``param`` is a master copy, the model's low-precision parameter. The user may
             have edited it, and a flush must update it too.
+        owners: The devices that hold the parameter's rows, if those are known to be split. Each
+            device then has only a part of a sparse update.
     """
 
     path: Path
@@ -86,6 +89,7 @@ class Leaf:
     records: tuple[Record, ...] | None = None
     row_shape: tuple[int, ...] = ()
     rounded: Array | None = None
+    owners: Owners | None = None
 
     @property
     def is_sparse(self) -> bool:
@@ -119,15 +123,15 @@ class Leaf:
 
     def read(self, table: indexing.AnyArray) -> Array:
         """Returns the rows of ``table`` that the update has, or all of it for a dense update."""
-        if self.is_sparse:
-            return indexing.read_rows(table, self.update.indices, depth_of(self.update))
-        return jnp.asarray(table)
+        if not self.is_sparse:
+            return jnp.asarray(table)
+        return split_table.read_rows(self.owners, table, self.update.indices, depth_of(self.update))
 
     def write(self, table: indexing.AnyArray, new: Array) -> Array:
         """Returns ``table`` with the part that ``read`` returns replaced by ``new``."""
         if self.is_sparse:
             ids = self.if_enabled(self.update.indices, indexing.PADDING)
-            return indexing.write_rows(table, ids, new, depth_of(self.update))
+            return split_table.write_rows(self.owners, table, ids, new, depth_of(self.update))
         return self.if_enabled(new.astype(dtypes.dtype_of(table)), table)
 
     def scale(self, factor: Array) -> None:
@@ -159,7 +163,7 @@ class Leaf:
     def resolve(self) -> None:
         """Coalesces the rows and does the pending work, so that a stage can read the update."""
         if self.is_sparse and not is_coalesced(self.update):
-            self.update = self.update.coalesce()
+            self.update = split_table.coalesced(self.owners, self.update)
         pending, self.pending = self.pending, None
         if pending and self.update is not None:
             step = dataclasses.replace(pending, enabled=None, paths=Paths([self.path]))
@@ -237,7 +241,12 @@ class Flow:
 
     @classmethod
     def of_grads(
-        cls, tree: Updates, params_tree: Params = None, per_example: bool = False, **fields: Any
+        cls,
+        tree: Updates,
+        params_tree: Params = None,
+        per_example: bool = False,
+        owners: Mapping[Path, Owners] | None = None,
+        **fields: Any,
     ) -> "Flow":
         """Checks the gradients against the parameters, and makes the flow for a step."""
         grads = Leaves(tree)
@@ -249,7 +258,9 @@ class Flow:
             param = None if params is None else params.get(path)
             trained = param is None or dtypes.is_trainable(param)
             update = _as_update(grad, path) if trained else None
-            leaf = leaves[path] = Leaf(path, param, update)
+            leaf = leaves[path] = Leaf(
+                path, param, update, owners=owners.get(path) if owners else None
+            )
             known = (leaf.values,) if param is None else (leaf.values, param)
             if update is not None and (over := meshes.split_axes(*known)):
                 split[path] = over
@@ -284,7 +295,7 @@ class Flow:
             self.resolve_leaf(leaf)
 
     def resolve_leaf(self, leaf: Leaf) -> None:
-        if leaf.is_sparse and not is_coalesced(leaf.update):
+        if leaf.is_sparse and not (is_coalesced(leaf.update) or leaf.owners):
             leaf.update = self.backend.coalesce(leaf.update, leaf.path)
         leaf.resolve()
 

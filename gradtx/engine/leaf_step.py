@@ -22,6 +22,7 @@ from gradtx.rule.slots import CLOCK, Arrays, Shape
 from gradtx.rule.step import Step
 from gradtx.sparse import indexing
 from gradtx.sparse.bags import Bags
+from gradtx.sparse.exchange import Owners
 from gradtx.sparse.rows import SparseRows, depth_of, leading_sizes
 from gradtx.storage.codec import SCALES, Format
 from gradtx.storage.rounding import element_index
@@ -148,6 +149,7 @@ class LeafStep:
             stage's ``leaf_counts``.
         goal: What the step returns.
         paths: Each leaf's path, for error messages and for ``Step.path``.
+        owners: The devices that hold the leaves' rows, if those are split.
     """
 
     rules: tuple[RuleStep, ...] = ()
@@ -157,6 +159,7 @@ class LeafStep:
     positions: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     goal: Goal = dataclasses.field(default=Goal.NEXT_STAGE, metadata=STATIC)
     paths: Paths = dataclasses.field(default=Paths(), metadata=STATIC)
+    owners: Owners | None = dataclasses.field(default=None, metadata=STATIC)
 
     @property
     def all_rules(self) -> tuple[RuleStep, ...]:
@@ -180,8 +183,11 @@ class LeafStep:
         """Tells whether a stage's stored array keeps the parameter's first axis."""
         return any(key in each.keys and each.axes[:1] == (0,) for each in self.formats[stage])
 
-    def inputs(self, leaf: LeafArrays[Array]) -> LeafArrays[Array]:
-        """Returns a leaf's whole arrays, or for a coalesced sparse gradient its rows of each."""
+    def inputs(self, leaf: LeafArrays[Array], table_ids: Array | None = None) -> LeafArrays[Array]:
+        """Returns a leaf's whole arrays, or for a coalesced sparse gradient its rows of each.
+
+        If the arrays are one device's shard, ``table_ids`` are the rows' ids in the whole table.
+        """
         rows = leaf.update if isinstance(leaf.update, SparseRows) else None
         ids, grad = (None, leaf.update) if rows is None else (rows.indices, rows.values)
 
@@ -195,6 +201,7 @@ class LeafStep:
             for stage, arrays in leaf.slots.items()
         }
         coded = {x.axes for of_stage in self.formats.values() for x in of_stage if x.needs_noise}
+        numbers = ids if table_ids is None else table_ids
         param, rounded = (None if x is None else read(x) for x in (leaf.param, leaf.rounded))
         return leaf._replace(
             update=grad,
@@ -203,7 +210,7 @@ class LeafStep:
             rounded=rounded,
             seed=None,
             bags=None,
-            indices={axes: element_index([grad.shape[x] for x in axes], ids) for axes in coded},
+            indices={axes: element_index([grad.shape[x] for x in axes], numbers) for axes in coded},
             real_rows=None if ids is None else ids != indexing.PADDING,
         )
 

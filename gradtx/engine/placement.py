@@ -80,6 +80,31 @@ def sharded_update(
     return given.rebuild({**dense, **rows}), state
 
 
+def sharded_step(
+    step: Callable[..., tuple[Params, OptState]],
+    grads: Updates,
+    state: OptState,
+    params: Params,
+    *rest: PyTree,
+) -> tuple[Params, OptState]:
+    """As ``sharded_update``, for a ``step`` that returns the new parameters."""
+    if meshes.explicit_mesh((grads, state, params)) is None:
+        return step(grads, state, params, *rest)
+    old, given = Leaves(params), Leaves(grads)
+    changing = [
+        path for path, x in old.items() if given.get(path) is not None and dtypes.is_trainable(x)
+    ]
+
+    def of_changing(*arguments: PyTree) -> tuple[Params, OptState]:
+        new, state = step(*arguments)
+        leaves = Leaves(new)
+        return given.rebuild({path: leaves[path] for path in changing}), state
+
+    new, state = sharded_update(of_changing, grads, state, params, *rest)
+    leaves = Leaves(new)
+    return old.rebuild({**old, **{path: leaves[path] for path in changing}}), state
+
+
 def shardings_for(
     pipeline: Pipeline, params: Leaves, mesh: Mesh | AbstractMesh, split: tuple[str, ...] = ()
 ) -> PyTree:

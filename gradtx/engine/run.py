@@ -80,6 +80,7 @@ class _Group:
             positions=positions_of(self.stores, self.leaves),
             goal=goal,
             paths=Paths(leaf.path for leaf in self.leaves),
+            owners=first.owners,
         )
 
     def store(self, results: list[LeafArrays[Array]]) -> None:
@@ -116,7 +117,7 @@ def _by_type(flow: Flow, all_rules: Sequence[BoundRule], lagging: Lagging | None
         arrays = leaf.arrays(slots, history=history, seed=seed)
         formats = tuple(each for store in stores.values() for each in store.formats(leaf))
         shared = id(leaf.enabled), id(leaf.pending), *(rule.kind_for(leaf) for rule in rules)
-        key = *shared, flow.split_of(leaf), formats, _type_of(arrays, formats)
+        key = *shared, flow.split_of(leaf), leaf.owners, formats, _type_of(arrays, formats)
         group = groups.setdefault(key, _Group(rules, own, stores))
         group.leaves.append(leaf)
         group.arrays.append(arrays)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.base import meshes
 from gradtx.base.aliases import Selector, Updates
 from gradtx.base.paths import Leaves, Path, join, quote
 from gradtx.base.selectors import freeze_selector, select
@@ -124,10 +125,18 @@ def differentiated(
             if as_input is None:
                 stored = call.reads_stored_rows()
                 rows_of = {path: x for path, x in grads.items() if isinstance(x, SparseRows)}
-                grads |= {k: set_from_stored_rows(sealed(x), stored) for k, x in rows_of.items()}
+                grads |= {
+                    k: set_from_stored_rows(sealed(_whole(x)), stored) for k, x in rows_of.items()
+                }
         return output, call.leaves.rebuild(grads)
 
     return value_and_grad_fn
+
+
+def _whole(rows: SparseRows) -> SparseRows:
+    """Replicates rows that an Explicit mesh has split, so that users' code need not mind that."""
+    is_split = any(meshes.typed_sharding(x) for x in (rows.indices, rows.values))
+    return plain_rows(*rows.flat(), rows.num_rows) if is_split else rows
 
 
 def grad(

@@ -41,7 +41,7 @@ def sum_duplicates(ids: Array, values: Array, num_rows: int) -> tuple[Array, Arr
     values, size = values.astype(dtypes.wide(values.dtype)), min(len(ids), num_rows)
     if size == 0:
         return ids[:0], values[:0]
-    ids, values = meshes.varying_alike(ids, values)
+    ids, values = meshes.varying_alike(meshes.replicated(ids), meshes.replicated(values))
     on_cpu, elsewhere = (functools.partial(way, num_rows) for way in (_with_scatter, _with_sort))
     return lax.platform_dependent(ids, values, cpu=on_cpu, default=elsewhere)
 
@@ -86,7 +86,7 @@ def _with_sort(num_rows: int, ids: Array, values: Array) -> tuple[Array, Array]:
     """For accelerators, whose scatter adds with atomics, in an order that varies between runs."""
     positions = jnp.arange(len(ids), dtype=jnp.int32)
     ids, order = lax.sort(meshes.varying_alike(ids, positions), num_keys=1, is_stable=True)
-    sums = _run_totals(ids, gather(values, order))
+    sums = run_totals(ids, gather(values, order))
     ids = jnp.where(ids == jnp.pad(ids[:-1], (1, 0), constant_values=PADDING), PADDING, ids)
     if len(ids) < num_rows:
         return ids, zero_padding(ids, sums)
@@ -95,7 +95,7 @@ def _with_sort(num_rows: int, ids: Array, values: Array) -> tuple[Array, Array]:
     return ids, zero_padding(ids, gather(sums, source))
 
 
-def _run_totals(ids: Array, values: Array) -> Array:
+def run_totals(ids: Array, values: Array) -> Array:
     """A segmented sum over sorted ids, in a fixed order and with no scatter.
 
     The first entry of each run of equal ids gets the run's sum. Other entries are unspecified.
@@ -119,7 +119,7 @@ def _run_totals(ids: Array, values: Array) -> Array:
     )
     sums = where(ids[:, :, None] == ids[:, None], values[:, None]).sum(2)
     if blocks > 1:
-        totals = _run_totals(ids[:, 0], sums[:, 0])
+        totals = run_totals(ids[:, 0], sums[:, 0])
         next_id, next_total = (padded(x[1:], 1)[:, None] for x in (ids[:, 0], totals))
         sums = where(ids == ids[:, :1], totals[:, None], sums + where(ids == next_id, next_total))
     return sums.reshape(blocks * size, *row_shape)[:count]

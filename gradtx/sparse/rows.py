@@ -308,13 +308,17 @@ class SparseRows(Atom):
             >>> print(*rows.flat())
             [ 3  1  3 -1] [1. 2. 3. 4.]
         """
-        # Checked again, because jax.tree.map, jit and vmap rebuild rows without calling __init__.
-        _check_types(indices := self.indices, self.values)
-        count = row_count(self.num_rows)
+        indices = self.indices
         ids, values = (meshes.replicated(x, indices.ndim) for x in (indices, self.values))
-        _check_range(ids, count)
-        ids = indexing.clean_ids(jnp.ravel(ids), count)
-        return ids, jnp.reshape(values, (ids.size, *row_shape(self)))
+        return _flat(ids, values, self.num_rows)
+
+
+def _flat(ids: Array, values: Array, num_rows: NumRows) -> tuple[Array, Array]:
+    # Checked again, because jax.tree.map, jit and vmap rebuild rows without calling __init__.
+    _check_types(ids, values)
+    _check_range(ids, count := row_count(num_rows))
+    shape = ids.size, *values.shape[ids.ndim :]
+    return indexing.clean_ids(jnp.ravel(ids), count), jnp.reshape(values, shape)
 
 
 def is_rows(node: object) -> TypeGuard[SparseRows]:
@@ -424,8 +428,16 @@ def sealed(rows: SparseRows) -> SparseRows:
 
 
 def unsealed(rows: SparseRows) -> SparseRows:
-    """Validates the user's rows, and returns them with flat, clean ids that are not sealed."""
-    new = (coalesced_rows if is_coalesced(rows) else plain_rows)(*rows.flat(), rows.num_rows)
+    """Validates the user's rows, and returns them with flat, clean ids that are not sealed.
+
+    A vector of ids that has yet to be coalesced stays on the devices that have it.
+    """
+    if is_coalesced(rows):
+        new = coalesced_rows(*rows.flat(), rows.num_rows)
+    elif (ids := rows.indices).ndim == 1:
+        new = plain_rows(*_flat(ids, rows.values, rows.num_rows), rows.num_rows)
+    else:
+        new = plain_rows(*rows.flat(), rows.num_rows)
     return set_bags(new, rows._bags)
 
 

@@ -22,17 +22,21 @@ from gradtx.storage.rounding import element_index, hashed_noise, nearest, round_
 _ODD = np.uint32(0x2C1B3C6D)
 
 
-def add_update(param: Any, update: ArrayLike | SparseRows, seed: Array | None) -> Array:
+def add_update(
+    param: Any, update: ArrayLike | SparseRows, seed: Array | None, table_ids: Array | None = None
+) -> Array:
     """Adds a dense update or coalesced rows to ``param``.
 
-    With no seed, the bits of each weight and of its update are that element's seed.
+    With no seed, the bits of each weight and of its update are that element's seed. If ``param``
+    is one device's shard, ``table_ids`` are the rows' ids in the whole table.
     """
     if not dtypes.is_narrow(param):
         return update + param if isinstance(update, SparseRows) else added(param, update)
     if not isinstance(update, SparseRows):
         return _added_to_narrow(param, update, seed, None)
     ids, depth = update.indices, depth_of(update)
-    new = _added_to_narrow(indexing.read_rows(param, ids, depth), update.values, seed, ids)
+    old = indexing.read_rows(param, ids, depth)
+    new = _added_to_narrow(old, update.values, seed, ids if table_ids is None else table_ids)
     return indexing.write_rows(param, ids, new, depth)
 
 

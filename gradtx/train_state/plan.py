@@ -19,6 +19,7 @@ from gradtx.engine import nested
 from gradtx.engine.layout import keys_of
 from gradtx.engine.nested import Keys
 from gradtx.engine.pipeline import Part
+from gradtx.sparse.split_table import Specs, specs_of
 from gradtx.state.flush import flush
 from gradtx.train_state.sparse_tx import needed_arguments, sparse_tx_for
 from gradtx.transforms.scale import identity
@@ -44,6 +45,8 @@ class Plan:
         sparse_tx: That optimizer, with catch-up turned on wherever it gives the dense result.
         compilations: How many steps have been built for each loss's source code.
         weights: The first function that was given as ``weight``, for each source code.
+        specs: How the weights were split over a mesh when they were last outside a trace. It only
+            chooses between ways to the same result, so equality and pickles ignore it.
     """
 
     def __init__(
@@ -55,6 +58,8 @@ class Plan:
         self.compilations: collections.Counter[object] = collections.Counter()
         self.weights: dict[object, Callable[..., Any]] = {}
         pipeline_of(self.sparse_tx).on_densified = lambda reasons, grads: None
+        self.specs: Specs = ()
+        self._by_specs: dict[Specs, Plan] = {self.specs: self}
 
     def __hash__(self) -> int:
         return self._hash
@@ -70,6 +75,16 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"Plan({self.tx!r})"
+
+    def seeing(self, stored: Stored) -> "Plan":
+        """Returns the plan with the ``specs`` of these arrays, if they show their shardings."""
+        weights = jax.tree.leaves(stored[WEIGHTS]) if isinstance(stored, dict) else []
+        if not weights or isinstance(weights[0], Tracer) or not hasattr(weights[0], "sharding"):
+            return self
+        if (specs := specs_of(stored[WEIGHTS])) not in self._by_specs:
+            self._by_specs[specs] = other = object.__new__(Plan)
+            vars(other).update(vars(self), specs=specs)
+        return self._by_specs[specs]
 
     def unpack(self, stored: Stored) -> tuple[Params, OptState]:
         """Returns the parameters and the state of ``sparse_tx``, in which rows may lag."""

@@ -196,7 +196,7 @@ class TrainState:
         """
         stored = self._stored
         options = Options(sparse, has_aux, axis_name, fused, microbatches, weight)
-        step = step_for(self._plan, loss, options, static_argnames)
+        step = step_for(self._plan.seeing(stored), loss, options, static_argnames)
         given = step.batch(batch, keywords), rounding_key
         if self._batch_axes:
             raise ValueError(
@@ -337,7 +337,9 @@ class TrainState:
             What ``gradtx.summary`` returns. Its ``steps[path]`` is the pair ``(sparse, reason)``:
             whether the leaf's step is sparse, and why or why not.
         """
-        return summary_of(self._plan, self._stored, self.step, loss, batch, keywords)
+        return summary_of(
+            self._plan.seeing(self._stored), self._stored, self.step, loss, batch, keywords
+        )
 
     # The rest makes the class an immutable pytree.
 
@@ -367,7 +369,7 @@ class TrainState:
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         children = [(jax.tree_util.GetAttrKey(k), x) for k, x in self._children().items()]
         static = (getattr(self, k) for k, x in self._fields_by_name.items() if is_static(x))
-        return children, (self._plan, self.apply_fn, *static)
+        return children, (self._plan.seeing(self._arrays), self.apply_fn, *static)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Iterable[Any]) -> Self:

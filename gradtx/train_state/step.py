@@ -17,6 +17,7 @@ from gradtx.core.transformation import cached_with, pipeline_of
 from gradtx.engine.dense_cost import LARGE_TABLE
 from gradtx.rule.slots import incremented
 from gradtx.sparse.indexing import Shape
+from gradtx.sparse.split_table import Specs
 from gradtx.train_state import lag
 from gradtx.train_state.lag import Lag
 from gradtx.train_state.plan import LOSS_SCALE, WEIGHTS, Plan, Stored
@@ -128,7 +129,7 @@ class Step:
         params, state = plan.unpack(stored)
         tx, state, split = plan.with_loss_scale(stored, state)
         pipeline_of(tx).on_densified = lambda reasons, grads: densified.update(reasons)
-        step = TrainingStep(plain_loss(self.loss), tx, self.options, dense_leaves_may_lag=careful)
+        step = TrainingStep(plain_loss(self.loss), tx, self.options, careful, plan.specs)
         key = plan.rounding_key(count) if key is None else key
         params, state, _, output = step(params, state, {}, batch, key)
         self._check_selected(densified)
@@ -192,10 +193,10 @@ def step_for(
     is_plain = isinstance(options.sparse, bool | str) and not isinstance(options.axis_name, list)
     is_plain &= options.weight is None or inspect.isfunction(options.weight)
     given = options if is_plain else options.checked("minimize")
-    return cached_with(plan.transform, _new_step)(plan, key, names, *given)
+    return cached_with(plan.transform, _new_step)(plan, plan.specs, key, names, *given)
 
 
-def _new_step(plan: Plan, key: Any, names: tuple[str, ...], *given: Any) -> Step:
+def _new_step(plan: Plan, _: Specs, key: Any, names: tuple[str, ...], *given: Any) -> Step:
     options = Options(*given).checked("minimize")
     loss = key.value if isinstance(key, _ByIdentity) else key
     if not callable(loss):

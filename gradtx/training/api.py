@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import sys
 import weakref
@@ -19,6 +20,7 @@ from gradtx.interop import frameworks
 from gradtx.interop.frameworks import with_static_leaves, without_static_leaves
 from gradtx.sparse.autodiff import value_and_grad
 from gradtx.sparse.collective import AxisName
+from gradtx.sparse.split_table import Specs, specs_of
 from gradtx.training.arguments import StaticArguments, explain_donation_errors
 from gradtx.training.copies import DonationWatch
 from gradtx.training.interrupts import Undo, if_never_received, place_of, without_losing
@@ -126,20 +128,9 @@ class _JittedStep:
     """A jitted step that accepts static leaves, and keeps the shardings of params and state."""
 
     def __init__(self, pure: TrainingStep, static: StaticArguments) -> None:
-        def step(
-            params: Params,
-            state: OptState,
-            *batch: Any,
-            keywords: Any = (),
-            rounding_key: Array | None = None,
-        ) -> tuple[Params, OptState, Any]:
-            params, given = without_static_leaves(params), Batch(batch, dict(keywords))
-            params, state, _, output = pure(params, state, {}, given, rounding_key)
-            return with_static_leaves(params), state, output
-
-        self._watch, self._static = DonationWatch(pure.tables, "train_step"), static
-        self._jit = ShardingKeepingJit(step, kept=2, donates=True)
-        self._keeping_arguments = ShardingKeepingJit(step, kept=2, donates=False)
+        self._static = static
+        self._watch = DonationWatch(pure.tables, "train_step")
+        self._jit = functools.cache(functools.partial(_jitted, pure))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call, given, has_static_leaves = self._bind_arguments(args, kwargs)
@@ -170,7 +161,8 @@ class _JittedStep:
         return self.trace(*args, **kwargs).lower()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(getattr(vars(self).get("_jit"), "default", None), name)
+        jit = vars(self).get("_jit")
+        return getattr(jit and jit((), True).default, name)
 
     def _bind_arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -187,7 +179,7 @@ class _JittedStep:
         if has_static := not all(map(frameworks.is_array, jax.tree.leaves(params))):
             params = with_static_leaves(params)
         # Under jax_debug_nans a step can fail after it has run, and must leave its arguments whole.
-        jit = self._keeping_arguments if jax_internals.checks_numbers() else self._jit
+        jit = self._jit(specs_of(args[0]), not jax_internals.checks_numbers())
         jitted = jit.jitted_for((params, state))
         key = batch.kwargs.pop("rounding_key", None)
         # An exported step must be called exactly as it was traced, so omit unused keywords.
@@ -195,6 +187,23 @@ class _JittedStep:
         named |= {} if key is None else {"rounding_key": key}
         call = functools.partial(jitted, params, state, *batch.args, **named)
         return call, (args[0], args[1]), has_static
+
+
+def _jitted(pure: TrainingStep, specs: Specs, donates: bool) -> ShardingKeepingJit:
+    placed = dataclasses.replace(pure, specs=specs)
+
+    def step(
+        params: Params,
+        state: OptState,
+        *batch: Any,
+        keywords: Any = (),
+        rounding_key: Array | None = None,
+    ) -> tuple[Params, OptState, Any]:
+        params, given = without_static_leaves(params), Batch(batch, dict(keywords))
+        params, state, _, output = placed(params, state, {}, given, rounding_key)
+        return with_static_leaves(params), state, output
+
+    return ShardingKeepingJit(step, kept=2, donates=donates)
 
 
 def _are_dicts(pair: tuple[Params, OptState]) -> bool:

@@ -13,8 +13,9 @@ from gradtx.base import dtypes, meshes
 from gradtx.base.aliases import ArrayLike, PyTree, Updates
 from gradtx.base.paths import Leaves, Path, quote, quote_all, with_leaves
 from gradtx.interop import frameworks
+from gradtx.sparse import device_rows
 from gradtx.sparse.duplicates import Total, outgrow_the_table
-from gradtx.sparse.rows import SparseRows, plain_rows, row_count, row_shape
+from gradtx.sparse.rows import SparseRows, plain_rows, row_count, row_shape, set_bags, unsealed
 
 
 class Batch(NamedTuple):
@@ -75,17 +76,22 @@ def accumulate_gradients(
         found = on_part(model_state | carry[0], part)
         grads = Leaves(found.grads)
         totals = {path: _add_to_total(total, grads[path]) for path, total in carry[1].items()}
-        rows = {k: x.flat() for k, x in grads.items() if x is not None and k not in totals}
+        rows = {
+            k: (x.indices, x.values) for k, x in grads.items() if x is not None and k not in totals
+        }
         return (found.model_state, totals), (found.loss, found.aux, rows)
 
     start = {k: _empty_total(x) for k, x in like.items() if x is not None and _is_summed(x, count)}
     changing = {path: model_state[path] for path in traced.model_state}
     (changed, totals), (losses, aux, rows) = lax.scan(step, (changing, start), parts)
+    for path, pair in rows.items():
+        mesh = jax.typeof(pair[1]).sharding.mesh
+        rows[path] = tuple(device_rows.flattened(x, mesh) for x in pair)
     rows |= {path: x.rows() for path, x in totals.items() if isinstance(x, Total)}
     means = {path: x / count for path, x in totals.items() if path not in rows}
     for path, (ids, values) in rows.items():
-        values = values.reshape(ids.size, *row_shape(like[path])).astype(dtypes.wide(values.dtype))
-        means[path] = plain_rows(ids.ravel(), values / count, like[path].num_rows)
+        values = values.astype(dtypes.wide(values.dtype))
+        means[path] = plain_rows(ids, values / count, like[path].num_rows)
     return GradResult(like.rebuild(means), losses.mean(), aux, changed, {})
 
 
@@ -125,8 +131,7 @@ def _zero_unless(share: Array | None, found: GradResult) -> GradResult:
 
     def kept(x: Any) -> Any:
         if isinstance(x, SparseRows):
-            ids, values = x.flat()
-            return plain_rows(ids, kept(values), x.num_rows)
+            return plain_rows(x.indices, kept(x.values), x.num_rows)
         return jnp.where(share == 0, 0, x) if dtypes.is_trainable(x) else x
 
     grads = Leaves(found.grads)
@@ -196,7 +201,7 @@ def _check_repeatable(traced: GradResult, model_state: PyTree) -> None:
 
 
 def _flattened(grad: Array | SparseRows | None) -> Array | SparseRows | None:
-    return plain_rows(*grad.flat(), grad.num_rows) if isinstance(grad, SparseRows) else grad
+    return set_bags(unsealed(grad), None) if isinstance(grad, SparseRows) else grad
 
 
 def _is_summed(grad: Array | SparseRows, count: int) -> bool:

@@ -5,7 +5,7 @@ bring all its rows up to date.
 """
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -39,9 +39,11 @@ from gradtx.rule.fields import as_count
 from gradtx.sparse.autodiff import differentiated
 from gradtx.sparse.bags import Bags
 from gradtx.sparse.collective import AxisName, reduced
+from gradtx.sparse.exchange import Owners
 from gradtx.sparse.indexing import Shape
 from gradtx.sparse.loss_call import check_loss, loss_and_aux
 from gradtx.sparse.rows import SparseRows, bags_of, densified, is_rows, set_bags
+from gradtx.sparse.split_table import Specs, owners_of
 from gradtx.sparse.tracing.forward import plain_table
 from gradtx.sparse.tracing.values import Dense
 from gradtx.training import devices
@@ -120,6 +122,7 @@ class TrainingStep:
 
     Attributes:
         dense_leaves_may_lag: Whether a leaf that gets a dense gradient may need a flush first.
+        specs: How the parameters are split over a mesh, if the caller has seen that.
         tables: The shapes of the leaves that have sparse gradients. Tracing the step fills it in.
     """
 
@@ -127,6 +130,7 @@ class TrainingStep:
     tx: Transform
     options: Options
     dense_leaves_may_lag: bool = True
+    specs: Specs = ()
     tables: dict[Path, Shape] = dataclasses.field(default_factory=dict)
 
     def __call__(
@@ -139,9 +143,10 @@ class TrainingStep:
         backend = type(
             backend_for(self.tx, self.options.fused, (params, state, model_state, batch))
         )
+        owners = owners_of(params, self.specs)
 
         def gradients(params: Params, state: OptState, whole_tables: PyTree = None) -> GradResult:
-            grad_fn = self._make_grad_fn(params, state, whole_tables, backend)
+            grad_fn = self._make_grad_fn(params, state, whole_tables, backend, owners)
             return accumulate_gradients(
                 grad_fn, model_state, batch, self.options.microbatches, shares
             )
@@ -163,7 +168,7 @@ class TrainingStep:
         params = old.rebuild({**old, **found.written})
         tx = self.tx.pair if isinstance(self.tx, Foreign) else self.tx
         new = apply_step(
-            tx, params, grads, state, self.options.fused, key, extra, dense_leaves(grads)
+            tx, params, grads, state, self.options.fused, key, extra, dense_leaves(grads), owners
         )
         return StepResult(
             *new, found.model_state, (loss, found.aux) if self.options.has_aux else loss
@@ -243,20 +248,32 @@ class TrainingStep:
             }
 
     def _make_grad_fn(
-        self, params: Params, state: OptState, whole_tables: PyTree, backend: type[Backend]
+        self,
+        params: Params,
+        state: OptState,
+        whole_tables: PyTree,
+        backend: type[Backend],
+        owners: Mapping[Path, Owners],
     ) -> GradFn:
         """Returns a function that differentiates the loss on one batch or microbatch.
 
         ``whole_tables`` is given under catch-up. Lookups then catch up only the rows that they
         read, and any other use of a leaf reads the caught-up array in ``whole_tables``.
         """
-        found = {} if whole_tables is None else views(pipeline_of(self.tx), params, state, backend)
+        pipeline = pipeline_of(self.tx)
+        found = {} if whole_tables is None else views(pipeline, params, state, backend, owners)
         params, whole_tables = devices.with_own_gradients((params, whole_tables), self._axes)
 
         def as_input(path: Path, array: Array) -> Dense:
-            if path not in found:
-                return plain_table(array, backend().lookup())
-            view, whole = found[path], plain_table(whole_tables[path], backend().lookup())
+            array = whole_tables[path] if path in found else array
+            whole = plain_table(array, backend().lookup(), owners.get(path))
+            if not (view := found.get(path)):
+                return whole
+
+            def read_rows(ids: Array, depth: int) -> Array | None:
+                if whole.read_rows and not view.saves_work(ids, depth):
+                    return whole.read_rows(ids, depth)
+                return view.rows(ids, depth)
 
             def pool_rows(ids: Array, depth: int, bags: Bags) -> Array | None:
                 if whole.pool_rows and not view.saves_work(ids, depth):
@@ -265,7 +282,7 @@ class TrainingStep:
 
             pools = whole.pool_rows and pool_rows
             return dataclasses.replace(
-                whole, read_rows=view.rows, pool_rows=pools, is_computed=True
+                whole, read_rows=read_rows, pool_rows=pools, is_computed=True
             )
 
         def scaled(

@@ -35,7 +35,7 @@ def run(
     for leaf in leaves if sparse else [first]:
         _check_shapes(step, leaf)
     if jax.sharding.get_abstract_mesh().manual_axes:  # Slower, but it keeps the varying axes.
-        like = jax.eval_shape(lambda leaf: step.inputs(*xla.coalesced([leaf])), first)
+        like = jax.eval_shape(lambda leaf: step.inputs(xla.coalesced([leaf])[0]), first)
     else:
         like = jax.eval_shape(step.inputs, _as_if_coalesced(first))
     trace, constants = traced(step, like)

@@ -7,16 +7,15 @@ does not apply. An operand that would add a constant to the result, such as the 
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx.base import dtypes, meshes
 from gradtx.base.jax_internals import JaxprEqn
-from gradtx.sparse import indexing
+from gradtx.sparse import device_rows, indexing
 from gradtx.sparse.collective import summed_rows
 from gradtx.sparse.duplicates import Total, outgrow_the_table
 from gradtx.sparse.tracing import blocks, pooling, rowwise, terms
@@ -107,12 +106,16 @@ def _scattered(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[_Terms] | None:
         return None
     aval, num_rows, shape = table.aval, where.num_rows, table.shape[where.depth :]
     starts = lazy_on_mesh(eqn, lambda x: meshes.replicated(jnp.asarray(x)), indices.whole)
-    ids = lazy_on_mesh(eqn, lambda starts: where.ids(starts, clip=clip), starts)
+
+    def where_they_are(fn: Callable[[Array], Array], source: Lazy) -> Lazy:
+        return lazy_on_mesh(
+            eqn, lambda x: device_rows.for_table(aval, where.size, fn, jnp.asarray(x)), source
+        )
+
+    ids = where_they_are(functools.partial(where.ids, clip=clip), indices.whole)
 
     def rows(starts: Array, values: Array) -> Array:
         values = meshes.replicated(values)
-        if where.has_whole_rows:
-            return values.reshape(where.size, *shape)
         if not has_elements((where.size,)):
             return jnp.zeros((0, *shape), aval.dtype)
         # For any other layout, run the same scatter on a small table with one row for each id.
@@ -128,14 +131,16 @@ def _scattered(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[_Terms] | None:
         touched = Total.empty(num_rows, (), wide).added(ids, jnp.zeros(ids.shape, wide)).touched
         return Total(touched, sums.reshape(num_rows, *shape))
 
-    if not where.has_whole_rows and outgrow_the_table(where.size, num_rows, math.prod(shape)):
+    if where.has_whole_rows:
+        values = where_they_are(lambda x: x.reshape(where.size, *shape), updates.whole)
+        term = Term(ids, pooling.spread(eqn, updates, values), where.size, num_rows)
+    elif outgrow_the_table(where.size, num_rows, math.prod(shape)):
         term = terms.from_total(
             lazy_on_mesh(eqn, total, ids, starts, updates.whole), num_rows, aval.dtype
         )
     else:
         values = lazy_on_mesh(eqn, rows, starts, updates.whole)
-        values = pooling.spread(eqn, updates, values) if where.has_whole_rows else values
-        term = Term(ids, values, where.size, num_rows, not where.has_whole_rows)
+        term = Term(ids, values, where.size, num_rows, is_widened=True)
     return [[*table.terms, term]]
 
 
@@ -172,7 +177,7 @@ def _cut(eqn: JaxprEqn, term: Term, block: blocks.Block) -> Term:
     depth, ids = depth_for(block.large, term.num_rows), term.ids
     if not block.has_every_row(depth):
         ids = lazy_on_mesh(eqn, lambda ids: block.ids_in_small(ids, depth), ids)
-    values = lazy_on_mesh(eqn, lambda rows: block.cut(rows, depth), term.values)
+    values = lazy_on_mesh(eqn, lambda x: block.cut(rowwise.on_every_device(x), depth), term.values)
     return Term(ids, values, term.size, block.num_rows(depth))
 
 
@@ -218,7 +223,7 @@ def _placed(eqn: JaxprEqn, term: Term, block: blocks.Block, depth: int) -> Term:
 
     def padded(rows: Array) -> Array:
         zeros = jnp.zeros((term.size, *block.large[depth:]), rows.dtype)
-        rows, zeros = meshes.varying_alike(rows, zeros)
+        rows, zeros = meshes.varying_alike(rowwise.on_every_device(rows), zeros)
         return block.put(rows, zeros, depth)
 
     ids = term.ids
@@ -298,9 +303,8 @@ def _summed_over_rows(eqn: JaxprEqn, inputs: Sequence[Value]) -> Array | None:
 
 
 def _resharded(eqn: JaxprEqn, term: Term) -> Term:
-    """Reshards a term. Rows stay replicated, but mesh axes may switch between Auto and Explicit."""
-    aval: Any = eqn.outvars[0].aval
-    move = functools.partial(jax.reshard, out_shardings=meshes.replicated_sharding(aval.sharding))
+    """Reshards a term. Mesh axes may switch between Auto and Explicit."""
+    move = functools.partial(device_rows.moved, table=eqn.outvars[0].aval)
     return term._replace(
         ids=lazy_on_mesh(eqn, move, term.ids), values=lazy_on_mesh(eqn, move, term.values)
     )

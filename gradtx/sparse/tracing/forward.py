@@ -5,6 +5,7 @@ itself only for a single lookup after elementwise operations. The whole derived 
 traced, and is removed as dead code if nothing else needs it.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +16,9 @@ from jax import Array, lax
 
 from gradtx.base import meshes
 from gradtx.base.jax_internals import JaxprEqn
-from gradtx.sparse import indexing
+from gradtx.sparse import device_rows, indexing, split_table
 from gradtx.sparse.bags import Bags, Lookup
+from gradtx.sparse.exchange import Owners
 from gradtx.sparse.tracing import blocks, rowwise
 from gradtx.sparse.tracing.addressing import Addressing
 from gradtx.sparse.tracing.values import (
@@ -48,7 +50,8 @@ def origin_of(eqn: JaxprEqn, inputs: Sequence[Value], result: int) -> tuple[Orig
     name = eqn.primitive.name
     # Some versions of JAX reshard a table for each lookup. That must not force the whole table to
     # be computed, which under catch-up would catch up every row.
-    moves = name == "reshard" and isinstance(inputs[0], Dense) and inputs[0].is_derived
+    source = inputs[0] if name == "reshard" else None
+    moves = isinstance(source, Dense) and (source.is_derived or source.read_rows)
     if (
         not (moves or name in DERIVATIONS)
         or not (shape := out_shape(eqn, result))
@@ -80,28 +83,40 @@ def looked_up(eqn: JaxprEqn, inputs: Sequence[Value]) -> Array | None:
             rows = _gathered(eqn, table, inputs[1].array)
         else:
             rows = _one_row(eqn, inputs) if table.is_derived else None
-        aval = eqn.outvars[0].aval
-        return None if rows is None else meshes.typed_as(rows.reshape(out_shape(eqn)), aval)
+        aval: Any = eqn.outvars[0].aval
+        if rows is None:
+            return None
+        sharding = aval.sharding if meshes.typed_sharding(rows) else None
+        return meshes.typed_as(jnp.reshape(rows, out_shape(eqn), out_sharding=sharding), aval)
 
 
 def _gathered(eqn: JaxprEqn, table: Dense, indices: indexing.AnyArray) -> Array | None:
     where, mode = Addressing.of(eqn), eqn.params["mode"]
     if not where.depth or mode not in (_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS):
         return None
-    if table.is_derived and indexing.is_known_greater(where.size, where.num_rows):
+    if table.origin and indexing.is_known_greater(where.size, where.num_rows):
         return None
     if not table.is_derived and not (table.read_rows and where.has_whole_rows):
         return None
-    indices, clip = rowwise.on_every_device(jnp.asarray(indices)), mode != _Mode.FILL_OR_DROP
-    ids = where.ids(indices, clip=clip)
-    read = Reader().rows if table.is_derived else _read_fast
+    indices, clip = jnp.asarray(indices), mode != _Mode.FILL_OR_DROP
+
+    def ids_of(*, clip: bool) -> Array:
+        as_ids = functools.partial(where.ids, clip=clip)
+        return device_rows.for_table(eqn.invars[0].aval, where.size, as_ids, indices)
+
+    ids = ids_of(clip=clip)
+    is_fewer = not indexing.is_known_greater(where.size, where.num_rows)
+    if not (is_fewer or where.has_whole_rows):
+        return None
+    read = Reader().rows if table.is_derived and is_fewer else _read_fast
     if (rows := read(table, ids, where.num_rows)) is None:
         return None
     if (table.origin or isinstance(table.data, Deferred)) and mode == _Mode.PROMISE_IN_BOUNDS:
         # JAX reads the nearest row for an id outside the table, but gives that row no gradient.
-        inside = indexing.per_row(where.ids(indices, clip=False) != indexing.PADDING, rows.ndim)
+        inside = indexing.per_row(ids_of(clip=False) != indexing.PADDING, rows.ndim)
         rows = jnp.where(inside, rows, lax.stop_gradient(rows))
     if not where.has_whole_rows:
+        rows, indices = map(rowwise.on_every_device, (rows, indices))
         small = rows.reshape(where.small_shape), where.small_indices(indices, clip=clip)
         sizes = tuple(map(min, where.window, where.small_shape))
         return rowwise.bind_on_rows(eqn, *small, slice_sizes=sizes, indices_are_sorted=False)
@@ -126,8 +141,11 @@ def _read_fast(table: Dense, ids: Array, num_rows: int) -> Array | None:
     return table.read_rows(ids, depth) if table.read_rows and depth else None
 
 
-def plain_table(array: Array, read: Lookup | None = None) -> Dense:
+def plain_table(array: Array, read: Lookup | None = None, owners: Owners | None = None) -> Dense:
     """Wraps a parameter as an input of the evaluator. ``read`` is faster than XLA, if given."""
+    if owners:
+        look_up = functools.partial(split_table.look_up, owners, array)
+        return Dense(array, is_table=True, read_rows=look_up)
     if read is None:
         return Dense(array, is_table=True)
 
@@ -163,7 +181,7 @@ class Reader:
 
     def rows_of_block(self, large: Value, block: blocks.Block, ids: Array, depth: int) -> Array:
         rows = self.rows(large, block.ids_in_large(ids, depth), math.prod(block.large[:depth]))
-        return block.cut(rows, depth)
+        return block.cut(rowwise.on_every_device(rows), depth)
 
     def _computed(self, value: Value, ids: Array, num_rows: int) -> Array:
         shape = ids.shape[0], math.prod(value.shape) // num_rows
@@ -188,6 +206,8 @@ class Reader:
         eqn, inputs = origin.eqn, origin.inputs
         if eqn.primitive.name == "reshard":
             return self._resharded(eqn, inputs[0], ids, num_rows)
+        if eqn.primitive.name != "convert_element_type":
+            ids = rowwise.on_every_device(ids)
         if is_reshape(eqn):
             has_such_rows = depth_for(in_shape(eqn), num_rows)
             return self.rows(inputs[0], ids, num_rows) if has_such_rows else None
@@ -207,10 +227,9 @@ class Reader:
         avals: Any = eqn.invars[0].aval, eqn.outvars[0].aval
         if (mesh := avals[0].sharding.mesh).empty:
             return None
-        old, new = (meshes.replicated_sharding(aval.sharding) for aval in avals)
         with jax.sharding.use_abstract_mesh(mesh):
-            rows = self.rows(table, jax.reshard(ids, old), num_rows)
-        return jax.reshard(rows, new)
+            rows = self.rows(table, device_rows.moved(ids, avals[0]), num_rows)
+        return device_rows.moved(rows, avals[1])
 
     def _joined(
         self,
@@ -230,7 +249,7 @@ class Reader:
         for piece, block in pieces:
             own = block.ids_in_small(ids, depth)
             rows, result = meshes.varying_alike(
-                self.rows(piece, own, block.num_rows(depth)), result
+                rowwise.on_every_device(self.rows(piece, own, block.num_rows(depth))), result
             )
             inside = indexing.per_row(own != indexing.PADDING, result.ndim)
             result = jnp.where(inside, block.put(rows, result, depth), result)

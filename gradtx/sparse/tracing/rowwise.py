@@ -77,6 +77,8 @@ def on_rows(
     name, params = eqn.primitive.name, eqn.params
     leading = ids.shape[0], *[1] * (depth - 1)
     shape = *leading, *out_shape(eqn)[depth:]
+    if name != "convert_element_type":
+        ids, rows = jax.tree.map(on_every_device, (ids, rows))
     arrays = meshes.varying_alike(
         *(
             rows[n].reshape(*leading, *aligned_shape(eqn, n)[depth:]) if n in rows else x.array
@@ -110,4 +112,5 @@ def bind_on_rows(eqn: JaxprEqn, *arrays: Any, **changes: object) -> Any:
 
 def on_every_device(x: Any) -> Any:
     sharding = meshes.explicit_sharding(x)
-    return jax.reshard(x, meshes.replicated_sharding(sharding)) if sharding else x
+    is_split = sharding and any(sharding.spec)
+    return jax.reshard(x, meshes.replicated_sharding(sharding)) if sharding and is_split else x

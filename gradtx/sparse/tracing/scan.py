@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from gradtx.base import jax_internals, meshes
 from gradtx.base.jax_internals import JaxprEqn
+from gradtx.sparse import device_rows
 from gradtx.sparse.duplicates import Total
 from gradtx.sparse.tracing import terms
 from gradtx.sparse.tracing.values import (
@@ -120,7 +121,7 @@ class Scan:
         if total:
             term = terms.from_total(Lazy.of(total), len(total.sums), start.aval.dtype)
         elif rows:
-            ids, values = rows[0].ravel(), rows[1].reshape(rows[0].size, *rows[1].shape[2:])
+            ids, values = (device_rows.flattened(x, start.aval.sharding.mesh) for x in rows)
             term = Term(Lazy.of(ids), Lazy.of(values), ids.size, self.added_terms[i].num_rows)
         else:
             return start

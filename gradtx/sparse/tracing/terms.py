@@ -8,12 +8,14 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import AbstractMesh
 
 from gradtx.base import dtypes, meshes
 from gradtx.base.aliases import DType
-from gradtx.sparse import indexing
+from gradtx.sparse import device_rows, indexing
 from gradtx.sparse.bags import Bags, concatenated
 from gradtx.sparse.duplicates import Total, outgrow_the_table
+from gradtx.sparse.indexing import PADDING
 from gradtx.sparse.tracing.values import Lazy, Rows, Spread, Term, depth_for
 
 
@@ -43,8 +45,10 @@ def split_rows(term: Term, num_rows: int) -> Term:
     if term.num_rows == num_rows:
         return term
     parts = num_rows // term.num_rows
-    ids = Lazy(lambda ids: indexing.subdivide_ids(ids, parts, term.num_rows), term.ids)
-    values = Lazy(lambda x: x.reshape(term.size * parts, -1), term.values)
+    ids = Lazy(
+        lambda x: indexing.subdivide_ids(meshes.replicated(x), parts, term.num_rows), term.ids
+    )
+    values = Lazy(lambda x: meshes.replicated(x).reshape(term.size * parts, -1), term.values)
     return Term(ids, values, term.size * parts, num_rows)
 
 
@@ -66,8 +70,9 @@ def joined(terms: Sequence[Term], aval: Any, *, as_table: bool = False) -> Term:
     ids = [term.ids for term in terms]
     values = [Lazy(functools.partial(as_rows, shape), term.values) for term in terms]
     if not (as_table or exceed_table_size(terms, aval.shape)):
-        size = sum(term.size for term in terms)
-        return Term(_concatenated(ids), _concatenated(values), size, num_rows)
+        mesh = aval.sharding.mesh
+        size = device_rows.joined_size([term.size for term in terms], mesh)
+        return Term(_concatenated(ids, mesh, PADDING), _concatenated(values, mesh), size, num_rows)
     total = Lazy(lambda: Total.empty(num_rows, shape, aval.dtype))
     for pair in zip(ids, values, strict=True):
         total = Lazy(Total.added, total, *pair)
@@ -90,7 +95,7 @@ def final_term(rows: Rows, *, reads_bags: bool = False) -> Term:
     num_rows = max(term.num_rows for term in rows.terms)
 
     def total(whole: Array, *each: Array) -> Total:
-        ids, dtype = jnp.concatenate(each), rows.aval.dtype
+        ids, dtype = jnp.concatenate(list(map(meshes.replicated, each))), rows.aval.dtype
         touched = Total.empty(num_rows, (), dtype).added(ids, jnp.zeros(ids.shape, dtype)).touched
         sums = meshes.replicated(whole).reshape(num_rows, *row_shape(rows.shape, num_rows))
         return Total(touched, sums)
@@ -142,5 +147,7 @@ def as_rows(shape: Sequence[int], values: Array) -> Array:
     return values.reshape(values.shape[0], *shape)
 
 
-def _concatenated(parts: Sequence[Lazy]) -> Lazy:
-    return parts[0] if len(parts) == 1 else Lazy(lambda *arrays: jnp.concatenate(arrays), *parts)
+def _concatenated(parts: Sequence[Lazy], mesh: AbstractMesh | None = None, fill: int = 0) -> Lazy:
+    if len(parts) == 1:
+        return parts[0]
+    return Lazy(lambda *arrays: device_rows.concatenated(arrays, mesh, fill), *parts)
