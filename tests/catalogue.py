@@ -139,7 +139,7 @@ TRANSFORMS = [
 # On SparseRows these take a dense step, which lazy refuses.
 NEED_WHOLE_LEAVES = {
     *("scale_by_factored_rms", "scale_by_novograd", "scale_by_trust_ratio", "scale_by_muon"),
-    *("scale_by_param_block_rms", "clip_by_block_rms", "clip_by_block_norm", "adaptive_grad_clip"),
+    *("scale_by_param_block_rms", "clip_by_block_rms", "adaptive_grad_clip"),
     *("adafactor", "lamb", "lars", "novograd", "muon", "prodigy", "sm3", "fromage", "shampoo"),
     *("soap", "stateless", "stateless_with_tree_map", "scale_by_param_block_norm", "scale_by_sm3"),
     *("scale_by_lbfgs", "lookahead", "sam", "MultiSteps"),

@@ -63,7 +63,7 @@ def _at_owners(step: LeafStep, leaf: _Leaf) -> _Leaf:
     def serve(request: Request, shards: _Leaf, shared: Any) -> tuple[_Leaf, Any]:
         step, history, seed = shared
         values, drift = request.values or (jnp.zeros((len(request.ids), *row), dtype), None)
-        grad = coalesced_rows(request.ids, values, num_rows_of(owners.shard(sizes), len(sizes)))
+        grad = coalesced_rows(request.ids, values, num_rows_of(request.sizes, len(sizes)))
         own = shards._replace(update=grad, drift=drift, history=history)
         new = run_directly(step, own, request.table_ids)
         shards = shards._replace(slots={**shards.slots, **new.slots})

@@ -1,12 +1,16 @@
 """The Newton-Schulz iteration, which moves a matrix's singular values toward 1."""
 
+import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from gradtx.base.aliases import Scalar
 from gradtx.rule.arithmetic import divide, norm, norm_and_direction, normalized, root
+
+# By default a GPU multiplies float32 as TF32, and a TPU as bfloat16.
+_product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def orthogonalized(
@@ -22,7 +26,7 @@ def orthogonalized(
     x = _prescaled(x, preconditioning, eps)
     for a, b, c in coefficients:
         gram = _gram(x)
-        x = a * x + (b * gram + c * gram @ gram) @ x
+        x = a * x + _product(b * gram + _product(c * gram, gram), x)
     return x
 
 
@@ -44,4 +48,4 @@ def _prescaled(x: Array, preconditioning: str, eps: Scalar) -> Array:
 
 def _gram(x: Array) -> Array:
     """Computes ``x @ x.mT.conj()`` as one contraction, with no transposed copy of ``x``."""
-    return jnp.einsum("...ik,...jk->...ij", x, x.conj())
+    return jnp.einsum("...ik,...jk->...ij", x, x.conj(), precision=lax.Precision.HIGHEST)

@@ -123,7 +123,7 @@ def shardings_for(
         return pipeline.init(Flow.of_params(params.rebuild({**params, **arrays})))
 
     state = Leaves(jax.eval_shape(init, plain))
-    origins, shardings = _param_axes(pipeline, state, plain), {}
+    origins, shardings = param_axes(pipeline, state, plain), {}
     for path, array in state.items():
         if array is None:
             continue
@@ -144,7 +144,7 @@ def shardings_for(
     return state.rebuild(shardings)
 
 
-def _param_axes(
+def param_axes(
     pipeline: Pipeline, state: Leaves, params: Mapping[Path, jax.ShapeDtypeStruct]
 ) -> dict[Path, tuple[Path, tuple[int | None, ...]]]:
     """Maps each state array to its parameter, and to the parameter axis for each of its axes."""

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from gradtx.base import dtypes
+from gradtx.base import dtypes, meshes
 from gradtx.base.aliases import PyTree
 from gradtx.base.meshes import MeshAxes
 from gradtx.sparse import device_rows, indexing
@@ -66,11 +66,13 @@ class Request(NamedTuple):
     Attributes:
         ids: Coalesced ids into its shard. No id comes in more than one round.
         table_ids: The same rows' ids in the whole table.
+        sizes: The shard's leading axes, which an id indexes.
         values: For each array that was sent, the sum of every device's rows with each id.
     """
 
     ids: Array
     table_ids: Array
+    sizes: Shape
     values: PyTree
 
 
@@ -122,11 +124,28 @@ def exchange(
         out_specs=Reply(shards, rows, rows),  # type: ignore[arg-type]
         check_vma=False,
     )
+    run = jax.custom_jvp(on_each_device)
+    run.defjvp(functools.partial(jax.jvp, functools.partial(_in_one_round, owners, sizes, serve)))
     values = jax.tree.map(lambda x: device_rows.padded(x, count), values)
-    tables, *answers = on_each_device(
-        device_rows.padded(ids, count, PADDING), values, tables, shared
-    )
+    tables, *answers = run(device_rows.padded(ids, count, PADDING), values, tables, shared)
     return Reply(tables, *jax.tree.map(lambda x: x[:size], answers))
+
+
+def _in_one_round(
+    owners: Owners,
+    sizes: Shape,
+    serve: Serve,
+    ids: Array,
+    values: PyTree,
+    tables: PyTree,
+    shared: PyTree,
+) -> Reply:
+    """Serves the whole tables at once, for derivatives. JAX cannot reverse the loop of rounds."""
+    ids, values = jax.tree.map(meshes.replicated, (ids, values))
+    whole = dataclasses.replace(owners, over=())
+    tables, (rows, is_first) = _respond(whole, sizes, serve, shared, ids, values, tables)
+    ids = jnp.where(is_first, ids, PADDING) if jax.tree.leaves(values) else ids
+    return Reply(tables, jax.tree.map(functools.partial(zero_padding, ids), rows), ids)
 
 
 def _on_one_device(
@@ -241,11 +260,10 @@ def _respond(
             lambda x: set_rows(jnp.zeros((count, *x.shape[1:]), x.dtype), groups.ids, x), sums
         )
     positions = indexing.unravel_ids(distinct.astype(indexing.id_dtype(math.prod(sizes))), shard)
-    positions[owners.axis] += (
-        lax.axis_index(owners.over).astype(positions[0].dtype) * shard[owners.axis]
-    )
+    owner = lax.axis_index(owners.over).astype(positions[0].dtype) if owners.over else 0
+    positions[owners.axis] += owner * shard[owners.axis]
     table_ids = jnp.where(distinct == PADDING, PADDING, indexing.ravel_ids(positions, sizes))
-    shards, rows = serve(Request(distinct, table_ids, sums), shards, shared)
+    shards, rows = serve(Request(distinct, table_ids, shard, sums), shards, shared)
     rows = jax.tree.map(lambda x: gather(x, ids), rows) if covers else groups.spread(rows)
     return shards, (rows, groups.is_first)
 

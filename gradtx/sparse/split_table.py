@@ -14,7 +14,6 @@ from jax.sharding import AxisType
 
 from gradtx.base import meshes
 from gradtx.base.aliases import Params
-from gradtx.base.jax_internals import Tracer
 from gradtx.base.paths import Leaves, Path, join
 from gradtx.sparse import device_rows, indexing
 from gradtx.sparse.duplicates import Total
@@ -33,10 +32,10 @@ def specs_of(params: Params) -> Specs:
 
 
 def owners_of(params: Params, specs: Specs = ()) -> dict[Path, Owners]:
-    """Returns the owners of each traced parameter that is split along just one of its row axes."""
+    """Returns the owners of each parameter that is split along just one of its row axes."""
     found, seen = {}, dict(specs)
-    for path, x in Leaves(params).items():
-        if not isinstance(x, Tracer) or (mesh := jax.typeof(x).sharding.mesh).empty:
+    for path, x in () if jax.config.jax_disable_jit else Leaves(params).items():
+        if not isinstance(x, Array) or (mesh := jax.typeof(x).sharding.mesh).empty:
             continue
         spec = _spec_of(x) or seen.get(_name(path), ())
         split = [(n, meshes.as_axes(over)) for n, over in enumerate(spec) if over]

@@ -29,6 +29,7 @@ from gradtx.engine.layout import codecs_of
 from gradtx.interop.frameworks import with_static_leaves, without_static_leaves
 from gradtx.interop.mutation import without_changes
 from gradtx.sparse.indexing import check_fits_32_bits
+from gradtx.sparse.split_table import Specs, owners_of
 from gradtx.sparse.substitution import call_with
 from gradtx.state import formats
 from gradtx.state.migrate import carry_over
@@ -159,6 +160,17 @@ def up_to_date(
     if isinstance(state, GradientTransformation):
         raise TypeError("the optimizer and the state are swapped. Call up_to_date(fn, tx, state).")
     transform, fused = as_transform(tx, "up_to_date: tx"), checked_fused(fused, "up_to_date")
+    return reading_caught_up_rows(fn, transform, state, fused)
+
+
+def reading_caught_up_rows(
+    fn: Callable[..., T],
+    transform: Transform,
+    state: OptState,
+    fused: bool | None,
+    specs: Specs = (),
+) -> Callable[..., T]:
+    """Does the work of ``up_to_date``, for parameters that may be split as ``specs`` says."""
     check_rows_reachable(pipeline_of(transform), state, "up_to_date")
 
     @functools.wraps(fn)
@@ -167,7 +179,7 @@ def up_to_date(
         if not catches_up(transform):
             return fn(params, *args, **kwargs)
         backend = type(backend_for(transform, fused, (params, state, args, kwargs)))
-        tables = views(pipeline_of(transform), params, state, backend)
+        tables = views(pipeline_of(transform), params, state, backend, owners_of(params, specs))
 
         def on_a_copy(params: Params) -> T:
             name = "up_to_date"

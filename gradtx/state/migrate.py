@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.base import dtypes
+from gradtx.base import dtypes, meshes
 from gradtx.base.aliases import ArrayLike, OptState, Params, TransformationLike
 from gradtx.base.paths import Leaves, Path, join, quote_all
 from gradtx.catch_up import edits
@@ -25,6 +26,7 @@ from gradtx.engine.pipeline import Part
 from gradtx.engine.rule_stage import RuleStage
 from gradtx.engine.store import counted_paths
 from gradtx.rule.slots import CLOCK, COUNT, LEAF_COUNTS, OVERRIDES, Arrays, ShapedSlot, Slot
+from gradtx.sparse.indexing import Shape, guess_depth
 from gradtx.state import formats
 from gradtx.state.old_state import Node, OldState
 from gradtx.state.origins import Origins
@@ -68,9 +70,9 @@ def migrate(
     ``state_dtype``, or switch from optax.
 
     Stages are matched by kind, even if a wrapper was added or removed, and parameters by path. A
-    table that has grown keeps the state of its old rows. A parameter with any other new shape
-    starts fresh. Moments are converted to the new ``state_dtype``. With ``catch_up=True``, rows
-    that lag will catch up under the new optimizer.
+    table that has grown keeps the state of its old rows, and so do stacked tables whose vocabulary
+    has. A parameter with any other new shape starts fresh. Moments are converted to the new
+    ``state_dtype``. With ``catch_up=True``, rows that lag will catch up under the new optimizer.
 
     Args:
         old_state: A state from gradtx, or from optax's SGD, RMSProp, Adagrad, Adam or AdamW. It may
@@ -126,7 +128,7 @@ def carry_over(
     fresh, pipeline = Leaves(tx.init(params)), pipeline_of(tx)
     trained = params.fast if slow_weights.are_in_params(pipeline, params) else params
     places = places_of(pipeline, Flow.of_params(trained))
-    migration = _Migration(OldState(old_state), old_tx, places, fresh)
+    migration = _Migration(OldState(old_state), old_tx, places, fresh, Leaves(trained))
     # A clock comes after its rules, since its history is valid only if they stay in place.
     for part in sorted((x.part for x in places if x.part), key=lambda x: x.stage.is_clock):
         migration.carry(part)
@@ -142,18 +144,24 @@ class _Migration:
         fresh: The arrays from ``tx.init(params)``, by path.
         carried: The replacement values, by their paths in the new state.
         used: The paths in the old state that were read.
-        old_rows: The former number of rows of each entry that has grown.
+        params: The new parameters.
+        old_shapes: The former shape of each entry that has grown.
         old_keys: The keys of the old stage that each new one continues.
     """
 
     def __init__(
-        self, old: OldState, old_tx: Transform | None, places: list[Place], fresh: Leaves
+        self,
+        old: OldState,
+        old_tx: Transform | None,
+        places: list[Place],
+        fresh: Leaves,
+        params: Leaves,
     ) -> None:
-        self.old = old
+        self.old, self.params = old, params
         self.fresh = {path: x for path, x in fresh.items() if x is not None}
         self.carried: dict[Path, Any] = {}
         self.used: set[Path] = set()
-        self.old_rows: dict[Path, int] = {}
+        self.old_shapes: dict[Path, Shape] = {}
         self.old_keys: dict[Path, Path] = {}
         self._origins = Origins(old, old_tx, places, self.fresh)
 
@@ -220,7 +228,7 @@ class _Migration:
 
         return Report(
             kept=names(self.carried, self.carried),
-            grown=names(self.old_rows, self.carried),
+            grown=names(self.old_shapes, self.carried),
             fresh=names(self.fresh.keys() - self.carried.keys(), self.fresh),
             dropped=names(self.old.arrays.keys() - self.used, self.old.arrays),
         )
@@ -248,7 +256,8 @@ class _Migration:
         stored = {x.name: formats.slot_in_current_format(node, x, leaf, own) for x in codecs}
         for name, slot in ((codec.name, codec.slot) for codec in codecs):
             old = stored[name].get(name)
-            if name not in stamps if old is None else not _fits(old, own[name, *leaf], slot):
+            shape = dtypes.shape_of(self.params.get(leaf))
+            if name not in stamps if old is None else not _fits(old, own[name, *leaf], slot, shape):
                 return False
         for codec in (x for x in codecs if stored[x.name]):
             self._carry_slot(part, codec, leaf, jax.tree.map(jnp.asarray, stored[codec.name]))
@@ -259,8 +268,8 @@ class _Migration:
         for key, array in codec.convert(stored, self.fresh[*part.keys, codec.name, *leaf]).items():
             path = (*part.keys, key, *leaf)
             if array.shape != self.fresh[path].shape:
-                self.old_rows[path] = len(array)
-                array = jnp.concatenate([array, self.fresh[path][len(array) :]])
+                self.old_shapes[path] = array.shape
+                array = _grown(array, self.fresh[path])
             self._set(path, array)
 
     def _carry_counts(
@@ -291,8 +300,9 @@ class _Migration:
             for position, leaf in enumerate(leaves):
                 path = (*part.keys, name, *leaf)
                 stamp = now[*part.keys, entry.source][position]
-                if path in self.old_rows:
-                    self._set(path, now[path].at[self.old_rows[path] :].set(stamp))
+                if path in self.old_shapes:
+                    old = now[path][*map(slice, self.old_shapes[path])]
+                    self._set(path, _grown(old, jnp.full_like(now[path], stamp)))
                 elif path not in self.carried:
                     self._set(path, jnp.full_like(now[path], stamp))
 
@@ -302,13 +312,21 @@ class _Migration:
         self.carried[path] = jax.device_put(array, like.sharding) if like.committed else array
 
 
-def _fits(old: ArrayLike, new: jax.Array, slot: Slot) -> bool:
+def _fits(old: ArrayLike, new: jax.Array, slot: Slot, param_shape: Shape) -> bool:
     shape, drops_imaginary_part = np.shape(old), jnp.iscomplexobj(old) and not jnp.iscomplexobj(new)
     if isinstance(slot, ShapedSlot):
         return shape == new.shape and not drops_imaginary_part
+    is_stack = guess_depth(param_shape) == 2 and (slot.kept_axes(param_shape) or ())[:2] == (0, 1)
+    depth = 2 if is_stack else 1
     return (
         len(shape) == new.ndim
-        and shape[1:] == new.shape[1:]
-        and shape[:1] <= new.shape[:1]
+        and shape[depth:] == new.shape[depth:]
+        and all(map(operator.le, shape, new.shape))
         and not drops_imaginary_part
     )
+
+
+def _grown(old: jax.Array, fresh: jax.Array) -> jax.Array:
+    """Returns ``fresh`` with the old values in its first rows."""
+    corner = fresh.at[*map(slice, old.shape)]
+    return corner.set(old.astype(fresh.dtype), out_sharding=meshes.explicit_sharding(fresh))

@@ -95,6 +95,14 @@ def _is_unchanged(
     return value(new) in map(value, before)
 
 
+def check_is_one_copy(caller: str, batch_axes: int) -> None:
+    if batch_axes:
+        raise ValueError(
+            f"{caller}: this state has a leading axis, of devices or of runs. Call {caller} "
+            "inside pmap or vmap."
+        )
+
+
 def check_no_batch_axes(caller: str, batch_axes: int) -> None:
     if batch_axes:
         raise ValueError(

@@ -157,12 +157,8 @@ def start(tx: TransformationLike, params: Params, opt_state: OptState) -> tuple[
     if not any(map(dtypes.is_trainable, jax.tree.leaves(weights))) and jax.tree.leaves(params):
         raise TypeError(f"TrainState: params holds no real or complex array, got {params!r:.80}.")
     params = form.tree(weights := owned(weights))
-    # Another library's optimizer cannot take a module's functions and Python numbers.
-    arrays_only = Leaves(params, static_floats=True)
-    trained = arrays_only.rebuild({k: x for k, x in arrays_only.items() if dtypes.is_trainable(x)})
-    has_foreign = _has_foreign_stage(sparse_tx)
-    slots, state_form = flattened(sparse_tx.init(trained if has_foreign else params))
-    if has_foreign:
+    slots, state_form = flattened(initial_state(sparse_tx, params))
+    if _has_foreign_stage(sparse_tx):
         slots = owned(slots)  # Another library's init may return the parameters themselves.
     plan = Plan(tx, Forms(form, state_form), sparse_tx)
     stored = {WEIGHTS: weights, OPTIMIZER: slots, LOSS_SCALE: _loss_scale(sparse_tx, weights)}
@@ -178,6 +174,13 @@ def start(tx: TransformationLike, params: Params, opt_state: OptState) -> tuple[
             "gradtx.migrate(opt_state, tx, params)."
         )
     return plan, {**plan.pack(stored, new, ()), OPTIMIZER: slots | placed_like(given, slots)}
+
+
+def initial_state(tx: Transform, params: Params) -> OptState:
+    if _has_foreign_stage(tx):  # It cannot take a module's functions and Python numbers.
+        leaves = Leaves(params, static_floats=True)
+        params = leaves.rebuild({k: x for k, x in leaves.items() if dtypes.is_trainable(x)})
+    return tx.init(params)
 
 
 def owned(arrays: Flat) -> Flat:

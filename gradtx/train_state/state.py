@@ -18,12 +18,11 @@ from gradtx.base.aliases import ArrayLike, OptState, Params, Selector, Transform
 from gradtx.interop import flax_checkpoints as checkpoints
 from gradtx.rule.slots import incremented
 from gradtx.sparse.collective import AxisName
-from gradtx.sparse.indexing import check_fits_32_bits
+from gradtx.sparse.indexing import ArrayOrList, check_fits_32_bits
 from gradtx.state import flush, hyperparams, migrate, reset
-from gradtx.state.flush import up_to_date
 from gradtx.state.migrate import Report
 from gradtx.state.summary import Summary
-from gradtx.train_state import editing, lag
+from gradtx.train_state import editing, lag, writing
 from gradtx.train_state.fields import check_known, declared_fields, is_static, with_defaults
 from gradtx.train_state.lag import Lag
 from gradtx.train_state.plan import Plan, Stored, start
@@ -198,11 +197,7 @@ class TrainState:
         options = Options(sparse, has_aux, axis_name, fused, microbatches, weight)
         step = step_for(self._plan.seeing(stored), loss, options, static_argnames)
         given = step.batch(batch, keywords), rounding_key
-        if self._batch_axes:
-            raise ValueError(
-                "minimize: this state has a leading axis, of devices or of runs. Call minimize "
-                "inside pmap or vmap."
-            )
+        editing.check_is_one_copy("minimize", self._batch_axes)
         if editing.is_transformed((self.step, stored, given)):
             stored, count, output = step.traced(stored, self.step, *given)
             return self._with(_arrays=stored, _lag=None, step=count), output
@@ -211,11 +206,7 @@ class TrainState:
 
         def call() -> tuple[Self, Any]:
             stored, count, known, output = run()
-            new = self._with(_arrays=stored, _lag=known, step=count)
-            this, fields = weakref.ref(self), vars(new)
-            watch = if_never_received(new, caller, lambda: (x := this()) and x._set(**fields))
-            object.__setattr__(self, "_watch", watch)
-            return new, output
+            return self._succeeded_by(caller, _arrays=stored, _lag=known, step=count), output
 
         return without_losing(call, stored, lambda result: self._become(result[0]))
 
@@ -244,9 +235,57 @@ class TrainState:
         if self._batch_axes or any(x.name == "params" and x.is_usable for x in self._reads):
             check_fits_32_bits((args, kwargs), "evaluate")
             return fn(self.params, *args, **kwargs)
-        params, state = self._plan.unpack(self._stored)
-        result = up_to_date(fn, self._plan.sparse_tx, state)(params, *args, **kwargs)
+        if not callable(fn):
+            raise TypeError(f"evaluate: fn must be a function, got {fn!r:.80}.")
+        plan, (params, state) = self._plan, self._plan.unpack(self._stored)
+        caught_up = flush.reading_caught_up_rows(fn, plan.sparse_tx, state, None, plan.specs)
+        result = caught_up(params, *args, **kwargs)
         return editing.apart_from(result, params)
+
+    def write_rows(self, path: str, ids: ArrayOrList, values: ArrayOrList) -> Self:
+        """Sets some rows of a table and starts their slots afresh, at the cost of those rows.
+
+        Use it to give a row to a new item, or to load rows from elsewhere. The rows' moments,
+        averages and accumulated gradients become what ``init`` would make them, and they owe no
+        missed steps. Step counts go on, and so do statistics that mix rows, such as SOAP's.
+
+        It works in place and uses up this state, as ``minimize`` does. Inside your own ``jit``,
+        donate the state. Each new number of ids is compiled once, so pad them to a few lengths.
+
+        Args:
+            path: The table's path, such as ``"items/embedding"``, or a glob that names only it.
+            ids: Integers of any shape, where ``-1`` is padding. If an id repeats, its last row
+                counts. Any other id outside the table is an error, or under ``jit`` writes nothing.
+                In stacked tables, row ``i`` of table ``f`` is ``f * vocabulary + i``.
+            values: One row for each id. They are rounded to the table's dtype.
+
+        Returns:
+            The next state.
+
+        Examples:
+            Row 0 loses its momentum, and so stays where it is put.
+
+            >>> import jax.numpy as jnp, gradtx
+            >>> def loss(params, ids):
+            ...     return params["items"][ids].sum()
+            >>> tx = gradtx.sgd(1.0, momentum=0.5)
+            >>> state = gradtx.TrainState.create(params={"items": jnp.zeros(10_000)}, tx=tx)
+            >>> state, _ = state.minimize(loss, jnp.array([0, 1]))
+            >>> state = state.write_rows("items", [0], [7.0])
+            >>> state, _ = state.minimize(loss, jnp.array([2, 3]))
+            >>> print(state.params["items"][:3])
+            [ 7.  -1.5 -1. ]
+        """
+        stored = self._stored
+        editing.check_is_one_copy("write_rows", self._batch_axes)
+        is_transformed = editing.is_transformed((stored, ids, values))
+        run = writing.prepared(self._plan, stored, path, ids, values, not is_transformed)
+        if is_transformed:
+            return self._with(_arrays=run())
+        caller = place_of(sys._getframe().f_back)
+        return without_losing(
+            lambda: self._succeeded_by(caller, _arrays=run()), stored, self._become
+        )
 
     def replace(self, **changes: Any) -> Self:
         """Returns a state with new values for some fields, as if dense training had been edited.
@@ -414,6 +453,14 @@ class TrainState:
     def _with(self, **changes: object) -> Self:
         new = object.__new__(type(self))
         new._set(**vars(self) | changes)
+        return new
+
+    def _succeeded_by(self, caller: object, **changes: object) -> Self:
+        """Returns the next state. If an exception keeps it from the caller, this one becomes it."""
+        new = self._with(**changes)
+        this, fields = weakref.ref(self), vars(new)
+        watch = if_never_received(new, caller, lambda: (x := this()) and x._set(**fields))
+        object.__setattr__(self, "_watch", watch)
         return new
 
     def _become(self, other: Self) -> Undo:

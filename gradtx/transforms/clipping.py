@@ -1,14 +1,15 @@
 """Stages that clip the update, or limit the norm of the updated rows."""
 
 from collections.abc import Sequence
+from dataclasses import KW_ONLY
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from typing_extensions import TypeAliasType
 
-from gradtx.base import meshes
-from gradtx.base.aliases import OptState, Scalar, Selector, Updates
+from gradtx.base import dtypes, meshes
+from gradtx.base.aliases import DType, OptState, Scalar, Selector, Updates
 from gradtx.base.paths import quote
 from gradtx.core.rule import LeafRule, Rule
 from gradtx.core.tree_rule import TreeRule
@@ -16,7 +17,15 @@ from gradtx.engine.flow import Flow
 from gradtx.engine.norm import joint_norm
 from gradtx.engine.rule_stage import RuleStage
 from gradtx.rule.arithmetic import clip_norm, norm
-from gradtx.rule.fields import as_axes, checked, limit, non_negative, optional, selector
+from gradtx.rule.fields import (
+    as_axes,
+    as_state_dtype,
+    checked,
+    limit,
+    non_negative,
+    optional,
+    selector,
+)
 from gradtx.rule.idle import Idle
 from gradtx.rule.slots import Arrays, Shape
 from gradtx.rule.step import Step
@@ -159,7 +168,7 @@ class clip_by_block_rms(LeafRule):
         return clip_norm(grad, self.threshold * size**0.5, over=step.split_over), {}
 
 
-class clip_by_block_norm(LeafRule):
+class clip_by_block_norm(TreeRule):
     """Scales each array's update so that its L2 norm is at most ``max_norm``.
 
     A block is one array of the pytree. This is Keras's ``clipnorm``. Unlike with
@@ -167,7 +176,8 @@ class clip_by_block_norm(LeafRule):
 
         update = grad * min(1, max_norm / norm(grad))
 
-    Sparse gradients: the step is dense. ``lazy`` refuses it.
+    Sparse gradients: the step is sparse. After momentum, weight decay or Adam, it prevents
+    catch-up. Duplicate rows are summed before the norm is taken.
 
     Args:
         max_norm: The largest norm allowed. Infinity turns clipping off.
@@ -184,9 +194,18 @@ class clip_by_block_norm(LeafRule):
     """
 
     max_norm: Scalar = limit()
+    _: KW_ONLY
+    state_dtype: DType | None = checked(as_state_dtype, default=None)
+    global_step: bool = False
 
-    def apply(self, grad: Array, slots: Arrays, step: Step) -> tuple[Array, Arrays]:
-        return clip_norm(grad, self.max_norm, over=step.split_over), {}
+    when_idle = Idle.RESTS
+
+    def transform(self, flow: Flow, state: OptState, stage: RuleStage) -> Arrays:
+        for leaf in flow:
+            max_norm = stage.in_force(state, dtypes.real(leaf.dtype)).max_norm
+            grad = leaf.values.astype(leaf.dtype)
+            leaf.values = clip_norm(grad, max_norm, over=flow.split_of(leaf))
+        return {}
 
 
 class adaptive_grad_clip(LeafRule):

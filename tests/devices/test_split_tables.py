@@ -1,6 +1,10 @@
 """Tables split by rows: the result is one device's, and rows travel only to and from an owner."""
 
 import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -250,3 +254,67 @@ def test_a_state_that_is_placed_after_create_is_seen_as_it_enters_jit():
     step = jax.jit(lambda state, ids: state.minimize(single, ids))
     assert_only_exchanges(step.lower(placed, split.put(batches()[0], P("data"))).compile())
     assert jax.tree.structure(placed) == jax.tree.structure(state)
+
+
+@pytest.mark.slow
+@KINDS
+def test_evaluate_asks_the_owners_for_caught_up_rows(kind):
+    split, (ids, other, *_) = Split(kind), batches()
+    want = jax.jit(single)(on_one_device(single, ADAMW, start(), [ids, other])[0], ids)
+    with jax.set_mesh(split.mesh):
+        state = g.TrainState.create(params=split.params(start()), tx=ADAMW)
+        ids, other = split.put((ids, other), P("data"))
+        state = state.minimize(single, ids)[0].minimize(single, other)[0]
+        compiled = jax.jit(lambda x, ids: x.evaluate(single, ids)).lower(state, ids).compile()
+        got = jax.device_get([compiled(state, ids), state.evaluate(single, ids)])
+    assert_close(got, [want, want])
+    assert_only_exchanges(compiled)
+
+
+@pytest.mark.slow
+@KINDS
+def test_a_step_can_be_differentiated(kind):
+    def after_a_step(scale, state, ids):
+        state, _ = state.minimize(lambda p, ids, scale: scale * single(p, ids), ids, scale)
+        return single(state.params, ids)
+
+    split, ids, tx = Split(kind), batches("zipf")[0], g.sgd(5.0)
+    derivative = jax.jit(jax.grad(after_a_step))
+    want = derivative(1.0, g.TrainState.create(params=start(), tx=tx), ids)
+    with jax.set_mesh(split.mesh):
+        state = g.TrainState.create(params=split.params(start()), tx=tx)
+        assert_close(float(derivative(1.0, state, split.put(ids, P("data")))), float(want))
+    assert abs(want) > 0.01
+
+
+@pytest.mark.slow
+@KINDS
+def test_rows_are_written_and_added_on_a_mesh(kind):
+    def run(params, put):
+        ids, other = (put(x, P("data")) for x in batches()[:2])
+        state, _ = g.TrainState.create(params=params, tx=ADAMW).minimize(single, ids)
+        state = state.write_rows("table", ids, put(normal(3, BATCH, WIDTH), P("data")))
+        grown = np.concatenate([state.params["table"], np.ones((64, WIDTH), np.float32)])
+        state, _ = state.migrate(params=state.params | {"table": put(grown, P("data"))})
+        return jax.device_get(state.minimize(single, other)[0].params)
+
+    split, want = Split(kind), run(start(), lambda x, _: x)
+    with jax.set_mesh(split.mesh):
+        assert_close(run(split.params(start()), split.put), want)
+
+
+@pytest.mark.slow
+def test_each_device_sends_under_8_mb_and_little_more_on_64_devices_than_on_8():
+    code = (
+        "import jax; jax.config.update('jax_num_cpu_devices', 64)\n"
+        "from benchmarks.devices import AxisType, bytes_sent, compiled\n"
+        "for kind in AxisType.Auto, AxisType.Explicit:\n"
+        "    case = 'Split by rows, AdamW with a global clip'\n"
+        "    print(*(bytes_sent(compiled(case, n, 10**8, kind)) for n in (8, 64)))"
+    )
+    env = {k: x for k, x in os.environ.items() if k != "XLA_FLAGS"}
+    output = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=env
+    )
+    few, many = np.array(output.split(), int).reshape(2, 2).T
+    assert np.all((many > 1e6) & (many <= np.minimum(8e6, 1.5 * few)))

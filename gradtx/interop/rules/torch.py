@@ -1,5 +1,6 @@
 """Adafactor and Muon in PyTorch, which no setting of the optax-compatible rules reproduces."""
 
+import functools
 import math
 from typing import Any
 
@@ -183,15 +184,17 @@ class scale_by_torch_muon(LeafRule):
         """Runs the Newton-Schulz iteration on a matrix with no more rows than columns.
 
         It rounds to bfloat16 wherever PyTorch stores a result, since that changes the output by 1%.
+        Every operand is then a bfloat16 value, so a device's fastest precision loses nothing.
         """
 
         def to_bfloat16(x: Array) -> Array:
             return lax.reduce_precision(x.astype(jnp.float32), 8, 7)
 
+        product = functools.partial(jnp.matmul, precision=lax.Precision.DEFAULT)
         a, b, c = self.ns_coefficients
         x = to_bfloat16(wide)
         x = to_bfloat16(divide(x, to_bfloat16(jnp.maximum(norm(x), self.eps))))
         for _ in range(self.ns_steps):
-            gram = to_bfloat16(x @ x.T)
-            x = to_bfloat16(a * x + to_bfloat16(b * gram + c * (gram @ gram)) @ x)
+            gram = to_bfloat16(product(x, x.T))
+            x = to_bfloat16(a * x + product(to_bfloat16(b * gram + c * product(gram, gram)), x))
         return x

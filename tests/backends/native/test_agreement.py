@@ -37,7 +37,7 @@ from tests.runs import (
 COSINE = g.warmup_cosine_decay_schedule(0.0, 0.1, 2, 9)
 ON_XLA = {
     *("scale_by_factored_rms", "scale_by_novograd", "scale_by_trust_ratio", "scale_by_muon"),
-    *("scale_by_param_block_rms", "clip_by_block_rms", "clip_by_block_norm", "adaptive_grad_clip"),
+    *("scale_by_param_block_rms", "clip_by_block_rms", "adaptive_grad_clip"),
     *("adafactor", "lamb", "lars", "novograd", "prodigy", "sm3", "fromage"),
     *("scale_by_param_block_norm", "scale_by_sm3", "scale_by_lbfgs"),
     # Alone, these have no rule to fuse. In a chain, the rules around them are fused.

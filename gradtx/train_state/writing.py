@@ -1,0 +1,88 @@
+"""The checks and the jitted call behind ``TrainState.write_rows``."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+from gradtx.base import dtypes, jax_internals
+from gradtx.base.paths import Leaves, Path, quote, quote_all
+from gradtx.base.selectors import freeze_selector, select
+from gradtx.core.transformation import cached_with, pipeline_of
+from gradtx.engine import slow_weights
+from gradtx.sparse import indexing
+from gradtx.sparse.indexing import ArrayOrList
+from gradtx.sparse.rows import SparseRows, num_rows_of, row_count
+from gradtx.state.new_rows import with_new_rows
+from gradtx.train_state.plan import Plan, Stored, initial_state
+from gradtx.training.jitting import ShardingKeepingJit
+
+
+def prepared(
+    plan: Plan, stored: Stored, selector: str, ids: ArrayOrList, values: ArrayOrList, donates: bool
+) -> Callable[[], Stored]:
+    """Checks the arguments, and returns the write, ready to run."""
+    params = plan.unpack(stored)[0]
+    if slow_weights.are_in_params(pipeline_of(plan.sparse_tx), params):
+        raise TypeError(
+            "write_rows cannot edit LookaheadParams. Create the state from the plain parameters, "
+            "and lookahead keeps the slow weights itself."
+        )
+    path = _table_path(selector, leaves := Leaves(params))
+    rows = _checked_rows(leaves[path], path, indexing.as_ids(ids), jnp.asarray(values))
+    if not rows.indices.size:
+        return lambda: stored
+    donates = donates and not jax_internals.checks_numbers()
+    write = cached_with(plan.transform, _jitted)(plan, path, donates)
+    return lambda: write(stored, rows)[0]
+
+
+def _table_path(selector: str, leaves: Leaves) -> Path:
+    paths = select(freeze_selector(selector, "write_rows: path"), leaves, "write_rows: path")
+    if len(paths) != 1:
+        raise ValueError(
+            f"write_rows: path must name one table, but {selector!r} names "
+            f"{quote_all(sorted(paths), 3) or 'none'}. Call it once for each."
+        )
+    (path,) = paths
+    if not (dtypes.is_trainable(leaves[path]) and dtypes.shape_of(leaves[path])):
+        raise TypeError(
+            f"write_rows: {quote(path)} is not a float array with rows. Use replace(params=...)."
+        )
+    return path
+
+
+def _checked_rows(table: Any, path: Path, ids: indexing.AnyArray, values: Any) -> SparseRows:
+    depths = range(1, indexing.guess_depth(table.shape) + 1)
+    shapes = {(*ids.shape, *table.shape[depth:]): depth for depth in depths}
+    if values.shape not in shapes:
+        raise ValueError(
+            f"write_rows: values have shape {values.shape}, but ids of shape {ids.shape} into "
+            f"{quote(path)} need shape {' or '.join(map(str, shapes))}. Give one row for each id."
+        )
+    if jnp.iscomplexobj(values) and not jnp.iscomplexobj(table):
+        raise TypeError(f"write_rows: {quote(path)} is real, but the values are complex.")
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"write_rows: ids must be integers, got {ids.dtype}. Convert them first.")
+    num_rows = num_rows_of(table.shape, shapes[values.shape])
+    try:
+        return SparseRows(ids, values, num_rows)
+    except ValueError as error:
+        raise ValueError(
+            f"write_rows: an id is outside the {row_count(num_rows):,} rows of {quote(path)}.\n  "
+            "Map ids into the table, or add rows with migrate. Only -1 is padding."
+        ) from error
+
+
+def _jitted(plan: Plan, path: Path, donates: bool) -> ShardingKeepingJit:
+    def write_rows(stored: Stored, rows: SparseRows) -> tuple[Stored, None]:
+        init, pipeline = (
+            functools.partial(initial_state, plan.sparse_tx),
+            pipeline_of(plan.sparse_tx),
+        )
+        return plan.pack(
+            stored, *with_new_rows(pipeline, init, *plan.unpack(stored), path, rows)
+        ), None
+
+    return ShardingKeepingJit(write_rows, kept=1, donates=donates)
