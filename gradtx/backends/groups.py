@@ -5,6 +5,7 @@ of small leaves is stacked and computed as one array, and each leaf costs only a
 out. Large leaves are not stacked, since those copies would double the step's time.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from gradtx.base.aliases import PyTree
+from gradtx.sparse.duplicates import is_worth_stacking
 from gradtx.sparse.fence import fence
 
 T = TypeVar("T")
@@ -30,29 +32,41 @@ def in_groups(items: Sequence[T]) -> list[Sequence[T]]:
 
 
 def over_group(
-    fn: Callable[[Array, PyTree], PyTree], *, may_stack: bool, small: int = _SMALL
+    fn: Callable[[Array, PyTree], PyTree],
+    *,
+    may_stack: bool,
+    small: int = _SMALL,
+    saves_launches: bool = False,
 ) -> Callable[..., list[PyTree]]:
     """Maps ``fn(position, arrays)`` over a group of leaves.
 
     The returned function takes a list of positions, and a list with each leaf's arrays. With
     ``may_stack``, it stacks the leaves on the CPU if no array has more than ``small`` elements.
+    ``saves_launches`` stacks them on an accelerator too.
     """
 
     def one_by_one(positions: list[Array], group: list[PyTree]) -> list[PyTree]:
         return list(map(fn, opaque(positions), group))
 
     @jax.jit(inline=True)
-    def stacked(positions: list[Array], group: list[PyTree]) -> list[PyTree]:
-        results = jax.vmap(fn)(_stack(*positions), jax.tree.map(_stack, *group))
-        stacks, structure = jax.tree.flatten(results)
-        return [jax.tree.unflatten(structure, x) for x in zip(*_unstack(stacks), strict=True)]
+    def mapped(positions: list[Array], group: list[PyTree]) -> PyTree:
+        return jax.vmap(fn)(_stack(*positions), jax.tree.map(_stack, *group))
+
+    def stacked(unstack: Callable[..., Any], *arguments: Any) -> list[PyTree]:
+        stacks, structure = jax.tree.flatten(mapped(*arguments))
+        return [jax.tree.unflatten(structure, x) for x in zip(*unstack(stacks), strict=True)]
 
     @jax.jit
     def run(positions: list[Array], group: list[PyTree]) -> list[PyTree]:
-        fit = all(_is_small_and_local(x, small) for x in jax.tree.leaves(group[0]))
-        worthwhile = may_stack and fit and len(group) >= _FEWEST_TO_STACK
-        if worthwhile and _traces_purely(stacked, positions, group):
-            return lax.platform_dependent(positions, group, cpu=stacked, default=one_by_one)
+        arrays = jax.tree.leaves(group[0])
+        ways: dict[str, Any] = {}
+        if len(group) >= _FEWEST_TO_STACK and all(_is_small_and_local(x, small) for x in arrays):
+            ways["cpu"] = functools.partial(stacked, _unstack)
+        if saves_launches and len(group) > 1 and all(map(is_worth_stacking, arrays)):
+            ways["default"] = functools.partial(stacked, lambda stacks: map(list, stacks))
+        if may_stack and ways and _traces_purely(mapped, positions, group):
+            ways = {"cpu": one_by_one, "default": one_by_one, **ways}
+            return lax.platform_dependent(positions, group, **ways)
         return one_by_one(positions, group)
 
     return run

@@ -19,7 +19,7 @@ from gradtx.engine.leaf_step import COEFFICIENT, Goal, LeafArrays, LeafStep, spl
 from gradtx.engine.rule_step import GUARDED, RuleStep
 from gradtx.sparse import indexing
 from gradtx.sparse.fence import computed_apart, fence
-from gradtx.sparse.rows import SparseRows, coalesced_rows, depth_of, row_count
+from gradtx.sparse.rows import SparseRows, coalesced_rows, coalesced_together, depth_of, row_count
 from gradtx.storage import narrow
 
 _MANY_LEAVES = 3  # With at least this many, sharing kernels saves more than it costs.
@@ -48,7 +48,8 @@ def coalesced(leaves: list[_Leaf]) -> list[_Leaf]:
     """Sums the values of repeated ids in each sparse gradient."""
     if not isinstance(leaves[0].update, SparseRows):
         return leaves
-    return [leaf._replace(update=leaf.update.coalesce()) for leaf in leaves]
+    updates = coalesced_together([leaf.update for leaf in leaves])
+    return [leaf._replace(update=x) for leaf, x in zip(leaves, updates, strict=True)]
 
 
 def run_directly(step: LeafStep, leaf: _Leaf, table_ids: Array | None = None) -> _Leaf:

@@ -28,9 +28,29 @@ PLAIN_CALLS = {"closed_call": "call_jaxpr", "eval_jaxpr": "call_jaxpr"}
 CUSTOM_DERIVATIVES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 
+@jax.jit(inline=True)
+def shared_zero() -> jax.Array:
+    """Returns a zero that lets a GPU compute all the scalars that depend on it in one kernel.
+
+    XLA merges kernels only if they read the same vector, and here that is one for the program.
+    """
+    return jax.lax.platform_dependent(cpu=lambda: np.int32(0), default=lambda: zero_after(())[1])
+
+
+def zero_after(arrays: Any) -> tuple[Any, jax.Array]:
+    """Returns the arrays, and a zero that is read from a vector once they are all computed."""
+    # XLA would compute evenly spaced numbers in a kernel of their own.
+    arrays, vector = jax.lax.optimization_barrier((arrays, np.array([0, 7, 3], np.int32)))
+    return arrays, vector[0]
+
+
 def open_jaxpr(program: Any) -> tuple[Any, Sequence[Any]]:
     """Returns the open jaxpr and the constants of a jaxpr that may be closed."""
     return getattr(program, "jaxpr", program), getattr(program, "consts", ())
+
+
+def call_jaxpr(jaxpr: Any, constants: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+    return list(jax.core.eval_jaxpr(jaxpr, constants, *arrays))
 
 
 def equations(program: Any) -> Iterator[JaxprEqn]:

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from gradtx.backends import xla
 from gradtx.base import dtypes, meshes
+from gradtx.base.branching import changed_if
 from gradtx.base.jax_internals import CPU_KEEPS_BARRIERS, Tracer
 from gradtx.base.paths import Path
 from gradtx.catch_up.lagging_rows import LaggingRows
@@ -56,7 +57,7 @@ def _flush(lagging: LaggingRows, leaves: Sequence[Leaf], backend: Backend) -> No
         return new
 
     if isinstance(any_lag, Tracer):
-        tables = lax.cond(any_lag, run, lambda old: old, tables)
+        tables = changed_if(any_lag, run, tables)
     elif any_lag:
         tables = run(tables)
     for path, flushed in tables.items():

@@ -75,6 +75,6 @@ def _advance_group(
 
     if len(leaves) == 1 or not isinstance(counts, Tracer):
         return [one(n, history) for n, history in enumerate(olds)]
-    run = over_group(one, may_stack=True, small=_MAX_STACKED_SIZE)
+    run = over_group(one, may_stack=True, small=_MAX_STACKED_SIZE, saves_launches=True)
     groups = in_groups([np.uint32(n) for n in range(len(leaves))])
     return [x for group in groups for x in run(list(group), [olds[n] for n in group])]

@@ -12,10 +12,12 @@ from gradtx.base.aliases import OptState, Params, PyTree, Updates
 from gradtx.base.paths import quote_all
 from gradtx.core.apply_updates import add
 from gradtx.engine import placement, slow_weights
+from gradtx.engine.counters import written_last
 from gradtx.engine.flow import Flow
 from gradtx.engine.leaf_step import Goal, LeafArrays, LeafStep, Paths
 from gradtx.engine.order import check_privacy_comes_first
 from gradtx.engine.pipeline import Pipeline
+from gradtx.sparse.rows import is_rows
 from gradtx.storage.weights import leaf_seed
 
 
@@ -59,6 +61,7 @@ def take_step(
             _check_no_raw_gradients(pipeline, flow)
         if per_example:
             check_privacy_comes_first(pipeline.walk())
+        before = state
         # As in optax, an optimizer that needs no state accepts any empty state.
         if jax.tree.leaves(state) or pipeline.has("needs_state"):
             state = pipeline.update(flow, state)
@@ -67,7 +70,11 @@ def take_step(
         flow.check_reduced()
         if flow.densified:
             pipeline.on_densified(flow.densified, flow.grads)
-        return (flow.updates() if flow.goal is Goal.UPDATE else _new_params(flow)), state
+        if flow.goal is Goal.UPDATE:
+            return flow.updates(), state
+        new = _new_params(flow), state
+        has_rows = any(map(is_rows, flow.grads.values()))
+        return written_last(pipeline, (params, before), new) if has_rows else new
 
 
 def _new_params(flow: Flow) -> Params:

@@ -7,7 +7,7 @@ from jax import Array
 from gradtx.base.paths import Path
 from gradtx.engine.leaf_step import LeafArrays, LeafStep
 from gradtx.sparse.bags import Lookup
-from gradtx.sparse.rows import SparseRows
+from gradtx.sparse.rows import SparseRows, coalesced_together
 
 
 class Backend:
@@ -21,9 +21,9 @@ class Backend:
         """Returns whether a step that has no slots should wait, and join the leaves' next step."""
         return False
 
-    def coalesce(self, rows: SparseRows, path: Path) -> SparseRows:
-        """Sums the values of repeated ids."""
-        return rows.coalesce()
+    def coalesce(self, each: list[SparseRows], paths: Sequence[Path]) -> list[SparseRows]:
+        """Sums the values of repeated ids, for tables that could share a step."""
+        return coalesced_together(each)
 
     def lookup(self) -> Lookup | None:
         """Returns a faster way for the loss to look rows up, if there is one."""

@@ -291,13 +291,16 @@ class Flow:
 
     def resolve(self) -> None:
         """Coalesces rows and does any pending work, for a stage that reads the updates."""
+        groups: dict[Hashable, list[Leaf]] = {}
         for leaf in self:
-            self.resolve_leaf(leaf)
-
-    def resolve_leaf(self, leaf: Leaf) -> None:
-        if leaf.is_sparse and not (is_coalesced(leaf.update) or leaf.owners):
-            leaf.update = self.backend.coalesce(leaf.update, leaf.path)
-        leaf.resolve()
+            if leaf.is_sparse and not (is_coalesced(leaf.update) or leaf.owners):
+                groups.setdefault(_type_of_rows(leaf.update), []).append(leaf)
+        for group in groups.values():
+            summed = self.backend.coalesce([x.update for x in group], [x.path for x in group])
+            for leaf, rows in zip(group, summed, strict=True):
+                leaf.update = rows
+        for leaf in self:
+            leaf.resolve()
 
     def scale(self, *factors: Array) -> None:
         """Has the next run multiply every update by these factors. No other work may be pending."""
@@ -399,6 +402,13 @@ class Flow:
                 dtype = dtypes.dtype_of(like) if usable else jnp.int32
                 updates[path] = jnp.zeros(dtypes.shape_of(grad), dtype)
         return self.grads.rebuild(updates)
+
+
+def _type_of_rows(rows: SparseRows) -> Hashable:
+    """Returns a key that is equal for rows that can be coalesced in one call."""
+    arrays, structure = jax.tree.flatten((rows.indices, rows.values, bags_of(rows)))
+    is_sparse = indexing.is_known_greater(rows.num_rows, rows.indices.shape[0])
+    return is_sparse or (rows.num_rows,), structure, *map(jax.typeof, arrays)
 
 
 def _as_update(grad: ArrayLike | SparseRows | None, path: Path) -> Array | SparseRows | None:

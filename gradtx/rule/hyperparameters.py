@@ -17,6 +17,7 @@ from jax import Array
 
 from gradtx.base import dtypes
 from gradtx.base.aliases import ArrayLike, DType, OptState, Schedule
+from gradtx.base.jax_internals import shared_zero
 from gradtx.rule.frozen_array import FrozenArray
 from gradtx.rule.slots import COUNT, OVERRIDES
 from gradtx.rule.value import CACHES, Value
@@ -112,13 +113,13 @@ def _scheduled(schedule: Schedule, count: Array, what: str) -> Array:
 
 @jax.jit(static_argnums=1, inline=True)
 def _overridden(pairs: Mapping[str, tuple[Array, ArrayLike, ArrayLike]], dtype: DType) -> InForce:
-    in_force = {}
+    in_force, zero = {}, shared_zero().astype(dtype)
     for name, (override, *from_field) in pairs.items():
         flag, high, low = override.astype(dtype)
         value, complement = (jnp.asarray(x, dtype) for x in from_field)
         in_force[name] = (
-            jnp.where(flag > 0, high + low, value),
-            jnp.where(flag > 0, 1 - high - low, complement),
+            jnp.where(flag > zero, high + low, value),
+            jnp.where(flag > zero, 1 - high - low, complement),
         )
     return in_force
 

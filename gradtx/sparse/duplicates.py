@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from gradtx.base import dtypes, meshes
 from gradtx.base.aliases import DType
+from gradtx.base.jax_internals import Tracer
 from gradtx.sparse.indexing import (
     PADDING,
     add_rows,
@@ -25,8 +26,9 @@ from gradtx.sparse.indexing import (
 )
 
 _BUCKETS_PER_ID = 8
-_BLOCK = 16
+_BLOCK, _UPPER_BLOCK = 16, 64
 _NEGLIGIBLE = 2**18  # Elements.
+_LARGEST_TO_STACK = 2**23  # Elements. On paper, a copy of more takes as long as ten launches.
 _INSIDE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -44,6 +46,39 @@ def sum_duplicates(ids: Array, values: Array, num_rows: int) -> tuple[Array, Arr
     ids, values = meshes.varying_alike(meshes.replicated(ids), meshes.replicated(values))
     on_cpu, elsewhere = (functools.partial(way, num_rows) for way in (_with_scatter, _with_sort))
     return lax.platform_dependent(ids, values, cpu=on_cpu, default=elsewhere)
+
+
+def sum_duplicates_of_each(
+    pairs: Sequence[tuple[Array, Array]], row_counts: Sequence[int]
+) -> list[tuple[Array, Array]]:
+    """Calls ``sum_duplicates`` for tables whose ids and values have the same types.
+
+    An accelerator takes them as one stack, and so launches its kernels once and not for each.
+    """
+
+    def one_by_one(pairs: Sequence[tuple[Array, Array]]) -> list[tuple[Array, Array]]:
+        return [sum_duplicates(*x, count) for x, count in zip(pairs, row_counts, strict=True)]
+
+    def stacked(pairs: Sequence[tuple[Array, Array]]) -> list[tuple[Array, Array]]:
+        ids, values = map(jnp.stack, zip(*pairs, strict=True))
+        values = values.astype(dtypes.wide(values.dtype))
+        sums = jax.vmap(functools.partial(_with_sort, max(row_counts)))(ids, values)
+        return list(zip(*sums, strict=True))
+
+    pairs, (ids, values) = [tuple(meshes.varying_alike(*x)) for x in pairs], pairs[0]
+    is_sparse = all(is_known_greater(count, ids.shape[0]) for count in row_counts)
+    if len(pairs) > 1 and is_sparse and is_worth_stacking(values):
+        return lax.platform_dependent(pairs, cpu=one_by_one, default=stacked)
+    return one_by_one(pairs)
+
+
+def is_worth_stacking(x: Array) -> bool:
+    """Returns whether an accelerator should copy arrays like ``x`` into a stack, to save launches.
+
+    On a mesh that XLA partitions, stacking could move data between devices.
+    """
+    is_small = is_known_greater(x.size, 0) and x.size <= _LARGEST_TO_STACK
+    return isinstance(x, Tracer) and is_small and not meshes.is_partitioned(x)
 
 
 def outgrow_the_table(count: int, num_rows: int, row_size: int) -> bool:
@@ -95,7 +130,7 @@ def _with_sort(num_rows: int, ids: Array, values: Array) -> tuple[Array, Array]:
     return ids, zero_padding(ids, gather(sums, source))
 
 
-def run_totals(ids: Array, values: Array) -> Array:
+def run_totals(ids: Array, values: Array, block: int = _BLOCK) -> Array:
     """A segmented sum over sorted ids, in a fixed order and with no scatter.
 
     The first entry of each run of equal ids gets the run's sum. Other entries are unspecified.
@@ -105,7 +140,7 @@ def run_totals(ids: Array, values: Array) -> Array:
     continues into the next one adds the next block's total.
     """
     count, row_shape = len(ids), values.shape[1:]
-    size = min(count, _BLOCK)
+    size = min(count, block)
     blocks = -(-count // size)
 
     def padded(x: Array, rows: int) -> Array:
@@ -119,7 +154,7 @@ def run_totals(ids: Array, values: Array) -> Array:
     )
     sums = where(ids[:, :, None] == ids[:, None], values[:, None]).sum(2)
     if blocks > 1:
-        totals = run_totals(ids[:, 0], sums[:, 0])
+        totals = run_totals(ids[:, 0], sums[:, 0], _UPPER_BLOCK)
         next_id, next_total = (padded(x[1:], 1)[:, None] for x in (ids[:, 0], totals))
         sums = where(ids == ids[:, :1], totals[:, None], sums + where(ids == next_id, next_total))
     return sums.reshape(blocks * size, *row_shape)[:count]

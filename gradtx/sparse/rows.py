@@ -21,7 +21,7 @@ from gradtx.base.aliases import ArrayLike, DType, PyTree
 from gradtx.base.paths import Atom
 from gradtx.sparse import indexing, sealing
 from gradtx.sparse.bags import Bags
-from gradtx.sparse.duplicates import sum_duplicates
+from gradtx.sparse.duplicates import sum_duplicates, sum_duplicates_of_each
 from gradtx.sparse.indexing import AnyArray, ArrayOrList
 
 NumRows: TypeAlias = int | tuple[int, int]
@@ -425,6 +425,14 @@ def sealed(rows: SparseRows) -> SparseRows:
     ids = sealing.seal(rows.indices, row_count(rows.num_rows))
     new = _unchecked_rows(ids, rows.values, rows.num_rows, rows._distinct, rows.indices)
     return set_bags(new, rows._bags)
+
+
+def coalesced_together(each: Sequence[SparseRows]) -> list[SparseRows]:
+    """Coalesces unsealed rows whose ids and values have the same types, in shared kernels."""
+    if is_coalesced(each[0]):
+        return list(each)
+    sums = sum_duplicates_of_each([x.flat() for x in each], [row_count(x.num_rows) for x in each])
+    return [coalesced_rows(*pair, x.num_rows) for pair, x in zip(sums, each, strict=True)]
 
 
 def unsealed(rows: SparseRows) -> SparseRows:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from gradtx.base import dtypes
 from gradtx.base.aliases import Updates
+from gradtx.base.branching import changed_if
 from gradtx.base.flat_tree import Flat, flattened
 from gradtx.base.paths import Leaves, Path
 from gradtx.catch_up.clock import TOO_SMALL
@@ -108,12 +109,7 @@ def flushed_unless_close(plan: Plan, stored: Stored) -> Stored:
     """Flushes if catch-up is not close at this step's hyperparameters. One missed step is exact."""
     if not (verdicts := _survey(plan, stored).verdicts):
         return stored
-
-    def once(carry: tuple[Array, Stored]) -> tuple[Array, Stored]:
-        return carry[0] | True, _flushed(plan, carry[1])
-
-    # A loop of zero or one trips, since on a GPU lax.cond copies the arrays that pass through it.
-    return lax.while_loop(lambda carry: ~carry[0], once, (jnp.stack(verdicts).all(), stored))[1]
+    return changed_if(~jnp.stack(verdicts).all(), functools.partial(_flushed, plan), stored)
 
 
 def current_weights(plan: Plan, stored: Stored, batch_axes: int) -> Flat:

@@ -1,7 +1,12 @@
-"""Tests and times gradtx on JAX's default device. It needs JAX, NumPy and chex, and no network."""
+"""Tests and times gradtx on JAX's default device. It needs JAX, NumPy and chex, and no network.
+
+A TPU belongs to the first process that opens it. So the main process creates no array, and leaves
+even the list of checks to others, which run one after another there.
+"""
 
 import argparse
 import collections
+import functools
 import itertools
 import multiprocessing
 import os
@@ -14,21 +19,24 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers s
 
 import jax
 
-import gradtx
-from gradtx.optimizers.recipe import Optimizer
-from tests import contract, recorded
-from tests.catalogue import name
-from tests.devices import reruns
-
 MAX_WORKERS = 16
 
 
 def replay(case):
+    import gradtx
+    from tests import recorded
+
     recorded.replay(gradtx.from_config(case["config"], case["dialect"]), case)
 
 
+@functools.cache
 def all_checks():
     """Each is a group, a name, a function and its argument. The groups take turns."""
+    from gradtx.optimizers.recipe import Optimizer
+    from tests import contract, recorded
+    from tests.catalogue import name
+    from tests.devices import reruns
+
     optimizers_first = sorted(contract.CASES, key=lambda tx: not isinstance(tx, Optimizer))
     groups = (
         [("Bit-identical reruns", x, reruns.check, x) for x in reruns.CASES],
@@ -39,6 +47,27 @@ def all_checks():
         ],
     )
     return [check for turn in itertools.zip_longest(*groups) for check in turn if check]
+
+
+def run_numbered(number):
+    _, _, function, argument = all_checks()[number]
+    function(argument)
+
+
+def survey():
+    """The device's platform, and the checks in a form that holds no array."""
+    checks = [(x[0], x[1], run_numbered, n) for n, x in enumerate(all_checks())]
+    return jax.default_backend(), checks
+
+
+def in_another_process(function):
+    """The process has ended, and given the device back, when this returns."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function)
+
+
+def worker_count(platform, asked):
+    return 1 if platform == "tpu" else asked
 
 
 def start_worker():
@@ -92,16 +121,17 @@ def main():
     parser = argparse.ArgumentParser("make check-device", description=__doc__)
     parser.add_argument("--minutes", type=float, default=7.5, help="when to stop (default: 7.5)")
     parser.add_argument("--workers", type=int, default=min(os.cpu_count(), MAX_WORKERS))
+    parser.add_argument("--first", type=int, help="run only this many checks, and time nothing")
     args, start = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory() as kernels:
         os.environ.setdefault("GRADTX_CACHE_DIR", kernels)
-        print("Timing the steps. Nothing else should run on this machine.", flush=True)
-        # In a process of its own, which gives the device's memory back when it ends.
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            table = pool.apply(timing_table)
-        print(f"Checking the results, with {args.workers} workers.", flush=True)
-        outcomes = run_checks(all_checks(), args.workers, start + 60 * args.minutes)
-    print(f"\n{table}\n")
+        platform, checks = in_another_process(survey)
+        if args.first is None:
+            print("Timing the steps. Nothing else should run on this machine.", flush=True)
+            print(f"\n{in_another_process(timing_table)}\n", flush=True)
+        workers = worker_count(platform, args.workers)
+        print(f"Checking the results, with {workers} workers.", flush=True)
+        outcomes = run_checks(checks[: args.first], workers, start + 60 * args.minutes)
     for group, counts in outcomes.items():
         print(f"{group}:", ", ".join(f"{n} {outcome}" for outcome, n in counts.items() if n))
     print(f"It took {time.monotonic() - start:.0f} s.")

@@ -9,7 +9,7 @@ import pytest
 
 import gradtx as g
 from tests.catalogue import NEED_WHOLE_LEAVES, TRANSFORMS, catches_up, name
-from tests.runs import abstract
+from tests.runs import abstract, assert_close, normal
 
 CASES = [x for x in TRANSFORMS if name(x) != "scale_by_muon"] + [g.adam(0.1, state_dtype="int8")]
 
@@ -65,3 +65,42 @@ def test_on_a_gpu_no_scatter_has_repeated_ids_so_replicas_and_reruns_agree(tx, l
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert set(re.findall(r"stablehlo.scatter.*unique_indices = (\w+)", text)) == {"true"}
     assert set(re.findall(r"stablehlo.sort.*is_stable = (\w+)", text)) == {"true"}
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [g.contrib.muon(0.1), g.contrib.muon(0.1, preconditioning="aol"), g.contrib.soap(0.1)],
+    ids=name,
+)
+def test_matrix_products_ask_for_float32_and_not_a_devices_default(tx):
+    params = {"w": abstract(9, 8)}
+    traced = jax.jit(tx.update).trace(params, jax.eval_shape(tx.init, params), params)
+    products = re.findall(r"stablehlo.dot_general.*", traced.lower().as_text())
+    assert products
+    assert all("precision = [HIGHEST, HIGHEST]" in x for x in products)
+
+
+@pytest.mark.slow
+def test_what_an_accelerator_does_with_many_tables_gives_the_cpus_result(monkeypatch):
+    """It stacks them, to save launches."""
+
+    def loss(tables, ids):
+        return sum(jnp.sin(x[own]).sum() for x, own in zip(tables, ids, strict=True))
+
+    def trained():
+        jax.clear_caches()
+        tables = [normal(n, 1000 + 8 * n, 8) for n in range(3)]
+        state = g.TrainState.create(
+            params=tables, tx=g.chain(g.clip_by_global_norm(1), g.adamw(0.1))
+        )
+        for ids in np.random.default_rng(0).zipf(1.2, (4, 3, 900)) % 1000:
+            state, _ = state.minimize(loss, ids, fused=False)
+        return state.params, state.opt_state
+
+    want, choose = trained(), jax.lax.platform_dependent
+    monkeypatch.setattr(
+        jax.lax, "platform_dependent", lambda *x, default, cpu: choose(*x, default=default)
+    )
+    got = trained()
+    jax.clear_caches()
+    assert_close(got, want)

@@ -155,3 +155,32 @@ def test_the_result_shares_no_buffer_with_the_old_state():
 def test_parameters_in_place_of_the_state_are_an_error():
     with pytest.raises(ValueError, match="not an optimizer state that gradtx recognizes"):
         g.migrate(tree(0), g.adam(0.1), tree(0))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("shape", [(2, 40, 8), (3, 40, 8)], ids=["vocabulary", "and fields"])
+@pytest.mark.parametrize(
+    "tx",
+    [
+        g.adam(0.1, catch_up=True),
+        g.rowwise_adagrad(0.1),
+        g.lazy(g.adam(0.1, state_dtype="int8")),
+    ],
+    ids=["lagging", "row-wise", "int8"],
+)
+def test_stacked_tables_that_grow_keep_their_old_rows_slots(tx, shape):
+    def grads(seeds, sizes):
+        for seed in seeds:
+            fields, rows = np.random.default_rng(seed).integers(0, (2, 30), (6, 2)).T
+            yield g.SparseRows(fields * sizes[1] + rows, normal(seed, 6, 8), sizes)
+
+    large = normal(9, *shape)
+    small, state = run(tx, large[:2, :30], grads(range(3), (2, 30)))
+    grown = large.at[:2, :30].set(small)
+    state, report = g.migrate(state, tx, grown)
+    got = g.flush(tx, *run(tx, grown, grads(range(3, 5), shape[:2]), state))[0]
+    want = g.flush(tx, *run(tx, large, grads(range(5), shape[:2])))[0]
+    assert report.grown
+    assert not report.fresh
+    # Rounding noise depends on an element's place, which has moved.
+    assert_close(got, want, 0.02 if "int8" in repr(tx) else 2e-5)

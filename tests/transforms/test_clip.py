@@ -59,3 +59,22 @@ def test_muon_keeps_the_direction_of_a_huge_gradient(size):
     tx, grad = g.contrib.scale_by_muon(), jnp.array([[1.0, 0], [10, 0]])
     huge, plain = (tx.update(x * grad, tx.init(grad))[0] for x in (size, 1.0))
     np.testing.assert_allclose(huge, plain, rtol=5e-6)
+
+
+def test_clipping_each_leaf_keeps_a_tables_step_sparse_and_gives_the_dense_run():
+    def loss(params, ids):
+        return jnp.sum(jnp.sin(params["table"][ids]) * params["scale"][None])
+
+    def run(sparse):
+        params = {"table": jnp.ones((2000, 4)), "scale": jnp.arange(4.0)}
+        state = g.TrainState.create(
+            params=params, tx=g.chain(g.clip_by_block_norm(2), g.sgd(0.1, 0.9))
+        )
+        for ids in [7, 7, 3], [1, 2, 1], [7, 9, 9]:
+            state, _ = state.minimize(loss, np.array(ids), sparse=sparse)
+        return state.params
+
+    np.testing.assert_allclose(run("table")["table"], run(False)["table"], rtol=1e-6)
+    tx, rows = g.clip_by_block_norm(1.0), g.SparseRows([7, 7, 2], [1.0, 2.0, 4.0], 9)
+    clipped = tx.update(rows, tx.init(jnp.zeros(9)))[0].to_dense()
+    np.testing.assert_allclose(clipped[np.array([7, 2])], [0.6, 0.8], rtol=1e-6)

@@ -55,10 +55,10 @@ class Native(Backend):
         is_apart = any(rule.needs_whole_leaf or rule.runs_alone for rule in step.rules)
         return step.goal is Goal.NEXT_STAGE and not is_apart
 
-    def coalesce(self, rows: SparseRows, path: Path) -> SparseRows:
+    def coalesce(self, each: list[SparseRows], paths: Sequence[Path]) -> list[SparseRows]:
         """A kernel with no rules only sums the repeated ids."""
-        step = LeafStep(paths=Paths([path]))
-        return Native(self.required).run(step, [LeafArrays(rows, bags=bags_of(rows))])[0].update
+        leaves: _Leaves = [LeafArrays(rows, bags=bags_of(rows)) for rows in each]
+        return [x.update for x in Native(self.required).run(LeafStep(paths=Paths(paths)), leaves)]
 
     def lookup(self) -> Lookup:
         return lookup.read_rows
