@@ -4,7 +4,7 @@ PINS ?=
 PYTEST_ARGS ?= -n auto --dist worksteal
 ARGS ?=
 
-.PHONY: demo test test-all lint docs notebooks bench check-device
+.PHONY: demo test test-all lint docs notebooks bench check-device check-h100
 
 demo: $(VENV)/.examples
 	$(VENV)/bin/python -m gradtx.examples.recommender $(ARGS)
@@ -33,6 +33,10 @@ bench: $(VENV)/.test
 # With the machine's own Python and packages: it installs nothing.
 check-device:
 	$(PYTHON) -m tests.devices.check $(ARGS)
+
+# Compiles for an H100, and needs no GPU.
+check-h100:
+	.ci/h100 $(PYTHON) build/h100
 
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gradtx needs Python 3.11 or newer. Name one: make PYTHON=python3.12 ...")'

@@ -21,9 +21,11 @@ jax.config.update("jax_disable_most_optimizations", True)
 
 
 def pytest_ignore_collect(collection_path):
+    if collection_path.stem != "nnx":
+        return None
     from tests.flax_nnx import nnx
 
-    return True if nnx is None and collection_path.stem == "nnx" else None
+    return True if nnx is None else None
 
 
 @pytest.hookimpl(tryfirst=True)

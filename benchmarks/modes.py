@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -30,11 +31,11 @@ class Mode:
     name: str
     devices: int
     axis_type: AxisType = AxisType.Auto
+    available: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
-        self.mesh = jax.make_mesh(
-            (self.devices,), ("data",), (self.axis_type,), devices=jax.devices()[: self.devices]
-        )
+        devices = (self.available or jax.devices())[: self.devices]
+        self.mesh = jax.sharding.Mesh(devices, ("data",), axis_types=(self.axis_type,))
         table, head = (NamedSharding(self.mesh, x) for x in (TABLE_SPECS.get(self.name, P()), P()))
         self.params, self.batch = (
             {"table": table, "head": head},
@@ -51,6 +52,9 @@ class Mode:
         return jax.jit(mapped, donate_argnums=(0, 1))
 
     def compiled(self, tx: Any, rows: int, columns: int, ids: int, sparse: Any = True) -> Any:
+        return self.lowered(tx, rows, columns, ids, sparse).compile()
+
+    def lowered(self, tx: Any, rows: int, columns: int, ids: int, sparse: Any = True) -> Any:
         """From shapes alone, so the table may be of any size."""
 
         def placed(shapes: Any, shardings: Any) -> Any:
@@ -63,12 +67,12 @@ class Mode:
         state = placed(jax.eval_shape(tx.init, shapes), shardings)
         batch = (shape((ids,), kind, sharding=self.batch) for kind in ("int32", "float32"))
         with jax.set_mesh(self.mesh):
-            return self.step(tx, sparse).lower(params, state, *batch).compile()
+            return self.step(tx, sparse).lower(params, state, *batch)
 
 
 def bytes_sent(compiled: Any, kinds: str = _COLLECTIVES) -> int:
     """The size of the results of the step's collectives, on one device. A loop counts once."""
-    results = re.findall(rf"= (.*?) (?:{kinds})(?:-start)?\(", compiled.as_text())
+    results = re.findall(rf"= (.*?) (?:{kinds})(?:-done)?\(", compiled.as_text())
     arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", " ".join(results))
     return sum(
         int(bits or 8) // 8 * math.prod(map(int, filter(None, dims.split(","))))

@@ -19,7 +19,9 @@ def changed_if(flag: Array, change: Callable[[T], T], tree: T) -> T:
     through it. JAX cannot reverse such a loop, so derivatives go through ``lax.cond``.
     """
     arrays, structure = jax.tree.flatten(tree)
-    program = jax.make_jaxpr(lambda x: jax.tree.leaves(change(structure.unflatten(x))))(arrays)
+    program = jax.make_jaxpr(lambda x: jax.tree.leaves(change(jax.tree.unflatten(structure, x))))(
+        arrays
+    )
     run = functools.partial(jax_internals.call_jaxpr, program.jaxpr)
 
     @jax.custom_jvp
@@ -33,4 +35,4 @@ def changed_if(flag: Array, change: Callable[[T], T], tree: T) -> T:
         return lax.cond(flag, functools.partial(run, constants), list, arrays)
 
     loop.defjvp(functools.partial(jax.jvp, branch))
-    return structure.unflatten(loop(flag, list(program.consts), arrays))
+    return jax.tree.unflatten(structure, loop(flag, list(program.consts), arrays))

@@ -26,6 +26,7 @@ from gradtx.rule.fields import (
 )
 from gradtx.rule.hyperparameters import blend, one_minus
 from gradtx.rule.slots import COUNT, Slot, Slots
+from gradtx.sparse.fence import fence
 
 
 def _as_betas(value: object, what: str) -> tuple[Scalar, ...]:
@@ -134,7 +135,8 @@ class prodigy(TreeRule):
             dtype = store.dtype(leaf)
             old, grad = store.read(leaf), clip_for_squaring(leaf.values.astype(dtype))
             weights = leaf.weights("prodigy")  # They may have been loaded after init.
-            start = jnp.where(store.steps_of(leaf) == 0, weights, old["params0"])
+            # Apart from the sums below, so that a GPU writes it in place.
+            start = fence(jnp.where(store.steps_of(leaf) == 0, weights, old["params0"]))
             displacement = start - weights
             weight = growth * (estimate if self.safeguard_warmup else step_size)
             moments[leaf.path] = new = {

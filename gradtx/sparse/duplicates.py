@@ -60,12 +60,12 @@ def sum_duplicates_of_each(
         return [sum_duplicates(*x, count) for x, count in zip(pairs, row_counts, strict=True)]
 
     def stacked(pairs: Sequence[tuple[Array, Array]]) -> list[tuple[Array, Array]]:
-        ids, values = map(jnp.stack, zip(*pairs, strict=True))
+        ids, values = meshes.varying_alike(*map(jnp.stack, zip(*pairs, strict=True)))
         values = values.astype(dtypes.wide(values.dtype))
         sums = jax.vmap(functools.partial(_with_sort, max(row_counts)))(ids, values)
         return list(zip(*sums, strict=True))
 
-    pairs, (ids, values) = [tuple(meshes.varying_alike(*x)) for x in pairs], pairs[0]
+    ids, values = pairs[0]
     is_sparse = all(is_known_greater(count, ids.shape[0]) for count in row_counts)
     if len(pairs) > 1 and is_sparse and is_worth_stacking(values):
         return lax.platform_dependent(pairs, cpu=one_by_one, default=stacked)

@@ -23,6 +23,7 @@ from gradtx.state import flush, hyperparams, migrate, reset
 from gradtx.state.migrate import Report
 from gradtx.state.summary import Summary
 from gradtx.train_state import editing, lag, writing
+from gradtx.train_state.evaluation import evaluated
 from gradtx.train_state.fields import check_known, declared_fields, is_static, with_defaults
 from gradtx.train_state.lag import Lag
 from gradtx.train_state.plan import Plan, Stored, start
@@ -227,6 +228,9 @@ class TrainState:
     def evaluate(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Returns ``fn(state.params, *args, **kwargs)``, at the cost of the rows that it looks up.
 
+        A table that ``fn`` reads whole, as in scoring a catalogue, is caught up into one temporary
+        of its size. To score many batches that way, read ``params`` once instead.
+
         Args:
             fn: Any function whose first argument is the parameters.
             args: Its other arguments.
@@ -235,12 +239,8 @@ class TrainState:
         if self._batch_axes or any(x.name == "params" and x.is_usable for x in self._reads):
             check_fits_32_bits((args, kwargs), "evaluate")
             return fn(self.params, *args, **kwargs)
-        if not callable(fn):
-            raise TypeError(f"evaluate: fn must be a function, got {fn!r:.80}.")
-        plan, (params, state) = self._plan, self._plan.unpack(self._stored)
-        caught_up = flush.reading_caught_up_rows(fn, plan.sparse_tx, state, None, plan.specs)
-        result = caught_up(params, *args, **kwargs)
-        return editing.apart_from(result, params)
+        result = evaluated(self._plan, self._stored, fn, (args, kwargs))
+        return editing.apart_from(result, self._stored)
 
     def write_rows(self, path: str, ids: ArrayOrList, values: ArrayOrList) -> Self:
         """Sets some rows of a table and starts their slots afresh, at the cost of those rows.

@@ -599,4 +599,6 @@ class scale_by_adan(Rule):
         n = self.blend("b3", slots["n"], square(grad + weight * change))
         mean = m / self.one_minus("b1", step.count) + weight / self.one_minus("b2", step.count) * v
         denominator = root(n / self.one_minus("b3", step.count) + self.eps_root) + self.eps
-        return divide(mean, denominator), {"m": m, "v": v, "n": n, "g": grad}
+        # The count is never 0. A GPU overwrites a slot in place only if the new value reads it.
+        last = jnp.where(step.count > 0, grad, slots["g"])
+        return divide(mean, denominator), {"m": m, "v": v, "n": n, "g": last}

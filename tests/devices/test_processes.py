@@ -32,5 +32,5 @@ def test_two_processes_save_a_run_that_resumes_on_other_devices(tmp_path):
         worker.train(eight, restored, range(2, 4)),
         worker.train(one, worker.start(one), range(4)),
     )
-    assert got["state"]["scale_by_adam"]["mu"]["table"].addressable_shards[0].data.shape == (3, 8)
-    assert_close(*jax.device_get((got, want)))
+    assert got.params["table"].addressable_shards[0].data.shape == (worker.ROWS // 8, 8)
+    assert_close(*jax.device_get([(x.params, x.opt_state) for x in (got, want)]))

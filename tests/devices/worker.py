@@ -7,9 +7,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 import gradtx as g
-from benchmarks.modes import Mode
+from benchmarks.modes import Mode, loss
 
-TX = g.lazy(g.adam(0.1))
+TX = g.chain(g.clip_by_global_norm(1.0), g.adamw(0.1))
+ROWS, IDS = 2048, 256
 
 
 def placed(tree, shardings):
@@ -21,17 +22,17 @@ def placed(tree, shardings):
 
 def start(mode):
     rng = np.random.default_rng(0)
-    params = {"table": rng.normal(size=(24, 8)), "head": rng.normal(size=8)}
-    params = placed(jax.tree.map(np.float32, params), mode.params)
-    return {"params": params, "state": TX.init(params)}
+    params = {"table": rng.normal(size=(ROWS, 8)), "head": rng.normal(size=8)}
+    return g.TrainState.create(params=placed(jax.tree.map(np.float32, params), mode.params), tx=TX)
 
 
-def train(mode, run, steps):
-    step, carry = mode.step(TX), (run["params"], run["state"])
+def train(mode, state, steps):
     for n in steps:
-        batch = np.random.default_rng(n).integers(0, 24, 16, np.int32), np.ones(16, np.float32)
-        carry = step(*carry, *placed(batch, (mode.batch, mode.batch)))[:2]
-    return dict(zip(("params", "state"), carry, strict=True))
+        # Most ids are the first device's, so they take several rounds.
+        ids = np.random.default_rng(n).zipf(1.1, IDS) % (ROWS // 4 + 50 * n)
+        batch = np.int32(ids), np.ones(IDS, np.float32)
+        state, _ = state.minimize(loss, *placed(batch, (mode.batch, mode.batch)))
+    return state
 
 
 if __name__ == "__main__":

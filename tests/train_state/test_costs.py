@@ -1,12 +1,16 @@
 """What a step costs, read from its compiled program."""
 
+import functools
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import gradtx as g
-from tests.runs import abstract
+from gradtx.train_state import evaluation
+from tests.runs import abstract, assert_close
 from tests.train_state.problem import batches, create, loss
 
 IDS = batches(1)[0]
@@ -87,3 +91,54 @@ def test_the_state_of_a_model_without_tables_is_hardly_larger():
     ours = jax.eval_shape(lambda params: create(TX, params), params)
     sizes = [g.tree.size(x) for x in (ours, (params, jax.eval_shape(TX.init, params)))]
     assert sizes[0] < 1.01 * sizes[1]
+
+
+def scores(params, users):
+    items = jnp.tanh(params["items"] * 2 + 1)
+    return jnp.sum(params["users"][users][:, None] * (items * items + items)[None], -1)
+
+
+def catalogue_state(rows):
+    def loss(params, ids):
+        return jnp.sum(params["users"][ids] * params["items"][ids])
+
+    params = {"users": jnp.ones((rows, 64)), "items": jnp.ones((rows, 64))}
+    state = g.TrainState.create(params=params, tx=g.adamw(0.1))
+    for row in range(2):
+        state, _ = state.minimize(loss, np.array([row]))
+    return state
+
+
+def test_scoring_the_catalogue_under_jit_needs_one_table_and_a_few_numbers_for_each_row():
+    state, users = jax.eval_shape(lambda: catalogue_state(10**6)), np.arange(4)
+    program = jax.jit(lambda x: x.evaluate(scores, users)).lower(state).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4e6 * (64 + 8)
+
+
+def test_outside_jit_evaluate_holds_no_more_arrays_than_the_function_does():
+    def tables():
+        return sum(x.shape == (1009, 64) for x in jax.live_arrays())
+
+    def counting(params, users):
+        items = params["items"]
+        for _ in range(8):
+            items = jnp.tanh(items)
+        jax.debug.callback(lambda _: held.append(tables()), items.sum())
+        return params["users"][users] @ items.T
+
+    state, held = catalogue_state(1009), []
+    before = tables()
+    state.evaluate(counting, np.arange(4))
+    assert held[0] - before == 2
+
+
+def test_a_jitted_function_stays_one_program_and_keeps_its_static_arguments():
+    @functools.partial(jax.jit, static_argnames="k")
+    def best(params, users, k):
+        return jax.lax.top_k(scores(params, users), k)[0]
+
+    state, seen = catalogue_state(1013), []
+    with mock.patch.object(evaluation, "_call", wraps=evaluation._call) as call:
+        seen += [state.evaluate(best, np.arange(n, n + 4), k=2) for n in range(2)]
+    assert call.call_count == 1
+    assert_close(seen, [best(state.params, np.arange(n, n + 4), k=2) for n in range(2)])

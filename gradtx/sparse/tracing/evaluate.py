@@ -37,9 +37,14 @@ def evaluate(program: Any, inputs: Sequence[Value]) -> list[Value]:
     def read(atom: Any) -> Value:
         return _literal(atom) if isinstance(atom, Literal) else known[atom]
 
-    for eqn in jaxpr.eqns:
+    # Outside jit the arrays take memory, so each is dropped after its last use.
+    steps = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
+    last_use = {x: n for n, atoms in enumerate(steps) for x in atoms if not isinstance(x, Literal)}
+    for n, eqn in enumerate(jaxpr.eqns):
         outputs = _evaluate_equation(eqn, [read(atom) for atom in eqn.invars])
         known.update(zip(eqn.outvars, outputs, strict=True))
+        for atom in (x for x in eqn.invars if not isinstance(x, Literal) and last_use[x] == n):
+            known.pop(atom, None)
     return [read(atom) for atom in jaxpr.outvars]
 
 
@@ -75,6 +80,8 @@ def _evaluate_dense(eqn: JaxprEqn, inputs: list[Value]) -> list[Dense]:
     made_by = (eqn, inputs) if eqn.primitive.name in pooling.LINKS else None
     if any(value.is_cotangent for value in inputs):
         return [Dense(array, cause, is_cotangent=True, made_by=made_by) for array in arrays]
+    if not jax_internals.is_traced(arrays):  # They are computed already, and need no inputs.
+        return [Dense(array, cause) for array in arrays]
     origins = (forward.origin_of(eqn, inputs, n) for n in range(len(arrays)))
     return [
         Dense(array, cause, is_table=table, origin=origin, made_by=made_by)
