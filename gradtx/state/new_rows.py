@@ -10,7 +10,6 @@ from jax import Array, lax
 from gradtx.base import dtypes, meshes
 from gradtx.base.aliases import OptState, Params
 from gradtx.base.paths import Leaves, Path, join
-from gradtx.catch_up.optimizer import flushed
 from gradtx.engine.layout import Role, codecs_of, with_role
 from gradtx.engine.leaf_step import split_by_row
 from gradtx.engine.pipeline import Pipeline
@@ -32,12 +31,11 @@ def with_new_rows(
 ) -> tuple[Params, OptState]:
     """Sets rows of the leaf at ``path``. Of several with one id, the last counts.
 
-    Under ``jit``, XLA computes only those rows of ``init``'s result.
+    Under ``jit``, XLA computes only those rows of ``init``'s result. Rows that share a timestamp
+    with others must not lag.
     """
     (ids, values), depth = rows.flat(), depth_of(rows)
     ids = _last_copies(ids)
-    if depth > tracked_depth(rows.shape):  # These rows share a timestamp with others.
-        params, state = flushed(pipeline, params, state, {path})
     weights, arrays = Leaves(params), Leaves(state)
     table = indexing.set_rows(weights[path], ids, values.astype(weights[path].dtype), depth)
     params = weights.rebuild({**weights, path: table})

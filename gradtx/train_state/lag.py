@@ -109,7 +109,7 @@ def flushed_unless_close(plan: Plan, stored: Stored) -> Stored:
     """Flushes if catch-up is not close at this step's hyperparameters. One missed step is exact."""
     if not (verdicts := _survey(plan, stored).verdicts):
         return stored
-    return changed_if(~jnp.stack(verdicts).all(), functools.partial(_flushed, plan), stored)
+    return changed_if(~jnp.stack(verdicts).all(), functools.partial(all_flushed, plan), stored)
 
 
 def current_weights(plan: Plan, stored: Stored, batch_axes: int) -> Flat:
@@ -132,12 +132,12 @@ def with_gradients(plan: Plan, stored: Stored, grads: Updates, step: jax.Array) 
     return _compiled(plan, _with_gradients, 0)(stored, grads, step)[0]
 
 
-def _flushed(plan: Plan, stored: Stored) -> Stored:
+def all_flushed(plan: Plan, stored: Stored) -> Stored:
     return plan.pack(stored, *flushed(pipeline_of(plan.sparse_tx), *plan.unpack(stored)))
 
 
 def _current(plan: Plan, stored: Stored) -> Stored:
-    return jax.tree.map(jnp.copy, _flushed(plan, stored))
+    return jax.tree.map(jnp.copy, all_flushed(plan, stored))
 
 
 def _current_weights(plan: Plan, weights: Flat, stored: Stored) -> Flat:

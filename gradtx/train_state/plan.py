@@ -82,8 +82,8 @@ class Plan:
         if not weights or isinstance(weights[0], Tracer) or not hasattr(weights[0], "sharding"):
             return self
         if (specs := specs_of(stored[WEIGHTS])) not in self._by_specs:
-            self._by_specs[specs] = other = object.__new__(Plan)
-            vars(other).update(vars(self), specs=specs)
+            self._by_specs[specs] = other = Plan(self.tx, self.forms, self.sparse_tx)
+            other.specs, other._by_specs = specs, self._by_specs
         return self._by_specs[specs]
 
     def unpack(self, stored: Stored) -> tuple[Params, OptState]:

@@ -13,8 +13,9 @@ from gradtx.core.transformation import cached_with, pipeline_of
 from gradtx.engine import slow_weights
 from gradtx.sparse import indexing
 from gradtx.sparse.indexing import ArrayOrList
-from gradtx.sparse.rows import SparseRows, num_rows_of, row_count
+from gradtx.sparse.rows import SparseRows, depth_of, num_rows_of, row_count
 from gradtx.state.new_rows import with_new_rows
+from gradtx.train_state import lag
 from gradtx.train_state.plan import Plan, Stored, initial_state
 from gradtx.training.jitting import ShardingKeepingJit
 
@@ -77,6 +78,8 @@ def _checked_rows(table: Any, path: Path, ids: indexing.AnyArray, values: Any) -
 
 def _jitted(plan: Plan, path: Path, donates: bool) -> ShardingKeepingJit:
     def write_rows(stored: Stored, rows: SparseRows) -> tuple[Stored, None]:
+        if depth_of(rows) > indexing.tracked_depth(rows.shape):  # The rows share timestamps.
+            stored = lag.all_flushed(plan, stored)
         init, pipeline = (
             functools.partial(initial_state, plan.sparse_tx),
             pipeline_of(plan.sparse_tx),
