@@ -248,6 +248,8 @@ class TrainState:
         Use it to give a row to a new item, or to load rows from elsewhere. The rows' moments,
         averages and accumulated gradients become what ``init`` would make them, and they owe no
         missed steps. Step counts go on, and so do statistics that mix rows, such as SOAP's.
+        FTRL computes a weight from its slots, so it keeps no more of a written row than of an
+        initial one.
 
         It works in place and uses up this state, as ``minimize`` does. Inside your own ``jit``,
         donate the state. Each new number of ids is compiled once, so pad them to a few lengths.
@@ -256,7 +258,7 @@ class TrainState:
             path: The table's path, such as ``"items/embedding"``, or a glob that names only it.
             ids: Integers of any shape, where ``-1`` is padding. If an id repeats, its last row
                 counts. Any other id outside the table is an error, or under ``jit`` writes nothing.
-                In stacked tables, row ``i`` of table ``f`` is ``f * vocabulary + i``.
+                For stacked tables, a pair ``(tables, rows)``, as in ``stack[tables, rows]``.
             values: One row for each id. They are rounded to the table's dtype.
 
         Returns:

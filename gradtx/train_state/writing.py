@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
 from gradtx.base import dtypes, jax_internals
 from gradtx.base.paths import Leaves, Path, quote, quote_all
@@ -13,7 +15,7 @@ from gradtx.core.transformation import cached_with, pipeline_of
 from gradtx.engine import slow_weights
 from gradtx.sparse import indexing
 from gradtx.sparse.indexing import ArrayOrList
-from gradtx.sparse.rows import SparseRows, depth_of, num_rows_of, row_count
+from gradtx.sparse.rows import SparseRows, depth_of, num_rows_of
 from gradtx.state.new_rows import with_new_rows
 from gradtx.train_state import lag
 from gradtx.train_state.plan import Plan, Stored, initial_state
@@ -21,7 +23,7 @@ from gradtx.training.jitting import ShardingKeepingJit
 
 
 def prepared(
-    plan: Plan, stored: Stored, selector: str, ids: ArrayOrList, values: ArrayOrList, donates: bool
+    plan: Plan, stored: Stored, selector: str, ids: Any, values: ArrayOrList, donates: bool
 ) -> Callable[[], Stored]:
     """Checks the arguments, and returns the write, ready to run."""
     params = plan.unpack(stored)[0]
@@ -31,7 +33,7 @@ def prepared(
             "and lookahead keeps the slow weights itself."
         )
     path = _table_path(selector, leaves := Leaves(params))
-    rows = _checked_rows(leaves[path], path, indexing.as_ids(ids), jnp.asarray(values))
+    rows = _checked_rows(leaves[path], path, ids, jnp.asarray(values))
     if not rows.indices.size:
         return lambda: stored
     donates = donates and not jax_internals.checks_numbers()
@@ -54,26 +56,32 @@ def _table_path(selector: str, leaves: Leaves) -> Path:
     return path
 
 
-def _checked_rows(table: Any, path: Path, ids: indexing.AnyArray, values: Any) -> SparseRows:
-    depths = range(1, indexing.guess_depth(table.shape) + 1)
-    shapes = {(*ids.shape, *table.shape[depth:]): depth for depth in depths}
-    if values.shape not in shapes:
+def _checked_rows(table: Any, path: Path, ids: Any, values: Array) -> SparseRows:
+    is_stack = indexing.guess_depth(table.shape) == 2
+    is_pair = is_stack and isinstance(ids, tuple) and len(ids) == 2
+    parts = [indexing.as_ids(x) for x in (ids if is_pair else [ids])]
+    sizes, ids_shape = table.shape[: len(parts)], jnp.broadcast_shapes(*(x.shape for x in parts))
+    if values.shape != (shape := (*ids_shape, *table.shape[len(parts) :])):
+        advice = " For rows of stacked tables, ids is a pair (tables, rows)." * is_stack
         raise ValueError(
-            f"write_rows: values have shape {values.shape}, but ids of shape {ids.shape} into "
-            f"{quote(path)} need shape {' or '.join(map(str, shapes))}. Give one row for each id."
+            f"write_rows: values have shape {values.shape}, but ids of shape {ids_shape} into "
+            f"{quote(path)} need shape {shape}. Give one row for each id.{advice}"
         )
     if jnp.iscomplexobj(values) and not jnp.iscomplexobj(table):
         raise TypeError(f"write_rows: {quote(path)} is real, but the values are complex.")
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"write_rows: ids must be integers, got {ids.dtype}. Convert them first.")
-    num_rows = num_rows_of(table.shape, shapes[values.shape])
-    try:
-        return SparseRows(ids, values, num_rows)
-    except ValueError as error:
-        raise ValueError(
-            f"write_rows: an id is outside the {row_count(num_rows):,} rows of {quote(path)}.\n  "
-            "Map ids into the table, or add rows with migrate. Only -1 is padding."
-        ) from error
+    for part, size in zip(parts, sizes, strict=True):
+        if not jnp.issubdtype(part.dtype, jnp.integer):
+            raise TypeError(
+                f"write_rows: ids must be integers, got {part.dtype}. Convert them first."
+            )
+        known = np.asarray(part) if indexing.is_concrete(part) else np.zeros(0)
+        if known.size and not -1 <= int(known.min()) <= int(known.max()) < size:
+            raise ValueError(
+                f"write_rows: an id is outside the {size:,} rows of {quote(path)}.\n  "
+                "Map ids into the table, or add rows with migrate. Only -1 is padding."
+            )
+    flat = indexing.ravel_ids(jnp.broadcast_arrays(*parts), sizes) if is_pair else parts[0]
+    return SparseRows(flat, values, num_rows_of(table.shape, len(parts)))
 
 
 def _jitted(plan: Plan, path: Path, donates: bool) -> ShardingKeepingJit:

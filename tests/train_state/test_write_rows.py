@@ -24,6 +24,10 @@ BEFORE = [np.array([3, 700, 5, 5]), np.array([1999, 6, 7, 8]), np.array([9, 10, 
 AFTER = [np.array([20, 21, 22, 5]), np.array([3, 6, 23, 24]), np.array([1999, 3, 25, 26])]
 
 
+def in_table(shape, ids):
+    return ids if len(shape) == 2 else divmod(ids, shape[1])
+
+
 def trained(state, batches):
     for ids in batches:
         state, _ = state.minimize(loss, ids)
@@ -71,7 +75,7 @@ OPTIMIZERS = {
 def test_training_goes_on_as_dense_training_would_with_those_rows_started_afresh(name, shape):
     values = normal(2, 3, WIDTH)
     state = trained(g.TrainState.create(params=start(shape), tx=OPTIMIZERS[name](g)), BEFORE)
-    state = trained(state.write_rows("items", NEW, values), AFTER)
+    state = trained(state.write_rows("items", in_table(shape, NEW), values), AFTER)
     assert_close(state.params, edited_by_hand(OPTIMIZERS[name](optax), start(shape), values))
 
 
@@ -92,7 +96,7 @@ def test_the_rows_have_the_slots_of_a_new_state_and_no_other_row_changes(tx, sha
     params = start(shape) | {"items": start(shape)["items"].astype(jnp.bfloat16)}
     state = trained(g.TrainState.create(params=params, tx=tx), BEFORE)
     before = state.opt_state
-    state = state.write_rows("items", NEW, normal(2, 3, WIDTH))
+    state = state.write_rows("items", in_table(shape, NEW), normal(2, 3, WIDTH))
     is_new = np.isin(np.arange(ROWS), NEW)[:, None]
 
     def expected(old, fresh):
@@ -120,7 +124,10 @@ def test_under_jit_it_costs_only_those_rows(tx, shape):
     def create(table):
         return g.TrainState.create(params={"items": table}, tx=tx)
 
-    write = jax.jit(lambda state, *rows: state.write_rows("items", *rows), donate_argnums=0)
+    @jax.jit(donate_argnums=0)
+    def write(state, ids, values):
+        return state.write_rows("items", in_table(shape, ids), values)
+
     state = jax.eval_shape(create, abstract(*shape))
     compiled = write.lower(state, abstract(16, dtype=np.int32), abstract(16, 64)).compile()
     memory = compiled.memory_analysis()
@@ -138,6 +145,17 @@ def test_the_last_copy_of_an_id_counts_and_padding_writes_nothing(call):
     write = call(lambda state, ids, values: state.write_rows("a", ids, values))
     state = write(small_state(), np.array([[2, -1], [0, 2]]), np.arange(1.0, 5).reshape(2, 2, 1))
     assert state.params["a"].ravel().tolist() == [3, 0, 4, 0]
+
+
+def test_rows_of_stacked_tables_need_the_table_too():
+    state = g.TrainState.create(params={"stack": jnp.zeros((3, 1024, 2))}, tx=g.sgd(0.1))
+    ids, values = np.array([[10, -1, 30]]), np.ones((1, 3, 2))
+    with pytest.raises(ValueError, match=r"ids is a pair \(tables, rows\)"):
+        state.write_rows("stack", ids, values)
+    with pytest.raises(ValueError, match="outside the 1,024 rows"):
+        state.write_rows("stack", (np.arange(3), ids + 1000), values)
+    written = state.write_rows("stack", (np.arange(3), ids), values).params["stack"]
+    assert np.argwhere(written[..., 0]).tolist() == [[0, 10], [2, 30]]
 
 
 def test_it_uses_up_the_state_but_not_what_was_read_from_it():
