@@ -11,16 +11,8 @@ from gradtx.base import dtypes
 from gradtx.base.aliases import OptState
 from gradtx.base.paths import Leaves, Path
 from gradtx.engine.store import counted_paths
+from gradtx.interop.optax_states import COUNTERPARTS, recognized_by
 from gradtx.rule.slots import COUNT, LEAF_COUNTS, OVERRIDES
-
-# Maps a gradtx stage to the sets of fields by which the matching optax state is recognized.
-_OPTAX_FIELDS = {
-    "trace": [{"trace"}],
-    "scale_by_rms": [{"nu"}, {COUNT, "nu"}],
-    "scale_by_stddev": [{"mu", "nu"}, {COUNT, "mu", "nu"}],
-    "scale_by_adam": [{COUNT, "mu", "nu"}],
-    "scale_by_rss": [{"sum_of_squares"}],
-}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,7 +59,7 @@ class OldState:
     def is_concrete(self) -> bool:
         """Returns whether the tree looks like an optimizer's state."""
         return bool(
-            self.holding({COUNT}) or any(self.from_optax(name, True) for name in _OPTAX_FIELDS)
+            self.holding({COUNT}) or any(self.from_optax(name, True) for name in COUNTERPARTS)
         )
 
     def named(self, name: str) -> list[Node]:
@@ -83,9 +75,7 @@ class OldState:
 
         ``needs_count`` is whether the stage has bias correction. Only then does optax keep a count.
         """
-        forms = _OPTAX_FIELDS.get(stage_name, []) if self.is_optax else []
-        if stage_name == "scale_by_stddev" and not needs_count:
-            forms = forms[:1]  # The form with a count would also match Adam's state.
+        forms = recognized_by(stage_name, needs_count) if self.is_optax else []
         return [self.node(keys) for keys, children in self.children.items() if children in forms]
 
     @functools.cached_property

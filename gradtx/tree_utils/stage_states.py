@@ -16,6 +16,7 @@ from gradtx.base import dtypes
 from gradtx.base.aliases import OptState, PyTree
 from gradtx.base.paths import Leaves, Path, quote
 from gradtx.catch_up.edits import lagging_leaves
+from gradtx.interop.optax_states import COUNTERPARTS, SCHEDULE
 from gradtx.rule.slots import CLOCK, COUNT, IS_SET, LEAF_COUNTS, OVERRIDES, Slot
 from gradtx.sparse.indexing import is_concrete
 from gradtx.state.formats import check_no_old_codes
@@ -23,48 +24,14 @@ from gradtx.state.old_state import OldState
 from gradtx.storage import narrow
 from gradtx.storage.codec import SCALES, Codec
 
-_OPTAX_CLASSES_WITH_COUNT = {
-    "add_noise": "AddNoiseState",
-    "ema": "EmaState",
-    "scale_by_adam": "ScaleByAdamState",
-    "scale_by_adamax": "ScaleByAdamState",
-    "scale_by_adan": "ScaleByAdanState",
-    "scale_by_ademamix": "ScaleByAdemamixState",
-    "scale_by_amsgrad": "ScaleByAmsgradState",
-    "scale_by_belief": "ScaleByBeliefState",
-    "scale_by_factored_rms": "FactoredState",
-    "scale_by_lbfgs": "ScaleByLBFGSState",
-    "scale_by_lion": "ScaleByLionState",
-    "scale_by_muon": "MuonState",
-    "scale_by_novograd": "ScaleByNovogradState",
-    "scale_by_radam": "ScaleByAdamState",
-    "scale_by_schedule": "ScaleByScheduleState",
-    "scale_by_yogi": "ScaleByAdamState",
-}
-"""optax's state class for each stage that has a count in optax. In gradtx, every stage has."""
-_OTHER_OPTAX_CLASSES = {
-    "scale_by_adadelta": "ScaleByAdaDeltaState",
-    "scale_by_backtracking_linesearch": "ScaleByBacktrackingLinesearchState",
-    "scale_by_learning_rate": "ScaleByScheduleState",
-    "scale_by_rms": "ScaleByRmsState",
-    "scale_by_rprop": "ScaleByRpropState",
-    "scale_by_rss": "ScaleByRssState",
-    "scale_by_sm3": "ScaleBySM3State",
-    "scale_by_stddev": "ScaleByRStdDevState",
-    "scale_by_zoom_linesearch": "ScaleByZoomLinesearchState",
-    "trace": "TraceState",
-    "zero_nans": "ZeroNansState",
-}
 _OTHER_GRADTX_STAGES = {
     "ftrl",
     "params_ema",
-    "prodigy",
     "scale_by_nadam",
     "scale_by_rowwise_adam",
     "scale_by_rowwise_rss",
     "scale_by_shampoo",
     "scale_by_soap",
-    "schedule_free",
 }
 _REAL_SLOTS = {"e_g", "e_x", "n", "nu", "nu_max", "step_sizes", "sum_of_squares"}
 """The slots that gradtx's rules declare with ``real=True``, which affects their encoding."""
@@ -89,12 +56,14 @@ def is_stage_state(node: object, name: str) -> bool:
 
 
 def optax_name(name: str) -> str:
-    return (_OPTAX_CLASSES_WITH_COUNT | _OTHER_OPTAX_CLASSES).get(_without_number(name), name)
+    stem = _without_number(name)
+    forms = (SCHEDULE,) if stem == "scale_by_learning_rate" else COUNTERPARTS.get(stem)
+    return forms[0].name if forms else name
 
 
 def count_priority(name: str) -> int:
     """Returns 0 if optax's stage always has a count, 1 if it has one for a schedule, and else 2."""
-    if _without_number(name) in _OPTAX_CLASSES_WITH_COUNT:
+    if (forms := COUNTERPARTS.get(_without_number(name))) and forms[0].has_count:
         return 0
     return 1 if "learning_rate" in name else 2
 
@@ -197,7 +166,7 @@ def _stored_arrays(stage: Mapping[str, Any], key: str) -> Iterator[tuple[Path, d
 
 
 def _codec(name: str, key: str) -> Codec:
-    known = {*_OPTAX_CLASSES_WITH_COUNT, *_OTHER_OPTAX_CLASSES, *_OTHER_GRADTX_STAGES}
+    known = {*COUNTERPARTS, *_OTHER_GRADTX_STAGES}
     if (name := _without_number(name)) not in known:
         raise ValueError(
             f"the slot {key!r} of {name} is in a narrow format that cannot be decoded without "
