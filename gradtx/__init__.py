@@ -419,7 +419,7 @@ else:
     )
 
     def __getattr__(name: str) -> object:
-        if name in ("contrib", "nnx", "tree", "tree_utils"):
+        if name in ("contrib", "nnx", "optax", "tree", "tree_utils"):
             return importlib.import_module(f"gradtx.{name}")
         for module in (x for x, names in _LATER.items() if name in names.split()):
             globals()[name] = getattr(importlib.import_module(f"gradtx.{module}"), name)

@@ -18,7 +18,8 @@ PACKAGE = Path(gradtx.__file__).parent
 LAYERS = """
     base sparse rule storage engine backends catch_up core schedules transforms line_search
     combinators optimizers contrib state tree_utils tree interop.rules config interop.importers
-    interop.optax training train_state interop.nnx nnx testing __init__ examples
+    interop.optax training train_state interop.nnx nnx testing __init__ interop.optax.namespace
+    optax examples
 """.split()  # noqa: SIM905
 
 
@@ -27,7 +28,7 @@ def layer_of(module):
     name = module.removeprefix("gradtx").strip(".")
     found = [x for x in LAYERS if f"{name}.".startswith(f"{x}.")]
     return (
-        LAYERS.index(found[0])
+        LAYERS.index(found[-1])
         if found
         else 0
         if name.startswith("interop")
@@ -48,7 +49,12 @@ def test_each_layer_imports_only_from_those_above_it_and_only_public_jax():
         for name in imports(file):
             package = name.partition(".")[0]
             assert package != "gradtx" or layer_of(name) <= layer_of(module_of(file)), (file, name)
-            assert package not in ("optax", "flax") or file.stem == "nnx" or "interop" in file.parts
+            assert (
+                package not in ("optax", "flax")
+                or package == file.stem
+                or "interop" in file.parts
+                or file.stem == "nnx"
+            )
             assert "._src" not in name, file
 
 

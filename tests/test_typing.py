@@ -36,7 +36,10 @@ gradtx.MultiSteps(gradtx.masked(tx, True), 4)
 gradtx.inject_hyperparams(gradtx.sgd)(learning_rate=0.1)
 gradtx.SparseRows([0, 1], np.ones((2, 2)), 4).to_dense()
 gradtx.flush(gradtx.from_config(gradtx.to_config(tx)), params, state)
+from gradtx import optax as adapted
+real: optax.GradientTransformation = adapted.chain(adapted.contrib.muon(0.1), adapted.adam(0.1))
 
+adapted.adam(0.1, beta1=0.9)  # refused
 gradtx.chain(1, 2)  # refused
 gradtx.chain([tx])  # refused
 gradtx.chain(gradtx.zero_nans, tx)  # refused

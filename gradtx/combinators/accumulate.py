@@ -27,7 +27,7 @@ from gradtx.base.selectors import FrozenMap, first_matches, freeze_selector
 from gradtx.combinators.accumulators import DenseAccumulator, RowBuffer
 from gradtx.combinators.guard import all_finite, apply_if_finite
 from gradtx.combinators.wrapper import Wrapper, update_if
-from gradtx.core.foreign import as_transform
+from gradtx.core.foreign import as_member
 from gradtx.engine import matching
 from gradtx.engine.flow import Flow, Leaf
 from gradtx.engine.layout import Entry, Layout, Role
@@ -132,7 +132,7 @@ class MultiSteps(Wrapper):
         True [ 0.  -0.5  0.  -0.5]
     """
 
-    opt: TransformationLike = checked(as_transform)
+    opt: TransformationLike = checked(as_member)
     every_k_schedule: IntOrSchedule = checked(_as_every_k)
     use_grad_mean: bool = True
     should_skip_update_fn: ShouldSkipUpdateFunction | None = checked(
@@ -228,7 +228,7 @@ class MultiSteps(Wrapper):
         done = keep & (state.mini_step >= (k(state.gradient_step) if callable(k) else k) - 1)
         accumulators = self._accumulators(flow, stored)
         finite: Array | bool = True
-        if self._wraps_apply_if_finite():
+        if self.wraps_apply_if_finite:
             # Keep the accumulators finite, and only remember that a batch was not. apply_if_finite
             # gets a NaN when the optimizer next runs, and skips that step.
             finite = all_finite(flow)
@@ -275,13 +275,14 @@ class MultiSteps(Wrapper):
         groups = first_matches(picks, what, whole=flow.params is not None)
         return {path: limits[group] for path, group in groups.items()}
 
-    def _wraps_apply_if_finite(self) -> bool:
+    @property
+    def wraps_apply_if_finite(self) -> bool:
         first = next(iter(self.pipeline.stages.values()))
         return self.should_skip_update_fn is None and isinstance(first, apply_if_finite)
 
     def _should_skip(self, flow: Flow, gradient_step: Array) -> tuple[ArrayLike, PyTree]:
         if self.should_skip_update_fn is None:
-            return False, {"finite": jnp.ones((), bool)} if self._wraps_apply_if_finite() else ()
+            return False, {"finite": jnp.ones((), bool)} if self.wraps_apply_if_finite else ()
         grads = flow.grads.rebuild({leaf.path: leaf.values for leaf in flow})
         params = None if flow.params is None else flow.params.tree
         return self.should_skip_update_fn(grads, gradient_step, params)

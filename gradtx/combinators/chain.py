@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from gradtx.base.aliases import TransformationLike
 from gradtx.base.selectors import FrozenMap
 from gradtx.combinators.wrapper import Wrapper
-from gradtx.core.foreign import as_transform
+from gradtx.core.foreign import as_member
 from gradtx.core.transformation import Transform, stages_of
 from gradtx.engine.rule_stage import joins_runs
 from gradtx.engine.stage import Stage
@@ -54,7 +54,7 @@ class chain(Transform):
     transforms: tuple[Transform, ...]
 
     def __init__(self, *args: TransformationLike) -> None:
-        links = (as_transform(tx, f"chain: argument {n}") for n, tx in enumerate(args, start=1))
+        links = (as_member(tx, f"chain: argument {n}") for n, tx in enumerate(args, start=1))
         object.__setattr__(self, "transforms", tuple(links))
         self.__post_init__()
 
@@ -112,7 +112,7 @@ class named_chain(Transform):
                 raise TypeError(f"named_chain takes (name, transformation) pairs, got {pair!r}.")
             if pair[0] in links:
                 raise ValueError(f"named_chain: the name {pair[0]!r} is used twice. Rename one.")
-            links[pair[0]] = as_transform(pair[1], f"named_chain: {pair[0]!r}")
+            links[pair[0]] = as_member(pair[1], f"named_chain: {pair[0]!r}")
         object.__setattr__(self, "transforms", FrozenMap(links))
         self.__post_init__()
 

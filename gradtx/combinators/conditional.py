@@ -11,7 +11,7 @@ from gradtx.base import dtypes
 from gradtx.base.aliases import ArrayLike, OptState, TransformationLike
 from gradtx.base.paths import Path
 from gradtx.combinators.wrapper import Wrapper, update_if
-from gradtx.core.foreign import as_transform
+from gradtx.core.foreign import as_member
 from gradtx.engine.flow import Flow, checked_rows
 from gradtx.engine.layout import Entry, Layout, Role
 from gradtx.rule.fields import as_function, checked
@@ -46,7 +46,7 @@ class ConditionallyTransformState(NamedTuple):
 
 
 class _Conditional(Wrapper):
-    inner: TransformationLike = checked(as_transform)
+    inner: TransformationLike = checked(as_member)
     should_transform_fn: ConditionFn = checked(as_function)
     forward_extra_args: bool = False
 

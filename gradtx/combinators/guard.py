@@ -9,7 +9,7 @@ from jax import Array
 from gradtx.base import meshes
 from gradtx.base.aliases import ArrayLike, OptState, Params, TransformationLike, Updates
 from gradtx.combinators.wrapper import Wrapper, update_if
-from gradtx.core.foreign import as_transform
+from gradtx.core.foreign import as_member
 from gradtx.engine.flow import Flow
 from gradtx.rule.fields import checked, whole_number
 from gradtx.rule.slots import incremented
@@ -62,7 +62,7 @@ class apply_if_finite(Wrapper):
         nan 2
     """
 
-    inner: TransformationLike = checked(as_transform)
+    inner: TransformationLike = checked(as_member)
     max_consecutive_errors: int = whole_number(at_least=0)
 
     _keeps_bare_state = True

@@ -17,7 +17,7 @@ from gradtx.base.aliases import ArrayLike, DType, OptState, Schedule, Transforma
 from gradtx.base.jax_internals import Tracer
 from gradtx.base.selectors import FrozenMap
 from gradtx.combinators.wrapper import Wrapper
-from gradtx.core.foreign import as_transform
+from gradtx.core.foreign import as_member
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.engine.flow import Flow
 from gradtx.engine.layout import Entry, Layout, Role
@@ -308,7 +308,7 @@ class Injected(Wrapper):
 
     def _build_inner(self, values: Mapping[str, Any]) -> Transform:
         inner = self.inner_factory(**{**self.arguments, **values})
-        return as_transform(inner, "inject_hyperparams: the result of inner_factory")
+        return as_member(inner, "inject_hyperparams: the result of inner_factory")
 
     @property
     def factory_declares_fields(self) -> bool:

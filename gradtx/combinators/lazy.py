@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 
 from gradtx.base.aliases import TransformationLike
-from gradtx.core.foreign import as_transform
+from gradtx.core.foreign import as_member
 from gradtx.core.transformation import Transform, pipeline_of, stages_of
 from gradtx.engine.stage import Stage
 from gradtx.rule.fields import checked
@@ -41,11 +41,11 @@ class lazy(Transform):
         [-1. -1.]
     """
 
-    inner: TransformationLike = checked(as_transform)
+    inner: TransformationLike = checked(as_member)
 
     @property
     def wrapped(self) -> Transform:
-        return as_transform(self.inner, "lazy: inner")
+        return as_member(self.inner, "lazy: inner")
 
     @property
     def _keeps_bare_state(self) -> bool:  # type: ignore[override]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from gradtx.base.aliases import OptState, Scalar, TransformationLike
 from gradtx.base.paths import Leaves, quote
 from gradtx.combinators.wrapper import Wrapper, restarted_if
-from gradtx.core.foreign import as_transform
+from gradtx.core.foreign import as_member
 from gradtx.engine import matching
 from gradtx.engine.flow import Flow
 from gradtx.engine.layout import Entry, Layout, Role
@@ -62,7 +62,7 @@ class lookahead(Wrapper):
         1.5 1.5
     """
 
-    fast_optimizer: TransformationLike = checked(as_transform)
+    fast_optimizer: TransformationLike = checked(as_member)
     sync_period: int = whole_number(at_least=1)
     slow_step_size: Scalar = momentum_rate()
     reset_state: bool = False

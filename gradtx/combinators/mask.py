@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY
 from gradtx.base.aliases import Selector, TransformationLike
 from gradtx.base.paths import Path
 from gradtx.combinators.wrapper import Wrapper
-from gradtx.core.foreign import as_transform
+from gradtx.core.foreign import as_member
 from gradtx.engine.flow import Flow
 from gradtx.rule.fields import checked, selector
 from gradtx.rule.idle import Idle
@@ -43,7 +43,7 @@ class masked(Wrapper):
         1.0 5.0
     """
 
-    inner: TransformationLike = checked(as_transform)
+    inner: TransformationLike = checked(as_member)
     mask: Selector = selector()
     _: KW_ONLY
     mask_compatible_extra_args: bool = False
@@ -86,7 +86,7 @@ class selective_transform(Wrapper):
         0.0 -0.25
     """
 
-    optimizer: TransformationLike = checked(as_transform)
+    optimizer: TransformationLike = checked(as_member)
     _: KW_ONLY
     freeze_mask: Selector = selector()
 

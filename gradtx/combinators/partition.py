@@ -17,7 +17,7 @@ from gradtx.base.selectors import (
     first_matches,
     freeze_selector,
 )
-from gradtx.core.foreign import as_transform
+from gradtx.core.foreign import as_member
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.engine import matching
 from gradtx.engine.flow import Flow
@@ -40,7 +40,7 @@ def _freeze_transforms(transforms: object, what: str) -> FrozenMap:
         raise TypeError(f"{what} must be a dict from labels to optimizers, got {transforms!r}.")
     if len(set(map(str, transforms))) < len(transforms):
         raise ValueError(f"{what} has labels that read the same: {list(transforms)}. Rename one.")
-    groups = {k: as_transform(tx, f"{what}[{k!r}]") for k, tx in transforms.items()}
+    groups = {k: as_member(tx, f"{what}[{k!r}]") for k, tx in transforms.items()}
     return FrozenMap(groups, ordered=False)
 
 
@@ -103,7 +103,7 @@ class partition(Stage, Transform):
 
     def group(self, label: Hashable) -> Transform:
         """Returns the optimizer that has this label."""
-        return as_transform(self.transforms[label], "partition: transforms")
+        return as_member(self.transforms[label], "partition: transforms")
 
     def inners(self) -> Mapping[Keys, Pipeline]:
         return {(str(label),): pipeline_of(self.group(label)) for label in self.transforms}

@@ -12,7 +12,7 @@ from gradtx.base.paths import Leaves, Path, quote
 from gradtx.combinators.guard import all_finite
 from gradtx.combinators.scaled_loss import if_in_gradients
 from gradtx.combinators.wrapper import Wrapper, update_if
-from gradtx.core.foreign import as_transform
+from gradtx.core.foreign import as_member, as_transform
 from gradtx.core.transformation import pipeline_of
 from gradtx.engine import matching
 from gradtx.engine.flow import Flow, Leaf
@@ -67,7 +67,7 @@ class master_weights(Wrapper):
         bfloat16 0.99
     """
 
-    inner: TransformationLike = checked(as_transform)
+    inner: TransformationLike = checked(as_member)
 
     inner_state_keys = ("inner_state",)
     keeps_master_copy = hands_idle_rows_on = True
@@ -185,7 +185,7 @@ class dynamic_loss_scale(Wrapper):
         -0.5 512.0
     """
 
-    inner: TransformationLike = checked(as_transform)
+    inner: TransformationLike = checked(as_member)
     _: KW_ONLY
     initial_scale: Scalar = hyperparameter(2.0**15, above=0, at_most=_LARGEST_SCALE)
     growth_interval: int = whole_number(at_least=1, default=2000)

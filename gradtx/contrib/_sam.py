@@ -11,7 +11,7 @@ from gradtx.base import dtypes
 from gradtx.base.aliases import OptState, TransformationLike
 from gradtx.base.paths import Leaves, Path
 from gradtx.combinators.wrapper import Wrapper, restarted_if, update_if
-from gradtx.core.foreign import as_transform
+from gradtx.core.foreign import as_member
 from gradtx.core.tree_rule import TreeRule
 from gradtx.engine import matching
 from gradtx.engine.flow import Flow
@@ -106,8 +106,8 @@ class sam(Wrapper):
         0.25
     """
 
-    optimizer: TransformationLike = checked(as_transform)
-    adv_optimizer: TransformationLike = checked(as_transform)
+    optimizer: TransformationLike = checked(as_member)
+    adv_optimizer: TransformationLike = checked(as_member)
     sync_period: int = whole_number(at_least=1, default=2)
     reset_state: bool = True
     opaque_mode: bool = False

@@ -17,7 +17,7 @@ from gradtx.base.aliases import (
     TransformationLike,
 )
 from gradtx.base.paths import Leaves
-from gradtx.core.foreign import as_transform
+from gradtx.core.foreign import as_member
 from gradtx.core.rule import Rule
 from gradtx.core.transformation import Transform, stages_of
 from gradtx.engine import nested
@@ -141,14 +141,14 @@ class schedule_free(Transform):
         [ 1. -2.]
     """
 
-    base_optimizer: TransformationLike = checked(as_transform)
+    base_optimizer: TransformationLike = checked(as_member)
     learning_rate: ScalarOrSchedule = rate()
     b1: Scalar = hyperparameter(0.9, above=0, at_most=1)
     weight_lr_power: Scalar = non_negative(default=2.0)
     state_dtype: DType | None = checked(as_state_dtype, default=None)
 
     def _stages(self) -> Sequence[Stage]:
-        base = as_transform(self.base_optimizer, "schedule_free: base_optimizer")
+        base = as_member(self.base_optimizer, "schedule_free: base_optimizer")
         return [*stages_of(base), stage(self, _Averaging, {"warmup_steps": 0})]
 
 

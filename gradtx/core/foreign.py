@@ -19,6 +19,7 @@ from gradtx.engine.flow import Flow
 from gradtx.engine.rule_stage import RuleStage
 from gradtx.engine.stage import Stage
 from gradtx.interop import containers
+from gradtx.interop.adapters import adapter_of
 from gradtx.interop.frameworks import is_masked
 from gradtx.interop.masked_node import MaskedNode
 from gradtx.rule.fields import as_function, checked
@@ -228,6 +229,12 @@ def as_transform(candidate: object, what: str) -> Transform:
     raise TypeError(
         f"{what} must be a transformation with init and update, got {candidate!r}.{advice}"
     )
+
+
+def as_member(candidate: object, what: str) -> Transform:
+    """As ``as_transform``, where the state is gradtx's to shape, so that no adapter is needed."""
+    adapter = adapter_of(candidate)
+    return adapter.transform if adapter else as_transform(candidate, what)
 
 
 def is_own_update(tx: Transform) -> bool:

@@ -26,7 +26,11 @@ def register_with_flax(cls: type) -> None:
 def _to_state_dict(state: Any) -> dict[str, Any]:
     children = state._children()
     # A later step must not delete the result, which may be kept as a snapshot.
-    children |= {name: jax.tree.map(_copy, children[name]) for name in ("step", INTERNAL)}
+    children["step"], stored = _copy(children["step"]), children.pop(INTERNAL)
+    if state._saves_as_flax_does:
+        children |= {"params": state.params, "opt_state": state.opt_state}
+    else:
+        children[INTERNAL] = jax.tree.map(_copy, stored)
     return sys.modules["flax.serialization"].to_state_dict(children)
 
 

@@ -1,7 +1,7 @@
 """Handles the names that optax has and gradtx does not define.
 
 Names that are not optimizers, such as losses, are forwarded from optax. Optimizers that gradtx
-lacks raise an error that says to import them from optax.
+lacks raise an error that points to ``gradtx.optax``.
 """
 
 import difflib
@@ -51,8 +51,8 @@ def other_names(
             return getattr(importlib.import_module(home), name)
         if name in _ABSENT.split():
             raise AttributeError(
-                f"{module} does not have optax's {name!r}. Import it from optax or optax.contrib: "
-                "it works with gradtx's optimizers and inside gradtx.chain, on dense gradients."
+                f"{module} does not have optax's {name!r}. Write `from gradtx import optax`, which "
+                "has every name. That one also works inside gradtx.chain, on dense gradients."
             )
         if (
             _FORWARDED.fullmatch(name)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from gradtx.base.aliases import Scalar, ScalarOrSchedule, TransformationLike
-from gradtx.core.foreign import as_transform
+from gradtx.core.foreign import as_member
 from gradtx.core.transformation import Transform, stages_of
 from gradtx.engine.stage import Stage
 from gradtx.line_search.stages import scale_by_zoom_linesearch
@@ -73,7 +73,7 @@ class lbfgs(Transform):
     learning_rate: ScalarOrSchedule | None = rate(default=None)
     memory_size: int = whole_number(at_least=1, default=10)
     scale_init_precond: bool = True
-    linesearch: TransformationLike | None = checked(optional(as_transform), default=_ZOOM_SEARCH)
+    linesearch: TransformationLike | None = checked(optional(as_member), default=_ZOOM_SEARCH)
 
     def _stages(self) -> Sequence[Stage]:
         if self.learning_rate is None:
@@ -82,7 +82,7 @@ class lbfgs(Transform):
             descent = stage(self, scale_by_learning_rate)
         stages = [stage(self, scale_by_lbfgs), descent]
         if self.linesearch is not None:
-            stages += stages_of(as_transform(self.linesearch, "lbfgs: linesearch"))
+            stages += stages_of(as_member(self.linesearch, "lbfgs: linesearch"))
         return stages
 
 

@@ -37,6 +37,10 @@ REQUIRED: Any = _Required()
 """The default of a field that has none. Unlike ``dataclasses.MISSING``, it prints well in help."""
 
 
+class Signed(float):
+    """A rate that is meant to be negative. Its bounds apply to its magnitude."""
+
+
 def checked(check: Check, *, default: object = REQUIRED, **metadata: object) -> Any:
     """Declares a field whose value goes through ``check``.
 
@@ -125,12 +129,14 @@ def hyperparameter(
             for number in (frozen.min(), frozen.max()) if frozen.size else ():
                 check(number, f"{what}, in every element,")
             return FrozenArray(frozen)
+        if isinstance(value, Signed):
+            return Signed(-check(-value, f"minus {what}"))  # type: ignore[operator]
         number = as_number(value, what, "a number or a schedule" if schedule else "a number")
         if isinstance(number, float) and number not in bounds:
             raise ValueError(f"{what} must be {bounds}, got {number}.")
         return number
 
-    return checked(check, default=default, live=True, numeric=True)
+    return checked(check, default=default, live=True, numeric=True, is_rate=array)
 
 
 def rate(*, default: float | None = REQUIRED) -> Any:

@@ -17,7 +17,7 @@ from gradtx.base.paths import Leaves, Path, join, quote_all
 from gradtx.catch_up import edits
 from gradtx.catch_up.clock import Clock
 from gradtx.catch_up.rows import HISTORY, LAST_STEP
-from gradtx.core.foreign import as_transform
+from gradtx.core.foreign import as_member
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.engine import slow_weights
 from gradtx.engine.flow import Flow
@@ -25,6 +25,7 @@ from gradtx.engine.layout import Role, codecs_of, keys_of, with_role
 from gradtx.engine.pipeline import Part
 from gradtx.engine.rule_stage import RuleStage
 from gradtx.engine.store import counted_paths
+from gradtx.interop.adapters import own_form, users_form
 from gradtx.rule.slots import CLOCK, COUNT, LEAF_COUNTS, OVERRIDES, Arrays, ShapedSlot, Slot
 from gradtx.sparse.indexing import Shape, guess_depth
 from gradtx.state import formats
@@ -75,7 +76,7 @@ def migrate(
     ``state_dtype``. With ``catch_up=True``, rows that lag will catch up under the new optimizer.
 
     Args:
-        old_state: A state from gradtx, or from optax's SGD, RMSProp, Adagrad, Adam or AdamW. It may
+        old_state: A state from gradtx, or from one of optax's common ones, such as Adam's. It may
             also be a checkpoint that was restored with no template, as nested dicts.
         tx: The new optimizer.
         params: The new parameters.
@@ -106,15 +107,16 @@ def migrate(
         >>> report.grown, report.fresh
         (('trace/trace/table',), ('trace/trace/bias',))
     """
-    return migrated(old_state, tx, params, old_tx)[:2]
+    state, report, _ = migrated(own_form(old_tx, old_state), tx, params, old_tx)
+    return users_form(tx, state, params), report
 
 
 def migrated(
     old_state: OptState, tx: TransformationLike, params: Params, old_tx: TransformationLike | None
 ) -> tuple[OptState, Report, dict[Path, Path]]:
     """Does the work of ``migrate``, and also returns the old keys of each stage by its new ones."""
-    transform = as_transform(tx, "migrate: tx")
-    former = None if old_tx is None else as_transform(old_tx, "migrate: old_tx")
+    transform = as_member(tx, "migrate: tx")
+    former = None if old_tx is None else as_member(old_tx, "migrate: old_tx")
     state, report, old_keys = carry_over(old_state, transform, params, former)
     if formats.lacks_histories(old_state):
         state = formats.with_histories(pipeline_of(transform), params, state)

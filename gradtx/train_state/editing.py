@@ -1,7 +1,8 @@
 """Exchanging a state's arrays with the user: new weights, optimizer states and hyperparameters."""
 
 import contextlib
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -13,10 +14,12 @@ from gradtx.base import dtypes, jax_internals, meshes
 from gradtx.base.aliases import ArrayLike, OptState, Params, PyTree, TransformationLike
 from gradtx.base.flat_tree import flattened, mismatch
 from gradtx.base.jax_internals import is_deleted, is_traced
-from gradtx.core.foreign import as_transform
-from gradtx.core.transformation import catches_up
+from gradtx.core.foreign import as_member
+from gradtx.core.transformation import catches_up, pipeline_of
 from gradtx.engine import nested
 from gradtx.engine.nested import Keys
+from gradtx.interop.adapters import adapter_of, own_form, users_form
+from gradtx.rule.slots import LEAF_COUNTS, OVERRIDES
 from gradtx.state.hyperparam_names import Hyperparam, hyperparams_of
 from gradtx.state.hyperparams import set_hyperparams
 from gradtx.train_state import lag
@@ -26,6 +29,47 @@ T = TypeVar("T")
 
 
 def opt_state_of(plan: Plan, stored: Stored, batch_axes: int) -> OptState:
+    state = own_state_of(plan, stored, batch_axes)
+    if not adapter_of(plan.tx):
+        return state
+    export = _batched(functools.partial(users_form, plan.tx), batch_axes)
+    params = plan.unpack(stored)[0]
+    if holds_arrays(stored):
+        return export(state, params)
+    has_shapes = all(hasattr(x, "shape") for x in _weights(stored))
+    return jax.eval_shape(export, state, params) if has_shapes else state
+
+
+def new_state(plan: Plan, stored: Stored, batch_axes: int, edits: Mapping[Any, Any]) -> OptState:
+    """Returns ``edits["opt_state"]`` in gradtx's form, with what optax's form has no room for."""
+    if (opt_state := edits["opt_state"]) is None:
+        raise ValueError("replace: opt_state is None. To start the optimizer afresh, call reset.")
+    if not adapter_of(tx := edits.get("tx", plan.tx)):
+        return opt_state
+    base = plan.settings(stored) if tx is plan.tx else None
+    params = edits.get("params", plan.unpack(stored)[0])
+    return _batched(functools.partial(own_form, tx), batch_axes)(opt_state, params, base)
+
+
+def fits_optax_form(plan: Plan, stored: Stored) -> bool:
+    """Returns whether ``opt_state`` is in optax's form, and that form loses nothing."""
+    if not (adapter_of(plan.tx) and holds_arrays(stored)) or is_traced(stored):
+        return False
+    if stored[LOSS_SCALE] or pipeline_of(plan.transform).has("keeps_slow_weights"):
+        return False
+
+    def is_lost(path: list[str], array: Array) -> bool:
+        is_set = (OVERRIDES in path or "hyperparams_states" in path) and array.any()
+        return bool(is_set or (path[-1] == LEAF_COUNTS and array.min() != array.max()))
+
+    return not any(is_lost(key.split("/"), x) for key, x in plan.own_slots(stored).items())
+
+
+def _batched(fn: Callable[..., T], batch_axes: int) -> Callable[..., T]:
+    return _batched(jax.vmap(fn), batch_axes - 1) if batch_axes else fn
+
+
+def own_state_of(plan: Plan, stored: Stored, batch_axes: int) -> OptState:
     if not holds_arrays(stored):
         return plan.settings(stored)
     return _users_pair(plan, lag.current(plan, stored, batch_axes), batch_axes)[1]
@@ -38,16 +82,12 @@ def _users_pair(plan: Plan, current: Stored, batch_axes: int) -> tuple[Params, O
     def init(weights: Any) -> OptState:
         return plan.transform.init(plan.forms.weights.tree(weights))
 
-    for _ in range(batch_axes):
-        init = jax.vmap(init)
-    fresh = init(current[WEIGHTS]) if catches_up(plan.transform) else None
+    fresh = _batched(init, batch_axes)(current[WEIGHTS]) if catches_up(plan.transform) else None
     return params, plan.users_state(state, lambda part: nested.get(fresh, part.keys))
 
 
 def edited(plan: Plan, stored: Stored, batch_axes: int, **edits: Any) -> tuple[Plan, Stored]:
     """Flushes, and then replaces any of ``params``, ``opt_state`` and ``tx``."""
-    if edits.get("opt_state", ()) is None:
-        raise ValueError("replace: opt_state is None. To start the optimizer afresh, call reset.")
     stored = lag.current(plan, stored, batch_axes)
     params, opt_state = _users_pair(plan, stored, batch_axes)
     tx, params = edits.get("tx", plan.tx), edits.get("params", params)
@@ -77,7 +117,7 @@ def with_new_arguments(
     if tx is plan.tx:
         return opt_state
     old = hyperparams_of(plan.transform).values()
-    new = hyperparams_of(as_transform(tx, "TrainState: tx"))
+    new = hyperparams_of(tx := as_member(tx, "TrainState: tx"))
     changed = [name for name, x in new.items() if not _is_unchanged(x, old, old_keys)]
     return set_hyperparams(tx, opt_state, **dict.fromkeys(changed)) if changed else opt_state
 

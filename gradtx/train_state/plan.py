@@ -13,7 +13,7 @@ from gradtx.base.flat_tree import Flat, Form, flattened, mismatch
 from gradtx.base.jax_internals import Tracer, is_traced
 from gradtx.base.paths import Leaves, join
 from gradtx.combinators.precision import dynamic_loss_scale
-from gradtx.core.foreign import Foreign, as_transform
+from gradtx.core.foreign import Foreign, as_member
 from gradtx.core.transformation import StageList, Transform, catches_up, pipeline_of
 from gradtx.engine import nested
 from gradtx.engine.layout import keys_of
@@ -52,13 +52,14 @@ class Plan:
     def __init__(
         self, tx: TransformationLike, forms: Forms, sparse_tx: StageList | None = None
     ) -> None:
-        self.tx, self.transform, self.forms = tx, as_transform(tx, "TrainState: tx"), forms
+        self.tx, self.transform, self.forms = tx, as_member(tx, "TrainState: tx"), forms
         self.sparse_tx = sparse_tx or sparse_tx_for(self.transform)
         self._hash = hash((type(tx), forms.weights.keys, forms.optimizer.keys))
         self.compilations: collections.Counter[object] = collections.Counter()
         self.weights: dict[object, Callable[..., Any]] = {}
         pipeline_of(self.sparse_tx).on_densified = lambda reasons, grads: None
         self.specs: Specs = ()
+        self.flattened: Any = None  # See partial_restore.py.
         self._by_specs: dict[Specs, Plan] = {self.specs: self}
 
     def __hash__(self) -> int:
@@ -152,7 +153,7 @@ class Plan:
 
 def start(tx: TransformationLike, params: Params, opt_state: OptState) -> tuple[Plan, Stored]:
     """Returns the plan and the arrays of a new state, which share no buffer with the caller's."""
-    transform = as_transform(tx, "TrainState: tx")
+    transform = as_member(tx, "TrainState: tx")
     sparse_tx, (weights, form) = sparse_tx_for(transform), flattened(params)
     if not any(map(dtypes.is_trainable, jax.tree.leaves(weights))) and jax.tree.leaves(params):
         raise TypeError(f"TrainState: params holds no real or complex array, got {params!r:.80}.")

@@ -16,6 +16,7 @@ from jax import Array
 from gradtx.base import dtypes
 from gradtx.base.aliases import ArrayLike, OptState, Params, Selector, TransformationLike, Updates
 from gradtx.interop import flax_checkpoints as checkpoints
+from gradtx.interop.adapters import own_form
 from gradtx.rule.slots import incremented
 from gradtx.sparse.collective import AxisName
 from gradtx.sparse.indexing import ArrayOrList, check_fits_32_bits
@@ -26,6 +27,7 @@ from gradtx.train_state import editing, lag, writing
 from gradtx.train_state.evaluation import evaluated
 from gradtx.train_state.fields import check_known, declared_fields, is_static, with_defaults
 from gradtx.train_state.lag import Lag
+from gradtx.train_state.partial_restore import Flattened
 from gradtx.train_state.plan import Plan, Stored, start
 from gradtx.train_state.reads import Read
 from gradtx.train_state.step import step_for
@@ -99,6 +101,7 @@ class TrainState:
         name = type(self).__name__
         check_known(name, fields, [*_OWN_FIELDS, *self._fields_by_name])
         fields = with_defaults(name, self._fields_by_name, fields)
+        opt_state = None if opt_state is None else own_form(tx, opt_state, params)
         plan, arrays = start(tx, params, opt_state)
         step = editing.as_step(step, arrays)
         self._set(_plan=plan, _arrays=arrays, _lag=lag.ALL_DENSE, step=step, apply_fn=apply_fn)
@@ -303,8 +306,9 @@ class TrainState:
         if "step" in changes:
             changes["step"] = editing.as_step(changes["step"], stored)
         if edits := {k: changes.pop(k) for k in ("params", "opt_state", "tx") if k in changes}:
-            plan, stored = editing.edited(self._plan, stored, self._batch_axes, **edits)
-            changes |= {"_plan": plan, "_arrays": stored, "_lag": None}
+            if "opt_state" in edits:
+                edits["opt_state"] = editing.new_state(self._plan, stored, self._batch_axes, edits)
+            return self._edited(**edits)._with(**changes)
         return self._with(**changes)
 
     def hyperparams(self) -> dict[str, Array]:
@@ -337,10 +341,10 @@ class TrainState:
         if self._batch_axes:
             return jax.vmap(lambda x: x.reset(where=where, keep_step=keep_step))(self)
         cleared = reset.reset(
-            self.tx, self.opt_state, self.params, where=where, keep_step=keep_step
+            self._plan.transform, self._own_state, self.params, where=where, keep_step=keep_step
         )
         step = self.step if keep_step or where is not None else jnp.zeros_like(self.step)
-        return self.replace(opt_state=cleared, step=step)
+        return self._edited(opt_state=cleared).replace(step=step)
 
     def migrate(
         self, *, params: Params = None, tx: TransformationLike | None = None
@@ -356,15 +360,15 @@ class TrainState:
         """
         editing.check_no_batch_axes("migrate", self._batch_axes)
         params, tx = self.params if params is None else params, self.tx if tx is None else tx
-        opt_state, report, old_keys = migrate.migrated(self.opt_state, tx, params, self.tx)
+        opt_state, report, old_keys = migrate.migrated(self._own_state, tx, params, self.tx)
         opt_state = editing.with_new_arguments(self._plan, tx, opt_state, old_keys)
-        return self.replace(params=params, tx=tx, opt_state=opt_state), report
+        return self._edited(params=params, tx=tx, opt_state=opt_state), report
 
     def averaged_params(self) -> Params:
         """Returns the average of the weights that the optimizer's ``params_ema`` keeps."""
         if self._batch_axes:
             return jax.vmap(type(self).averaged_params)(self)
-        return flush.averaged_params(self.tx, self.opt_state, self.params)
+        return flush.averaged_params(self._plan.transform, self._own_state, self.params)
 
     def summary(self, loss: Callable[..., Any], /, *batch: Any, **keywords: Any) -> Summary:
         """Describes the step that ``minimize`` takes with these arguments, and does not run it.
@@ -410,7 +414,9 @@ class TrainState:
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         children = [(jax.tree_util.GetAttrKey(k), x) for k, x in self._children().items()]
         static = (getattr(self, k) for k, x in self._fields_by_name.items() if is_static(x))
-        return children, (self._plan.seeing(self._arrays), self.apply_fn, *static)
+        plan = self._plan.seeing(self._arrays)
+        plan.flattened = Flattened(self.step, self._arrays)
+        return children, (plan, self.apply_fn, *static)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Iterable[Any]) -> Self:
@@ -418,6 +424,8 @@ class TrainState:
         names = ["_plan", "apply_fn", *(k for k, x in fields if is_static(x))]
         names += ["step", "_arrays", *(k for k, x in fields if not is_static(x))]
         state._set(**dict(zip(names, (*static, *children), strict=True)), _lag=None)
+        if state._plan.flattened:
+            state._plan.flattened.check(state.step, state._arrays)
         return state
 
     def _children(self) -> dict[str, Any]:
@@ -438,6 +446,19 @@ class TrainState:
     def _batch_axes(self) -> int:
         """The number of leading axes that ``pmap`` or ``vmap`` has added to every array."""
         return len(dtypes.shape_of(self.step))
+
+    @property
+    def _own_state(self) -> OptState:
+        """``opt_state``, in gradtx's form even if the optimizer is from ``gradtx.optax``."""
+        return editing.own_state_of(self._plan, self._stored, self._batch_axes)
+
+    @property
+    def _saves_as_flax_does(self) -> bool:
+        return not self._batch_axes and editing.fits_optax_form(self._plan, self._stored)
+
+    def _edited(self, **edits: Any) -> Self:
+        plan, stored = editing.edited(self._plan, self._stored, self._batch_axes, **edits)
+        return self._with(_plan=plan, _arrays=stored, _lag=None)
 
     def _read(self, name: str, read: Callable[[Plan, Stored], Any]) -> Any:
         for each in (x for x in self._reads if x.name == name and x.is_usable):

@@ -14,8 +14,9 @@ from gradtx.combinators.chain import chain
 from gradtx.combinators.lazy import lazy
 from gradtx.config import files, reading, registry, writing
 from gradtx.config.validation import check_size, error_location
-from gradtx.core.foreign import as_transform
+from gradtx.core.foreign import as_member, as_transform
 from gradtx.interop import containers
+from gradtx.interop.adapters import own_form
 from gradtx.interop.importers import idle_rows, layouts
 from gradtx.interop.importers.dialects import DIALECTS, keras2
 from gradtx.interop.importers.dialects.base import NOTHING, Surroundings
@@ -77,11 +78,11 @@ def to_config(
     """
     dialect = _resolve_dialect(dialect)
     if state is not None:
-        tx = with_live_values(as_transform(tx, "to_config: tx"), state)
+        tx = with_live_values(as_member(tx, "to_config: tx"), own_form(tx, state))
     if dialect != "gradtx":
-        return DIALECTS[dialect].write(as_transform(tx, "to_config: tx"))
+        return DIALECTS[dialect].write(as_member(tx, "to_config: tx"))
     if isinstance(tx, type) or not (callable(tx) and registry.name_of(type(tx))):
-        tx = as_transform(tx, "to_config: tx")
+        tx = as_member(tx, "to_config: tx")
     config = {reading.VERSION_KEY: reading.VERSION, **writing.encode(tx, "")}
     keyed = reading.with_key(config, Secret(0))
     reloaded = reading.read(keyed)

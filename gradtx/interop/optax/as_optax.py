@@ -9,7 +9,7 @@ from typing_extensions import TypeAliasType
 from gradtx.base import dtypes
 from gradtx.base.aliases import OptState, Params, TransformationLike, Updates
 from gradtx.base.paths import Leaves, Path
-from gradtx.core.foreign import OptaxUpdate, as_transform, is_own_update
+from gradtx.core.foreign import OptaxUpdate, as_member, is_own_update
 from gradtx.core.seeds import dithered
 from gradtx.core.step import update_function
 from gradtx.core.transformation import check_not_swapped, pipeline_of
@@ -75,7 +75,7 @@ def as_optax(tx: TransformationLike) -> OptaxTransformation:
         >>> print(updates, updates.dtype)
         [-0.5 -0.5] bfloat16
     """
-    transform = as_transform(tx, "as_optax: tx")
+    transform = as_member(tx, "as_optax: tx")
     try:
         optax = importlib.import_module("optax")
     except ModuleNotFoundError as error:

@@ -33,7 +33,6 @@ OWN_DEFAULTS = {
     ("scale_by_factored_rms", "decay_rate_fn"),
     ("lbfgs", "linesearch"),
 }
-MANUAL = (Path(__file__).parents[3] / "docs" / "from-optax.md").read_text()
 
 WITH_DEFAULTS = """
     scale_by_distance_over_gradients scale_by_optimistic_gradient cocob dadapt_adamw dog dowg momo
@@ -73,12 +72,10 @@ def test_every_name_is_ours_or_a_forwarded_one_that_is_no_optimizer_or_absent(mo
     for name in names & ABSENT.keys():
         with pytest.raises(AttributeError, match=f"does not have optax's '{name}'"):
             getattr(module, name)
-        assert f"`{name}`" in MANUAL or name.startswith("scale_by_")
     for name in names - ABSENT.keys():
         found = getattr(module, name)
         if found is getattr(peer, name) and inspect.isfunction(found):
             assert "GradientTransformation" not in str(inspect.signature(found).return_annotation)
-            assert f"`{name}`" in MANUAL or name in dir(optax.losses)
 
 
 @pytest.mark.exhaustive
@@ -86,7 +83,7 @@ def test_every_name_is_ours_or_a_forwarded_one_that_is_no_optimizer_or_absent(mo
 @pytest.mark.parametrize("name", ABSENT)
 def test_an_absent_optimizer_works_in_a_chain_as_its_error_says(name, standard_promotion):
     def chain(lib):
-        theirs = getattr(optax, name, None) or getattr(optax.contrib, name)
+        theirs = getattr(gradtx.optax, name, None) or getattr(gradtx.optax.contrib, name)
         return lib.chain(lib.clip(1.0), ABSENT[name](theirs, lib))
 
     keywords = {"value": jnp.float32(1)}

@@ -1,0 +1,51 @@
+"""Noticing that a checkpoint gave a ``TrainState`` its step, and nothing else.
+
+``flax.training.checkpoints`` and orbax's partial restore keep whatever a checkpoint lacks. All that
+one of Flax's ``TrainState`` has in common with ours is ``step``, so a run would seem to resume.
+"""
+
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradtx.sparse.indexing import is_concrete
+from gradtx.train_state.plan import OPTIMIZER, WEIGHTS, Stored
+
+
+class Flattened:
+    """Remembers the step that went with a state's arrays when it was last taken apart."""
+
+    def __init__(self, step: Any, stored: Stored) -> None:
+        ends = _ends(stored)
+        self._is_known = bool(ends) and isinstance(step, jax.Array) and _is_a_number(step)
+        self._step: Any = step if self._is_known else None
+        self._ends = list(map(weakref.ref, ends))
+
+    def check(self, step: Any, stored: Stored) -> None:
+        if not (self._is_known and step is not self._step and _is_a_number(step)):
+            return
+        is_kept = [id(ref()) for ref in self._ends] == list(map(id, _ends(stored)))
+        if is_kept and not self._step.is_deleted() and np.asarray(step) != np.asarray(self._step):
+            raise ValueError(
+                "this TrainState got a new step, but not the weights or the optimizer's state, as "
+                "when a checkpoint of Flax's TrainState is restored into it.\n  Restore that into "
+                "Flax's class, and call gradtx.TrainState.create(params=old.params, "
+                "opt_state=old.opt_state, step=old.step, tx=tx). To set only the step, use replace."
+            )
+
+
+def _is_a_number(step: Any) -> bool:
+    return (
+        isinstance(step, int | np.generic | np.ndarray | jax.Array)
+        and is_concrete(step)
+        and not np.ndim(step)
+    )
+
+
+def _ends(stored: Stored) -> list[jax.Array]:
+    """Returns the first array of the weights and of the optimizer's state, if they are at hand."""
+    groups = [stored.get(key) for key in (WEIGHTS, OPTIMIZER)] if isinstance(stored, dict) else []
+    firsts = jax.tree.leaves([next(iter(x.values()), None) for x in groups if isinstance(x, dict)])
+    return firsts if all(isinstance(x, jax.Array) and is_concrete(x) for x in firsts) else []
