@@ -17,8 +17,9 @@ from gradtx.base.jax_internals import CPU_KEEPS_BARRIERS, Tracer
 T = TypeVar("T")
 
 
-def fence(tree: T) -> T:
+def fence(tree: T, *, on_cpu: bool = True) -> T:
     """Returns the same tree, but none of its arrays can be used until all are computed."""
+    barrier = _fence if on_cpu else _fence_off_cpu
     leaves, structure = jax.tree.flatten(tree)
     # Under shard_map, a barrier marks a replicated array as varying if another operand varies.
     # So arrays share a barrier only if they vary over the same mesh axes.
@@ -26,7 +27,7 @@ def fence(tree: T) -> T:
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, Tracer):
             groups.setdefault(meshes.varying_axes(leaf), {})[position] = leaf
-    fenced = {i: leaf for group in groups.values() for i, leaf in _fence(group).items()}
+    fenced = {i: leaf for group in groups.values() for i, leaf in barrier(group).items()}
     return jax.tree.unflatten(structure, [fenced.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
@@ -56,6 +57,10 @@ def _fence(arrays: T) -> T:
     if CPU_KEEPS_BARRIERS:
         return lax.optimization_barrier(arrays)
     return lax.platform_dependent(arrays, cpu=_branch, default=lax.optimization_barrier)
+
+
+def _fence_off_cpu(arrays: T) -> T:
+    return lax.platform_dependent(arrays, cpu=lambda x: x, default=lax.optimization_barrier)
 
 
 def _branch(arrays: T) -> T:

@@ -31,6 +31,7 @@ from gradtx.core.transformation import (
     stages_of,
 )
 from gradtx.engine.backend import Backend
+from gradtx.engine.dense_cost import LARGE_TABLE
 from gradtx.engine.stage import Stage
 from gradtx.interop import frameworks
 from gradtx.interop.mutation import without_changes
@@ -40,7 +41,8 @@ from gradtx.sparse.autodiff import differentiated
 from gradtx.sparse.bags import Bags
 from gradtx.sparse.collective import AxisName, reduced
 from gradtx.sparse.exchange import Owners
-from gradtx.sparse.indexing import Shape
+from gradtx.sparse.fence import fence
+from gradtx.sparse.indexing import Shape, is_known_greater
 from gradtx.sparse.loss_call import check_loss, loss_and_aux
 from gradtx.sparse.rows import SparseRows, bags_of, densified, is_rows, set_bags
 from gradtx.sparse.split_table import Specs, owners_of
@@ -156,6 +158,7 @@ class TrainingStep:
         else:
             found = gradients(params, state)
         (loss, grads), old = self._loss_and_descent_grads(found), Leaves(params)
+        loss, grads = _after_every_lookup(loss, grads)
         for path, grad in Leaves(grads).items():
             if is_rows(grad):
                 self.tables[path] = grad.shape
@@ -360,3 +363,21 @@ def _check_loss_fits_gradients(stages: list[Stage]) -> None:
 
 def _conjugate(grad: Array | SparseRows) -> Array | SparseRows:
     return jax.tree.map(jnp.conj, grad) if dtypes.is_kind(grad, jnp.complexfloating) else grad
+
+
+def _after_every_lookup(loss: Array, grads: Updates) -> tuple[Array, Updates]:
+    """Holds back the dense step of what may be a table, until the loss has read it for good.
+
+    A GPU would otherwise look the rows up again afterward, and so copy the table first.
+    """
+    leaves = Leaves(grads)
+    dense = {path: x for path, x in leaves.items() if isinstance(x, Array)}
+    if not any(map(_is_large_and_tall, dense.values())):
+        return loss, grads
+    loss, dense = fence((loss, dense), on_cpu=False)
+    return loss, leaves.rebuild({**leaves, **dense})
+
+
+def _is_large_and_tall(x: Array) -> bool:
+    is_large = x.ndim > 1 and is_known_greater(x.size, LARGE_TABLE)
+    return is_large and is_known_greater(x.size, 16 * x.shape[-1] ** 2)

@@ -46,11 +46,11 @@ def minimizing(tx, bias=(WIDTH,), loss=loss, **options):
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
 @pytest.mark.parametrize("tx", OPTIMIZERS, ids=name)
 def test_the_step_compiles_and_copies_no_table(tx, sparse):
-    # XLA looks the rows up again for the gradient of the bias. With these two it happens to do that
-    # after a dense update, and so copies the table first.
-    is_unlucky = not sparse and name(tx) in ("fromage", "noisy_sgd")
-    program = minimizing(tx, loss=with_one_reader if is_unlucky else loss, sparse=sparse)
-    assert h100.largest_copy(program) < ROWS * WIDTH
+    assert h100.largest_copy(minimizing(tx, sparse=sparse)) < ROWS * WIDTH
+
+
+def test_nor_does_a_dense_step_whose_loss_needs_the_rows_once_more():
+    assert h100.largest_copy(minimizing(g.adam(0.1), loss=with_one_reader, sparse=False)) < 1e6
 
 
 def test_l_bfgs_compiles_and_that_reading_shows_the_copy_with_which_it_shifts_its_memory():
