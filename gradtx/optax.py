@@ -1,14 +1,6 @@
 """optax's namespace, with gradtx's optimizers inside optax's own types.
 
 ``from gradtx import optax`` takes the place of ``import optax``. It needs the ``optax`` extra.
-
-Examples:
-    >>> import jax.numpy as jnp
-    >>> from gradtx import optax
-    >>> tx, w = optax.adam(0.1), jnp.ones(2)
-    >>> updates, state = tx.update(w, tx.init(w), w)
-    >>> print(type(state[0]).__name__, state[0].count, state[0].mu)
-    ScaleByAdamState 1 [0.1 0.1]
 """
 
 import importlib.util as _util
