@@ -5,11 +5,12 @@ one of Flax's ``TrainState`` has in common with ours is ``step``, so a run would
 """
 
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
+from gradtx.rule.slots import COUNT
 from gradtx.sparse.indexing import is_concrete
 from gradtx.train_state.plan import OPTIMIZER, WEIGHTS, Stored
 
@@ -45,7 +46,11 @@ def _is_a_number(step: Any) -> bool:
 
 
 def _ends(stored: Stored) -> list[jax.Array]:
-    """Returns the first array of the weights and of the optimizer's state, if they are at hand."""
+    """Returns one array of the weights and one of the optimizer's counts, if they are at hand."""
     groups = [stored.get(key) for key in (WEIGHTS, OPTIMIZER)] if isinstance(stored, dict) else []
-    firsts = jax.tree.leaves([next(iter(x.values()), None) for x in groups if isinstance(x, dict)])
+    if not (groups and all(isinstance(x, dict) for x in groups)):
+        return []
+    weights, slots = cast(list[dict[str, Any]], groups)
+    counts = (x for key, x in slots.items() if key.endswith(COUNT))
+    firsts = jax.tree.leaves([next(iter(weights.values()), None), next(counts, None)])
     return firsts if all(isinstance(x, jax.Array) and is_concrete(x) for x in firsts) else []

@@ -43,7 +43,7 @@ ON_XLA = {
     # Alone, these have no rule to fuse. In a chain, the rules around them are fused.
     *("add_noise", "zero_nans", "stateless", "clip_by_global_norm", "densify", "reduce_on_plateau"),
     *("stateless_with_tree_map", "normalize", "normalize_by_update_norm", "scale_by_polyak"),
-    "polyak_sgd",
+    *("polyak_sgd", "clip_by_block_norm"),
     *("set_to_zero", "freeze"),  # A frozen leaf takes no step.
 }
 

@@ -164,7 +164,7 @@ def test_a_group_at_its_initial_rate_is_imported():
         ("torch", "NAdam", {}, True),
         ("keras", "AdamW", {"learning_rate": 0.1}, False),
         ("keras", "SGD", {"use_ema": True}, True),
-        ("keras", "Adam", {"clipnorm": 1.0}, True),
+        ("keras", "Adam", {"clipnorm": 1.0}, False),
         ("keras", "Ftrl", {"learning_rate": 0.1}, True),
         ("tfjs", "Adamax", {"decay": 0.1}, False),
         ("gradtx", "rmsprop", {"learning_rate": 0.1, "momentum": 0.5}, False),
