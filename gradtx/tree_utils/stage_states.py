@@ -16,7 +16,7 @@ from gradtx.base import dtypes
 from gradtx.base.aliases import OptState, PyTree
 from gradtx.base.paths import Leaves, Path, quote
 from gradtx.catch_up.edits import lagging_leaves
-from gradtx.interop.optax_states import COUNTERPARTS, SCHEDULE
+from gradtx.interop.optax_states import COUNTERPARTS, SCHEDULE, Counterpart
 from gradtx.rule.slots import CLOCK, COUNT, IS_SET, LEAF_COUNTS, OVERRIDES, Slot
 from gradtx.sparse.indexing import is_concrete
 from gradtx.state.formats import check_no_old_codes
@@ -33,6 +33,13 @@ _OTHER_GRADTX_STAGES = {
     "scale_by_shampoo",
     "scale_by_soap",
 }
+_FOUND_BY_OWN_NAME = {
+    "differentially_private_aggregate",
+    "prodigy",
+    "reduce_on_plateau",
+    "schedule_free",
+}
+"""Stages whose keys are not optax's, and whose count gives way to any other stage's."""
 _REAL_SLOTS = {"e_g", "e_x", "n", "nu", "nu_max", "step_sizes", "sum_of_squares"}
 """The slots that gradtx's rules declare with ``real=True``, which affects their encoding."""
 _REAL_SLOT_EXCEPTIONS = {("scale_by_factored_rms", "v"), ("scale_by_sm3", "nu")}
@@ -56,14 +63,18 @@ def is_stage_state(node: object, name: str) -> bool:
 
 
 def optax_name(name: str) -> str:
+    form = SCHEDULE if _without_number(name) == "scale_by_learning_rate" else _counterpart(name)
+    return form.name if form else name
+
+
+def _counterpart(name: str) -> Counterpart | None:
     stem = _without_number(name)
-    forms = (SCHEDULE,) if stem == "scale_by_learning_rate" else COUNTERPARTS.get(stem)
-    return forms[0].name if forms else name
+    return COUNTERPARTS[stem][0] if stem in COUNTERPARTS.keys() - _FOUND_BY_OWN_NAME else None
 
 
 def count_priority(name: str) -> int:
     """Returns 0 if optax's stage always has a count, 1 if it has one for a schedule, and else 2."""
-    if (forms := COUNTERPARTS.get(_without_number(name))) and forms[0].has_count:
+    if (form := _counterpart(name)) and form.has_count:
         return 0
     return 1 if "learning_rate" in name else 2
 

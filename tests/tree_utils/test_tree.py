@@ -216,3 +216,16 @@ def test_the_slots_of_lagging_rows_are_an_error_until_a_flush(use):
     with pytest.raises(ValueError, match="flush"):
         use(tx, state)
     use(tx, g.flush(tx, params, state)[1])
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        g.contrib.schedule_free(g.adam(0.1, b1=0.0), 0.1),
+        g.chain(g.contrib.prodigy(), g.ema(0.9)),
+    ],
+    ids=["schedule-free", "prodigy"],
+)
+def test_the_count_beside_these_stages_is_not_ambiguous(tx):
+    w = jnp.ones(2)
+    assert g.tree.get(tx.update(w, tx.init(w), w)[1], "count") == 1
