@@ -114,14 +114,19 @@ def inject_hyperparams(
     @functools.wraps(inner_factory, updated=())
     def build(*args: Any, **kwargs: Any) -> Injected:
         bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        arguments: dict[str, Any] = {}
-        for name, value in bound.arguments.items():
-            spread = signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-            arguments.update(value if spread else {name: value})
-        return Injected(inner_factory, arguments, static, hyperparam_dtype)
+        return Injected(inner_factory, by_name(bound), static, hyperparam_dtype)
 
     return build
+
+
+def by_name(call: inspect.BoundArguments) -> dict[str, Any]:
+    """Returns every argument of a call, with the defaults, and with any ``**kwargs`` spread out."""
+    call.apply_defaults()
+    arguments: dict[str, Any] = {}
+    for name, value in call.arguments.items():
+        spread = call.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+        arguments.update(value if spread else {name: value})
+    return arguments
 
 
 class Injected(Wrapper):

@@ -19,13 +19,12 @@ class Flattened:
     """Remembers the step that went with a state's arrays when it was last taken apart."""
 
     def __init__(self, step: Any, stored: Stored) -> None:
-        ends = _ends(stored)
-        self._is_known = bool(ends) and isinstance(step, jax.Array) and _is_a_number(step)
-        self._step: Any = step if self._is_known else None
-        self._ends = list(map(weakref.ref, ends))
+        self._ends = list(map(weakref.ref, _ends(stored)))
+        is_known = self._ends and isinstance(step, jax.Array) and _is_a_number(step)
+        self._step: Any = step if is_known else None
 
     def check(self, step: Any, stored: Stored) -> None:
-        if not (self._is_known and step is not self._step and _is_a_number(step)):
+        if self._step is None or step is self._step or not _is_a_number(step):
             return
         is_kept = [id(ref()) for ref in self._ends] == list(map(id, _ends(stored)))
         if is_kept and not self._step.is_deleted() and np.asarray(step) != np.asarray(self._step):

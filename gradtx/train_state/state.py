@@ -16,7 +16,7 @@ from jax import Array
 from gradtx.base import dtypes
 from gradtx.base.aliases import ArrayLike, OptState, Params, Selector, TransformationLike, Updates
 from gradtx.interop import flax_checkpoints as checkpoints
-from gradtx.interop.adapters import own_form
+from gradtx.interop.adapters import adapter_of, own_form
 from gradtx.rule.slots import incremented
 from gradtx.sparse.collective import AxisName
 from gradtx.sparse.indexing import ArrayOrList, check_fits_32_bits
@@ -450,6 +450,8 @@ class TrainState:
     @property
     def _own_state(self) -> OptState:
         """``opt_state``, in gradtx's form even if the optimizer is from ``gradtx.optax``."""
+        if not adapter_of(self.tx):
+            return self.opt_state
         return editing.own_state_of(self._plan, self._stored, self._batch_axes)
 
     @property

@@ -74,8 +74,7 @@ def _checked_rows(table: Any, path: Path, ids: Any, values: Array) -> SparseRows
             raise TypeError(
                 f"write_rows: ids must be integers, got {part.dtype}. Convert them first."
             )
-        known = np.asarray(part) if indexing.is_concrete(part) else np.zeros(0)
-        if known.size and not -1 <= int(known.min()) <= int(known.max()) < size:
+        if indexing.is_concrete(part) and indexing.is_out_of_range(np.asarray(part), size).any():
             raise ValueError(
                 f"write_rows: an id is outside the {size:,} rows of {quote(path)}.\n  "
                 "Map ids into the table, or add rows with migrate. Only -1 is padding."

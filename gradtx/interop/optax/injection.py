@@ -14,7 +14,7 @@ from jax import Array
 
 from gradtx.base import dtypes
 from gradtx.base.aliases import DType, OptState, Params
-from gradtx.combinators.inject import Injected
+from gradtx.combinators.inject import Injected, by_name
 from gradtx.core.transformation import Transform, pipeline_of
 from gradtx.interop.optax.recipe import Constructor, Recipe, member_of, transform_of, twin_of
 
@@ -48,7 +48,7 @@ class InjectedRecipe(Recipe):
         static: Collection[str],
         dtype: DType | None,
     ) -> Self:
-        call.apply_defaults()
+        values = by_name(call)  # It also gives the call its defaults.
         kept = {k: x for k, x in call.arguments.items() if k not in static and _is_kept(x)}
         plain = factory.func if isinstance(factory, functools.partial) else factory
         known: Constructor | None = getattr(plain, "gradtx_constructor", None)
@@ -57,10 +57,6 @@ class InjectedRecipe(Recipe):
         live = tuple(x for x in kept if x in numeric and not _is_key(kept[x]))
         constant = tuple(k for k, x in kept.items() if k not in live and not callable(x))
         idle = tuple(k for k, x in kept.items() if k not in live and isinstance(x, type))
-        values: dict[str, Any] = {}
-        for name, value in call.arguments.items():
-            is_spread = call.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-            values.update(value if is_spread else {name: value})
         return cls(Injection(live, constant, idle, dtype), {"factory": factory, "values": values})
 
     @property
